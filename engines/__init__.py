@@ -1,0 +1,1 @@
+"""Runs one shard of a model on one device. Internal."""

@@ -1,0 +1,57 @@
+"""Which sequences a batch's rows belong to, and where their KV lies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Consecutive tokens of one sequence."""
+
+    slot: int
+    position: int  # of the first token, counted from the sequence's start
+    count: int
+    pages: NDArray[np.int32]  # the sequence's pages, up to the one that holds the last token
+    wanted: int  # how many of the last rows the head wants back
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    spans: tuple[Span, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(span.count for span in self.spans)
+
+    def positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.position, span.end)]
+
+    def wanted_rows(self) -> list[int]:
+        rows: list[int] = []
+        end = 0
+        for span in self.spans:
+            end += span.count
+            rows.extend(range(end - span.wanted, end))
+        return rows
+
+    def check(self, page_count: int) -> None:
+        """The C core trusts every number here, so each batch passes this first."""
+        for span in self.spans:
+            if span.position < 0 or span.count < 1 or not 0 <= span.wanted <= span.count:
+                raise ValueError(f"a span wants {span.wanted} of {span.count} tokens at {span.position}")
+            if len(span.pages) != pages_for(span.end):
+                raise ValueError(f"a span lists {len(span.pages)} pages for {span.end} tokens")
+            if span.pages.min() < 0 or span.pages.max() >= page_count:
+                raise ValueError(f"a span names a page outside the pool of {page_count}")

@@ -1,0 +1,82 @@
+"""What the cluster asks of an engine. Its law: any contiguous split gives the whole model's output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from engines.batch import Batch
+from engines.checkpoint import Checkpoint
+from engines.kernels.ops import Ops
+from engines.precision import Precision
+
+# Weights are converted, stored and loaded in parts: one for each layer, and one for the head.
+Part = dict[str, Tensor]
+HEAD_PART = "head"
+
+
+def layer_part(index: int) -> str:
+    return f"layer-{index}"
+
+
+def shard_parts(layers: range) -> list[str]:
+    return [HEAD_PART] * (layers.start == 0) + [layer_part(index) for index in layers]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes that a model takes on a device."""
+
+    layer: int  # the largest
+    head: int
+    page: int  # one page of KV for one layer
+    working: int
+
+
+class Shard(Protocol):
+    """Consecutive layers and their KV pages. The shard with layer 0 can also embed and give logits."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    def embed(self, tokens: Sequence[int]) -> Tensor: ...
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Every row's hidden state or, from the model's last layer, only the wanted rows'."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], as f32 on the CPU."""
+
+
+class Engine(Protocol):
+    """One model's architecture. It holds no weights."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def layers(self) -> int: ...
+
+    @property
+    def max_context(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def own_precision(self) -> Precision:
+        """The precision nearest to the checkpoint's."""
+
+    def footprint(self, precision: Precision, rows: int, on_core: bool) -> Footprint:
+        """For batches of up to `rows`, on the C core or else on torch's kernels."""
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raises ModelError unless every tensor is there, in its shape. Reads no weights."""
+
+    def convert(self, part: str, checkpoint: Checkpoint, precision: Precision) -> Part:
+        """Reads that part's tensors, and no others. The result is the same on every machine."""
+
+    def load(
+        self, layers: range, read: Callable[[str], Part], precision: Precision, pages: int, ops: Ops
+    ) -> Shard: ...

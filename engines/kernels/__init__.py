@@ -1,0 +1,1 @@
+"""The decoder's operations, in C for CPUs and in torch for every device."""

@@ -1,0 +1,179 @@
+// Causal attention over pages, with a running softmax. Part of kernels.h.
+//
+// A page's keys are stored with a position in each lane, and its values with a dimension in each
+// lane, so neither product needs a horizontal sum. The softmax is updated at fixed positions, every
+// RUN_TOKENS, which makes a query's result the same in any batch.
+
+enum { RUN_PAGES = 4, RUN_TOKENS = RUN_PAGES * PAGE_TOKENS };
+
+typedef struct {
+    float q[MAX_HEAD_DIM], out[MAX_HEAD_DIM];
+    float weights[RUN_TOKENS];  // this run's scores, and then their exponentials
+    float total[LANES], largest;
+    int length;  // positions that it sees
+} Query;
+
+INLINE int padded_dim(const Attention *a) { return ceil_div(a->head_dim, LANES) * LANES; }
+
+// One KV head's keys, and then its values, in the sequence's `index`th page.
+INLINE char *page_of(const Attention *a, const Span *span, int index, int kv_head) {
+    const size_t bytes = (size_t)2 * PAGE_TOKENS * padded_dim(a) * (a->half ? 2 : 4);
+    return (char *)a->cache + ((size_t)a->pages[span->first_page + index] * a->kv_heads + kv_head) * bytes;
+}
+
+INLINE vec load_kv(int half, const char *page, int at) {
+    return half ? v_load_f16((const uint16_t *)page + at) : v_load((const float *)page + at);
+}
+
+static void store_kv(const Attention *a, const Span *span, int kv_head) {
+    const int dim = padded_dim(a);
+    for (int row = 0; row < span->rows; row++) {
+        const int position = span->position + row, lane = position % PAGE_TOKENS;
+        const size_t first_head = (size_t)(span->first_row + row) * (a->heads + 2 * a->kv_heads);
+        const float *key = a->qkv + (first_head + a->heads + kv_head) * a->head_dim;
+        const float *value = key + a->kv_heads * a->head_dim;
+        char *page = page_of(a, span, position / PAGE_TOKENS, kv_head);
+        for (int d = 0; d < dim; d += LANES) {
+            const vec k = v_load_some(key + d, a->head_dim - d), v = v_load_some(value + d, a->head_dim - d);
+            const int key_at = d * PAGE_TOKENS + lane, value_at = (PAGE_TOKENS + lane) * dim + d;
+            if (a->half) {
+                uint16_t keys[LANES];
+                v_store_f16(keys, v_clamp(k, -65504, 65504));
+                v_store_f16((uint16_t *)page + value_at, v_clamp(v, -65504, 65504));
+                for (int i = 0; i < LANES; i++) ((uint16_t *)page)[key_at + i * PAGE_TOKENS] = keys[i];
+            } else {
+                float keys[LANES];
+                v_store(keys, k);
+                v_store((float *)page + value_at, v);
+                for (int i = 0; i < LANES; i++) ((float *)page)[key_at + i * PAGE_TOKENS] = keys[i];
+            }
+        }
+    }
+}
+
+typedef struct {
+    const char *pages[RUN_PAGES];
+    const char *next[RUN_PAGES];  // the pages to fetch while these are used
+    int first, dim;
+} Run;
+
+// Fetches the next run's counterpart of the vector at `at`.
+INLINE void fetch_kv(int half, const Run *run, int page, int at) { PREFETCH(run->next[page] + at * (half ? 2 : 4)); }
+
+INLINE void score(int half, int count, Query *queries, const Run *run) {
+    for (int page = 0; page < RUN_PAGES; page += TILE_VECS) {
+        vec sums[TILE_QUERIES][TILE_VECS];
+        UNROLL for (int i = 0; i < count; i++) UNROLL for (int p = 0; p < TILE_VECS; p++) sums[i][p] = v_set(0);
+        for (int d = 0; d < run->dim; d++) {
+            UNROLL for (int p = 0; p < TILE_VECS; p++) {
+                const vec keys = load_kv(half, run->pages[page + p], d * PAGE_TOKENS);
+                if (!half || d % 2 == 0) fetch_kv(half, run, page + p, d * PAGE_TOKENS);
+                UNROLL for (int i = 0; i < count; i++) sums[i][p] = v_fma(keys, v_set(queries[i].q[d]), sums[i][p]);
+            }
+        }
+        UNROLL for (int i = 0; i < count; i++) UNROLL for (int p = 0; p < TILE_VECS; p++)
+            v_store(queries[i].weights + (page + p) * PAGE_TOKENS, sums[i][p]);
+    }
+}
+
+INLINE void update_softmax(Query *query, int seen, int dim) {
+    for (int t = seen; t < RUN_TOKENS; t++) query->weights[t] = -INFINITY;
+    vec top = v_set(query->largest);
+    UNROLL for (int t = 0; t < RUN_TOKENS; t += LANES) top = v_max(top, v_load(query->weights + t));
+    const float largest = v_largest(top);
+    vec total = v_load(query->total);
+    if (largest > query->largest) {
+        const vec shrink = v_exp(v_set(query->largest - largest));
+        for (int d = 0; d < dim; d += LANES) v_store(query->out + d, v_mul(v_load(query->out + d), shrink));
+        total = v_mul(total, shrink);
+        query->largest = largest;
+    }
+    UNROLL for (int t = 0; t < RUN_TOKENS; t += LANES) {
+        const vec weights = v_exp(v_sub(v_load(query->weights + t), v_set(largest)));
+        v_store(query->weights + t, weights);
+        total = v_add(total, weights);
+    }
+    v_store(query->total, total);
+}
+
+// Adds the values at the run's positions [from, to) to `vecs` vectors of each output.
+INLINE void mix_vecs(int half, int count, int vecs, Query *queries, const Run *run, int d, int from, int to) {
+    vec sums[TILE_QUERIES][TILE_VECS];
+    UNROLL for (int i = 0; i < count; i++) UNROLL for (int v = 0; v < vecs; v++)
+        sums[i][v] = v_load(queries[i].out + d + v * LANES);
+    for (unsigned t = from; t < (unsigned)to; t++) {
+        const int page = t / PAGE_TOKENS, at = (PAGE_TOKENS + t % PAGE_TOKENS) * run->dim + d;
+        UNROLL for (int v = 0; v < vecs; v++) {
+            const vec values = load_kv(half, run->pages[page], at + v * LANES);
+            if (!half || v % 2 == 0) fetch_kv(half, run, page, at + v * LANES);
+            UNROLL for (int i = 0; i < count; i++) sums[i][v] = v_fma(values, v_set(queries[i].weights[t]), sums[i][v]);
+        }
+    }
+    UNROLL for (int i = 0; i < count; i++) UNROLL for (int v = 0; v < vecs; v++)
+        v_store(queries[i].out + d + v * LANES, sums[i][v]);
+}
+
+INLINE void mix(int half, int count, Query *queries, const Run *run, int from, int to) {
+    int d = 0;
+    for (; d + TILE_VECS * LANES <= run->dim; d += TILE_VECS * LANES)
+        mix_vecs(half, count, TILE_VECS, queries, run, d, from, to);
+    for (; d < run->dim; d += LANES) mix_vecs(half, count, 1, queries, run, d, from, to);
+}
+
+// The queries come in order of length, and all see some of the run. A value that a query doesn't
+// see is skipped, not weighted by zero: what lies past a sequence's end may be anything.
+INLINE void attend_run(int half, int count, Query *queries, const Run *run) {
+    const int shared = min_int(RUN_TOKENS, queries[0].length - run->first);
+    score(half, count, queries, run);
+    for (int i = 0; i < count; i++)
+        update_softmax(&queries[i], min_int(RUN_TOKENS, queries[i].length - run->first), run->dim);
+    mix(half, count, queries, run, 0, shared);
+    for (int i = 1; i < count; i++) {
+        const int seen = min_int(RUN_TOKENS, queries[i].length - run->first);
+        if (seen > shared) mix(half, 1, &queries[i], run, shared, seen);
+    }
+}
+
+INLINE void attend_runs(int half, const Attention *a, const Span *span, int kv_head, Query *queries, int count) {
+    const int length = queries[count - 1].length, last_page = (length - 1) / PAGE_TOKENS;
+    Run run = {.dim = padded_dim(a)};
+    for (; run.first < length; run.first += RUN_TOKENS) {
+        const int last_run = run.first + RUN_TOKENS >= length;
+        for (int p = 0; p < RUN_PAGES; p++) {
+            const int page = run.first / PAGE_TOKENS + p;
+            run.pages[p] = page_of(a, span, min_int(page, last_page), kv_head);
+            run.next[p] = last_run ? page_of(a, span, min_int(p, last_page), min_int(kv_head + 1, a->kv_heads - 1))
+                                   : page_of(a, span, min_int(page + RUN_PAGES, last_page), kv_head);
+        }
+        int i = 0;
+        while (queries[i].length <= run.first) i++;
+        for (; i + TILE_QUERIES <= count; i += TILE_QUERIES) attend_run(half, TILE_QUERIES, &queries[i], &run);
+        for (; i < count; i++) attend_run(half, 1, &queries[i], &run);
+    }
+}
+
+static void attend(const Attention *a, const Span *span, int kv_head, int first_query) {
+    const int sharing = a->heads / a->kv_heads, count = min_int(ITEM_QUERIES, span->rows * sharing - first_query);
+    Query queries[ITEM_QUERIES];
+    float *outs[ITEM_QUERIES];
+    for (int i = 0; i < count; i++) {
+        const int row = (first_query + i) / sharing, head = kv_head * sharing + (first_query + i) % sharing;
+        const size_t batch_row = span->first_row + row;
+        const float *q = a->qkv + (batch_row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+        for (int d = 0; d < a->head_dim; d += LANES) {
+            v_store(queries[i].q + d, v_mul(v_load_some(q + d, a->head_dim - d), v_set(a->scale)));
+            v_store(queries[i].out + d, v_set(0));
+        }
+        v_store(queries[i].total, v_set(0));
+        queries[i].largest = -INFINITY;
+        queries[i].length = span->position + row + 1;
+        outs[i] = a->out + (batch_row * a->heads + head) * a->head_dim;
+    }
+    if (a->half) attend_runs(1, a, span, kv_head, queries, count);
+    else attend_runs(0, a, span, kv_head, queries, count);
+    for (int i = 0; i < count; i++) {
+        const vec total = v_set(v_sum(v_load(queries[i].total)));
+        for (int d = 0; d < a->head_dim; d += LANES)
+            v_store_some(outs[i] + d, v_div(v_load(queries[i].out + d), total), a->head_dim - d);
+    }
+}

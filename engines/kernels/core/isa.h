@@ -1,0 +1,77 @@
+// What an instruction set provides. Each isa_*.c defines a 16-float `vec` and its integer tile,
+// then includes kernels.h, which writes everything else once over `vec`.
+#ifndef RINGLET_ISA_H
+#define RINGLET_ISA_H
+
+#include "core.h"
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define HAVE_X86 1
+#elif defined(_M_ARM64) || (defined(__aarch64__) && \
+    (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16))
+#define HAVE_NEON 1  // older clangs hide the dot product unless the whole build targets it
+#endif
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#define INLINE static __forceinline
+#define NOINLINE static __declspec(noinline)
+#define UNROLL
+#define KEEP_IN_REGISTER(value)
+#ifdef HAVE_X86
+#define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
+#else
+#define PREFETCH(address) __prefetch(address)
+#endif
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#ifdef __clang__
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))  // x86: stops sums being reordered into spills
+#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
+#endif
+
+enum { LANES = 16, CACHE_LINE = 64, ITEM_QUERIES = 32 };
+
+// GROUP activations. `offset` cancels the bias that the tile's unsigned weights carry.
+typedef struct { int8_t q[GROUP]; float scale; int32_t offset; } Activations;
+
+// Memory to request while a tile computes: `lines` cache lines with each block. An integer,
+// because it runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
+typedef struct { uintptr_t next; int lines; } Ahead;
+
+INLINE void fetch_ahead(Ahead *ahead) {
+    for (int line = 0; line < ahead->lines; line++, ahead->next += CACHE_LINE) PREFETCH(ahead->next);
+}
+
+typedef struct {
+    Format format;
+    const uint8_t *weights;
+    const float *x, *add;
+    Activations *quantized;  // [rows][groups], for Q8 and Q4
+    float *out;
+    int rows, inputs, outputs;
+} Linear;
+
+typedef struct {
+    const char *name;
+    void (*quantize_row)(const Linear *linear, int row);
+    void (*multiply)(const Linear *linear, int first_panel, int end_panel);
+    void (*rms_norm)(const float *x, const float *weight, float *out, int width, float epsilon);
+    void (*swiglu)(const float *gate, const float *up, float *out, int width);
+    void (*rope)(float *x, const float *rotation, int heads, int head_dim);
+    void (*store_kv)(const Attention *attention, const Span *span, int kv_head);
+    // Up to ITEM_QUERIES of the queries that share a KV head, counted by row and then by head.
+    void (*attend)(const Attention *attention, const Span *span, int kv_head, int first_query);
+    void (*quantize_block)(Format format, const float *weights, size_t stride, uint8_t *block);
+} Isa;
+
+extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
+
+const Isa *supported_isa(int rank);  // fastest first; then NULL
+
+#endif

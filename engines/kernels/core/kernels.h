@@ -1,0 +1,43 @@
+// The kernels, written once. An isa_*.c includes this after it has defined:
+//   vec and its v_* operations    LANES floats; v_sum adds lanes 8 apart, then 4, 2 and 1
+//   quantized_tile, QUANTIZED_ROWS, Q8_BIAS
+//   DENSE_ROWS, TILE_QUERIES, TILE_VECS    tile shapes that fit its registers
+//   ISA and ISA_NAME
+#include <math.h>
+#include <string.h>
+
+// `count` floats, and zeros in any lanes after them.
+INLINE vec v_load_some(const float *from, int count) {
+    if (count >= LANES) return v_load(from);
+    float lanes[LANES] = {0};
+    if (count > 0) memcpy(lanes, from, count * sizeof(float));
+    return v_load(lanes);
+}
+
+INLINE void v_store_some(float *to, vec v, int count) {
+    float lanes[LANES];
+    v_store(count >= LANES ? to : lanes, v);
+    if (count > 0 && count < LANES) memcpy(to, lanes, count * sizeof(float));
+}
+
+INLINE vec v_clamp(vec v, float low, float high) { return v_min(v_max(v, v_set(low)), v_set(high)); }
+INLINE vec v_abs(vec v) { return v_max(v, v_sub(v_set(0), v)); }
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Holding x within 60 loses
+// nothing that softmax or SiLU can show, and keeps slow denormals out of the products that follow.
+INLINE vec v_exp(vec x) {
+    x = v_clamp(x, -60, 60);
+    const vec n = v_round(v_mul(x, v_set(1.44269504f)));
+    const vec r = v_fma(n, v_set(2.12194440e-4f), v_fma(n, v_set(-0.693359375f), x));
+    const float terms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+    vec series = v_set(1 / 5040.0f);
+    UNROLL for (int i = 0; i < 7; i++) series = v_fma(series, r, v_set(terms[i]));
+    return v_mul(series, v_pow2(n));
+}
+
+#include "attention.h"
+#include "elementwise.h"
+#include "linear.h"
+#include "quantize.h"
+
+const Isa ISA = {ISA_NAME, quantize_row, multiply, rms_norm, swiglu, rope, store_kv, attend, quantize_block};

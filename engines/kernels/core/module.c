@@ -1,0 +1,119 @@
+// The Python module. Tensors are taken by their data_ptr(), so nothing links against torch.
+// Shapes are the caller's business: engines/kernels/core_ops.py checks them.
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include "core.h"
+
+static PyObject *data_ptr;  // the method's name
+
+static int tensor(PyObject *object, void **address) {
+    *address = NULL;
+    if (object == Py_None) return 1;
+    PyObject *number = PyObject_CallMethodObjArgs(object, data_ptr, NULL);
+    if (!number) return 0;
+    *address = PyLong_AsVoidPtr(number);
+    Py_DECREF(number);
+    return !PyErr_Occurred();
+}
+
+static int handle(PyObject *object, Core **core) { return (*core = PyCapsule_GetPointer(object, "core")) != NULL; }
+static void close_handle(PyObject *capsule) { core_close(PyCapsule_GetPointer(capsule, "core")); }
+
+#define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
+#define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+#define WITHOUT_GIL(call) Py_BEGIN_ALLOW_THREADS call; Py_END_ALLOW_THREADS
+
+FUNCTION(instruction_set) {
+    int rank;
+    PARSE("i", &rank);
+    return Py_BuildValue("z", core_instruction_set(rank));
+}
+
+FUNCTION(open) {
+    const char *name;
+    int threads;
+    PARSE("si", &name, &threads);
+    Core *core = core_open(name, threads);
+    if (!core) return PyErr_Format(PyExc_RuntimeError, "can't start %d threads of %s kernels", threads, name);
+    return PyCapsule_New(core, "core", close_handle);
+}
+
+FUNCTION(linear) {
+    Core *core;
+    void *weights, *x, *add, *out;
+    int format, rows, inputs, outputs, failed;
+    PARSE("O&iO&O&O&O&iii", handle, &core, &format, tensor, &weights, tensor, &x, tensor, &add, tensor, &out,
+          &rows, &inputs, &outputs);
+    WITHOUT_GIL(failed = core_linear(core, format, weights, x, add, out, rows, inputs, outputs));
+    if (failed) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(rms_norm) {
+    Core *core;
+    void *x, *weight, *out;
+    int rows, width;
+    float epsilon;
+    PARSE("O&O&O&O&iif", handle, &core, tensor, &x, tensor, &weight, tensor, &out, &rows, &width, &epsilon);
+    WITHOUT_GIL(core_rms_norm(core, x, weight, out, rows, width, epsilon));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(swiglu) {
+    Core *core;
+    void *x, *out;
+    int rows, width;
+    PARSE("O&O&O&ii", handle, &core, tensor, &x, tensor, &out, &rows, &width);
+    WITHOUT_GIL(core_swiglu(core, x, out, rows, width));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(rotation) {
+    void *positions, *frequencies, *out;
+    int rows, pairs;
+    PARSE("O&O&O&ii", tensor, &positions, tensor, &frequencies, tensor, &out, &rows, &pairs);
+    WITHOUT_GIL(core_rotation(positions, frequencies, out, rows, pairs));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(rope) {
+    Core *core;
+    void *x, *rotation;
+    int rows, width, heads, head_dim;
+    PARSE("O&O&O&iiii", handle, &core, tensor, &x, tensor, &rotation, &rows, &width, &heads, &head_dim);
+    WITHOUT_GIL(core_rope(core, x, rotation, rows, width, heads, head_dim));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(attend) {
+    Core *core;
+    void *qkv, *spans, *pages, *out;
+    Attention a;
+    PARSE("O&O&O&O&O&O&iiiiif", handle, &core, tensor, &qkv, tensor, &a.cache, tensor, &spans, tensor, &pages,
+          tensor, &out, &a.span_count, &a.heads, &a.kv_heads, &a.head_dim, &a.half, &a.scale);
+    a.qkv = qkv, a.spans = spans, a.pages = pages, a.out = out;
+    WITHOUT_GIL(core_attend(core, &a));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(quantize) {
+    Core *core;
+    void *weights, *out;
+    int format, panels, groups;
+    PARSE("O&iO&O&ii", handle, &core, &format, tensor, &weights, tensor, &out, &panels, &groups);
+    WITHOUT_GIL(core_quantize(core, format, weights, out, panels, groups));
+    Py_RETURN_NONE;
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {
+    METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(swiglu),
+    METHOD(rotation), METHOD(rope), METHOD(attend), METHOD(quantize), {NULL, NULL, 0, NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    data_ptr = PyUnicode_InternFromString("data_ptr");
+    return data_ptr ? PyModule_Create(&definition) : NULL;
+}

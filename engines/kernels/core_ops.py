@@ -1,0 +1,136 @@
+"""The operations on the C core. C trusts its arguments, so every shape is checked here."""
+
+import importlib
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engines.batch import PAGE_TOKENS, Batch
+from engines.errors import ModelError
+from engines.kernels.matrix import GROUP, PANEL, Matrix, blocks_shape
+from engines.kernels.memory import untouched
+from engines.kernels.ops import Attend, Heads, Linear, Rope
+from engines.precision import Precision
+
+LANES = 16
+MAX_HEAD_DIM = 256
+
+try:
+    _library: Any = importlib.import_module("engines.kernels._core")
+except ImportError:  # installed without a compiler
+    _library = None
+
+
+def instruction_sets(library: Any = _library) -> list[str]:
+    """Those that this CPU runs, fastest first. Empty if the C core was not built."""
+    if library is None:
+        return []
+    return list(itertools.takewhile(bool, map(library.instruction_set, itertools.count())))
+
+
+def padded_dim(heads: Heads) -> int:
+    return -(-heads.dim // LANES) * LANES
+
+
+def _expect(x: Tensor, *shape: int) -> None:
+    if x.shape != shape or x.dtype is not torch.float32 or not x.is_contiguous() or not x.is_cpu:
+        raise ValueError(f"expected contiguous f32 {list(shape)} on the CPU, not {x.dtype} {list(x.shape)}")
+
+
+class CoreOps:
+    device = torch.device("cpu")
+    on_core = True
+
+    def __init__(self, instruction_set: str, threads: int, library: Any = _library) -> None:
+        self.name = instruction_set
+        self._c = library
+        self._core = library.open(instruction_set, threads)
+
+    def activation_dtype(self, exact: bool) -> torch.dtype:
+        return torch.float32
+
+    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
+        if heads.dim > MAX_HEAD_DIM:
+            raise ModelError(
+                f"head_dim {heads.dim} is over the C kernels' {MAX_HEAD_DIM}; try --kernels torch"
+            )
+        dtype = torch.float32 if exact else torch.float16
+        page = (heads.kv, 2, PAGE_TOKENS * padded_dim(heads))
+        size = pages * page[0] * page[1] * page[2] * dtype.itemsize
+        return torch.frombuffer(untouched(size), dtype=dtype).view(pages, *page)
+
+    def linear(self, matrix: Matrix) -> Linear:
+        multiply, core, form = self._c.linear, self._core, list(Precision).index(matrix.precision)
+        blocks, inputs, outputs = matrix.blocks, matrix.inputs, matrix.outputs
+
+        def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
+            rows = x.shape[0]
+            _expect(x, rows, inputs)
+            if add is not None:
+                _expect(add, rows, outputs)
+            out = x.new_empty(rows, outputs)
+            multiply(core, form, blocks, x, add, out, rows, inputs, outputs)
+            return out
+
+        return linear
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = x.shape
+        _expect(x, rows, width)
+        _expect(weight, width)
+        out = torch.empty_like(x)
+        self._c.rms_norm(self._core, x, weight, out, rows, width, epsilon)
+        return out
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        width = both // 2
+        _expect(gate_up, rows, 2 * width)
+        out = gate_up.new_empty(rows, width)
+        self._c.swiglu(self._core, gate_up, out, rows, width)
+        return out
+
+    def rope(self, heads: Heads, frequencies: Tensor, batch: Batch) -> Rope:
+        rows, width, pairs = batch.rows, heads.qkv_width, heads.dim // 2
+        _expect(frequencies, pairs)
+        rotation = frequencies.new_empty(rows, heads.dim)
+        self._c.rotation(
+            torch.tensor(batch.positions(), dtype=torch.int32), frequencies, rotation, rows, pairs
+        )
+
+        def rope(qkv: Tensor) -> Tensor:
+            _expect(qkv, rows, width)
+            self._c.rope(self._core, qkv, rotation, rows, width, heads.queries + heads.kv, heads.dim)
+            return qkv
+
+        return rope
+
+    def attention(self, heads: Heads, batch: Batch) -> Attend:
+        """`batch` must have passed `Batch.check`."""
+        table, rows, listed = [], 0, 0
+        for span in batch.spans:
+            table.append((rows, span.count, span.position, listed))  # a `Span` of core.h
+            rows, listed = rows + span.count, listed + len(span.pages)
+        spans = torch.tensor(table, dtype=torch.int32)
+        pages = torch.from_numpy(np.concatenate([span.pages for span in batch.spans], dtype=np.int32))
+        width, shape = heads.qkv_width, (len(table), heads.queries, heads.kv, heads.dim)
+
+        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+            _expect(qkv, rows, width)
+            out = qkv.new_empty(rows, heads.queries * heads.dim)
+            half = cache.dtype is torch.float16
+            self._c.attend(self._core, qkv, cache, spans, pages, out, *shape, half, heads.scale)
+            return out
+
+        return attend
+
+    def quantize(self, precision: Precision, weights: Tensor) -> Tensor:
+        """From whole blocks of f32."""
+        panels, groups, size = blocks_shape(precision, *weights.shape)
+        _expect(weights, panels * PANEL, groups * GROUP)
+        out = torch.empty(panels, groups, size, dtype=torch.uint8)
+        self._c.quantize(self._core, list(Precision).index(precision), weights, out, panels, groups)
+        return out

@@ -1,0 +1,1 @@
+"""The native engine: one decoder, with each family's differences held as data."""

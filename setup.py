@@ -1,0 +1,36 @@
+"""Builds the C core. Everything else about the package is in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CORE = Path("engines/kernels/core")
+
+
+class BuildCore(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        # Fusing a multiply and an add changes the result's bits, so only the source may ask for it.
+        if self.compiler.compiler_type == "msvc":
+            ext.extra_compile_args = ["/O2", "/std:c11", "/fp:precise"]
+        else:
+            ext.extra_compile_args = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-pthread"]
+            ext.extra_link_args = ["-pthread", "-lm"]
+        super().build_extension(ext)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "engines.kernels._core",
+            sources=sorted(path.as_posix() for path in CORE.glob("*.c")),
+            depends=sorted(path.as_posix() for path in CORE.glob("*.h")),
+            py_limited_api=True,
+            # With no compiler the install goes on, and the daemon says that it is on the slow path.
+            optional=not os.environ.get("RINGLET_REQUIRE_CORE"),
+        )
+    ],
+    cmdclass={"build_ext": BuildCore},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
