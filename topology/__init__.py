@@ -1,0 +1,1 @@
+"""Pure decisions about who holds what: no I/O, clock or tensors. Internal."""

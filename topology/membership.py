@@ -1,0 +1,22 @@
+"""Which nodes work together. There is no election: each node follows the lowest id that it can."""
+
+from collections.abc import Iterable, Sequence
+
+from topology.state import NodeId, NodeState
+
+
+def coordinator_of(own_id: NodeId, peers: Iterable[NodeState]) -> NodeId:
+    """`peers` are those that this node reaches. A link counts only if it works both ways."""
+    return min([own_id, *(peer.id for peer in peers if peer.reaches(own_id))])
+
+
+def group_of(coordinator: NodeId, nodes: Sequence[NodeState]) -> list[NodeState]:
+    """The coordinator's followers that can all reach each other."""
+    group: list[NodeState] = []
+    reach = {node.id: {peer.id for peer in node.peers} for node in nodes}
+    for node in sorted(nodes, key=lambda node: node.id):
+        if node.follows == coordinator and all(
+            other.id in reach[node.id] and node.id in reach[other.id] for other in group
+        ):
+            group.append(node)
+    return group

@@ -1,0 +1,132 @@
+"""Who gets which layers: contiguous shards, in proportion to memory, counted in bytes."""
+
+import hashlib
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from topology.state import Device, Model, NodeId, NodeState, Plan, PlanId, Stage
+
+PAGE_TOKENS = 16
+MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
+CPU_FRAME_TOKENS = 128
+GPU_FRAME_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A device, and the bytes on it that this model may have."""
+
+    node: NodeId
+    incarnation: str
+    device: Device
+    free: int
+
+    @property
+    def key(self) -> tuple[NodeId, str]:
+        return self.node, self.device.name
+
+
+@dataclass(frozen=True)
+class DoesNotFit:
+    needed: int
+    available: int
+
+
+def offers(nodes: Sequence[NodeState], model: str) -> list[Offer]:
+    """What the model holds now counts as free: a new plan takes the old one's place."""
+    found = []
+    for node in nodes:
+        held = [
+            s for h in node.holdings if h.plan.model.name == model for s in h.plan.stages if s.node == node.id
+        ]
+        for device in node.devices:
+            own = sum(stage.memory for stage in held if stage.device == device.name)
+            found.append(Offer(node.id, node.incarnation, device, max(0, device.budget - device.used + own)))
+    return found
+
+
+def digest(offered: Sequence[Offer]) -> str:
+    """Changes when a device comes, goes or gets another budget, but not when other models move."""
+    facts = sorted((offer.key, offer.incarnation, offer.device.budget) for offer in offered)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | DoesNotFit:
+    """A plan for a settled model, without its id. The order of `offered` doesn't matter."""
+    pages = -(-model.context // PAGE_TOKENS)
+    main = [offer for offer in offered if not offer.device.spare]
+    for devices in (main, offered):
+        ring = _ring_order(devices, previous)
+        for head in ring:
+            if counts := _share_layers([head, *(o for o in ring if o is not head)], model, pages):
+                return _plan(counts, model, pages, digest(offered))
+    on_core = all(offer.device.on_core for offer in offered)
+    cost = model.cost(on_core)
+    needed = cost.head + cost.working * max(1, len(offered)) + model.layers * (cost.layer + pages * cost.page)
+    return DoesNotFit(needed, sum(offer.free for offer in offered))
+
+
+def _ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
+    """Stages keep their order, so that most layers stay put. A node's devices stand together."""
+    places = {(stage.node, stage.device): i for i, stage in enumerate(previous.stages if previous else ())}
+    totals: dict[NodeId, int] = {}
+    for offer in offered:
+        totals[offer.node] = totals.get(offer.node, 0) + offer.free
+    return sorted(
+        offered,
+        key=lambda o: (
+            places.get(o.key, len(places)),
+            o.device.spare,
+            -totals[o.node],
+            o.node,
+            -o.free,
+            o.key,
+        ),
+    )
+
+
+def _bytes(offer: Offer, model: Model, layers: int, pages: int, head: bool) -> int:
+    cost = model.cost(offer.device.on_core)
+    return cost.working + head * cost.head + layers * (cost.layer + pages * cost.page)
+
+
+def _share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, int] | None:
+    """Every device that can hold a layer gets one. Each further layer goes where it leaves the
+    device least full, which also finds a fit whenever there is one."""
+
+    def fullness(index: int, layers: int) -> float:
+        return _bytes(ring[index], model, layers, pages, index == 0) / max(ring[index].free, 1e-9)
+
+    if fullness(0, 1) > 1:
+        return None
+    able = [i for i in range(1, len(ring)) if fullness(i, 1) <= 1]
+    chosen = [0, *sorted(able, key=lambda i: fullness(i, 1))[: model.layers - 1]]
+    counts = dict.fromkeys(sorted(chosen), 1)
+    # A spare device is slow beside an accelerator, so it takes only what nothing else has room for.
+    queue = [(ring[i].device.spare, fullness(i, 2), i) for i in counts]
+    heapq.heapify(queue)
+    left = model.layers - len(counts)
+    while left and queue:
+        spare, full, index = heapq.heappop(queue)
+        if full <= 1:
+            counts[index] += 1
+            left -= 1
+            heapq.heappush(queue, (spare, fullness(index, counts[index] + 1), index))
+    return None if left else {ring[index]: count for index, count in counts.items()}
+
+
+def _plan(counts: dict[Offer, int], model: Model, least_pages: int, offered: str) -> Plan:
+    pages = MAX_CONTEXTS * least_pages
+    for index, (offer, layers) in enumerate(counts.items()):
+        # KV beyond one context takes half of what the weights leave. The rest is for other models.
+        room = (offer.free - _bytes(offer, model, layers, 0, index == 0)) // 2
+        pages = min(pages, max(least_pages, room // (layers * model.cost(offer.device.on_core).page)))
+    stages, start = [], 0
+    for offer, layers in counts.items():
+        memory = _bytes(offer, model, layers, pages, start == 0)
+        stages.append(Stage(offer.node, offer.incarnation, offer.device.name, start, start + layers, memory))
+        start += layers
+    frame_tokens = CPU_FRAME_TOKENS if any(offer.device.on_core for offer in counts) else GPU_FRAME_TOKENS
+    reason = "split by memory" if len(stages) > 1 else "whole on one device"
+    return Plan(PlanId(""), model, tuple(stages), pages, frame_tokens, reason, offered)

@@ -1,0 +1,63 @@
+"""Chooses the precision and context that the user left open, and explains a model that won't fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from topology.placement import PAGE_TOKENS, DoesNotFit, Offer, place
+from topology.sizes import show_bytes
+from topology.state import Model
+
+LEAST_CONTEXT = 4096
+CONTEXT_STEP = 256
+PRECISIONS = ("f32", "bf16", "q8", "q4")  # largest first
+
+
+def settle(offered: Sequence[Offer], model: Model) -> Model:
+    """The result may still not fit."""
+    if model.settled:
+        return model
+    if not model.ask.precision:
+        accelerators = [offer for offer in offered if offer.device.accelerator]
+        own = _with_context(accelerators, replace(model, precision=model.own_precision))
+        if _fits(accelerators, own):
+            return own
+    return _with_context(offered, replace(model, precision=model.ask.precision or "q8"))
+
+
+def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
+    text = (
+        f"{model.name}:{model.precision} with a context of {model.context} does not fit: it needs "
+        f"{show_bytes(verdict.needed)} ({verdict.needed} bytes) and the cluster has "
+        f"{show_bytes(verdict.available)} ({verdict.available} bytes) free"
+    )
+    if verdict.needed <= verdict.available:
+        text += ", in pieces that whole layers can't fill"
+    smaller = PRECISIONS[PRECISIONS.index(model.precision) + 1 :]
+    shorter = [model.context >> shift for shift in range(1, 12) if model.context >> shift >= CONTEXT_STEP]
+    options = [
+        next((f"as :{p}" for p in smaller if _fits(offered, replace(model, precision=p))), None),
+        next((f"with --context {c}" for c in shorter if _fits(offered, replace(model, context=c))), None),
+    ]
+    if fitting := " or ".join(filter(None, options)):
+        return f"{text}. It would fit {fitting}. It is waiting for more nodes."
+    return f"{text}. It is waiting for more nodes: add one, or raise --memory."
+
+
+def _fits(offered: Sequence[Offer], model: Model) -> bool:
+    return not isinstance(place(offered, model), DoesNotFit)
+
+
+def _with_context(offered: Sequence[Offer], model: Model) -> Model:
+    """The model's own, lowered until KV takes half of the memory that the weights leave."""
+    if model.ask.context:
+        return replace(model, context=model.ask.context)
+    least = replace(model, context=min(model.max_context, LEAST_CONTEXT))
+    # A longer context is no reason to spill onto a spare device.
+    main = [offer for offer in offered if not offer.device.spare]
+    devices = main if _fits(main, least) else offered
+    cost = model.cost(all(offer.device.on_core for offer in devices))
+    left = sum(offer.free - cost.working for offer in devices) - cost.head - model.layers * cost.layer
+    tokens = left // 2 // (model.layers * cost.page) * PAGE_TOKENS
+    context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
+    longer = replace(model, context=context)
+    return longer if context > least.context and _fits(devices, longer) else least

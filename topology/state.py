@@ -1,0 +1,178 @@
+"""What nodes tell each other. proto/ringlet.proto has a message for each class, field for field."""
+
+from dataclasses import dataclass
+from typing import NewType
+
+NodeId = NewType("NodeId", str)
+PlanId = NewType("PlanId", str)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    budget: int
+    used: int = 0
+    on_core: bool = True  # it runs the C core, not torch's kernels
+    spare: bool = False  # the host's RAM behind an accelerator: used only when a model needs it
+    pool: str = ""  # devices of different nodes with the same pool are the same physical memory
+    fixed: bool = False  # the user set the budget
+
+    @property
+    def accelerator(self) -> bool:
+        return self.name != "cpu"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A model's bytes at one precision, on one kind of device."""
+
+    precision: str
+    on_core: bool
+    layer: int
+    head: int
+    page: int  # one page of KV for one layer
+    working: int
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What the user asked of a model. An empty precision or a zero context leaves it to the cluster."""
+
+    precision: str = ""
+    context: int = 0
+    placement: str = "auto"
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model that the cluster should serve."""
+
+    name: str
+    folder: str  # empty for a model on the hub
+    revision: str
+    files: tuple[File, ...]
+    engine: str
+    layers: int
+    max_context: int
+    own_precision: str
+    costs: tuple[Cost, ...]
+    ask: Ask = Ask()
+    rank: int = 0  # the lowest is the cluster's default
+    version: int = 0  # of this record: the highest wins
+    # Settled before the first placement, and kept by every later plan.
+    precision: str = ""
+    context: int = 0
+
+    @property
+    def settled(self) -> bool:
+        return self.context > 0
+
+    def cost(self, on_core: bool) -> Cost:
+        return next(c for c in self.costs if (c.precision, c.on_core) == (self.precision, on_core))
+
+    def serves_like(self, other: "Model") -> bool:
+        return all(
+            getattr(self, field) == getattr(other, field)
+            for field in ("name", "revision", "precision", "context")
+        )
+
+
+@dataclass(frozen=True)
+class Stage:
+    node: NodeId
+    incarnation: str
+    device: str
+    start: int
+    end: int
+    memory: int  # weights, KV and working space
+
+    @property
+    def layers(self) -> range:
+        return range(self.start, self.end)
+
+
+@dataclass(frozen=True)
+class Plan:
+    id: PlanId
+    model: Model
+    stages: tuple[Stage, ...]  # in ring order, the head first
+    pages: int
+    frame_tokens: int
+    reason: str
+    offered: str  # a digest of the devices that the planner could choose from
+
+    @property
+    def head(self) -> NodeId:
+        return self.stages[0].node
+
+    @property
+    def nodes(self) -> list[NodeId]:
+        return list(dict.fromkeys(stage.node for stage in self.stages))
+
+
+@dataclass(frozen=True)
+class StageReport:
+    index: int
+    loaded: float = 0  # from 0 to 1
+    frames: int = 0
+    busy_seconds: float = 0
+    age_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A node's part in a plan. Only the head fills in the fields after `stages`."""
+
+    plan: Plan
+    stages: tuple[StageReport, ...] = ()
+    ready: bool = False
+    active_requests: int = 0
+    pages_used: int = 0
+    pages_cached: int = 0
+
+
+@dataclass(frozen=True)
+class Note:
+    model: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Stock:
+    """The layers of a model that a node could load without a download. Layer 0 includes the head."""
+
+    model: str
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contact:
+    id: NodeId
+    addresses: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NodeState:
+    id: NodeId
+    incarnation: str  # new at each start
+    serial: int = 0  # orders the states of one incarnation
+    name: str = ""
+    version: str = ""
+    addresses: tuple[str, ...] = ()
+    devices: tuple[Device, ...] = ()
+    peers: tuple[Contact, ...] = ()  # those that it can reach
+    follows: NodeId = NodeId("")  # its coordinator
+    models: tuple[Model, ...] = ()
+    holdings: tuple[Holding, ...] = ()
+    stock: tuple[Stock, ...] = ()
+    failures: tuple[Note, ...] = ()  # models that it could not load, and won't try again yet
+    unplaced: tuple[Note, ...] = ()  # from a coordinator: why a model has no plan
+
+    def reaches(self, other: NodeId) -> bool:
+        return other == self.id or any(peer.id == other for peer in self.peers)

@@ -1,0 +1,37 @@
+"""The models that the cluster should serve. Nodes merge their lists, in any order, to the same list."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from topology.state import Model
+
+
+def merge(known: Mapping[str, Model], heard: Iterable[Model]) -> dict[str, Model]:
+    merged = dict(known)
+    for model in heard:
+        mine = merged.setdefault(model.name, model)
+        if mine != model:
+            merged[model.name] = max(mine, model, key=lambda m: (m.version, m.settled, repr(m)))
+    return merged
+
+
+def ask(known: Mapping[str, Model], model: Model) -> dict[str, Model]:
+    """A node's own `--model`. Asking for what the cluster already serves changes nothing."""
+    old = known.get(model.name)
+    if old and _satisfies(old, model):
+        return dict(known)
+    return {**known, model.name: replace(model, version=old.version + 1 if old else 1)}
+
+
+def _satisfies(old: Model, new: Model) -> bool:
+    return (
+        (old.revision == new.revision or not (old.folder or new.folder))  # the hub's revision stays pinned
+        and new.ask.precision in ("", old.precision or old.ask.precision)
+        and new.ask.context in (0, old.context or old.ask.context)
+        and new.ask.placement in ("auto", old.ask.placement)
+    )
+
+
+def in_order(known: Mapping[str, Model]) -> tuple[Model, ...]:
+    """The cluster's default first."""
+    return tuple(sorted(known.values(), key=lambda model: (model.rank, model.name)))
