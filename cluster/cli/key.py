@@ -1,0 +1,17 @@
+"""`ringlet key`"""
+
+from typing import Annotated
+
+from cluster.cli.options import HomeFlag, flag
+from cluster.home import Home
+
+
+def key(
+    api: Annotated[bool, flag("api", "Print the token for HTTP callers on other machines.")] = False,
+    home: HomeFlag = None,
+) -> None:
+    """Print the cluster key, making one if there is none."""
+    from cluster.peers.trust import Trust
+
+    secret, _ = Home.at(home).settle_key(None)
+    print(Trust(secret).api_token if api else secret)

@@ -1,0 +1,146 @@
+"""`ringlet serve`"""
+
+import contextlib
+import os
+import signal
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+from cluster import __version__
+from cluster.cli.options import HomeFlag, flag
+from cluster.cli.terminal import plain, start_logging
+from cluster.errors import SetupError
+from cluster.home import check_key
+from cluster.peers.addresses import parse_host, parse_peer
+from cluster.settings import HTTP_PORT, PEER_PORT, Budget, Settings
+from topology.sizes import show_bytes
+
+if TYPE_CHECKING:
+    from cluster.daemon import Started
+
+
+class Placement(StrEnum):
+    AUTO = "auto"
+    MEMORY = "memory"
+
+
+Many = list[str] | None
+PORT = {"min": 0, "max": 65535, "metavar": "N"}
+
+
+def serve(
+    model: Annotated[
+        Many, flag("model", "org/repo or a folder, with :q4, :q8, :bf16 or :f32.", metavar="NAME")
+    ] = None,
+    key: Annotated[
+        str | None, flag("key", "The cluster key. It is stored for next time.", metavar="KEY")
+    ] = None,
+    api_key: Annotated[
+        str | None, flag("api-key", "A token that every HTTP caller must send.", metavar="KEY")
+    ] = None,
+    name: Annotated[
+        str | None, flag("name", "Shown in status.", metavar="NAME", show_default="host name")
+    ] = None,
+    host: Annotated[
+        str | None,
+        flag("host", "The one address for HTTP, gRPC and mDNS.", metavar="ADDR", show_default="all"),
+    ] = None,
+    port: Annotated[int | None, flag("port", "For HTTP.", show_default=str(HTTP_PORT), **PORT)] = None,
+    peer_port: Annotated[
+        int | None, flag("peer-port", "For gRPC.", show_default=str(PEER_PORT), **PORT)
+    ] = None,
+    peer: Annotated[Many, flag("peer", "Another node's gRPC address.", metavar="HOST:PORT")] = None,
+    no_mdns: Annotated[bool, flag("no-mdns", "Use no multicast.")] = False,
+    memory: Annotated[
+        Many, flag("memory", "Each device's budget: 8G, 60%, or cuda:0=10G.", metavar="SIZE")
+    ] = None,
+    device: Annotated[
+        Many, flag("device", "cpu, cuda:N or mps.", metavar="DEV", show_default="GPUs first")
+    ] = None,
+    threads: Annotated[
+        int | None,
+        flag("threads", "For the CPU.", min=1, max=1024, metavar="N", show_default="physical cores"),
+    ] = None,
+    kernels: Annotated[
+        str, flag("kernels", "For the CPU: avx512, avx2, neon, portable or torch.", metavar="KIND")
+    ] = "auto",
+    placement: Annotated[Placement, flag("placement", "How this node's models are split.")] = Placement.AUTO,
+    context: Annotated[
+        int | None, flag("context", "The longest sequence.", min=2, max=2**31, metavar="N")
+    ] = None,
+    home: HomeFlag = None,
+) -> None:
+    """Run a node. --model, --peer, --memory and --device may be repeated."""
+    if api_key is not None and not (
+        api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""
+    ):
+        raise SetupError("--api-key must be printable ASCII, not empty, and without spaces at its ends")
+    if name is not None and not 0 < len(name) <= 100:
+        raise SetupError("--name must have 1 to 100 characters")
+    settings = Settings(
+        models=tuple(model or ()),
+        key=None if key is None else check_key(key),
+        api_key=api_key,
+        name=name and name.encode(errors="replace").decode(),
+        host=parse_host(host) if host else None,
+        port=port,
+        peer_port=peer_port,
+        peers=tuple(map(parse_peer, peer or ())),
+        mdns=not no_mdns,
+        memory=tuple(map(Budget.parse, memory or ())),
+        devices=tuple(device or ()),
+        threads=threads,
+        kernels=kernels,
+        placement=placement.value,
+        context=context,
+        home=home,
+    )
+    _run(settings)
+
+
+def _run(settings: Settings) -> None:
+    # These libraries read their settings when they are imported.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    import asyncio
+    import gc
+
+    from cluster import daemon
+
+    gc.freeze()  # a collection that walks all of torch would stall a token
+    start_logging()
+
+    async def run() -> None:
+        loop, node = asyncio.get_running_loop(), asyncio.create_task(daemon.serve(settings, _banner))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(node.cancel))
+        with contextlib.suppress(asyncio.CancelledError):
+            await node
+        # A thread may be deep in a download or a frame, and nothing that it does needs finishing.
+        sys.stdout.flush()
+        os._exit(0)
+
+    asyncio.run(run())
+
+
+def _banner(started: "Started") -> None:
+    devices = (
+        f"{w.device.name} ({w.ops.name}, up to {show_bytes(w.device.budget)})" for w in started.workers
+    )
+    lines = [
+        f"Ringlet {__version__}, node {plain(started.name)}",
+        f"  API      {started.url}/v1",
+        f"  Peers    {', '.join(started.peer_addresses)}",
+        f"  Devices  {', '.join(devices)}",
+    ]
+    if started.new_key:
+        lines += [
+            "This node made a new cluster key. To add a machine, run this on it:",
+            f"  ringlet serve --key {started.new_key}",
+        ]
+    else:
+        lines += [
+            "To add a machine, run `ringlet serve --key KEY` on it, with the key that `ringlet key` prints here."
+        ]
+    print("\n".join(lines), flush=True)

@@ -1,0 +1,41 @@
+"""Writing to the terminal. Names and model output come from others, and must stay text."""
+
+import logging
+import re
+import sys
+
+from cluster.errors import SetupError
+from engines.errors import DeviceError, ModelError
+
+# Control codes, the marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object, keep: str = "") -> str:
+    """With control codes spelled out, except those in `keep`."""
+    return _UNSAFE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
+
+
+def explain_failure(error: BaseException) -> bool:
+    """Prints one message, unless the error is our own bug."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if not isinstance(error, SetupError | ModelError | DeviceError | OSError):
+        return False
+    if not isinstance(error, BrokenPipeError):
+        print("ringlet:", plain(error, keep="\n"), file=sys.stderr)
+    return True
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{plain(record.message)}"
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("cluster", "engines"):
+        logging.getLogger(package).setLevel(logging.INFO)

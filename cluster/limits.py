@@ -1,0 +1,85 @@
+"""The memory and cores that this process may really use, inside a container or not."""
+
+import contextlib
+import hashlib
+import math
+import socket
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Memory:
+    free: int  # the page cache counts as free
+    total: int
+    pool: str  # the same for every process that draws on this memory
+
+
+def host_memory(root: Path = ROOT) -> Memory:
+    system = psutil.virtual_memory()
+    free, total, pool = system.available, system.total, _machine_id(root)
+    for folder in _cgroups(root, "memory"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            v2 = (folder / "memory.max").exists()
+            limit = int((folder / ("memory.max" if v2 else "memory.limit_in_bytes")).read_text())
+            usage = int((folder / ("memory.current" if v2 else "memory.usage_in_bytes")).read_text())
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            cache = sum(
+                int(stat.get(("" if v2 else "total_") + k, 0)) for k in ("active_file", "inactive_file")
+            )
+            free = min(free, max(0, limit - usage + cache))
+            if limit < total:
+                total, pool = limit, f"{_machine_id(root)}-{folder.stat().st_ino}"
+    return Memory(free, total, pool)
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores: a second thread on one only competes for its vector units."""
+    logical = psutil.cpu_count() or 1
+    cores = psutil.cpu_count(logical=False) or logical
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):  # not on macOS
+        allowed = process.cpu_affinity() or range(logical)
+        cores = min(cores, len({_core_of(root, cpu) for cpu in allowed}))
+    for folder in _cgroups(root, "cpu"):
+        with contextlib.suppress(OSError, ValueError):
+            if (folder / "cpu.max").exists():
+                quota, period = map(int, (folder / "cpu.max").read_text().split())
+            else:
+                quota, period = (int((folder / f"cpu.cfs_{n}_us").read_text()) for n in ("quota", "period"))
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _core_of(root: Path, cpu: int) -> str:
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, in both versions of cgroups. Any of them may bind."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / controllers, PurePosixPath(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _machine_id(root: Path) -> str:
+    try:
+        text = (root / "proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        text = f"{socket.gethostname()} {uuid.getnode()}"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

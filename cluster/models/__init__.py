@@ -1,0 +1,1 @@
+"""A model's files, stored weights, tokenizer and chat template."""

@@ -1,0 +1,91 @@
+"""A model's chat template, rendered in Jinja's sandbox as transformers would render it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cluster.errors import InvalidRequest
+from engines.checkpoint import Files, read_json
+
+SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    # Jinja's own `tojson` escapes HTML and sorts keys, which no model was trained on.
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    return environment
+
+
+def special_tokens(files: Files) -> dict[str, str]:
+    settings = read_json(files, "special_tokens_map.json") | read_json(files, "tokenizer_config.json")
+    tokens = {name: settings.get(name) for name in SPECIAL_TOKENS}
+    texts = {
+        name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _source(files: Files) -> str | None:
+    if size := files.sizes.get("chat_template.jinja"):
+        return files.read("chat_template.jinja", 0, size).decode("utf-8-sig", "replace")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        match read_json(files, name).get("chat_template"):
+            case str(source):
+                return source
+            case list(named):
+                for entry in named:
+                    if isinstance(entry, dict) and entry.get("name") == "default":
+                        return str(entry.get("template"))
+    return None
+
+
+class ChatTemplate:
+    def __init__(self, files: Files) -> None:
+        self._tokens = special_tokens(files)
+        self._template, self._fault = None, "this model has no chat template"
+        if source := _source(files):
+            try:
+                self._template = _environment().from_string(source)
+            except TemplateError as error:
+                self._fault = f"this model's chat template is broken ({error})"
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        if self._template is None:
+            raise InvalidRequest(f"{self._fault}; use /v1/completions", "messages")
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render(
+                {**self._tokens, **defaults, **variables, "messages": list(messages)}
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequest(
+                f"the model's chat template refused `messages`: {error}", "messages"
+            ) from None

@@ -1,0 +1,1 @@
+"""Finding, trusting and calling other nodes."""

@@ -1,0 +1,147 @@
+"""Keeps a connection to every peer, and tells the roster who is alive.
+
+mDNS, `--peer` and other peers only supply addresses. A peer is alive while it answers heartbeats.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from cluster.errors import Interrupted, RequestError
+from cluster.peers.addresses import join
+from cluster.peers.connection import Connection
+from cluster.peers.roster import Roster
+from cluster.peers.transport import Transport
+from cluster.tasks import stop_all, wait_at_most
+from topology.state import NodeId, NodeState
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1
+REDIAL_SECONDS = 1
+FORGET_SECONDS = 120
+MAX_ADDRESSES = 16
+
+
+@dataclass
+class _Lead:
+    """Where a peer may be."""
+
+    addresses: list[str] = field(default_factory=list)  # the most recently heard first
+    heard_at: float = 0
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Mesh:
+    def __init__(self, roster: Roster, transport: Transport, tasks: asyncio.TaskGroup) -> None:
+        self._roster, self._transport, self._tasks = roster, transport, tasks
+        self._leads: dict[NodeId, _Lead] = {}
+
+    def suggest(self, node: NodeId, addresses: Iterable[str]) -> None:
+        if node == self._roster.id:
+            return
+        if node not in self._leads:
+            self._leads[node] = _Lead()
+            self._tasks.create_task(self._follow(node, self._leads[node]))
+        lead = self._leads[node]
+        merged = list(dict.fromkeys([*addresses, *lead.addresses]))[:MAX_ADDRESSES]
+        if set(merged) != set(lead.addresses):
+            lead.news.set()
+        lead.addresses, lead.heard_at = merged, time.monotonic()
+
+    def hear(self, state: NodeState) -> None:
+        """A peer's state, from its call or its answer to ours."""
+        if state.id != self._roster.id:
+            self._roster.update(state)
+            self.suggest(state.id, state.addresses)
+            for peer in state.peers:
+                self.suggest(peer.id, peer.addresses)
+
+    async def seek(self, host: str, port: int) -> None:
+        """Keeps trying a `--peer`, which may start later, or move."""
+        found: dict[str, NodeId] = {}
+        complaints: set[str] = set()
+
+        def complain(text: str) -> None:
+            if text not in complaints:
+                complaints.add(text)
+                log.warning("--peer %s: %s. Still trying.", join(host, port), text)
+
+        async def greet(address: str) -> None:
+            async with contextlib.aclosing(self._connection(address)) as connection:
+                try:
+                    state = await connection.heartbeat(self._roster.own())
+                except RequestError as error:
+                    other_key = (
+                        "handshake" in str(error.__cause__).lower() and "cert" in str(error.__cause__).lower()
+                    )
+                    complain("it has another cluster key" if other_key else "no answer")
+                else:
+                    found[address] = state.id
+                    self.suggest(state.id, [address])
+                    self.hear(state)
+
+        while True:
+            try:
+                entries = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError):
+                entries = []
+                complain("the name is unknown")
+            alive = {self._roster.id, *(peer.id for peer in self._roster.peers())}
+            addresses = {join(str(entry[4][0]), port) for entry in entries}
+            await asyncio.gather(
+                *(greet(address) for address in addresses if found.get(address) not in alive)
+            )
+            await asyncio.sleep(REDIAL_SECONDS)
+
+    def _connection(self, address: str) -> Connection:
+        return Connection(self._transport, address, self.hear)
+
+    async def _follow(self, node: NodeId, lead: _Lead) -> None:
+        while time.monotonic() - lead.heard_at < FORGET_SECONDS:
+            lead.news.clear()
+            if answer := await self._race(node, lead.addresses):
+                await self._keep_alive(*answer)
+            else:
+                await wait_at_most(lead.news, REDIAL_SECONDS)
+        del self._leads[node]
+        self._roster.forget(node)
+
+    async def _race(self, node: NodeId, addresses: list[str]) -> tuple[Connection, NodeState] | None:
+        """The first address at which that very node answers."""
+        own, winner = self._roster.own(), None
+        connections = [self._connection(address) for address in addresses]
+        calls = {asyncio.create_task(connection.heartbeat(own)): connection for connection in connections}
+        try:
+            pending = set(calls)
+            while pending and not winner:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                answers = [
+                    (calls[c], c.result()) for c in done if not c.exception() and c.result().id == node
+                ]
+                winner = answers[0] if answers else None
+            return winner
+        finally:
+            await stop_all(list(calls))
+            for connection in connections:
+                if not winner or connection is not winner[0]:
+                    await connection.aclose()
+
+    async def _keep_alive(self, connection: Connection, first: NodeState) -> None:
+        self._roster.join(first, connection)
+        try:
+            while True:
+                announced = self._roster.announced.next()
+                state = await connection.heartbeat(self._roster.own())
+                if (state.id, state.incarnation) != (first.id, first.incarnation):
+                    raise Interrupted("another daemon has its address")
+                self.hear(state)
+                await wait_at_most(announced, HEARTBEAT_SECONDS)
+        except RequestError:
+            self._roster.lose(first.id)
+        finally:
+            await connection.aclose()

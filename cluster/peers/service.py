@@ -1,0 +1,77 @@
+"""Answers peers' calls. TLS has already shown that the caller holds the cluster key."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from cluster.errors import Interrupted, RequestError
+from cluster.peers import ringlet_pb2 as pb
+from cluster.peers.codec import STATUSES, decode, decode_frame, encode
+from cluster.peers.mesh import Mesh
+from cluster.peers.ringlet_pb2_grpc import add_NodeServicer_to_server
+from cluster.peers.roster import Roster
+from cluster.pipeline.frame import Frame
+from cluster.pipeline.job import Job
+from cluster.pipeline.member import Member
+from topology.state import NodeState, Plan, PlanId
+
+Context = grpc.aio.ServicerContext[Any, Any]
+MAX_DETAIL_CHARACTERS = 1000  # details travel in a header, and headers are small
+
+
+@contextlib.asynccontextmanager
+async def _reporting(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        code = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
+        await context.abort(code, str(error)[:MAX_DETAIL_CHARACTERS])
+
+
+class Service:
+    def __init__(self, host: Member, roster: Roster, mesh: Mesh) -> None:
+        self._host, self._roster, self._mesh = host, roster, mesh
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        add_NodeServicer_to_server(self, server)
+
+    def _state(self) -> pb.NodeState:
+        return encode(self._roster.own(), pb.NodeState)
+
+    async def Heartbeat(self, request: pb.NodeState, context: Context) -> pb.NodeState:
+        self._mesh.hear(decode(request, NodeState))
+        return self._state()
+
+    async def Reserve(self, request: pb.Reservation, context: Context) -> pb.NodeState:
+        async with _reporting(context):
+            await self._host.reserve(decode(request.plan, Plan), PlanId(request.replaces) or None)
+        return self._state()
+
+    async def Start(self, request: pb.PlanRef, context: Context) -> pb.NodeState:
+        async with _reporting(context):
+            await self._host.start(PlanId(request.id))
+        return self._state()
+
+    async def Release(self, request: pb.PlanRef, context: Context) -> pb.NodeState:
+        async with _reporting(context):
+            await self._host.release(PlanId(request.id), request.only_if_idle)
+        return self._state()
+
+    async def Link(self, messages: AsyncIterator[pb.LinkMessage], context: Context) -> None:
+        async def frames() -> AsyncIterator[Frame]:
+            async for message in messages:
+                yield decode_frame(message.frame)
+
+        async with _reporting(context):
+            first = await anext(aiter(messages), None)
+            if first is None or not first.HasField("opening"):
+                raise Interrupted("a link must begin by naming its plan")
+            await self._host.feed(PlanId(first.opening.plan), first.opening.stage, frames())
+
+    async def Generate(self, request: pb.Generation, context: Context) -> None:
+        tokens = self._host.generate(PlanId(request.plan), decode(request.job, Job))
+        async with _reporting(context), contextlib.aclosing(tokens):
+            async for token in tokens:
+                await context.write(encode(token, pb.Token))

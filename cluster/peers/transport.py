@@ -1,0 +1,51 @@
+"""gRPC channels and servers, with mutual TLS and the options that both ends must share."""
+
+import grpc
+
+from cluster.peers.trust import NODE_NAME, Certificates
+
+MAX_MESSAGE_BYTES = 64 << 20  # a frame of 512 rows, 16,384 wide, at f32 is half of this
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # Finds a connection that died in silence, beneath a call that has no deadline.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+class Transport:
+    def __init__(self, certificates: Certificates) -> None:
+        self._certificates = certificates
+
+    def channel(self, address: str) -> grpc.aio.Channel:
+        """Each channel is a TCP connection of its own, so a frame never delays a heartbeat."""
+        own = self._certificates
+        return grpc.aio.secure_channel(
+            f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}",
+            grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate),
+            options=(
+                *_OPTIONS,
+                ("grpc.ssl_target_name_override", NODE_NAME),
+                ("grpc.use_local_subchannel_pool", 1),
+                ("grpc.enable_http_proxy", 0),
+                ("grpc.enable_retries", 0),
+            ),
+        )
+
+    def server(self) -> grpc.aio.Server:
+        # By default two daemons would share one port, and each get half of the other's calls.
+        return grpc.aio.server(options=(*_OPTIONS, ("grpc.so_reuseport", 0)))
+
+    def listen(self, server: grpc.aio.Server, address: str) -> int:
+        """Gives the port, or raises OSError."""
+        own = self._certificates
+        credentials = grpc.ssl_server_credentials(
+            [(own.private_key, own.certificate)], own.authority, require_client_auth=True
+        )
+        try:
+            return server.add_secure_port(address, credentials)
+        except RuntimeError:
+            raise OSError("the port is taken, or the address is not this machine's") from None

@@ -1,0 +1,1 @@
+"""Deployments, and the way of a request through one."""

@@ -1,0 +1,141 @@
+"""This node's part in one plan, from its reservation to its end."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+
+from cluster.errors import Interrupted
+from cluster.models.library import Library
+from cluster.peers.roster import Roster
+from cluster.pipeline.frame import Frame
+from cluster.pipeline.head import Head
+from cluster.pipeline.stage import Stage
+from cluster.pipeline.worker import Worker
+from cluster.tasks import drain, first_of
+from engines.errors import ModelError
+from engines.interface import Shard, shard_parts
+from topology.state import Holding, Plan
+
+log = logging.getLogger(__name__)
+
+RESERVATION_SECONDS = 10
+
+
+class LoadFailed(Exception):
+    """The fault is this node's, so the next plan should do without it."""
+
+
+class Deployment:
+    def __init__(self, plan: Plan, workers: Mapping[str, Worker], library: Library, roster: Roster) -> None:
+        self.plan = plan
+        self.started = asyncio.Event()
+        self.reason = ""  # why it ended
+        self._ended = asyncio.Event()
+        self._library, self._roster = library, roster
+        own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
+        self.head = Head(plan, own[0], self._ready) if 0 in own else None
+        self.stages = {i: self.head if self.head and i == 0 else Stage(plan, i, w) for i, w in own.items()}
+
+    def holding(self) -> Holding:
+        reports = tuple(stage.report() for stage in self.stages.values())
+        if self.head is None:
+            return Holding(self.plan, reports)
+        pool = self.head.scheduler.pool
+        return Holding(self.plan, reports, self.head.ready, self.head.active_requests, pool.used, pool.idle)
+
+    def end(self, reason: str) -> None:
+        """Its links close, which ends the plan on the next node, and so on round the ring."""
+        if not self.reason:
+            self.reason = reason
+            self._ended.set()
+            if self.head:
+                self.head.close(reason)
+
+    async def run(self, on_loaded: Callable[[], None]) -> None:
+        """Raises Interrupted or LoadFailed, and never returns."""
+        await first_of(self._until_ended(), self._watch_members(), self._work(on_loaded))
+
+    async def feed(self, index: int, frames: AsyncIterator[Frame]) -> None:
+        if index not in self.stages:
+            raise Interrupted(f"stage {index} is not on this node")
+
+        async def receive() -> None:
+            async for frame in frames:
+                self.stages[index].receive(frame)
+
+        try:
+            await first_of(self._until_ended(), receive())
+        except Interrupted as error:
+            self.end(str(error))
+            raise
+        finally:
+            self.end(f"the link from node {self._roster.name_of(self.plan.stages[index - 1].node)} closed")
+
+    async def _until_ended(self) -> None:
+        await self._ended.wait()
+        raise Interrupted(self.reason)
+
+    async def _watch_members(self) -> None:
+        while True:
+            changed = self._roster.changed.next()
+            for stage in self.plan.stages:
+                if not self._roster.is_alive(stage.node, stage.incarnation):
+                    raise Interrupted(f"node {self._roster.name_of(stage.node)} was lost")
+            await changed.wait()
+
+    async def _work(self, on_loaded: Callable[[], None]) -> None:
+        try:
+            await asyncio.wait_for(self.started.wait(), RESERVATION_SECONDS)
+        except TimeoutError:
+            raise Interrupted("its coordinator never started it") from None
+        # Links open before the load, so that a node which fails in it stops the others' too.
+        await first_of(*map(self._link, self.stages.values()), self._serve(on_loaded))
+
+    async def _link(self, stage: Stage) -> None:
+        following = (stage.index + 1) % len(self.plan.stages)
+        node = self.plan.stages[following].node
+        await self._roster.member(node).feed(self.plan.id, following, drain(stage.outbox))
+        raise Interrupted(f"the link to node {self._roster.name_of(node)} closed")
+
+    async def _serve(self, on_loaded: Callable[[], None]) -> None:
+        try:
+            shards = [await self._load(stage) for stage in self.stages.values()]
+        except Exception as error:
+            if not isinstance(error, ModelError):
+                log.exception("Loading %s failed", self.plan.model.name)
+            raise LoadFailed(str(error) or type(error).__name__) from None
+        on_loaded()
+        await first_of(*(stage.run(shard) for stage, shard in zip(self.stages.values(), shards, strict=True)))
+
+    async def _load(self, stage: Stage) -> Shard:
+        model, place = self.plan.model, self.plan.stages[stage.index]
+        log.info(
+            "Loading layers %d-%d of %s:%s on %s",
+            place.start,
+            place.end - 1,
+            model.name,
+            model.precision,
+            place.device,
+        )
+        weights = await asyncio.to_thread(self._library.weights, model)
+        parts = shard_parts(place.layers)
+        for done, part in enumerate(parts, 1):  # one at a time, so that the plan's end stops the download
+            await asyncio.to_thread(weights.fetch, part)
+            stage.loaded = done / (len(parts) + 1)
+        load = functools.partial(
+            weights.engine.load,
+            place.layers,
+            weights.read,
+            weights.precision,
+            self.plan.pages,
+            stage.worker.ops,
+        )
+        shard = await asyncio.to_thread(load)
+        stage.loaded = 1
+        return shard
+
+    def _ready(self) -> None:
+        model, count = self.plan.model, len(self.plan.stages)
+        log.info("%s:%s is ready on %d stage%s", model.name, model.precision, count, "s" * (count > 1))
+        self._roster.announce()

@@ -1,0 +1,146 @@
+"""The plans that this node takes part in. It alone says what its memory can hold."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+
+from cluster.errors import Interrupted
+from cluster.models.library import Library
+from cluster.peers.roster import Roster
+from cluster.pipeline.deployment import Deployment, LoadFailed
+from cluster.pipeline.frame import Frame
+from cluster.pipeline.job import Job, Token
+from cluster.pipeline.worker import Worker
+from engines.devices import release_memory
+from topology.memory import share
+from topology.sizes import show_bytes
+from topology.state import Device, Holding, Note, Plan, PlanId
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 600
+
+
+@dataclass(frozen=True)
+class _Failure:
+    text: str
+    delay: float
+    until: float
+
+
+class Host:
+    """This node, as a `Member`."""
+
+    def __init__(
+        self, workers: Sequence[Worker], library: Library, roster: Roster, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._workers = {worker.device.name: worker for worker in workers}
+        self._library, self._roster, self._tasks = library, roster, tasks
+        self._deployments: dict[PlanId, Deployment] = {}
+        self._failures: dict[str, _Failure] = {}
+
+    def devices(self) -> tuple[Device, ...]:
+        theirs = [device for peer in self._roster.peers() for device in peer.devices]
+        own = [worker.device for worker in self._workers.values()]
+        used = self._used([d.plan for d in self._live() if d.started.is_set()])
+        return tuple(
+            replace(share(device, theirs + [d for d in own if d is not device]), used=used[device.name])
+            for device in own
+        )
+
+    def holdings(self) -> tuple[Holding, ...]:
+        return tuple(d.holding() for d in self._live() if d.started.is_set())
+
+    def failures(self) -> tuple[Note, ...]:
+        return tuple(Note(model, f.text) for model, f in self._failures.items() if f.until > time.monotonic())
+
+    async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
+        staying = [d.plan for d in self._live() if d.plan.id != replaces]
+        if any(other.model.name == plan.model.name for other in staying):
+            raise Interrupted(f"it holds another plan for {plan.model.name}")
+        for stage in plan.stages:
+            if not self._roster.is_alive(stage.node, stage.incarnation):
+                raise Interrupted(f"it can't reach node {self._roster.name_of(stage.node)}")
+        needed = self._used([plan, *staying])
+        for device in self.devices():
+            if self._used([plan])[device.name] and needed[device.name] > device.budget:
+                raise Interrupted(
+                    f"{device.name} would need {show_bytes(needed[device.name])}, over its budget"
+                )
+        deployment = self._deployments[plan.id] = Deployment(plan, self._workers, self._library, self._roster)
+        self._tasks.create_task(self._keep(deployment))
+
+    async def start(self, plan: PlanId) -> None:
+        deployment = self._find(plan)
+        for other in self._live():
+            if other is not deployment and other.plan.model.name == deployment.plan.model.name:
+                other.end("a new plan replaced it")
+        deployment.started.set()
+        self._roster.announce()
+
+    async def release(self, plan: PlanId, only_if_idle: bool = False) -> None:
+        if deployment := self._deployments.get(plan):
+            if only_if_idle and deployment.head and deployment.head.active_requests:
+                raise Interrupted("the deployment is busy")
+            deployment.end("its coordinator released it")
+
+    async def feed(self, plan: PlanId, stage: int, frames: AsyncIterator[Frame]) -> None:
+        await self._find(plan).feed(stage, frames)
+
+    async def generate(self, plan: PlanId, job: Job) -> AsyncGenerator[Token, None]:
+        if (head := self._find(plan).head) is None:
+            raise Interrupted("this node is not the plan's head")
+        async with contextlib.aclosing(head.generate(job)) as tokens:
+            async for token in tokens:
+                yield token
+
+    def close(self) -> None:
+        for deployment in self._live():
+            deployment.end(f"node {self._roster.name} is stopping")
+
+    def _live(self) -> list[Deployment]:
+        return [deployment for deployment in self._deployments.values() if not deployment.reason]
+
+    def _find(self, plan: PlanId) -> Deployment:
+        deployment = self._deployments.get(plan)
+        if deployment is None or deployment.reason:
+            raise Interrupted(deployment.reason if deployment else "the plan has ended")
+        return deployment
+
+    def _used(self, plans: Sequence[Plan]) -> dict[str, int]:
+        stages = [stage for plan in plans for stage in plan.stages if stage.node == self._roster.id]
+        return {name: sum(stage.memory for stage in stages if stage.device == name) for name in self._workers}
+
+    async def _keep(self, deployment: Deployment) -> None:
+        name = deployment.plan.model.name
+        try:
+            await deployment.run(on_loaded=functools.partial(self._loaded, name))
+        except Interrupted as error:
+            deployment.end(str(error))
+        except LoadFailed as error:
+            last = self._failures.get(name)
+            delay = min(2 * last.delay, LAST_RETRY_SECONDS) if last else FIRST_RETRY_SECONDS
+            self._failures[name] = _Failure(f"{error}.", delay, time.monotonic() + delay)
+            log.error("Can't load %s: %s. Trying again in %d s.", name, error, delay)
+            deployment.end(f"node {self._roster.name} can't load it: {error}")
+        except Exception as error:  # our own bug: it costs the plan, and the daemon goes on
+            log.exception("The deployment of %s crashed", name)
+            deployment.end(f"the deployment crashed: {error!r}")
+        finally:
+            deployment.end("this node is stopping")
+            del self._deployments[deployment.plan.id]
+            self._roster.announce()
+        if deployment.started.is_set():
+            log.info("The plan for %s ended: %s", name, deployment.reason)
+            gc.collect()  # the tracebacks of its tasks hold the shards in cycles
+            for stage in deployment.stages.values():
+                await stage.worker.run(functools.partial(release_memory, stage.worker.device.name))
+
+    def _loaded(self, model: str) -> None:
+        self._failures.pop(model, None)
+        self._roster.announce()

@@ -1,0 +1,164 @@
+"""Decides what goes in each frame. It is integer bookkeeping, with no tensors, clock or I/O."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cluster.pipeline.job import Token
+from cluster.pipeline.pages import PagePool
+from cluster.pipeline.sequence import Sequence
+from engines.batch import PAGE_TOKENS, Batch, Span
+
+SLOTS = 64
+CHUNKS_PER_STAGE = 8  # stages idle for about one chunk in this many, as a prompt enters and leaves the ring
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One frame's work."""
+
+    sequences: tuple[Sequence, ...]
+    batch: Batch  # a span for each
+    tokens: list[int]
+    decodes: bool
+
+    def sampled(self) -> list[tuple[Sequence, Span]]:
+        """Those that get a row back, in the rows' order."""
+        return [(s, span) for s, span in zip(self.sequences, self.batch.spans, strict=True) if span.wanted]
+
+
+class Scheduler:
+    """No sequence may need more pages than the pool has. Then the oldest can always go on."""
+
+    def __init__(self, pages: int, stages: int, frame_tokens: int, slots: int = SLOTS) -> None:
+        self.pool = PagePool(pages)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.in_flight: deque[Step] = deque()
+        self._stages, self._frame_tokens = stages, frame_tokens
+        self._slots = list(reversed(range(slots)))
+        self._oldest_first = False
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence.ended:
+            return
+        sequence.ended = True
+        if sequence.slot is None:
+            self.waiting.remove(sequence)
+        elif not sequence.in_flight:  # otherwise on return, so that what it computed is still cached
+            self._evict(sequence)
+
+    def schedule(self) -> Step | None:
+        # The extra frame covers the time on the links, of which a ring of one has none.
+        if len(self.in_flight) >= self._stages + (self._stages > 1):
+            return None
+        self._admit()
+        counts = dict.fromkeys(self._decodes(), 1)
+        decodes = bool(counts)
+        counts.update(self._chunks(self._frame_tokens - len(counts)))
+        if not counts:
+            return None
+        spans, tokens = zip(*(sequence.send(count) for sequence, count in counts.items()), strict=True)
+        step = Step(tuple(counts), Batch(spans), [token for some in tokens for token in some], decodes)
+        self.in_flight.append(step)
+        return step
+
+    def record(self, sampled: Mapping[Sequence, int], failed: bool = False) -> list[tuple[Sequence, Token]]:
+        """The oldest frame has returned. A sequence that wanted a token and got none is over."""
+        step, accepted = self.in_flight.popleft(), []
+        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+            sequence.returned = span.end
+            if failed or (span.wanted and not sequence.ended and sequence not in sampled):
+                sequence.ended = sequence.failed = True
+            if not sequence.failed:
+                for index in range(span.position // PAGE_TOKENS, span.end // PAGE_TOKENS):
+                    self.pool.publish(sequence.page(index), sequence.key(index))
+            if span.wanted and not sequence.ended:
+                accepted.append((sequence, sequence.accept(sampled[sequence])))
+            if sequence.ended and not sequence.in_flight:
+                self._evict(sequence)
+        return accepted
+
+    def _admit(self) -> None:
+        """First come, first served. A sequence gets the pages of its whole prompt at once."""
+        while self.waiting and self._slots:
+            sequence = self.waiting[0]
+            reusable = (len(sequence.tokens) - 1) // PAGE_TOKENS  # a hit leaves a token to compute
+            hits = self.pool.find([sequence.key(index) for index in range(reusable)])
+            needed = sequence.pages_short - sum(map(self.pool.in_use, hits))
+            # Leave each running sequence a page to grow into, or this one would be preempted at once.
+            if needed + len(self.running) > self.pool.available:
+                return
+            for page in hits:
+                self.pool.share(page)
+            sequence.add_pages(hits + [self.pool.take() for _ in range(sequence.pages_short - len(hits))])
+            sequence.slot = self._slots.pop()
+            sequence.sent = sequence.returned = len(hits) * PAGE_TOKENS
+            if sequence.cached is None:
+                sequence.cached = sequence.sent
+            self.running.append(self.waiting.popleft())
+
+    def _decodes(self) -> list[Sequence]:
+        """Streams travel in as many groups as there are stages. With fewer, a stage would idle; with
+        more, each stage would read its weights more often for the same tokens."""
+        if sum(step.decodes for step in self.in_flight) >= self._stages:
+            return []
+        streams = [sequence for sequence in self.running if sequence.decoding and not sequence.ended]
+        size = min(-(-len(streams) // self._stages), self._frame_tokens)
+        chosen: list[Sequence] = []
+        for sequence in streams:
+            if len(chosen) < size and sequence.slot is not None and not sequence.in_flight:
+                if self._grow(sequence):
+                    chosen.append(sequence)
+                elif sequence.slot is not None:
+                    break  # it waits for pages: let the younger ones' frames drain
+        return chosen
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds a page for the next token, if need be by sending the youngest back to wait."""
+        while sequence.pages_short and not self.pool.available:
+            youngest = self.running[-1]
+            if youngest.in_flight:
+                return False
+            self._evict(youngest)
+            self.waiting.appendleft(youngest)
+            if youngest is sequence:
+                return False
+        if sequence.pages_short:
+            sequence.add_pages([self.pool.take()])
+        return True
+
+    def _chunks(self, room: int) -> dict[Sequence, int]:
+        prompts = [s for s in self.running if s.unsent and not s.decoding and not s.ended]
+        if not prompts:
+            return {}
+        # Taking turns, so that a long prompt neither holds up short ones nor starves behind them.
+        self._oldest_first = not self._oldest_first
+        if not self._oldest_first:
+            prompts.sort(key=lambda sequence: sequence.unsent)
+        room, chunks = min(room, self._chunk_tokens(prompts)), {}
+        for sequence in prompts:
+            if room > 0:
+                chunks[sequence] = min(room, sequence.unsent)
+                room -= chunks[sequence]
+        return chunks
+
+    def _chunk_tokens(self, prompts: list[Sequence]) -> int:
+        """Large chunks read the weights less often. Small ones overlap better, and stall streams less."""
+        least = max(1, self._frame_tokens // 8)
+        if any(sequence.decoding for sequence in self.running):
+            return 2 * least
+        if self._stages == 1:
+            return self._frame_tokens
+        tokens = sum(len(sequence.tokens) - (sequence.cached or 0) for sequence in prompts)
+        return max(1, tokens // (CHUNKS_PER_STAGE * self._stages * least)) * least
+
+    def _evict(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.running.remove(sequence)
+        self._slots.append(sequence.slot)
+        self.pool.release(sequence.pages)
+        sequence.reset()

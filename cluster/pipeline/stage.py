@@ -1,0 +1,69 @@
+"""A stage runs its layers on each frame and passes it on. It decides nothing."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from cluster.errors import Interrupted
+from cluster.pipeline.frame import Frame
+from cluster.pipeline.worker import Worker
+from engines.interface import Shard
+from topology.state import Plan, StageReport
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Stage:
+    def __init__(self, plan: Plan, index: int, worker: Worker) -> None:
+        self.plan, self.index, self.worker = plan, index, worker
+        # Room for every frame that can be in flight, so the ring can't deadlock.
+        self.inbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
+        self.outbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
+        self.loaded = 0.0
+        self._received = self._frames = 0
+        self._busy, self._born = 0.0, time.monotonic()
+
+    def report(self) -> StageReport:
+        return StageReport(self.index, self.loaded, self._frames, self._busy, time.monotonic() - self._born)
+
+    def receive(self, frame: Frame) -> None:
+        """Page reuse is safe only while every stage sees every frame, in order."""
+        if (frame.plan, frame.number) != (self.plan.id, self._received) or self.inbox.full():
+            raise Interrupted(f"stage {self.index} got frame {frame.number} of plan {frame.plan} out of turn")
+        self._received += 1
+        self.inbox.put_nowait(frame)
+
+    async def run(self, shard: Shard) -> None:
+        while True:
+            await self._pass_on(shard, await self.inbox.get())
+
+    async def _pass_on(self, shard: Shard, frame: Frame, tokens: list[int] | None = None) -> None:
+        def forward() -> Frame:
+            hidden = shard.embed(tokens) if tokens else frame.hidden
+            if hidden is None or len(hidden) > self.plan.frame_tokens:
+                raise ValueError("the frame has no hidden states, or more than the plan allows")
+            return replace(frame, hidden=shard.forward(hidden, frame.batch).cpu())
+
+        if frame.batch.spans and not frame.error:
+            self._frames += 1
+            try:
+                frame = await self._compute(forward)
+            except Exception as error:  # the frame must return, whatever went wrong
+                log.exception("Stage %d failed on frame %d", self.index, frame.number)
+                frame = replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
+        await self.outbox.put(frame)
+
+    async def _compute(self, function: Callable[[], T]) -> T:
+        def timed() -> T:
+            start = time.monotonic()
+            try:
+                return function()
+            finally:
+                self._busy += time.monotonic() - start
+
+        return await self.worker.run(timed)

@@ -1,0 +1,29 @@
+"""Cuts a stream of text at the first stop string."""
+
+from collections.abc import Sequence
+
+
+class StopFilter:
+    """Holds back text that may be the start of a stop string, so that none of one is ever sent."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + text
+        # The match that completes first, so the result doesn't depend on how the text was divided.
+        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        keep = next(undecided, len(text))
+        self._held = text[keep:]
+        return text[:keep]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

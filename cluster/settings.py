@@ -1,0 +1,60 @@
+"""The flags of `serve`, checked."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.errors import SetupError
+
+HTTP_PORT = 7464
+PEER_PORT = 7465
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(%)|([kmgt])(?:i?b)?|(b?))", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One `--memory`."""
+
+    device: str | None  # None for every device
+    amount: float
+    percent: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        """Every unit is binary, as it is on a memory module: 8G, 8GB and 8GiB are the same."""
+        device, _, size = text.rpartition("=")
+        if not (match := _SIZE.fullmatch(size.strip())):
+            raise SetupError(f"--memory {text!r} is not a size; write it like 8G, 512M, 60% or cuda:0=10G")
+        number, percent, prefix, _ = match.groups()
+        amount = float(number) * (1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1)
+        if percent and not 0 < amount <= 100:
+            raise SetupError(f"--memory {text!r} must be above 0% and at most 100%")
+        if not percent and not 2**20 <= amount < 2**60:
+            raise SetupError(
+                f"--memory {text!r} is {amount:.0f} bytes; is its unit right? Write it like 8G or 512M"
+            )
+        return cls(device.strip() or None, amount, bool(percent))
+
+    def of(self, total: int) -> int:
+        return int(total * self.amount / 100 if self.percent else self.amount)
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: tuple[str, ...] = ()
+    key: str | None = None
+    api_key: str | None = None
+    name: str | None = None
+    host: str | None = None  # None for all interfaces
+    port: int | None = None  # None for the default, which may move
+    peer_port: int | None = None
+    peers: tuple[tuple[str, int], ...] = ()
+    mdns: bool = True
+    memory: tuple[Budget, ...] = ()
+    devices: tuple[str, ...] = ()
+    threads: int | None = None
+    kernels: str = "auto"
+    placement: str = "auto"
+    context: int | None = None
+    home: Path | None = None

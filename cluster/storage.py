@@ -1,0 +1,51 @@
+"""Files that are either whole or absent, and small versioned JSON records."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from cluster.errors import SetupError
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Writes under a temporary name, readable by the owner alone, and renames on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(PARTIAL, f"{path.name}.", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def write_record(path: Path, version: int, **fields: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps({"format": version, **fields}, indent=1).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_record(path: Path, version: int, **types: type) -> dict[str, Any] | None:
+    """None if there is no such file. A file that can't be understood is never overwritten."""
+    try:
+        record = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        record = None
+    if isinstance(record, dict) and isinstance(record.get("format"), int):
+        if record["format"] > version:
+            raise SetupError(
+                f"{path} was written by a newer Ringlet (format {record['format']}); upgrade this one"
+            )
+        if all(isinstance(record.get(name), kind) for name, kind in types.items()):
+            return record
+    raise SetupError(f"{path} is damaged; restore it, or delete it to start afresh")
