@@ -55,16 +55,16 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         listener = stack.enter_context(
             bind("--port", settings.port, HTTP_PORT, lambda p: http_socket(settings.host, p))
         )
-        key, key_is_new = home.settle_key(settings.key)
-        trust = Trust(key)
-        transport = Transport(trust.certificates())
-        server = transport.server()
-        peer_port = bind(
-            "--peer-port",
-            settings.peer_port,
-            PEER_PORT,
-            lambda p: transport.listen(server, join(settings.host or "::", p)),
-        )
+        with home.key(settings.key) as (key, key_is_new):
+            trust = Trust(key)
+            transport = Transport(trust.certificates())
+            server = transport.server()
+            peer_port = bind(
+                "--peer-port",
+                settings.peer_port,
+                PEER_PORT,
+                lambda p: transport.listen(server, join(settings.host or "::", p)),
+            )
         addresses = tuple(join(address, peer_port) for address in own_hosts(settings.host))
         node, number = stack.enter_context(home.identity())
         name = settings.name or socket.gethostname() + (f"-{number + 1}" if number else "")

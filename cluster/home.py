@@ -40,19 +40,17 @@ class Home:
         folder = folder.expanduser().absolute()
         return cls(folder, folder / "cache")
 
-    def stored_key(self) -> str | None:
-        record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
-        return record["key"] if record else None
-
-    def settle_key(self, given: str | None) -> tuple[str, bool]:
-        """The key to use, stored for next time, and whether it was made just now."""
+    @contextlib.contextmanager
+    def key(self, given: str | None = None) -> Iterator[tuple[str, bool]]:
+        """The key to use, and whether it was made just now. It is stored if the block succeeds."""
         self.data.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(self.data / "key.lock"):  # daemons that start together must agree
-            stored = self.stored_key()
+            record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
+            stored = record["key"] if record else None
             key = given or stored or secrets.token_hex(16)
+            yield key, not (given or stored)
             if key != stored:
                 write_record(self.data / "key.json", KEY_FORMAT, key=key)
-        return key, not (given or stored)
 
     @contextlib.contextmanager
     def identity(self) -> Iterator[tuple[NodeId, int]]:

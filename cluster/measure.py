@@ -35,7 +35,7 @@ class Timing:
 
 def fresh_prompt(tokens: int) -> list[int]:
     """Token ids that any vocabulary has, and that no prefix cache does."""
-    return random.choices(range(300, 2000), k=tokens)
+    return random.choices(range(32, 256), k=tokens)
 
 
 def time_answer(client: Client, prompt: Sequence[int] | str, tokens: int, **fields: object) -> Timing:

@@ -86,16 +86,16 @@ def _ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
     )
 
 
-def _bytes(offer: Offer, model: Model, layers: int, pages: int, head: bool) -> int:
+def _bytes(offer: Offer, model: Model, layers: float, pages: int, head: bool) -> int:
     cost = model.cost(offer.device.on_core)
-    return cost.working + head * cost.head + layers * (cost.layer + pages * cost.page)
+    return cost.working + head * cost.head + int(layers * (cost.layer + pages * cost.page))
 
 
 def _share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, int] | None:
-    """Every device that can hold a layer gets one. Each further layer goes where it leaves the
-    device least full, which also finds a fit whenever there is one."""
+    """Every device that can hold a layer gets one. Each further layer goes to the device that is least
+    full with half of it added, which is the rounding that favours neither large nor small."""
 
-    def fullness(index: int, layers: int) -> float:
+    def fullness(index: int, layers: float) -> float:
         return _bytes(ring[index], model, layers, pages, index == 0) / max(ring[index].free, 1e-9)
 
     if fullness(0, 1) > 1:
@@ -104,15 +104,15 @@ def _share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, in
     chosen = [0, *sorted(able, key=lambda i: fullness(i, 1))[: model.layers - 1]]
     counts = dict.fromkeys(sorted(chosen), 1)
     # A spare device is slow beside an accelerator, so it takes only what nothing else has room for.
-    queue = [(ring[i].device.spare, fullness(i, 2), i) for i in counts]
+    queue = [(ring[i].device.spare, fullness(i, 1.5), i) for i in counts]
     heapq.heapify(queue)
     left = model.layers - len(counts)
     while left and queue:
-        spare, full, index = heapq.heappop(queue)
-        if full <= 1:
+        spare, _, index = heapq.heappop(queue)
+        if fullness(index, counts[index] + 1) <= 1:
             counts[index] += 1
             left -= 1
-            heapq.heappush(queue, (spare, fullness(index, counts[index] + 1), index))
+            heapq.heappush(queue, (spare, fullness(index, counts[index] + 0.5), index))
     return None if left else {ring[index]: count for index, count in counts.items()}
 
 

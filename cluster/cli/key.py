@@ -13,5 +13,6 @@ def key(
     """Print the cluster key, making one if there is none."""
     from cluster.peers.trust import Trust
 
-    secret, _ = Home.at(home).settle_key(None)
-    print(Trust(secret).api_token if api else secret)
+    with Home.at(home).key() as (secret, _):
+        text = Trust(secret).api_token if api else secret
+    print(text)

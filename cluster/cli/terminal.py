@@ -28,6 +28,13 @@ def explain_failure(error: BaseException) -> bool:
 
 
 class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        if (
+            record.levelno <= logging.WARNING
+        ):  # a traceback is for our own bugs, not for a network that is down
+            record.exc_info = None
+        return super().format(record)
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         return f"{self.formatTime(record, '%H:%M:%S')} {level}{plain(record.message)}"

@@ -9,8 +9,9 @@ from engines.checkpoint import Files, read_json
 from engines.errors import ModelError
 
 PIECE_CHARACTERS = 1 << 18
-MAX_HELD_TOKENS = 16  # a character has at most four bytes, so a longer run will never complete one
-LOOK_BACK = 4
+BROKEN = "\ufffd"  # what bytes decode to while they make no character
+MAX_HELD_TOKENS = 16
+LOOK_BACK = 4  # tokens: a character has at most four bytes
 
 
 class Tokenizer:
@@ -24,6 +25,8 @@ class Tokenizer:
             raise ModelError(f"tokenizer.json can't be read: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = frozenset(number for number, token in added.items() if token.special)
         self.stop_tokens = self._stop_tokens(files)
 
     def _stop_tokens(self, files: Files) -> tuple[int, ...]:
@@ -63,28 +66,27 @@ class Detokenizer:
     A token's text depends on what precedes it, so each is decoded behind the last text given out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.decode
-        self._before = list(before[-LOOK_BACK:])
-        self._shown = self._decode(self._before).rstrip("\ufffd")
-        self._held: list[int] = []
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        self._decode, self._special = tokenizer.decode, tokenizer.special_tokens
+        self._window = [token for token in prompt[-LOOK_BACK:] if token not in self._special]
+        while self._decode(self._window).startswith(BROKEN):  # it would spoil the bytes that follow
+            del self._window[0]
+        self._shown = len(self._decode(self._window).rstrip(BROKEN))  # characters of the window
+        self._held = 0  # tokens at its end whose text is not out yet
 
     def add(self, token: int) -> str:
-        self._held.append(token)
-        text = self._decode(self._before + self._held)
-        if not text.endswith("\ufffd"):
-            new = text[len(self._shown) :]
-            self._before = self._held if new else (self._before + self._held)[:MAX_HELD_TOKENS]
-        elif len(self._held) >= MAX_HELD_TOKENS:
-            # Mostly bytes that make no character. Only the last few may yet complete one.
-            new = text[len(self._shown) : -1]
-            self._before, self._held = self._held[-LOOK_BACK:], []
-            self._shown = self._decode(self._before)[:-1]
-            return new
-        else:
+        if token in self._special:
             return ""
-        self._shown, self._held = self._decode(self._before), []
+        self._window.append(token)
+        self._held += 1
+        text = self._decode(self._window)
+        unfinished = text.endswith(BROKEN)
+        if unfinished and self._held < MAX_HELD_TOKENS:
+            return ""
+        new = text[self._shown : len(text) - unfinished]
+        self._window = self._window[-(LOOK_BACK if unfinished else self._held) :]
+        self._shown, self._held = len(self._decode(self._window)) - unfinished, 0
         return new
 
     def flush(self) -> str:
-        return self._decode(self._before + self._held)[len(self._shown) :] if self._held else ""
+        return self._decode(self._window)[self._shown :]

@@ -86,7 +86,8 @@ class Entry:
             async with contextlib.aclosing(self._tokens(model, job)) as tokens:
                 async for token in tokens:
                     count, cached, reason = count + 1, token.cached, token.finish
-                    if token.finish != "stop" and (text := stops.add(detokenizer.add(token.id))):
+                    text = "" if token.finish == "stop" else stops.add(detokenizer.add(token.id))
+                    if text or count == 1:  # the first shows that the answer has begun
                         yield Text(text)
                     if stops.stopped:
                         break

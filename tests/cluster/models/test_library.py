@@ -1,0 +1,130 @@
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+from cluster.models import hub as hub_module
+from cluster.models.library import Library
+from engines.errors import ModelError
+from engines.precision import Precision
+from tests.support.hub import REPO, REVISION, Hub
+from tests.support.models import tiny_llama
+from tests.support.shards import Model
+from topology.settling import settle
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with Hub(tiny) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(hub_module, "RETRY_SECONDS", (0, 0))
+        yield server
+
+
+def weights(cache, name):
+    library = Library(cache)
+    return library.weights(settle([], library.describe(f"{name}:q4", 0, "auto", 0)))
+
+
+def assert_right(part, folder, name="layer-1"):
+    expected = Model(folder, Precision.Q4).part(name)
+    assert part.keys() == expected.keys() and all(torch.equal(part[key], expected[key]) for key in part)
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_part_is_downloaded_alone_and_once(hub, tiny, tmp_path, lists_sizes):
+    hub.lists_sizes = lists_sizes
+    assert_right(weights(tmp_path, REPO).read("layer-1"), tiny)
+    first = hub.weight_bytes()
+    assert first < (tiny / "model.safetensors").stat().st_size / 4
+    again = weights(tmp_path, REPO)
+    hub.sent.clear()
+    assert_right(again.read("layer-1"), tiny)
+    assert not hub.sent and again.stock() == (1,)
+
+
+def test_a_download_goes_on_from_where_it_was_cut(hub, tiny, tmp_path):
+    faults = iter([503, "cut", 429, "cut", "cut", "cut"])
+    source = weights(tmp_path, REPO)
+    hub.fault = lambda name, start: next(faults, None) if start > 8 else None
+    assert_right(source.read("layer-1"), tiny)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("whole", "serve ranges"), ("long", "more of"), (500, "HTTP 500"), (401, "gated.*HF_TOKEN")],
+)
+def test_a_wrong_answer_from_the_hub_is_never_stored(hub, tmp_path, fault, message):
+    source = weights(tmp_path, REPO)
+    hub.fault = lambda name, start: fault
+    with pytest.raises(ModelError, match=message):
+        source.read("head")
+    assert source.stock() == ()
+
+
+def test_offline_the_hub_clients_cache_is_enough(hub, tiny, tmp_path, monkeypatch):
+    repo = tmp_path / "hub-cache/models--test--tiny"
+    shutil.copytree(tiny, repo / "snapshots" / REVISION)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(REVISION)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_right(weights(tmp_path, REPO).read("layer-1"), tiny)
+    assert hub.requests == 0
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        weights(tmp_path, "test/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("test/missing", "no model test/missing"),
+        ("test/tiny:q5", "'q5' is not a precision"),
+        ("./nowhere", "no such folder"),
+        ("not a name", "neither a folder nor"),
+        (__file__, "that is a file"),
+    ],
+)
+def test_a_wrong_name_says_what_is_wrong(hub, tmp_path, name, message):
+    with pytest.raises(ModelError, match=message):
+        Library(tmp_path).describe(name, 0, "auto", 0)
+
+
+def test_a_context_beyond_the_models_is_refused(tiny, tmp_path):
+    with pytest.raises(ModelError, match="513 is over the model's limit of 512"):
+        Library(tmp_path).describe(str(tiny), 513, "auto", 0)
+
+
+def test_a_stored_part_is_an_aligned_safetensors_file(tiny, tmp_path):
+    part = weights(tmp_path, tiny).read("layer-1")
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in part.values() if tensor.dim() > 1)
+    assert_right(load_file(next(tmp_path.rglob("layer-1.safetensors"))), tiny)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:],
+        lambda data: data.replace(b"mlp_norm", b"mlp_worm"),
+    ],
+)
+def test_a_damaged_part_is_made_again(tiny, tmp_path, caplog, damage):
+    weights(tmp_path, tiny).fetch("layer-1")
+    path = next(tmp_path.rglob("layer-1.safetensors"))
+    path.write_bytes(damage(path.read_bytes()))
+    assert_right(weights(tmp_path, tiny).read("layer-1"), tiny)
+    assert "was damaged" in caplog.text
+
+
+def test_a_folder_that_is_trained_further_is_converted_again(tmp_path):
+    folder = tiny_llama(tmp_path / "model")
+    weights(tmp_path, folder).fetch("layer-1")
+    tiny_llama(folder, seed=1)
+    assert_right(weights(tmp_path, folder).read("layer-1"), folder)

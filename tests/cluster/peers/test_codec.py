@@ -1,0 +1,78 @@
+import dataclasses
+import subprocess
+import typing
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cluster.errors import Interrupted
+from cluster.peers import ringlet_pb2 as pb
+from cluster.peers.codec import decode, decode_frame, encode, encode_frame
+from cluster.pipeline.frame import Frame
+from cluster.pipeline.job import Job, Token
+from engines.batch import Batch
+from tests.support.shards import span
+from topology.state import NodeState
+
+ROOT = Path(__file__).parents[3]
+
+
+def values(kind):
+    if dataclasses.is_dataclass(kind):
+        return st.builds(kind, **{name: values(hint) for name, hint in typing.get_type_hints(kind).items()})
+    if typing.get_origin(kind) is tuple:
+        return st.lists(values(typing.get_args(kind)[0]), max_size=2).map(tuple)
+    return {int: st.integers(0, 2**31 - 1), float: st.floats(0, 9), bool: st.booleans()}.get(
+        kind, st.text(max_size=3)
+    )
+
+
+@pytest.mark.parametrize("kind", [NodeState, Job, Token])
+@settings(max_examples=30)
+@given(data=st.data())
+def test_every_field_crosses_the_wire(kind, data):
+    value, message = data.draw(values(kind)), getattr(pb, kind.__name__)
+    assert decode(message.FromString(encode(value, message).SerializeToString()), kind) == value
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_hidden_states_cross_without_loss(dtype):
+    sent = Frame(
+        "plan", 7, Batch((span(30, 3, [9, 4, 70_000], wanted=1, slot=5),)), torch.randn(3, 10).to(dtype)
+    )
+    frame = decode_frame(pb.Frame.FromString(encode_frame(sent).SerializeToString()))
+    assert frame.hidden.dtype == dtype and torch.equal(frame.hidden, sent.hidden)
+    (got,) = frame.batch.spans
+    assert (got.slot, got.position, got.count, got.wanted, got.pages.tolist()) == (
+        5,
+        30,
+        3,
+        1,
+        [9, 4, 70_000],
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"spans": [pb.Span(pages=b"abc")]},
+        {"hidden": b"1234", "dtype": "i64", "width": 1},
+        {"hidden": b"1234", "dtype": "f32", "width": 0},
+        {"hidden": b"123456", "dtype": "f32", "width": 1},
+    ],
+)
+def test_malformed_bytes_are_refused(fields):
+    with pytest.raises(Interrupted, match="malformed"):
+        decode_frame(pb.Frame(**fields))
+
+
+def test_the_committed_stubs_match_the_schema(tmp_path):
+    subprocess.run(
+        ["make", "-s", "-o", ".venv/.installed", "stubs", f"STUBS={tmp_path}"], cwd=ROOT, check=True
+    )
+    made = list(tmp_path.rglob("*.py*"))
+    assert len(made) == 3
+    assert all(path.read_text() == (ROOT / path.relative_to(tmp_path)).read_text() for path in made)

@@ -1,0 +1,160 @@
+"""The scheduler, on a ring whose "KV" is the token history itself, so any wrong page shows."""
+
+import random
+import zlib
+from collections import deque
+
+import pytest
+
+from cluster.pipeline.job import Job, Sampling
+from cluster.pipeline.scheduler import Scheduler
+from cluster.pipeline.sequence import Sequence
+
+
+def next_token(history):
+    return zlib.crc32(bytes(history)) % 200
+
+
+def solo(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Ring:
+    def __init__(self, pages=64, stages=2, frame_tokens=128, slots=64):
+        self.scheduler = Scheduler(pages, stages, frame_tokens, slots)
+        self.stages, self.frame_tokens = stages, frame_tokens
+        self.kv = {}
+        self.results = deque()
+        self.steps = []
+
+    def add(self, prompt, count, stop=()):
+        sequence = Sequence(Job(tuple(prompt), count, stop, Sampling()))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def launch(self, fail=False):
+        if not (step := self.scheduler.schedule()):
+            return False
+        step.batch.check(self.scheduler.pool.count)
+        assert len(step.tokens) <= self.frame_tokens and len(self.scheduler.in_flight) <= self.stages + 1
+        tokens, sampled = iter(step.tokens), {}
+        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+            places = [(span.pages[position // 16], position % 16) for position in range(span.end)]
+            for place in places[span.position :]:
+                self.kv[place] = 255 if fail else next(tokens)
+            if span.wanted:
+                sampled[sequence] = next_token([self.kv[place] for place in places])
+        self.results.append((sampled, fail))
+        self.steps.append(step)
+        return True
+
+    def land(self):
+        return self.scheduler.record(*self.results.popleft())
+
+    def turn(self):
+        while self.launch():
+            pass
+        return self.land()
+
+    def finish(self):
+        for _ in range(20_000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                assert (
+                    self.scheduler.pool.used == 0
+                    and self.scheduler.pool.available == self.scheduler.pool.count
+                )
+                return
+            self.turn()
+        pytest.fail("the scheduler makes no progress")
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_each_sequence_gets_its_solo_tokens_through_crowding_cancels_and_failures(seed):
+    rng = random.Random(seed)
+    ring = Ring(rng.choice([8, 10, 16, 60]), rng.randint(1, 5), rng.choice([4, 32, 128]), rng.choice([2, 64]))
+    stems, sequences, cancelled = [rng.choices(range(200), k=80) for _ in range(2)], [], set()
+    for _ in range(250):
+        chance = rng.random()
+        if chance < 0.08:
+            prompt = rng.choice(stems + [s.tokens for s in sequences if not s.failed])[: rng.randint(1, 80)]
+            sequences.append(ring.add(prompt, rng.randint(1, 128 - len(prompt))))
+        elif chance < 0.10 and sequences:
+            cancelled.add(victim := rng.choice(sequences))
+            ring.scheduler.cancel(victim)
+        elif chance < 0.6:
+            ring.launch(fail=rng.random() < 0.02)
+        elif ring.results:
+            ring.land()
+    ring.finish()
+    for sequence in sequences:
+        expected = solo(sequence.job.tokens, sequence.job.max_tokens)
+        assert (
+            sequence.tokens
+            == expected[: len(sequence.tokens) if sequence.failed or sequence in cancelled else None]
+        )
+
+
+def test_a_stop_token_ends_the_sequence():
+    ring, expected = Ring(), solo([1, 2], 3)
+    ring.add([1, 2], 50, stop=(expected[-1],))
+    assert [token.finish for _ in range(3) for _, token in ring.turn()] == ["", "", "stop"]
+    ring.finish()
+
+
+def test_a_chats_next_turn_computes_less_than_a_page_again():
+    ring = Ring(pages=100)
+    first = ring.add(random.Random(0).choices(range(200), k=900), 100)
+    ring.finish()
+    second = ring.add([*first.tokens, 1, 2, 3], 1)
+    ring.finish()
+    assert (first.cached, second.cached) == (0, 992)
+
+
+def test_a_whole_hit_leaves_a_token_to_compute():
+    ring = Ring()
+    for cached in (0, 16):
+        sequence = ring.add(range(32), 1)
+        ring.finish()
+        assert (sequence.cached, sequence.tokens) == (cached, solo(range(32), 1))
+
+
+def test_a_cancelled_prompt_keeps_the_pages_that_were_in_flight():
+    ring = Ring()
+    sequence = ring.add([5] * 600, 1)
+    ring.turn()
+    sent = sequence.sent
+    ring.scheduler.cancel(sequence)
+    ring.finish()
+    again = ring.add([5] * 600, 1)
+    ring.finish()
+    assert 0 < sent == again.cached < 600
+
+
+@pytest.mark.parametrize("stages", [1, 2, 4])
+def test_streams_settle_into_one_even_group_a_stage(stages):
+    ring = Ring(pages=200, stages=stages)
+    for index in range(8):
+        ring.add([index], 100)
+        ring.turn()
+    for _ in range(30):
+        ring.turn()
+    assert [len(step.sequences) for step in ring.steps[-8:]] == [8 // stages] * 8
+
+
+def test_a_prompt_fills_the_ring():
+    ring = Ring(stages=3)
+    ring.add([1] * 600, 1)
+    assert [ring.launch() for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
+    ring = Ring(pages=400, stages=1)
+    stream = ring.add([1], 500)
+    ring.turn()
+    long, short = ring.add([2] * 4000, 1), ring.add([3] * 20, 1)
+    for _ in range(4):
+        ring.turn()
+    assert len(stream.tokens) == 6 and short.ended and 0 < long.sent <= 4 * 32

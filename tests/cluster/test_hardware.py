@@ -1,0 +1,92 @@
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from cluster import hardware
+from cluster.errors import SetupError
+from cluster.limits import Memory, host_memory, usable_cores
+from cluster.settings import Budget, Settings
+from engines.devices import accelerator_names, probe
+from engines.errors import DeviceError
+
+GIB = 1 << 30
+V2 = {
+    "proc/self/cgroup": "0::/pod/app\n",
+    "sys/fs/cgroup/pod/app/memory.max": "max\n",
+    "sys/fs/cgroup/pod/memory.max": 2 * GIB,
+    "sys/fs/cgroup/pod/memory.current": 2 * GIB,
+    "sys/fs/cgroup/pod/memory.stat": f"anon {GIB // 2}\nactive_file {GIB}\ninactive_file {GIB // 2}\n",
+    "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
+}
+V1 = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": 2 * GIB,
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": 2 * GIB,
+    "sys/fs/cgroup/memory/memory.stat": f"total_active_file {GIB}\ntotal_inactive_file {GIB // 2}\n",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 100_000,
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100_000,
+}
+
+
+@pytest.mark.parametrize("files", [V1, V2])
+def test_a_container_of_2_gib_with_a_full_page_cache(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * GIB, total=32 * GIB))
+    outside = host_memory(tmp_path)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    inside = host_memory(tmp_path)
+    assert (outside.free, inside.free, inside.total) == (20 * GIB, 3 * GIB // 2, 2 * GIB)
+    assert inside.pool != outside.pool
+    assert usable_cores(tmp_path) == 1
+
+
+@pytest.fixture
+def devices(monkeypatch):
+    """A machine with 20 GiB free of 32, whose accelerators a test pretends to torch."""
+    monkeypatch.setattr(hardware, "host_memory", lambda: Memory(20 * GIB, 32 * GIB, "host"))
+    monkeypatch.setattr(hardware, "open_ops", lambda name, *_: SimpleNamespace(on_core=name == "cpu"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+    def find(*memory, devices=()):
+        settings = Settings(memory=tuple(map(Budget.parse, memory)), devices=devices)
+        return {
+            w.device.name: (round(w.device.budget / GIB, 2), w.device.spare)
+            for w in hardware.open_workers(settings, 1)
+        }
+
+    return find
+
+
+def test_gpus_come_first_and_the_hosts_ram_is_spare(devices, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (10 * GIB, 12 * GIB))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda n: SimpleNamespace(uuid=n, is_integrated=False)
+    )
+    assert devices() == {"cuda:0": (8.75, False), "cuda:1": (8.75, False), "cpu": (15.75, True)}
+    assert devices("cuda:1=2G", "50%") == {"cuda:0": (6, False), "cuda:1": (2, False), "cpu": (16, True)}
+    assert devices(devices=("cuda",)) == {"cuda:0": (8.75, False)}
+
+
+def test_unified_memory_counts_once(devices, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 24 * GIB)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
+    assert devices() == {"mps": (15.75, False)}
+
+
+def test_what_the_machine_lacks_is_refused(devices):
+    with pytest.raises(DeviceError, match=r"no device 'cuda:3'.*sees cpu"):
+        devices(devices=("cuda:3",))
+    with pytest.raises(SetupError, match=r"64\.0 GiB, but it has only 32\.0 GiB"):
+        devices("64G")
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_reports_its_memory():
+    assert all(0 < probe(name).free <= probe(name).total for name in accelerator_names())

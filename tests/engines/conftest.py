@@ -1,0 +1,27 @@
+import pytest
+
+from engines.kernels.core_ops import CoreOps, instruction_sets
+from tests.support import emulated
+
+
+@pytest.fixture(scope="session")
+def arm_driver(tmp_path_factory):
+    if not emulated.available():
+        pytest.skip(f"needs {emulated.COMPILER} and {emulated.EMULATOR}")
+    return emulated.build(tmp_path_factory.mktemp("arm"))
+
+
+@pytest.fixture(scope="session")
+def arm(arm_driver):
+    library = emulated.Emulated(arm_driver)
+    yield library
+    library.close()
+
+
+@pytest.fixture(scope="session", params=[*instruction_sets(), "emulated neon"])
+def open_core(request):
+    """Takes a thread count, and gives the operations of each instruction set in turn."""
+    if request.param == "emulated neon":
+        library = request.getfixturevalue("arm")
+        return lambda threads=1: CoreOps("neon", threads, library)
+    return lambda threads=1: CoreOps(request.param, threads)

@@ -1,0 +1,127 @@
+"""The native engine against transformers, and against itself."""
+
+import random
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from engines.batch import Batch, Span
+from engines.devices import accelerator_names, open_ops
+from engines.kernels.core_ops import CoreOps, instruction_sets
+from engines.kernels.torch_ops import TorchOps
+from engines.precision import Precision
+from tests.support.models import VOCAB, random_model, reference, save, tiny_config, tiny_llama
+from tests.support.shards import Model, span
+
+TOKENS = random.Random(0).choices(range(VOCAB), k=100)
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+VARIANTS = {
+    "plain": {},
+    "tied": {"tie_word_embeddings": True, "num_key_value_heads": 4},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "odd sizes": {"hidden_size": 44, "head_dim": 10, "intermediate_size": 50, "num_key_value_heads": 1},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+    "llama3 rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+}
+
+
+def core(threads=1):
+    return CoreOps(instruction_sets()[0], threads)
+
+
+def expected_logits(folder, tokens=TOKENS):
+    return reference(folder)(torch.tensor([tokens])).logits[0]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_f32_gives_transformers_logits(tmp_path, variant):
+    folder = tiny_llama(tmp_path, **VARIANTS[variant])
+    model, expected = Model(folder, Precision.F32), expected_logits(folder)
+    for ops in (core(), TorchOps(torch.device("cpu")), open_ops("cpu", 1, "torch")):
+        torch.testing.assert_close(
+            model.ring(ops, cuts=[1, 3]).logits(TOKENS, 23), expected, atol=2e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_checkpoint_in_several_files(tmp_path, dtype):
+    folder = save(random_model(tiny_config()).to(dtype), tmp_path, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    logits = Model(folder, Precision.F32).ring(core()).logits(TOKENS)
+    torch.testing.assert_close(logits, expected_logits(folder), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "divergence"), list(zip(Precision, [1e-6, 1e-4, 0.01, 0.5], strict=True))
+)
+def test_a_real_model_is_near_transformers_and_the_same_in_every_split(smol, precision, divergence):
+    text = (
+        "A ring passes each frame from one stage to the next, and the last stage sends it back to the head."
+    )
+    tokens = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
+    model = Model(smol, precision)
+    whole = model.ring(core(2)).logits(tokens)
+    ours, theirs = whole.log_softmax(1), expected_logits(smol, tokens).log_softmax(1)
+    assert (theirs.exp() * (theirs - ours)).sum(1).mean() < divergence
+    for cuts in [*([cut] for cut in range(1, 30, 4)), [10, 20], [1, 29], range(1, 30)]:
+        assert torch.equal(model.ring(core(), core(2), cuts=cuts).logits(tokens, chunk=13), whole)
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_logits_are_the_same_bits_in_any_split_chunk_or_batch(tiny, open_core, precision):
+    model = Model(tiny, precision)
+    whole = model.ring(open_core(), pages=16).logits(TOKENS[:40])
+    assert torch.equal(model.ring(open_core(3), cuts=[1, 2], pages=16).logits(TOKENS[:40], chunk=7), whole)
+    spans = span(0, 9, [9], wanted=0), span(0, 40, [3, 1, 2], wanted=2), span(0, 1, [5], wanted=0)
+    assert torch.equal(model.ring(open_core(), pages=16).run([7] * 9 + TOKENS[:40] + [8], *spans), whole[-2:])
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_every_vector_instruction_set_gives_the_same_bits(tiny, open_core, precision):
+    model, ops = Model(tiny, precision), open_core()
+    logits, fastest = model.ring(ops, pages=8).logits(TOKENS), model.ring(core()).logits(TOKENS)
+    if "portable" in (ops.name, core().name):  # it may lack a fused multiply-add
+        assert (logits - fastest).norm() < 0.05 * fastest.norm()
+    else:
+        assert torch.equal(logits, fastest)
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_ring_may_mix_the_core_with_the_gpu_path(tiny, precision, device):
+    other = open_ops(device if device == "cpu" else accelerator_names()[0], 1, "torch")
+    model = Model(tiny, precision)
+    expected = model.ring(core()).logits(TOKENS)
+    for ring in (model.ring(core(), other, cuts=[1, 3]), model.ring(other, core(), cuts=[2])):
+        assert (ring.logits(TOKENS, chunk=30) - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_the_footprint_is_the_stored_size(tiny, precision):
+    model = Model(tiny, precision)
+    footprint = model.engine.footprint(precision, 128, on_core=True)
+    assert footprint.layer == sum(tensor.nbytes for tensor in model.part("layer-2").values())
+    assert footprint.head == sum(tensor.nbytes for tensor in model.part("head").values())
+    assert footprint.page * 5 == model.ring(core(), pages=5)[0].layers[0].cache.nbytes
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        span(0, 2, [64]),
+        span(0, 2, [-1]),
+        span(16, 2, [0]),
+        span(0, 2, wanted=3),
+        span(0, 3),
+        Span(0, -1, 2, span(0, 1).pages, 0),
+    ],
+)
+def test_a_malformed_batch_never_reaches_the_kernels(tiny, bad):
+    with pytest.raises(ValueError, match=r"span|hidden"):
+        Model(tiny, Precision.Q8).ring(core())[0].forward(torch.zeros(2, 64), Batch((bad,)))

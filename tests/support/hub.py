@@ -1,0 +1,90 @@
+"""Plays the Hugging Face hub on loopback, and counts what it sends."""
+
+import json
+import mmap
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+REPO = "test/tiny"
+REVISION = "1234567890" * 4
+
+
+class Hub(ThreadingHTTPServer):
+    """`fault(name, start)` may give a status to answer with, or `cut`, `whole` or `long`."""
+
+    daemon_threads = True
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.sent = []  # (caller's token, file, start, length)
+        self.requests = 0
+        self.fault = lambda name, start: None
+        self.lists_sizes = True
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass  # a client that hangs up
+
+    def environment(self, cache, token="hf_test"):
+        return {"HF_ENDPOINT": self.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_TOKEN": token}
+
+    def weight_bytes(self, token=None):
+        return sum(n for t, name, _, n in self.sent if name.endswith(".safetensors") and token in (None, t))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", length=None, **headers):
+        self.send_response(status)
+        for name, value in {
+            "Content_Length": length or len(body),
+            "X_Repo_Commit": REVISION,
+            **headers,
+        }.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub = self.server
+        hub.requests += 1
+        if self.path.partition("?")[0] == f"/api/models/{REPO}":
+            files = [
+                {"rfilename": file.name, "size": file.stat().st_size if hub.lists_sizes else None}
+                for file in hub.folder.iterdir()
+            ]
+            return self.reply(200, json.dumps({"id": REPO, "sha": REVISION, "siblings": files}).encode())
+        name = self.path.removeprefix(f"/{REPO}/resolve/{REVISION}/")
+        if "/" in name or not (hub.folder / name).is_file():
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        with (hub.folder / name).open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return self.reply(200, data, ETag='"tag"')
+        start, last = map(int, asked.groups())
+        body, where = data[start : last + 1], f"bytes {start}-{last}/{len(data)}"
+        match hub.fault(name, start):
+            case int(status):
+                return self.reply(status, X_Error_Code="GatedRepo" if status == 401 else "Other")
+            case "whole":
+                return self.reply(200, data)
+            case "long":
+                body += b"more"
+            case "cut":
+                body = body[: len(body) // 2 + 1]
+        hub.sent.append(
+            (self.headers.get("Authorization", "").removeprefix("Bearer "), name, start, len(body))
+        )
+        return self.reply(206, body, max(len(body), last + 1 - start), Content_Range=where)
+
+    do_HEAD = do_GET

@@ -1,0 +1,61 @@
+"""Snapshots for the pure planner."""
+
+from dataclasses import replace
+
+from topology.placement import offers
+from topology.state import Ask, Contact, Cost, Device, Holding, Model, NodeState
+
+MIB = 1 << 20
+BITS = {"f32": 32, "bf16": 16, "q8": 8, "q4": 4}
+
+
+def model(layers=24, precision="q4", context=1024, layer=40 * MIB, head=100 * MIB, page=16 << 10, **fields):
+    """The sizes are those at q4. Off the C core a layer is a quarter larger."""
+    costs = tuple(
+        Cost(name, on_core, layer * bits * (4 if on_core else 5) // 16, head * bits // 4, page, MIB)
+        for name, bits in BITS.items()
+        for on_core in (True, False)
+    )
+    fields = {"ask": Ask(), "max_context": 32768, "own_precision": "bf16", "revision": "r", **fields}
+    return Model(
+        "m",
+        "",
+        files=(),
+        engine="native",
+        layers=layers,
+        costs=costs,
+        precision=precision,
+        context=context,
+        **fields,
+    )
+
+
+def nodes(*budgets):
+    """Nodes n0, n1 and so on, which all reach each other. A budget is in MiB, or a tuple of devices."""
+    ids = [f"n{index}" for index in range(len(budgets))]
+    return [
+        NodeState(
+            id=own,
+            incarnation="1",
+            name=own,
+            devices=budget if isinstance(budget, tuple) else (Device("cpu", int(budget * MIB)),),
+            peers=tuple(Contact(other, ()) for other in ids if other != own),
+            follows="n0",
+        )
+        for own, budget in zip(ids, budgets, strict=True)
+    ]
+
+
+def offered(*budgets):
+    return offers(nodes(*budgets), "m")
+
+
+def running(states, plan, active=0):
+    """The same nodes, once they hold the plan."""
+
+    def hold(node):
+        used = {stage.device: stage.memory for stage in plan.stages if stage.node == node.id}
+        devices = tuple(replace(d, used=d.used + used.get(d.name, 0)) for d in node.devices)
+        return replace(node, devices=devices, holdings=(*node.holdings, Holding(plan, (), True, active)))
+
+    return [hold(node) if node.id in plan.nodes else node for node in states]

@@ -1,0 +1,42 @@
+import pytest
+
+from tests.support.states import MIB, model, offered
+from topology.placement import place
+from topology.settling import explain, settle
+from topology.state import Ask, Device
+
+
+def unsettled(**ask):
+    return model(precision="", context=0, page=128 << 10, ask=Ask(**ask))
+
+
+def gpu(budget):
+    return (Device("cuda:0", budget * MIB, on_core=False), Device("cpu", 60_000 * MIB, spare=True))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "precision"), [(60_000, "q8"), (gpu(8000), "bf16"), (gpu(4000), "q8"), (1900, "q8")]
+)
+def test_the_precision_is_the_checkpoints_only_on_gpus_and_never_q4_unasked(cluster, precision):
+    assert settle(offered(cluster), unsettled()).precision == precision
+
+
+@pytest.mark.parametrize(
+    ("budget", "context"), [(60_000, 32768), (1061 + 3072, 8192), (1900, 4096), (10, 4096)]
+)
+def test_the_context_falls_until_kv_takes_half_of_what_is_left(budget, context):
+    assert settle(offered(budget), unsettled(precision="q4")).context == context
+
+
+def test_what_was_asked_or_settled_is_kept():
+    settled = settle(offered(60_000), unsettled(precision="f32", context=100))
+    assert (settled.precision, settled.context) == ("f32", 100)
+    assert settle(offered(10), settled) == settled
+
+
+def test_a_model_that_does_not_fit_says_what_would():
+    cluster = offered(2500)
+    wanted = settle(cluster, unsettled())
+    text = explain(cluster, wanted, place(cluster, wanted))
+    assert f"({2889 * MIB} bytes)" in text and f"({2500 * MIB} bytes)" in text
+    assert "would fit as :q4 or with --context 1024" in text
