@@ -11,7 +11,7 @@ from torch import Tensor
 from engines.batch import PAGE_TOKENS, Batch
 from engines.errors import ModelError
 from engines.kernels.matrix import GROUP, PANEL, Matrix, blocks_shape
-from engines.kernels.memory import untouched
+from engines.kernels.memory import zeros
 from engines.kernels.ops import Attend, Heads, Linear, Rope
 from engines.precision import Precision
 
@@ -58,9 +58,7 @@ class CoreOps:
                 f"head_dim {heads.dim} is over the C kernels' {MAX_HEAD_DIM}; try --kernels torch"
             )
         dtype = torch.float32 if exact else torch.float16
-        page = (heads.kv, 2, PAGE_TOKENS * padded_dim(heads))
-        size = pages * page[0] * page[1] * page[2] * dtype.itemsize
-        return torch.frombuffer(untouched(size), dtype=dtype).view(pages, *page)
+        return zeros((pages, heads.kv, 2, PAGE_TOKENS * padded_dim(heads)), dtype)
 
     def linear(self, matrix: Matrix) -> Linear:
         multiply, core, form = self._c.linear, self._core, list(Precision).index(matrix.precision)

@@ -1,8 +1,12 @@
 """Host memory for weights and KV."""
 
 import contextlib
+import math
 import mmap
 import sys
+
+import torch
+from torch import Tensor
 
 
 def prefer_huge_pages(region: mmap.mmap) -> None:
@@ -12,8 +16,8 @@ def prefer_huge_pages(region: mmap.mmap) -> None:
             region.madvise(mmap.MADV_HUGEPAGE)
 
 
-def untouched(size: int) -> mmap.mmap:
-    """Zeros that take no memory until they are written."""
-    region = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """It takes no memory until it is written, and gives all of it back when it is dropped."""
+    region = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
     prefer_huge_pages(region)
-    return region
+    return torch.frombuffer(region, dtype=dtype).view(shape)

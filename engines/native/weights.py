@@ -10,11 +10,13 @@ from engines.checkpoint import Checkpoint
 from engines.errors import ModelError
 from engines.interface import Part
 from engines.kernels.matrix import PANEL, blocks_shape
+from engines.kernels.memory import zeros
 from engines.kernels.quantize import to_blocks
 from engines.native.config import Config
 from engines.precision import Precision
 
-READ_WEIGHTS = 1 << 22  # converted at a time, which bounds the memory that loading takes
+READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
+CONVERT_ROWS = 4 * PANEL  # at a time, to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,7 @@ def convert(weights: dict[str, Weight], checkpoint: Checkpoint) -> Part:
         if weight.inputs is None:
             part[name] = torch.cat(list(slices))
             continue
-        part[name] = torch.empty(
-            blocks_shape(weight.precision, weight.rows, weight.inputs), dtype=torch.uint8
-        )
+        part[name] = zeros(blocks_shape(weight.precision, weight.rows, weight.inputs), torch.uint8)
         panel = 0
         for rows in _whole_panels(slices):
             blocks = to_blocks(weight.precision, rows)
@@ -89,10 +89,10 @@ def _slices(weight: Weight, checkpoint: Checkpoint) -> Iterator[Tensor]:
     for name, shape in weight.shapes():
         entry = checkpoint.entry(name, shape)
         for start in range(0, shape[0], step):
-            rows = checkpoint.rows(entry, start, min(start + step, shape[0])).float()
-            if not rows.sum().isfinite():
-                raise ModelError(f"{name} holds values that are not finite: {entry.file} is damaged")
-            yield rows
+            for some in checkpoint.rows(entry, start, min(start + step, shape[0])).split(CONVERT_ROWS):
+                if not (rows := some.float()).sum().isfinite():
+                    raise ModelError(f"{name} holds values that are not finite: {entry.file} is damaged")
+                yield rows
 
 
 def _whole_panels(slices: Iterator[Tensor]) -> Iterator[Tensor]:

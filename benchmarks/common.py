@@ -1,0 +1,44 @@
+"""What the benchmarks share. They need Linux, for `taskset` and /proc."""
+
+import contextlib
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import platformdirs
+
+from cluster.launch import LOOPBACK, Daemon
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+HOMES = platformdirs.user_cache_path("ringlet", False) / "benchmarks"  # kept, so weights are converted once
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def pinned(cores: Sequence[int]) -> tuple[str, ...]:
+    return "taskset", "-c", ",".join(map(str, cores))
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    fields = (re.search(rf"^{name}\s*: (.*)", info, re.MULTILINE) for name in ("model name", "cpu family"))
+    return ", family ".join(match[1] for match in fields if match) or os.uname().machine
+
+
+@contextlib.contextmanager
+def ring(
+    model: str, cores: Sequence[Sequence[int]], budgets: Sequence[str], *flags: str, homes: Path = HOMES
+) -> Iterator[list[Daemon]]:
+    """A node on each set of cores, once the model is split over all of them."""
+    common = (*LOOPBACK, "--no-mdns", "--placement", "memory", "--key", secrets.token_hex(16), *flags)
+    with contextlib.ExitStack() as stack:
+        nodes: list[Daemon] = []
+        for name, own, budget in zip("abcdefgh", cores, budgets, strict=False):
+            own_flags = ["--name", name, "--threads", str(len(own)), "--memory", budget]
+            own_flags += ["--peer", nodes[0].peer_address] if nodes else []
+            own_flags += ["--model", model] if len(nodes) == len(cores) - 1 else []
+            nodes.append(stack.enter_context(Daemon(homes / name, *common, *own_flags, prefix=pinned(own))))
+        for node in nodes:
+            node.wait_ready(len(cores), seconds=3600)
+        yield nodes

@@ -1,0 +1,70 @@
+"""Perplexity at each precision, against llama.cpp's on the same text and by its method."""
+
+import argparse
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.common import CORES, HOMES, MODEL
+from benchmarks.llama_cpp import LlamaCpp
+from cluster.models.library import Library
+from engines.batch import Batch, Span, pages_for
+from engines.devices import open_ops
+from engines.interface import shard_parts
+from topology.settling import settle
+
+CHUNK = 512
+
+
+def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
+    """Perplexity and the weights' bytes. Each chunk starts afresh, and only its second half is scored."""
+    library = Library(HOMES / "a/cache")
+    model = settle([], library.describe(name, CHUNK, "memory", 0))
+    weights, layers, pages = library.weights(model), range(model.layers), pages_for(CHUNK)
+    shard = weights.engine.load(layers, weights.read, weights.precision, pages, open_ops("cpu", len(CORES)))
+    tokens = library.language(model).tokenizer.encode(text, add_special_tokens=True)
+    if len(tokens) < chunks * CHUNK:
+        raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")
+    batch, losses = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),)), []
+    for start in range(0, chunks * CHUNK, CHUNK):
+        chunk = tokens[start : start + CHUNK]
+        logits = shard.logits(shard.forward(shard.embed(chunk), batch))
+        losses.append(
+            torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(chunk[CHUNK // 2 + 1 :])).item()
+        )
+    size = sum(tensor.nbytes for part in shard_parts(layers) for tensor in weights.read(part).values())
+    return math.exp(sum(losses) / chunks), size
+
+
+def theirs(peer: LlamaCpp, gguf: Path, text: Path, chunks: int) -> float:
+    output = peer.run(
+        "llama-perplexity", CORES, "-m", gguf, "-f", text, "-c", CHUNK, "--chunks", chunks, "-fa", "off"
+    )
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output.stdout + output.stderr)[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path, help="llama.cpp's build/bin")
+    parser.add_argument("ggufs", type=Path, help="a folder with the model as Q4_0.gguf and Q8_0.gguf")
+    parser.add_argument("text", type=Path, help="plain UTF-8 text")
+    parser.add_argument("--chunks", type=int, default=16)
+    arguments = parser.parse_args()
+    peer, text = LlamaCpp(arguments.binaries, arguments.ggufs), arguments.text.read_text(encoding="utf-8")
+    print(
+        "| Precision | Ringlet | llama.cpp | Difference | Bytes against the GGUF |\n| --- | --- | --- | --- | --- |"
+    )
+    for precision in ("q4", "q8"):
+        (own, size), gguf = ours(f"{MODEL}:{precision}", text, arguments.chunks), peer.model(precision)
+        other = theirs(peer, gguf, arguments.text, arguments.chunks)
+        extra = size / gguf.stat().st_size - 1
+        print(
+            f"| {precision} | {own:.3f} | {other:.3f} | {own / other - 1:+.1%} | {extra:+.1%} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
