@@ -162,11 +162,11 @@ def _rope(config):
     if local := config.rope_parameters.get("sliding_attention"):
         keys["freq_base_swa"] = float(local["rope_theta"])
     kind, original = rope["rope_type"], rope.get("original_max_position_embeddings")
-    if kind in ("linear", "yarn"):
+    if kind not in ("default", "llama3", "longrope"):
         keys |= {"scaling.type": kind, "scaling.factor": float(rope["factor"])}
     if kind == "yarn":
         keys["scaling.original_context_length"] = original
-        keys["scaling.yarn_attn_factor"] = rope.get("attention_factor")
+        keys["scaling.yarn_attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
         keys |= {f"scaling.yarn_{name}": rope.get(name) for name in ("beta_fast", "beta_slow", "truncate")}
     if kind == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, rotated, 2) / rotated)
