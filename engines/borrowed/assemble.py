@@ -1,0 +1,98 @@
+"""Gives a model that was built on the meta device the weights of some of its parts."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engines.borrowed.architecture import Architecture, refusing
+from engines.borrowed.stand_ins import Product, StoredWeight, product, routed_experts, with_bias, zero_product
+from engines.borrowed.weights import Kind, Weight, part_of
+from engines.errors import ModelError
+from engines.kernels.matrix import Matrix
+from engines.kernels.ops import Ops
+from engines.precision import Precision
+
+
+def assemble(
+    architecture: Architecture,
+    weights: Mapping[str, Weight],
+    parts: Collection[str],
+    stored: Mapping[str, Tensor],
+    precision: Precision,
+    ops: Ops,
+) -> Any:
+    """Those parts can run, in f32. A weight of theirs that isn't in `stored` is zero, and takes no memory."""
+    model = architecture.build()
+    _compute_buffers(model, architecture.layer_names(model), parts, ops.device)
+    products: dict[str, list[Product]] = {}
+    for name, weight in weights.items():
+        if weight.part not in parts:
+            continue
+        data = stored.get(weight.stored_as)
+        if weight.kind is Kind.DENSE:
+            zeros = torch.zeros((), device=ops.device).expand(weight.shape)
+            _replace(model, name, zeros if data is None else data.to(ops.device, copy=True))
+            continue
+        matrices = _matrices(weight, data, precision)
+        if weight.kind is not Kind.TABLE:
+            products[name] = [
+                product(matrix, ops, precision is Precision.F32) if matrix else zero_product(weight.outputs)
+                for matrix in matrices
+            ]
+        if weight.kind is Kind.EXPERTS:
+            _replace(model, name, None)
+        else:
+            _replace(model, name, StoredWeight.of(matrices[0], weight.shape, weight.transposed, ops.device))
+
+    for name in products:
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if attribute == "weight":
+            module.forward = with_bias(products[name][0], module.bias)
+        elif attribute == "down_proj":
+            up = "gate_up_proj" if module.has_gate else "up_proj"
+            module.forward = routed_experts(
+                module, *(_biased(module, each, products[f"{path}.{each}"]) for each in (up, "down_proj"))
+            )
+    return model
+
+
+def _matrices(weight: Weight, data: Tensor | None, chosen: Precision) -> Sequence[Matrix | None]:
+    if data is None:
+        return [None] * (weight.shape[0] if weight.kind is Kind.EXPERTS else 1)
+    each = data.unbind() if weight.kind is Kind.EXPERTS else (data,)
+    return [Matrix(weight.precision(chosen), weight.outputs, weight.inputs, blocks) for blocks in each]
+
+
+def _biased(experts: Any, projection: str, products: list[Product]) -> list[Product]:
+    if not experts.has_bias:
+        return products
+    return list(map(with_bias, products, getattr(experts, f"{projection}_bias")))
+
+
+def _replace(model: nn.Module, name: str, tensor: Tensor | None) -> None:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    delattr(module, attribute)
+    setattr(module, attribute, tensor)
+
+
+def _compute_buffers(model: Any, layers: Sequence[str], parts: Collection[str], device: torch.device) -> None:
+    """Those that no checkpoint holds, such as RoPE's frequencies. transformers fills them as it loads."""
+    names = []
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        if part_of(name, layers) in parts:
+            path, _, attribute = name.rpartition(".")
+            blank = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+            setattr(model.get_submodule(path), attribute, blank)
+            names.append(name)
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    with refusing("compute this model's buffers"):
+        model.initialize_weights()
+    for name in names:
+        if (buffer := model.get_buffer(name)).isnan().any():
+            raise ModelError(f"transformers doesn't compute {name}, and no checkpoint holds it")
+        _replace(model, name, buffer.to(device))

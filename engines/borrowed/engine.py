@@ -1,0 +1,147 @@
+"""Sizes, converts and assembles shards of any text generator that transformers has."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from engines.batch import PAGE_TOKENS
+from engines.borrowed import families
+from engines.borrowed.architecture import Architecture, refusing
+from engines.borrowed.assemble import assemble
+from engines.borrowed.probe import check_state, measure
+from engines.borrowed.runners import SCORE_PAIRS, Causal, EncoderDecoder, Runner
+from engines.borrowed.shard import BorrowedShard
+from engines.borrowed.slots import Slots
+from engines.borrowed.sources import find_sources
+from engines.borrowed.split import Split
+from engines.borrowed.weights import Kind, convert, list_weights, part_of
+from engines.checkpoint import Checkpoint
+from engines.interface import HEAD_PART, Footprint, Part, Shard, Traits, shard_parts
+from engines.kernels.ops import Ops
+from engines.kernels.torch_ops import TorchOps
+from engines.precision import Precision
+
+SLOTS = 8  # sequences run one after another, so more would add recurrent state and no speed
+LOGIT_ROWS = 64  # the most rows that a caller asks logits for at once
+
+
+class BorrowedEngine:
+    name = "transformers"
+
+    def __init__(self, config: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+        self._architecture = architecture = Architecture(config)
+        model = architecture.build()
+        layers = architecture.layer_names(model)
+        self.layers = len(layers)
+        self.max_context = architecture.max_context
+        self.own_precision = _own_precision(architecture, checkpoint)
+        self.traits = Traits(
+            paged=False,
+            slots=SLOTS,
+            unsplittable=families.unsplittable(architecture.family),
+            whole_prompt=architecture.encoder_decoder,
+        )
+        with refusing(f"find this {architecture.family} model's weights"):
+            self._sources = find_sources(architecture, model, checkpoint)
+            self._weights = list_weights(model, layers, self._sources)
+        self._buffer_bytes: Counter[str] = Counter()
+        for name, buffer in model.named_non_persistent_buffers():
+            self._buffer_bytes[part_of(name, layers)] += buffer.nbytes
+
+        parts, cpu = shard_parts(range(self.layers)), TorchOps(torch.device("cpu"))
+        with refusing(f"run this {architecture.family} model"):
+            hollow = assemble(architecture, self._weights, parts, {}, Precision.F32, cpu)
+            self._measures = measure(self._whole(hollow), hollow, layers)
+        self.vocab_size = self._measures.vocab_size
+
+    def footprint(self, precision: Precision, rows: int, on_core: bool) -> Footprint:
+        sizes = self._buffer_bytes.copy()
+        for name, weight in self._weights.items():
+            # The C core reads tied weights in place. torch's kernels copy each one that they multiply by.
+            if weight.stored_as == name or (not on_core and weight.kind is not Kind.TABLE):
+                sizes[weight.part] += weight.size(precision, on_core)
+        head = sizes.pop(HEAD_PART)
+        values = self._measures.token_values
+        # A split may put the layers with the most KV together.
+        token_values = math.ceil(sum(values) / self.layers) if self.traits.unsplittable else max(values)
+        return Footprint(
+            layer=max(sizes.values()),
+            head=head,
+            page=PAGE_TOKENS * max(1, token_values) * self._kv_dtype(precision).itemsize,
+            working=self._working_bytes(rows),
+        )
+
+    def convert(self, part: str, precision: Precision) -> Part:
+        return {
+            name: convert(name, weight, self._sources[name], precision)
+            for name, weight in self._weights.items()
+            if weight.part == part and weight.stored_as == name
+        }
+
+    def load(
+        self, layers: range, read: Callable[[str], Part], precision: Precision, pages: int, ops: Ops
+    ) -> Shard:
+        architecture, parts = self._architecture, shard_parts(layers)
+        if self.traits.unsplittable and layers != range(self.layers):
+            raise ValueError(f"the model can't be split: {self.traits.unsplittable}")
+        stored = {name: tensor for part in parts for name, tensor in read(part).items()}
+        for name, weight in self._weights.items():
+            if weight.part in parts and weight.stored_as not in stored:
+                raise ValueError(f"the stored {weight.part} has no {name}")
+        # Every stage runs what precedes layer 0, though only the head has its weights.
+        model = assemble(architecture, self._weights, {HEAD_PART, *parts}, stored, precision, ops)
+        if self.traits.unsplittable:
+            runner = self._whole(model)
+        else:
+            runner = Split(architecture, model, layers, self._measures.extras, self._kv_dtype(precision))
+        if not families.is_verified(architecture.family):
+            with refusing(f"run this {architecture.family} model"):
+                check_state(runner, model, self.vocab_size, ops.device, precision is Precision.F32)
+        return BorrowedShard(
+            runner=runner,
+            slots=Slots(SLOTS, pages),
+            device=ops.device,
+            pages=pages,
+            width=self._measures.width,
+            vocab_size=self.vocab_size,
+            first=layers.start == 0,
+            last=layers.stop == self.layers,
+        )
+
+    def _whole(self, model: Any) -> Runner:
+        return (EncoderDecoder if self._architecture.encoder_decoder else Causal)(self._architecture, model)
+
+    def _kv_dtype(self, precision: Precision) -> torch.dtype:
+        """Models that aren't split may read the cache directly, and expect their own dtype there."""
+        return torch.float32 if precision is Precision.F32 or self.traits.unsplittable else torch.float16
+
+    def _working_bytes(self, rows: int) -> int:
+        measures, text, context = self._measures, self._architecture.text, self.max_context
+        logit_rows = min(rows, LOGIT_ROWS)
+        if self.traits.whole_prompt:
+            rows, logit_rows, pairs = context, context, context * context
+        else:
+            pairs = min(rows * context, SCORE_PAIRS)
+        matrices = [w for w in self._weights.values() if w.kind is not Kind.DENSE and not w.vocabulary]
+        widest = max((weight.outputs for weight in matrices if weight.kind is not Kind.TABLE), default=0)
+        # A layer's activations, and as much again for the allocator and for frames in flight.
+        values = 2 * rows * (4 * measures.width + 3 * widest) + 2 * logit_rows * self.vocab_size
+        values += SLOTS * measures.fixed_values
+        if kv := max(measures.token_values):
+            layer_configs = [text] if self.traits.whole_prompt else text.per_layer_config
+            heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in layer_configs]
+            shared = [getattr(layer, "num_key_value_heads", None) for layer in layer_configs]
+            repeats = max(count // (groups or count) for count, groups in zip(heads, shared, strict=True))
+            # Attention holds its scores three times, and one layer's KV joined and then repeated by head.
+            values += 3 * pairs * max(heads) + context * kv * (1 + repeats)
+        return 4 * values
+
+
+def _own_precision(architecture: Architecture, checkpoint: Checkpoint) -> Precision:
+    if architecture.mxfp4:  # its levels are unevenly spaced, so q4 would round them a second time
+        return Precision.Q8
+    largest = max(checkpoint.entries.values(), key=lambda entry: entry.length, default=None)
+    return Precision.F32 if largest and largest.dtype == "F32" else Precision.BF16
