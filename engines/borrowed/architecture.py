@@ -15,7 +15,7 @@ from transformers import (
     DynamicCache,
 )
 
-from engines.borrowed.families import ENCODER_DECODERS, STEPWISE, WRAPPERS, is_verified
+from engines.borrowed.families import ENCODER_DECODERS, SCAN_CHUNKS, STEPWISE, WRAPPERS, is_verified
 from engines.errors import ModelError
 
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -24,6 +24,7 @@ CODE_SETTINGS = ("auto_map", "attn_implementation", "experts_implementation")
 CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # Attention makes several f32 copies of a layer's KV, and the plan reserves them for the longest context.
 MAX_CONTEXT = 32768
+SCAN_TOKENS = 32
 UNSTATED_CONTEXT = 4096
 ENCODER_DECODER_CONTEXT = 1024  # T5 was trained on 512 tokens in and as many out
 
@@ -58,6 +59,7 @@ class Architecture:
             self.text: Any = (
                 self.config if self.encoder_decoder else self.config.get_text_config(decoder=True)
             )
+            _shorten_scan(self.text)
             self.max_context = ENCODER_DECODER_CONTEXT if self.encoder_decoder else _max_context(self.text)
             self.arguments = frozenset(inspect.signature(self._class.forward).parameters)
             recurrent = not is_verified(self.family) and any(DynamicCache(config=self.config).is_linear)
@@ -149,6 +151,12 @@ def _generator(config: Any) -> tuple[Any, Any]:
     if family in WRAPPERS or kind.config_class is config.sub_configs.get("text_config"):
         return classes[type(config.text_config)], config.text_config
     return kind, config
+
+
+def _shorten_scan(config: Any) -> None:
+    """Mamba-2 pads its input to whole chunks, and a chunk costs its length squared. Any gives the same sums."""
+    if setting := SCAN_CHUNKS.get(config.model_type):
+        setattr(config, setting, min(getattr(config, setting), SCAN_TOKENS))
 
 
 def _max_context(config: Any) -> int:

@@ -18,6 +18,10 @@ SHARING = frozenset({"gemma3n_text", "gemma4_text", "zamba2"})
 # Their scan starts from the cached state only when it is given a single token.
 STEPWISE = frozenset({"falcon_mamba", "jamba", "mamba"})
 
+# The setting that holds the chunk length of their Mamba-2 scan.
+SCAN_CHUNKS = dict.fromkeys(("mamba2", "nemotron_h", "zamba2"), "chunk_size")
+SCAN_CHUNKS |= dict.fromkeys(("bamba", "falcon_h1", "granitemoehybrid"), "mamba_chunk_size")
+
 ENCODER_DECODERS = frozenset({"mt5", "switch_transformers", "t5", "umt5"})
 
 # transformers builds these with their image and audio towers, but on text each is its language model.

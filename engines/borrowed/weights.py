@@ -20,6 +20,7 @@ from engines.precision import Precision
 
 READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
 CONVERT_ROWS = 4 * PANEL  # at a time, to stay in the cache
+LARGE_TABLE = 1 << 26  # more weights than any table of positions has
 # Routers, and the gates of a recurrence, where a small error changes a choice or adds up over time.
 SENSITIVE = {"router", "gate", "dt_proj", "x_proj", "in_proj_a", "in_proj_b", "in_proj_ba"}
 
@@ -85,7 +86,8 @@ def list_weights(model: Any, layers: Sequence[str], sources: Mapping[str, Source
             kind=kind,
             stored_as=stored_as,
             transposed=isinstance(module, Conv1D) or getattr(module, "is_transposed", False),
-            vocabulary=output or (kind is Kind.TABLE and len(tensor) >= tokens),
+            vocabulary=output
+            or (kind is Kind.TABLE and (len(tensor) >= tokens or tensor.numel() > LARGE_TABLE)),
         )
     for name, weight in weights.items():
         if weight.stored_as != name and _layout(weight) != _layout(weights[weight.stored_as]):

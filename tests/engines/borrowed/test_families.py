@@ -58,6 +58,14 @@ def test_other_families_say_why_they_need_one_stage_and_are_right_there(saved, f
         model.ring(OPS, cuts=(2,))
 
 
+def test_a_scan_in_shorter_chunks_gives_the_same_logits(tmp_path):
+    folder, tokens = save_random(tiny_config("mamba2", chunk_size=256), tmp_path), random_tokens(110)
+    expected = reference(folder)(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(
+        Borrowed(folder).ring(OPS).logits(tokens, chunk=70), expected, atol=1e-3, rtol=0
+    )
+
+
 def test_an_unverified_model_whose_output_depends_on_the_pieces_is_refused(tmp_path):
     model = Borrowed(save_random(tiny_config("bert", is_decoder=False), tmp_path))
     with pytest.raises(ModelError, match="in pieces"):
