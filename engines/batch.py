@@ -21,6 +21,8 @@ class Span:
     count: int
     pages: NDArray[np.int32]  # the sequence's pages, up to the one that holds the last token
     wanted: int  # how many of the last rows the head wants back
+    prompt: int = 0  # how many of the sequence's tokens are its prompt
+    length: int = 0  # how many tokens the sequence has so far, which may be more than `end`
 
     @property
     def end(self) -> int:

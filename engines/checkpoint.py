@@ -1,8 +1,9 @@
-"""Reads rows of tensors from safetensors files, wherever the files are.
+"""Reads rows of tensors from a model's files, wherever the files are.
 
 The `safetensors` package opens only whole local files; a node reads byte ranges of remote ones.
 """
 
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from engines.errors import ModelError
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
+NOT_WEIGHTS = {"BOOL", "F64", "F8_E4M3", "F8_E5M2"} | {f"{s}{bits}" for s in "IU" for bits in (8, 16, 32, 64)}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -26,17 +28,47 @@ class Files(Protocol):
     @property
     def sizes(self) -> Mapping[str, int]: ...
 
-    def read(self, name: str, offset: int, length: int) -> bytearray:
-        """Exactly those bytes."""
+    def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
+        """Exactly those bytes. `keep` marks a header or a small file, which is worth storing."""
 
 
 @dataclass(frozen=True)
 class Entry:
     file: str
-    dtype: str
-    shape: tuple[int, ...]
+    dtype: str  # as safetensors or GGUF names it: BF16, U8, Q4_K
+    shape: tuple[int, ...]  # outermost first
     offset: int
     length: int
+
+
+class Checkpoint(Protocol):
+    """A row is one index of a tensor's outermost dimension."""
+
+    @property
+    def entries(self) -> Mapping[str, Entry]: ...
+
+    def rows(self, name: str, start: int, end: int) -> Tensor:
+        """In the stored dtype or, from one of GGUF's quantized types, as f32."""
+
+    def raw_rows(self, name: str, start: int, end: int) -> Tensor:
+        """As stored: uint8 [rows, bytes of a row]."""
+
+
+def expect(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Entry:
+    """A tensor of weights, which must have that shape."""
+    if (entry := checkpoint.entries.get(name)) is None:
+        raise ModelError(f"the checkpoint has no tensor {name}")
+    if entry.dtype in NOT_WEIGHTS:
+        raise ModelError(f"{name} is {entry.dtype}; use the model's F32, F16 or BF16 checkpoint")
+    if entry.shape != shape:
+        raise ModelError(
+            f"{name} has shape {list(entry.shape)}, but the model's settings imply {list(shape)}"
+        )
+    return entry
+
+
+def read_file(files: Files, name: str) -> bytearray:
+    return files.read(name, 0, files.sizes[name], keep=True)
 
 
 def parse_json(name: str, data: bytes | bytearray) -> dict[str, Any]:
@@ -51,7 +83,7 @@ def parse_json(name: str, data: bytes | bytearray) -> dict[str, Any]:
 
 def read_json(files: Files, name: str) -> dict[str, Any]:
     """An empty object if there is no such file."""
-    return parse_json(name, files.read(name, 0, files.sizes[name])) if name in files.sizes else {}
+    return parse_json(name, read_file(files, name)) if name in files.sizes else {}
 
 
 def read_header(
@@ -81,42 +113,40 @@ def read_header(
     return entries, metadata
 
 
-class Checkpoint:
+class Safetensors:
+    """A checkpoint in one safetensors file, or in several with an index."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
-        self._headers: dict[str, dict[str, Entry]] = {}
-        self._index: Any = None
-        if WEIGHTS not in files.sizes:
-            if INDEX not in files.sizes:
-                raise ModelError(
-                    f"there is no {WEIGHTS}. Ringlet reads only safetensors weights: other formats can run code"
-                )
-            self._index = read_json(files, INDEX).get("weight_map")
-            if not isinstance(self._index, dict):
-                raise ModelError(f"{INDEX} has no weight_map")
+        self.entries: dict[str, Entry] = {}
+        for file in _weight_files(files):
+            read = functools.partial(files.read, file, keep=True)
+            self.entries |= read_header(file, files.sizes[file], read)[0]
 
-    def entry(self, name: str, shape: tuple[int, ...]) -> Entry:
-        """Where a floating-point tensor lies. It must have that shape."""
-        file = WEIGHTS if self._index is None else self._index.get(name)
-        entry = self._header(file).get(name) if isinstance(file, str) else None
-        if entry is None:
-            raise ModelError(f"the checkpoint has no tensor {name}")
-        if entry.dtype not in DTYPES or not DTYPES[entry.dtype].is_floating_point:
-            raise ModelError(f"{name} is {entry.dtype}; use the model's F32, F16 or BF16 checkpoint")
-        if entry.shape != shape:
-            raise ModelError(f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        return entry
+    def rows(self, name: str, start: int, end: int) -> Tensor:
+        entry = self.entries[name]
+        if entry.dtype not in DTYPES:
+            raise ModelError(f"{name} is {entry.dtype}, which can't be read")
+        return self.raw_rows(name, start, end).view(DTYPES[entry.dtype]).view(end - start, *entry.shape[1:])
 
-    def rows(self, entry: Entry, start: int, end: int) -> Tensor:
-        row_bytes = entry.length // entry.shape[0]
+    def raw_rows(self, name: str, start: int, end: int) -> Tensor:
+        entry = self.entries[name]
+        row_bytes = entry.length // (entry.shape[0] if entry.shape else 1)
         data = self._files.read(entry.file, entry.offset + start * row_bytes, (end - start) * row_bytes)
-        return torch.frombuffer(data, dtype=DTYPES[entry.dtype]).view(end - start, *entry.shape[1:])
+        return torch.frombuffer(data, dtype=torch.uint8).view(end - start, row_bytes)
 
-    def _header(self, file: str) -> dict[str, Entry]:
-        if file not in self._headers:
-            if file not in self._files.sizes:
-                raise ModelError(f"{file} is missing, though {INDEX} names it")
-            self._headers[file], _ = read_header(
-                file, self._files.sizes[file], lambda offset, length: self._files.read(file, offset, length)
-            )
-        return self._headers[file]
+
+def _weight_files(files: Files) -> list[str]:
+    if WEIGHTS in files.sizes:
+        return [WEIGHTS]
+    if INDEX not in files.sizes:
+        raise ModelError(
+            f"there is no {WEIGHTS}. Ringlet reads only safetensors and GGUF: other formats can run code"
+        )
+    index = read_json(files, INDEX).get("weight_map")
+    if not isinstance(index, dict):
+        raise ModelError(f"{INDEX} has no weight_map")
+    names = sorted(set(map(str, index.values())))
+    if missing := [name for name in names if name not in files.sizes]:
+        raise ModelError(f"{missing[0]} is missing, though {INDEX} names it")
+    return names

@@ -1,6 +1,6 @@
 """The accelerators that torch can see, and the operations that run on a device."""
 
-import logging
+import errno
 import re
 from dataclasses import dataclass
 
@@ -10,8 +10,6 @@ from engines.errors import DeviceError
 from engines.kernels.core_ops import CoreOps, instruction_sets
 from engines.kernels.device_ops import DeviceOps
 from engines.kernels.ops import Ops
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,14 +53,9 @@ def open_ops(device: str, threads: int, kernels: str = "auto") -> Ops:
         raise DeviceError(
             f"there are no {kernels!r} kernels here; choose from {', '.join([*available, 'torch'])}"
         )
-    if device == "cpu" and kernels != "torch":
-        if available:
-            torch.set_num_threads(1)
-            return CoreOps(available[0] if kernels == "auto" else kernels, threads)
-        log.warning(
-            "The C kernels were not built, so the CPU is on the slow path. "
-            "Install a C compiler, then install Ringlet again."
-        )
+    if device == "cpu" and kernels != "torch" and available:
+        torch.set_num_threads(1)
+        return CoreOps(available[0] if kernels == "auto" else kernels, threads)
     if device == "cpu":
         torch.set_num_threads(threads)
     return DeviceOps(torch.device(device))
@@ -74,3 +67,13 @@ def release_memory(device: str) -> None:
         torch.mps.empty_cache()
     elif device != "cpu":
         torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception class of its own."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    worded = isinstance(error, RuntimeError) and re.search(
+        r"out of memory|(can't|not enough) (allocate )?memory", str(error)
+    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(worded)

@@ -7,3 +7,7 @@ class ModelError(Exception):
 
 class DeviceError(Exception):
     """A device or a set of kernels can't be used. The message is for the user."""
+
+
+class Declined(ModelError):
+    """The native engine doesn't implement something that the model needs. Another engine may."""

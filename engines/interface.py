@@ -7,9 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from engines.batch import Batch
-from engines.checkpoint import Checkpoint
 from engines.kernels.ops import Ops
-from engines.precision import Precision
+from engines.precision import Choice, Precision
+from engines.traits import Traits
 
 # Weights are converted, stored and loaded in parts: one for each layer, and one for the head.
 Part = dict[str, Tensor]
@@ -50,7 +50,13 @@ class Shard(Protocol):
 
 
 class Engine(Protocol):
-    """One model's architecture. It holds no weights."""
+    """One model: its architecture and its checkpoint. It holds no weights.
+
+    Making one reads none either, and raises ModelError unless every tensor is there, in its shape.
+    """
+
+    @property
+    def traits(self) -> Traits: ...
 
     @property
     def name(self) -> str: ...
@@ -68,15 +74,12 @@ class Engine(Protocol):
     def own_precision(self) -> Precision:
         """The precision nearest to the checkpoint's."""
 
-    def footprint(self, precision: Precision, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: Choice, rows: int, on_core: bool) -> Footprint:
         """For batches of up to `rows`, on the C core or else on torch's kernels."""
 
-    def check(self, checkpoint: Checkpoint) -> None:
-        """Raises ModelError unless every tensor is there, in its shape. Reads no weights."""
-
-    def convert(self, part: str, checkpoint: Checkpoint, precision: Precision) -> Part:
+    def convert(self, part: str, precision: Choice) -> Part:
         """Reads that part's tensors, and no others. The result is the same on every machine."""
 
     def load(
-        self, layers: range, read: Callable[[str], Part], precision: Precision, pages: int, ops: Ops
+        self, layers: range, read: Callable[[str], Part], precision: Choice, pages: int, ops: Ops
     ) -> Shard: ...

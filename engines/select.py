@@ -1,13 +1,92 @@
-"""Chooses the engine for a model."""
+"""Opens a model's files, and chooses the engine for it."""
 
+import functools
+import logging
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from engines.checkpoint import Checkpoint, Files, Safetensors, read_json
+from engines.errors import Declined, ModelError
+from engines.gguf.model import GgufModel
 from engines.interface import Engine
+from engines.kernels.ggml import GGML_FORMATS
 from engines.native.config import read_config
 from engines.native.engine import NativeEngine
 
+log = logging.getLogger(__name__)
 
-def engine_for(config: Mapping[str, Any]) -> Engine:
-    """From a model's config.json. Raises ModelError if no engine can run it."""
-    return NativeEngine(read_config(config))
+_QUANTIZED_SUFFIX = re.compile(
+    r"[-_.](unsloth|bnb|awq|gptq|fp8|int[48]|w\da\d+|[48]-?bit)\b.*", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Opened:
+    engine: Engine
+    text: Files  # the tokenizer's and the chat template's
+    is_gguf: bool
+
+
+class _GgufText:
+    """Made on first use: it takes a second, and a stage has no need of it."""
+
+    def __init__(self, gguf: GgufModel) -> None:
+        self._gguf = gguf
+
+    @functools.cached_property
+    def _contents(self) -> dict[str, bytes]:
+        return self._gguf.text_files()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: len(data) for name, data in self._contents.items()}
+
+    def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
+        return bytearray(self._contents[name][offset : offset + length])
+
+
+def open_model(name: str, files: Files) -> Opened:
+    """Reads settings and headers, but no weights."""
+    if any(file.endswith(".gguf") for file in files.sizes):
+        gguf = GgufModel(files)
+        if slow := {entry.dtype for entry in gguf.entries.values()} - {"F32", "F16", "BF16", *GGML_FORMATS}:
+            log.warning(
+                "%s has tensors of type %s, which have no kernel. They are unpacked and held as q8, in more memory.",
+                name,
+                ", ".join(sorted(slow)),
+            )
+        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), is_gguf=True)
+    if "config.json" not in files.sizes:
+        raise ModelError("there is no config.json")
+    config = read_json(files, "config.json")
+    _refuse_quantized(name, config)
+    return Opened(engine_for(config, Safetensors(files)), files, is_gguf=False)
+
+
+def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint) -> Engine:
+    """The native engine, unless it declines."""
+    try:
+        return NativeEngine(read_config(config), checkpoint)
+    except Declined as declined:
+        log.debug("Trying the transformers engine, since %s", declined)
+    from engines.borrowed.engine import BorrowedEngine  # importing transformers takes seconds
+
+    return BorrowedEngine(config, checkpoint)
+
+
+def _refuse_quantized(name: str, config: Mapping[str, Any]) -> None:
+    settings = config.get("quantization_config") or config.get("quantization")
+    method = settings.get("quant_method", "another tool") if isinstance(settings, dict) else "another tool"
+    if not settings or method == "mxfp4":  # gpt-oss is published in no other form
+        return
+    recorded = str(config.get("_name_or_path", ""))
+    original = _QUANTIZED_SUFFIX.sub(
+        "", recorded if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", recorded) else name
+    )
+    instead = f", which is probably {original}" if original != name else ""
+    raise ModelError(
+        f"it was quantized with {method}, which Ringlet doesn't read. "
+        f"Use the original model{instead}, with :q4 after its name, or a GGUF of it"
+    )

@@ -19,10 +19,11 @@ from engines.borrowed.sources import find_sources
 from engines.borrowed.split import Split
 from engines.borrowed.weights import Kind, convert, list_weights, part_of
 from engines.checkpoint import Checkpoint
-from engines.interface import HEAD_PART, Footprint, Part, Shard, Traits, shard_parts
+from engines.interface import HEAD_PART, Footprint, Part, Shard, shard_parts
 from engines.kernels.ops import Ops
 from engines.kernels.torch_ops import TorchOps
-from engines.precision import Precision
+from engines.precision import Choice, Precision
+from engines.traits import Traits
 
 SLOTS = 8  # sequences run one after another, so more would add recurrent state and no speed
 LOGIT_ROWS = 64  # the most rows that a caller asks logits for at once
@@ -57,7 +58,8 @@ class BorrowedEngine:
             self._measures = measure(self._whole(hollow), hollow, layers)
         self.vocab_size = self._measures.vocab_size
 
-    def footprint(self, precision: Precision, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: Choice, rows: int, on_core: bool) -> Footprint:
+        precision = Precision(precision)
         sizes = self._buffer_bytes.copy()
         for name, weight in self._weights.items():
             # The C core reads tied weights in place. torch's kernels copy each one that they multiply by.
@@ -74,7 +76,8 @@ class BorrowedEngine:
             working=self._working_bytes(rows),
         )
 
-    def convert(self, part: str, precision: Precision) -> Part:
+    def convert(self, part: str, precision: Choice) -> Part:
+        precision = Precision(precision)
         return {
             name: convert(name, weight, self._sources[name], precision)
             for name, weight in self._weights.items()
@@ -82,8 +85,9 @@ class BorrowedEngine:
         }
 
     def load(
-        self, layers: range, read: Callable[[str], Part], precision: Precision, pages: int, ops: Ops
+        self, layers: range, read: Callable[[str], Part], precision: Choice, pages: int, ops: Ops
     ) -> Shard:
+        precision = Precision(precision)
         architecture, parts = self._architecture, shard_parts(layers)
         if self.traits.unsplittable and layers != range(self.layers):
             raise ValueError(f"the model can't be split: {self.traits.unsplittable}")

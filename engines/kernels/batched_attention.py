@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from engines.batch import Batch
 from engines.kernels.ops import Attend, Heads
-from engines.kernels.torch_ops import cache_rows
+from engines.kernels.torch_ops import cache_rows, visible
 
 GATHER_TOKENS = 1 << 14  # positions gathered at once, unless one sequence is longer
 SCORE_PAIRS = 1 << 19  # queries times positions, for each head
@@ -26,11 +26,12 @@ class _Piece:
 
     first_row: int
     count: int
-    seen: NDArray[np.int64]  # the cache rows that its last query sees
+    seen: NDArray[np.int64]  # the cache rows that its queries see
 
 
 class _Bucket:
-    def __init__(self, pieces: list[_Piece], sharing: int, device: torch.device) -> None:
+    def __init__(self, pieces: list[_Piece], heads: Heads, device: torch.device) -> None:
+        sharing = heads.queries // heads.kv
         counts = np.array([piece.count for piece in pieces])[:, None]
         lengths = np.array([len(piece.seen) for piece in pieces])[:, None]
         # Padding repeats a piece's last query and last position, so it never reads unwritten memory.
@@ -48,16 +49,17 @@ class _Bucket:
                 (lengths - counts + queries).repeat(sharing, 1),
             )
         )
-        self.mask = torch.arange(places.shape[1], device=device) <= positions[:, None, :, None]
+        self.mask = visible(heads, positions[:, None], places.shape[1])
 
 
-def _pieces(batch: Batch) -> list[_Piece]:
+def _pieces(batch: Batch, window: int) -> list[_Piece]:
     pieces, row = [], 0
     for span in batch.spans:
         seen, step = cache_rows(span), max(1, SCORE_PAIRS // span.end)
         for start in range(0, span.count, step):
             count = min(step, span.count - start)
-            pieces.append(_Piece(row + start, count, seen[: span.position + start + count]))
+            first = max(0, span.position + start + 1 - window) if window else 0
+            pieces.append(_Piece(row + start, count, seen[first : span.position + start + count]))
         row += span.count
     return pieces
 
@@ -77,7 +79,7 @@ def _group(pieces: list[_Piece]) -> list[list[_Piece]]:
 
 def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Attend:
     sharing = heads.queries // heads.kv
-    buckets = [_Bucket(group, sharing, device) for group in _group(_pieces(batch))]
+    buckets = [_Bucket(group, heads, device) for group in _group(_pieces(batch, heads.window))]
     written = torch.from_numpy(np.concatenate([cache_rows(s)[s.position :] for s in batch.spans])).to(device)
 
     def attend(qkv: Tensor, cache: Tensor) -> Tensor:
@@ -89,7 +91,11 @@ def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Atten
             # The heads that share a KV head go in as more rows of it, so KV is never repeated.
             q = queries[bucket.rows].transpose(1, 2).flatten(2, 3)  # [pieces, kv, rows * sharing, dim]
             keys, values = cache[bucket.places].to(qkv.dtype).permute(2, 0, 3, 1, 4)
-            mixed = scaled_dot_product_attention(q, keys, values, bucket.mask, scale=heads.scale)
+            if heads.cap:  # the fused kernel has no soft cap
+                scores = ((q @ keys.mT).float() * (heads.scale / heads.cap)).tanh() * heads.cap
+                mixed = scores.masked_fill(~bucket.mask, -torch.inf).softmax(dim=3).to(q.dtype) @ values
+            else:
+                mixed = scaled_dot_product_attention(q, keys, values, bucket.mask, scale=heads.scale)
             padded = mixed.unflatten(2, (-1, sharing)).transpose(1, 2).reshape(-1, out.shape[1])
             out[bucket.real_rows] = padded[bucket.real]
         return out

@@ -12,8 +12,8 @@ from engines.batch import PAGE_TOKENS, Batch
 from engines.errors import ModelError
 from engines.kernels.matrix import GROUP, PANEL, Matrix, blocks_shape
 from engines.kernels.memory import zeros
-from engines.kernels.ops import Attend, Heads, Linear, Rope
-from engines.precision import Precision
+from engines.kernels.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
+from engines.precision import FORMATS, Precision
 
 LANES = 16
 MAX_HEAD_DIM = 256
@@ -61,7 +61,7 @@ class CoreOps:
         return zeros((pages, heads.kv, 2, PAGE_TOKENS * padded_dim(heads)), dtype)
 
     def linear(self, matrix: Matrix) -> Linear:
-        multiply, core, form = self._c.linear, self._core, list(Precision).index(matrix.precision)
+        multiply, core, form = self._c.linear, self._core, FORMATS.index(matrix.precision)
         blocks, inputs, outputs = matrix.blocks, matrix.inputs, matrix.outputs
 
         def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
@@ -80,28 +80,71 @@ class CoreOps:
         _expect(x, rows, width)
         _expect(weight, width)
         out = torch.empty_like(x)
-        self._c.rms_norm(self._core, x, weight, out, rows, width, epsilon)
+        self._c.rms_norm(self._core, x, weight, out, rows, width, 1, width, epsilon)
         return out
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        (rows, width), (heads, dim) = qkv.shape, weights.shape
+        _expect(qkv, rows, max(width, heads * dim))
+        _expect(weights, heads, dim)
+        self._c.rms_norm(self._core, qkv, weights, qkv, rows, width, heads, dim, epsilon)
+        return qkv
+
+    def gate(self, gate_up: Tensor, gelu: bool) -> Tensor:
         rows, both = gate_up.shape
         width = both // 2
         _expect(gate_up, rows, 2 * width)
         out = gate_up.new_empty(rows, width)
-        self._c.swiglu(self._core, gate_up, out, rows, width)
+        self._c.gate(self._core, gate_up, out, rows, width, gelu)
         return out
 
-    def rope(self, heads: Heads, frequencies: Tensor, batch: Batch) -> Rope:
-        rows, width, pairs = batch.rows, heads.qkv_width, heads.dim // 2
-        _expect(frequencies, pairs)
-        rotation = frequencies.new_empty(rows, heads.dim)
-        self._c.rotation(
-            torch.tensor(batch.positions(), dtype=torch.int32), frequencies, rotation, rows, pairs
-        )
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        rows, width = x.shape
+        _expect(x, rows, width)
+        self._c.soft_cap(self._core, x, rows, width, cap)
+        return x
+
+    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
+        count, chosen, width = mixture.experts, mixture.chosen, gate_up.inputs
+        first, second = gate_up.unstack(count, 2 * mixture.mlp_width)[0], down.unstack(count, width)[0]
+
+        def multiply(stack: Matrix, one: Matrix, counts: Tensor, x: Tensor) -> Tensor:
+            _expect(x, x.shape[0], one.inputs)
+            out, form = x.new_empty(x.shape[0], one.outputs), FORMATS.index(one.precision)
+            self._c.linear_experts(
+                self._core, form, stack.blocks, counts, x, out, count, one.inputs, one.outputs
+            )
+            return out
+
+        def experts(x: Tensor, logits: Tensor) -> Tensor:
+            rows = x.shape[0]
+            _expect(x, rows, width)
+            _expect(logits, rows, count)
+            counts, sources, copies = (
+                torch.empty(n, dtype=torch.int32) for n in (count, rows * chosen, rows * chosen)
+            )
+            weights, out = x.new_empty(rows, chosen), torch.empty_like(x)
+            self._c.route(
+                self._core, logits, counts, sources, copies, weights, rows, count, chosen, mixture.normalize
+            )
+            active = self.gate(multiply(gate_up, first, counts, x.index_select(0, sources)), gelu=False)
+            self._c.combine(
+                self._core, multiply(down, second, counts, active), copies, weights, out, rows, chosen, width
+            )
+            return out
+
+        return experts
+
+    def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
+        rows, width, pairs = batch.rows, heads.qkv_width, min(len(rotary.frequencies), heads.dim // 2)
+        frequencies, positions = rotary.by_row(batch), torch.tensor(batch.positions(), dtype=torch.int32)
+        _expect(frequencies, rows, pairs)
+        rotation = frequencies.new_empty(rows, 2 * pairs)
+        self._c.rotation(positions, frequencies, rotation, rows, pairs, rotary.scale)
 
         def rope(qkv: Tensor) -> Tensor:
             _expect(qkv, rows, width)
-            self._c.rope(self._core, qkv, rotation, rows, width, heads.queries + heads.kv, heads.dim)
+            self._c.rope(self._core, qkv, rotation, rows, width, heads.queries + heads.kv, heads.dim, pairs)
             return qkv
 
         return rope
@@ -120,7 +163,9 @@ class CoreOps:
             _expect(qkv, rows, width)
             out = qkv.new_empty(rows, heads.queries * heads.dim)
             half = cache.dtype is torch.float16
-            self._c.attend(self._core, qkv, cache, spans, pages, out, *shape, half, heads.scale)
+            self._c.attend(
+                self._core, qkv, cache, spans, pages, out, *shape, half, heads.window, heads.scale, heads.cap
+            )
             return out
 
         return attend
@@ -130,5 +175,5 @@ class CoreOps:
         panels, groups, size = blocks_shape(precision, *weights.shape)
         _expect(weights, panels * PANEL, groups * GROUP)
         out = torch.empty(panels, groups, size, dtype=torch.uint8)
-        self._c.quantize(self._core, list(Precision).index(precision), weights, out, panels, groups)
+        self._c.quantize(self._core, FORMATS.index(precision), weights, out, panels, groups)
         return out

@@ -5,22 +5,34 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engines.precision import Precision
+from engines.precision import Format, KQuant, Precision
 
 PANEL = 32
 GROUP = 32
+SUPER_GROUPS = 8  # groups under one header, in the K formats
 SCALE_BYTES = 2 * PANEL
-BLOCK_BYTES = {
-    Precision.F32: 4 * PANEL * GROUP,
-    Precision.BF16: 2 * PANEL * GROUP,
-    Precision.Q8: SCALE_BYTES + PANEL * GROUP,
-    Precision.Q4: SCALE_BYTES + PANEL * GROUP // 2,
+BITS: dict[Format, int] = {
+    Precision.F32: 32,
+    Precision.BF16: 16,
+    Precision.Q8: 8,
+    Precision.Q4: 4,
+    KQuant.Q4_K: 4,
+    KQuant.Q5_K: 5,
+    KQuant.Q6_K: 6,
 }
-DENSE_DTYPES = {Precision.F32: torch.float32, Precision.BF16: torch.bfloat16}
+DENSE_DTYPES: dict[Format, torch.dtype] = {Precision.F32: torch.float32, Precision.BF16: torch.bfloat16}
+_BIASES: dict[Format, int] = {Precision.Q4: 8, KQuant.Q6_K: 32}  # added to a level to store it unsigned
 
 
-def blocks_shape(precision: Precision, outputs: int, inputs: int) -> tuple[int, int, int]:
-    return -(-outputs // PANEL), -(-inputs // GROUP), BLOCK_BYTES[precision]
+def _header_bytes(form: Format) -> int:
+    return SCALE_BYTES * (1 if form is KQuant.Q6_K else 2) if isinstance(form, KQuant) else 0
+
+
+def blocks_shape(form: Format, outputs: int, inputs: int) -> tuple[int, int, int]:
+    """In a K format, a header and the blocks under it count as one."""
+    groups = SUPER_GROUPS if isinstance(form, KQuant) else 1
+    block = SCALE_BYTES * form.quantized + PANEL * GROUP * BITS[form] // 8
+    return -(-outputs // PANEL), -(-inputs // (groups * GROUP)), _header_bytes(form) + groups * block
 
 
 def dense_blocks(precision: Precision, weights: Tensor) -> Tensor:
@@ -29,23 +41,36 @@ def dense_blocks(precision: Precision, weights: Tensor) -> Tensor:
     return tiled.permute(0, 2, 3, 1).contiguous().flatten(2).view(torch.uint8)
 
 
-def quantized_blocks(precision: Precision, levels: Tensor, scales: Tensor) -> Tensor:
-    """From int8 levels [panels * PANEL, groups, GROUP] and their f16 scales [panels * PANEL, groups]."""
-    if precision is Precision.Q4:
-        nibbles = (levels + 8).view(torch.uint8).unflatten(2, (4, 2, 4))
-        quads = nibbles[:, :, :, 0] | nibbles[:, :, :, 1] << 4
-    else:
-        quads = levels.view(torch.uint8).unflatten(2, (8, 4))
-    scale_bytes = scales.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().view(torch.uint8)
-    return torch.cat([scale_bytes, quads.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(2)], dim=2)
+def _by_panel(values: Tensor) -> Tensor:
+    """[panels * PANEL, blocks, sets, n] -> the bytes of [panels, blocks, sets, PANEL, n]"""
+    tiled: Tensor = values.unflatten(0, (-1, PANEL))
+    return tiled.permute(0, 2, 3, 1, 4).contiguous().flatten(2).view(torch.uint8)
+
+
+def quantized_blocks(form: Format, levels: Tensor, scales: Tensor, headers: Tensor | None = None) -> Tensor:
+    """From int8 `levels` [rows, groups, GROUP], in whole panels, and f16 `scales` [rows, groups].
+
+    A K format has int8 `scales` [rows, groups, 2], and f16 `headers` [rows, groups / 8, 1 or 2].
+    """
+    quads = (levels + _BIASES.get(form, 0)).view(torch.uint8).unflatten(2, (8, 4))
+    if form is not Precision.Q8:
+        planes = [quads[:, :, ::2] & 15 | quads[:, :, 1::2] << 4]
+        if upper := BITS[form] - 4:
+            shifts = torch.arange(0, 8, upper, dtype=torch.uint8)[:, None]
+            planes.append(((quads >> 4).unflatten(2, (upper, -1)) << shifts).sum(dim=3, dtype=torch.uint8))
+        quads = torch.cat(planes, dim=2)
+    blocks = torch.cat([_by_panel(scales.reshape(*levels.shape[:2], -1, 1)), _by_panel(quads)], dim=2)
+    if headers is None:
+        return blocks
+    return torch.cat([_by_panel(headers[..., None]), blocks.view(len(blocks), headers.shape[1], -1)], dim=2)
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    precision: Precision
+    precision: Format
     outputs: int
     inputs: int
-    blocks: Tensor  # uint8 [panels, groups, block bytes], padded with zero weights
+    blocks: Tensor  # uint8, of `blocks_shape`, padded with zero weights
 
     def __post_init__(self) -> None:
         expected = blocks_shape(self.precision, self.outputs, self.inputs)
@@ -55,21 +80,52 @@ class Matrix:
             or not self.blocks.is_contiguous()
         ):
             raise ValueError(f"expected blocks of shape {expected}, not {tuple(self.blocks.shape)}")
+        if isinstance(self.precision, KQuant) and self.inputs % (SUPER_GROUPS * GROUP):
+            raise ValueError(f"{self.precision} can't hold rows of {self.inputs}")
 
-    def levels(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Those rows of a quantized matrix: int8 [rows, groups, GROUP] and f16 scales [rows, groups]."""
-        panels, within = rows // PANEL, rows % PANEL
-        scales = self.blocks[:, :, :SCALE_BYTES].view(torch.float16)[panels, :, within]
-        quads = self.blocks[:, :, SCALE_BYTES:].unflatten(2, (-1, PANEL, 4))[panels, :, :, within]
-        if self.precision is Precision.Q8:
-            return quads.flatten(2).view(torch.int8), scales
-        return torch.stack([quads & 15, quads >> 4], dim=3).flatten(2).view(torch.int8) - 8, scales
+    def unstack(self, count: int, outputs: int) -> list["Matrix"]:
+        """Views of the matrices that were stacked in this one, each from the start of a panel."""
+        return [
+            Matrix(self.precision, outputs, self.inputs, b) for b in self.blocks.unflatten(0, (count, -1))
+        ]
+
+    def levels(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those rows of a quantized matrix, as level * scale - minimum.
+
+        Levels are int8 [rows, groups, GROUP], or half that wide for Q6_K. The others are f32 [rows, groups].
+        """
+        form, panels, within = self.precision, rows // PANEL, rows % PANEL
+
+        def own(data: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+            """[panels, ..., bytes of [sets, PANEL, width]] -> [rows, ..., sets, width]"""
+            picked: Tensor = data.view(dtype).unflatten(-1, (-1, PANEL, width))[panels, ..., within, :]
+            return picked
+
+        header = _header_bytes(form)
+        blocks = self.blocks[:, :, header:].unflatten(2, (SUPER_GROUPS if header else 1, -1))
+        quads = own(blocks[..., SCALE_BYTES:], torch.uint8, 4).flatten(1, 2)  # [rows, groups, sets, 4]
+        if form is not Precision.Q8:
+            low = torch.stack([quads[:, :, :4] & 15, quads[:, :, :4] >> 4], dim=3).flatten(2, 3)
+            if upper := BITS[form] - 4:
+                shifts = torch.arange(0, 8, upper, dtype=torch.uint8, device=quads.device)[:, None]
+                low |= (quads[:, :, 4:, None] >> shifts & (1 << upper) - 1).flatten(2, 3) << 4
+            quads = low
+        levels = quads.flatten(2).view(torch.int8) - _BIASES.get(form, 0)
+        if not header:
+            return levels, own(blocks[..., :SCALE_BYTES], torch.float16, 1).flatten(1).float(), None
+        common = own(self.blocks[:, :, None, :header], torch.float16, 1).float()
+        both = (common * own(blocks[..., :SCALE_BYTES], torch.int8, 1)).view(len(rows), -1, 2)
+        if form is KQuant.Q6_K:
+            return levels.view(len(rows), -1, GROUP // 2), both.flatten(1), None
+        return levels, both[:, :, 0], both[:, :, 1]
 
     def rows(self, rows: Tensor) -> Tensor:
-        """Those rows' exact values, as f32 [rows, inputs]."""
+        """Those rows' values, as f32 [rows, inputs]."""
         if self.precision.quantized:
-            levels, scales = self.levels(rows)
-            values = levels.float() * scales.float()[:, :, None]
+            levels, scales, minimums = self.levels(rows)
+            values = levels * scales[:, :, None]
+            if minimums is not None:
+                values -= minimums[:, :, None]
         else:
             tiled = self.blocks.view(DENSE_DTYPES[self.precision]).unflatten(2, (GROUP, PANEL))
             values = tiled[rows // PANEL, :, :, rows % PANEL].float()

@@ -1,24 +1,25 @@
 """Quantized matrices on torch's packed 4-bit matmul, which takes w = (nibble - 8) * scale + zero.
 
-torch's 8-bit matmul has one scale a row, too coarse for q8's groups. So a q8 matrix is held as two
-planes of nibbles, and keeps its levels: level = 16 * (high - 8) + (low - 8) + 8.
+torch's 8-bit matmul has one scale a row, too coarse for our groups. So wider levels are held as
+two planes of nibbles, and are kept: level = 16 * (high - 8) + (low - 8) + 8.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engines.kernels.matrix import GROUP, Matrix
+from engines.kernels.matrix import BITS, GROUP, Matrix
 from engines.kernels.ops import Linear
+from engines.kernels.quantize import to_blocks
 from engines.kernels.torch_ops import plus
-from engines.precision import Precision
+from engines.precision import Format, KQuant, Precision
 
 INNER_K_TILES = 2  # the kernel then takes inputs in multiples of 32
 
 
-def packed_bytes(precision: Precision, outputs: int, inputs: int) -> int:
+def packed_bytes(precision: Format, outputs: int, inputs: int) -> int:
     """A plane has 16 bytes of nibbles, a 16-bit scale and a 16-bit zero for each group."""
-    planes = 2 if precision is Precision.Q8 else 1
+    planes = 1 if BITS[precision] == 4 else 2
     return planes * (outputs + -outputs % 32) * -(-inputs // GROUP) * (GROUP // 2 + 4)
 
 
@@ -33,17 +34,24 @@ def _pack(nibbles: Tensor, device: torch.device) -> Tensor:
 def _planes(
     matrix: Matrix, rows: Tensor, device: torch.device, dtype: torch.dtype
 ) -> list[tuple[Tensor, Tensor]]:
-    levels, stored_scales = matrix.levels(rows)
-    extra = -len(rows) % 32
-    levels = pad(levels.flatten(1), (0, 0, 0, extra)).short()
-    scales = pad(stored_scales, (0, 0, 0, extra)).to(dtype).T
-    none = torch.zeros_like(scales)
+    if matrix.precision is KQuant.Q6_K:  # its groups of 16 are too small for the kernel
+        matrix = Matrix(Precision.Q8, len(rows), matrix.inputs, to_blocks(Precision.Q8, matrix.rows(rows)))
+        rows = torch.arange(len(rows))
+    stored, exact, minimums = matrix.levels(rows)
+    padding = (0, 0, 0, -len(rows) % 32)
+    levels, scales = pad(stored.flatten(1), padding).short(), pad(exact, padding).T.to(dtype)
+    floors = torch.zeros_like(scales) if minimums is None else -pad(minimums, padding).T
     if matrix.precision is Precision.Q4:
-        planes = [(levels + 8, scales, none)]
+        planes = [(levels + 8, scales, floors)]
     else:
-        planes = [((levels + 128) >> 4, 16 * scales, none), ((levels + 128) & 15, scales, 8 * scales)]
+        planes = [(levels & 15, scales, 8 * scales + floors)]
+        if BITS[matrix.precision] > 4:
+            planes.append(((levels >> 4) + 8, 16 * scales, torch.zeros_like(scales)))
     return [
-        (_pack(nibbles.to(torch.uint8), device), torch.stack([scale, zero], dim=2).contiguous().to(device))
+        (
+            _pack(nibbles.to(torch.uint8), device),
+            torch.stack([scale, zero.to(dtype)], dim=2).contiguous().to(device),
+        )
         for nibbles, scale, zero in planes
     ]
 

@@ -10,12 +10,18 @@ from torch.nn import functional
 
 from engines.batch import PAGE_TOKENS, Batch, Span
 from engines.kernels.matrix import DENSE_DTYPES, Matrix
-from engines.kernels.ops import Attend, Heads, Linear, Rope
+from engines.kernels.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
 
 
 def cache_rows(span: Span) -> NDArray[np.int64]:
     """Where each of the sequence's positions lies in a cache."""
     return (span.pages.astype(np.int64)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()[: span.end]
+
+
+def visible(heads: Heads, positions: Tensor, length: int) -> Tensor:
+    """[..., length]: whether a query at each of `positions` sees each position."""
+    back = positions[..., None] - torch.arange(length, device=positions.device)
+    return (back >= 0) & (back < (heads.window or length))
 
 
 def plus(y: Tensor, add: Tensor | None) -> Tensor:
@@ -66,17 +72,43 @@ class TorchOps:
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return functional.silu(gate) * up
+    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+        heads = qkv.unflatten(1, (-1, weights.shape[1]))[:, : len(weights)]
+        heads.copy_(functional.rms_norm(heads.float(), weights.shape[1:], None, epsilon) * weights)
+        return qkv
 
-    def rope(self, heads: Heads, frequencies: Tensor, batch: Batch) -> Rope:
-        positions = torch.tensor(batch.positions(), dtype=torch.float32, device=self.device)
-        angles = positions[:, None, None] * frequencies  # [rows, 1, dim / 2]
-        cos, sin = angles.cos(), angles.sin()
+    def gate(self, gate_up: Tensor, gelu: bool) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x / cap).tanh() * cap
+
+    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
+        firsts = [self.linear(matrix) for matrix in gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)]
+        seconds = [self.linear(matrix) for matrix in down.unstack(mixture.experts, gate_up.inputs)]
+
+        def experts(x: Tensor, logits: Tensor) -> Tensor:
+            weights, chosen = logits.float().softmax(dim=1).topk(mixture.chosen, dim=1)
+            if mixture.normalize:
+                weights = weights / weights.sum(dim=1, keepdim=True)
+            order = chosen.flatten().argsort(stable=True)
+            groups = x[order // mixture.chosen].split(chosen.flatten().bincount().tolist())
+            outs = [
+                seconds[e](self.gate(firsts[e](rows), False)) for e, rows in enumerate(groups) if len(rows)
+            ]
+            by_row: Tensor = torch.cat(outs)[order.argsort()].unflatten(0, weights.shape)
+            return (by_row * weights[:, :, None]).sum(dim=1).to(x.dtype)
+
+        return experts
+
+    def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
+        positions = torch.tensor(batch.positions(), dtype=torch.float32)
+        angles = (positions[:, None] * rotary.by_row(batch))[:, None].to(self.device)  # [rows, 1, pairs]
+        cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
 
         def rope(qkv: Tensor) -> Tensor:
-            rotated = qkv.unflatten(1, (-1, heads.dim))[:, : heads.queries + heads.kv]
+            rotated = qkv.unflatten(1, (-1, heads.dim))[:, : heads.queries + heads.kv, : 2 * angles.shape[2]]
             a, b = rotated.chunk(2, dim=2)
             rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
             return qkv
@@ -94,8 +126,10 @@ class TorchOps:
                 keys, values = cache[rows].float().unbind(1)  # each [length, kv, dim]
                 queries = piece[:, : heads.queries].float().unflatten(1, (heads.kv, -1))
                 scores = torch.einsum("rkgd,lkd->kgrl", queries, keys) * heads.scale
-                future = scores.new_ones(span.count, span.end).triu(span.position + 1).bool()
-                weights = scores.masked_fill(future, -torch.inf).softmax(dim=3)
+                if heads.cap:
+                    scores = self.soft_cap(scores, heads.cap)
+                seen = visible(heads, torch.arange(span.position, span.end, device=self.device), span.end)
+                weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=3)
                 outs.append(torch.einsum("kgrl,lkd->rkgd", weights, values).flatten(1))
             return torch.cat(outs).to(qkv.dtype)
 

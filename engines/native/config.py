@@ -1,122 +1,155 @@
-"""Reads config.json into what the decoder needs. A setting that it can't honour is refused."""
+"""Reads config.json into what the decoder needs. A setting that it can't honour is declined."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from engines.errors import ModelError
-from engines.kernels.ops import Heads
+from engines.errors import Declined, ModelError
+from engines.kernels.ops import Heads, Mixture, Rotary
+from engines.native.families import FAMILIES, Family
+from engines.native.rotary import read_rotary
+from engines.native.settings import Settings
 from engines.precision import Precision
 
-FAMILIES = ("llama",)
+FULL, SLIDING = "full_attention", "sliding_attention"
+MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Layers that attend alike share one of these."""
+
+    heads: Heads
+    rotary: Rotary | None
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    attention: Attention
+    mixture: Mixture | None
 
 
 @dataclass(frozen=True)
 class Config:
-    layers: int
+    family: Family
+    layers: tuple[LayerConfig, ...]
     width: int
     mlp_width: int
     heads: Heads
     vocab_size: int
     max_context: int
     norm_epsilon: float
-    frequencies: tuple[float, ...]  # RoPE's radians a position, for each pair of dimensions
     tied: bool  # the embedding is also the output matrix
     attention_bias: bool
     mlp_bias: bool
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
+    logit_cap: float  # 0 for none
     own_precision: Precision
 
 
-class _Settings:
-    """Typed access to one JSON object. A null counts as absent."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self._values.get(key)
-        return default if value is None else value
-
-    def count(self, key: str, default: int | None = None) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not 0 < value < 2**31:
-            raise ModelError(f"config.json: {key} must be a positive whole number, not {value!r}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")
-        return float(value)
-
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.get(key, default)
-        if not isinstance(value, bool):
-            raise ModelError(f"config.json: {key} must be true or false, not {value!r}")
-        return value
-
-    def require(self, key: str, *allowed: Any) -> None:
-        if self.get(key, allowed[0]) not in allowed:
-            raise ModelError(f"config.json: {key} = {self.get(key)!r} is not implemented")
-
-
 def read_config(values: Mapping[str, Any]) -> Config:
-    settings = _Settings(values)
-    if settings.get("model_type") not in FAMILIES:
-        raise ModelError(
-            f"models of type {settings.get('model_type')!r} are not supported; these are: {', '.join(FAMILIES)}"
-        )
-    if settings.get("quantization_config"):
-        raise ModelError("this checkpoint is already quantized; name the original model, with :q4 or :q8")
-    settings.require("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
-    settings.require("hidden_act", "silu", "swish")
+    family, settings = _family(Settings(values))
+    if family.gemma:
+        settings.require("hidden_activation", "gelu_pytorch_tanh")
+    else:
+        settings.require("hidden_act", "silu", "swish")
     settings.require("rope_interleaved", False)
-    settings.require("partial_rotary_factor", 1)
+    settings.require("use_bidirectional_attention", False)
 
     width, queries = settings.count("hidden_size"), settings.count("num_attention_heads")
     kv, dim = settings.count("num_key_value_heads", queries), settings.count("head_dim", width // queries)
-    if queries % kv or dim % 2 or dim > 4096:
+    if queries % kv or dim > 4096:
         raise ModelError(f"config.json: {queries} heads of {dim} dimensions can't share {kv} key-value heads")
-    dtype = settings.get("dtype", settings.get("torch_dtype"))
+    scale = (settings.number("query_pre_attn_scalar") if family.gemma else dim) ** -0.5
+
+    def multiplier(key: str, otherwise: float = 1.0) -> float:
+        return settings.number(key, 1) if family.granite else otherwise
+
+    def cap(key: str) -> float:
+        return settings.number(key, 0) if family.gemma else 0
+
+    heads = Heads(
+        queries, kv, dim, multiplier("attention_multiplier", scale), cap=cap("attn_logit_softcapping")
+    )
+    dtype = values.get("dtype") or values.get("torch_dtype")
     return Config(
-        layers=settings.count("num_hidden_layers"),
+        family=family,
+        layers=_layers(family, settings, heads),
         width=width,
         mlp_width=settings.count("intermediate_size"),
-        heads=Heads(queries, kv, dim, scale=dim**-0.5),
+        heads=heads,
         vocab_size=settings.count("vocab_size"),
-        max_context=settings.count("max_position_embeddings", 2048),
-        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
-        frequencies=_frequencies(settings, dim),
-        tied=settings.flag("tie_word_embeddings", False),
-        attention_bias=settings.flag("attention_bias", False),
-        mlp_bias=settings.flag("mlp_bias", False),
+        max_context=settings.count("max_position_embeddings"),
+        norm_epsilon=settings.number("rms_norm_eps"),
+        tied=settings.flag("tie_word_embeddings"),
+        attention_bias=settings.flag("attention_bias"),
+        mlp_bias=settings.flag("mlp_bias"),
+        embedding_scale=multiplier("embedding_multiplier", math.sqrt(width) if family.gemma else 1),
+        residual_scale=multiplier("residual_multiplier"),
+        logit_divisor=multiplier("logits_scaling"),
+        logit_cap=cap("final_logit_softcapping"),
         own_precision=Precision.BF16 if dtype in ("bfloat16", "float16") else Precision.F32,
     )
 
 
-def _frequencies(settings: _Settings, dim: int) -> tuple[float, ...]:
-    values = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(values, dict):
-        raise ModelError(f"config.json: the RoPE settings must be an object, not {values!r}")
-    rope = _Settings(values)
-    rope.require("partial_rotary_factor", 1)
-    theta = rope.number("rope_theta", settings.number("rope_theta", 10_000))
-    plain = tuple(theta ** (-i / dim) for i in range(0, dim, 2))
-    match rope.get("rope_type", rope.get("type", "default")):
-        case "default":
-            return plain
-        case "linear":
-            return tuple(frequency / rope.number("factor") for frequency in plain)
-        case "llama3":
-            return tuple(_llama3_frequency(rope, frequency) for frequency in plain)
-        case other:
-            raise ModelError(f"config.json: RoPE scaling of type {other!r} is not implemented")
+def _family(top: Settings) -> tuple[Family, Settings]:
+    kind, values = top.get("model_type"), top.values
+    if kind == "gemma3":  # with a vision tower, which is left unread
+        kind, values = "gemma3_text", Settings(top.get("text_config"), "config.json: text_config").values
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise Declined(f"the native engine has no models of type {kind!r}")
+    if not str(top.get("architectures", ["CausalLM"])).endswith(("CausalLM']", "ConditionalGeneration']")):
+        raise ModelError(f"config.json: architectures = {top.get('architectures')} does not generate text")
+    return FAMILIES[kind], Settings({**FAMILIES[kind].defaults, **values})
 
 
-def _llama3_frequency(rope: _Settings, frequency: float) -> float:
-    """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
-    turns = rope.count("original_max_position_embeddings") * frequency / (2 * math.pi)
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
-    return frequency * (kept + (1 - kept) / rope.number("factor"))
+def _layers(family: Family, settings: Settings, heads: Heads) -> tuple[LayerConfig, ...]:
+    if (count := settings.count("num_hidden_layers")) > MAX_LAYERS:
+        raise ModelError(f"config.json: num_hidden_layers is {count}, over the limit of {MAX_LAYERS}")
+    window = settings.count("sliding_window", 0, least=0) * settings.flag("use_sliding_window", True)
+    kinds = settings.items(
+        "layer_types", count, [SLIDING if family.slides(settings, i) else FULL for i in range(count)]
+    )
+    if unknown := [kind for kind in kinds if kind not in (FULL, SLIDING)]:
+        raise Declined(f"config.json: layer_types has {unknown[0]!r}, which is not implemented")
+    attentions = {
+        (kind, skips): Attention(
+            replace(heads, window=window * (kind == SLIDING)),
+            None if skips else _rotary(settings, heads, kind),
+        )
+        for kind in set(kinds)
+        for skips in (False, True)
+    }
+    return tuple(
+        LayerConfig(
+            attentions[kind, family.skips_rope(settings, index)],
+            _mixture(settings, index) if family.experts else None,
+        )
+        for index, kind in enumerate(kinds)
+    )
+
+
+def _rotary(settings: Settings, heads: Heads, kind: str) -> Rotary:
+    values, theta = (
+        settings.get("rope_scaling") or settings.get("rope_parameters"),
+        settings.number("rope_theta"),
+    )
+    by_kind = isinstance(values, dict) and (FULL in values or SLIDING in values)
+    if kind == SLIDING and settings.get("rope_local_base_freq"):  # Gemma 3 stretches only its full layers
+        values, theta = values if by_kind else None, settings.number("rope_local_base_freq")
+    return read_rotary(values.get(kind) if by_kind else values, settings, heads.dim, theta)
+
+
+def _mixture(settings: Settings, layer: int) -> Mixture | None:
+    if not isinstance(dense := settings.get("mlp_only_layers", []), list):
+        raise ModelError("config.json: mlp_only_layers must be a list")
+    if layer in dense or (layer + 1) % settings.count("decoder_sparse_step", 1):
+        return None
+    experts = settings.count("num_experts" if settings.get("num_experts") else "num_local_experts")
+    if (chosen := settings.count("num_experts_per_tok")) > experts:
+        raise ModelError(f"config.json: num_experts_per_tok is {chosen}, but there are {experts} experts")
+    width = settings.count("moe_intermediate_size", settings.count("intermediate_size"))
+    return Mixture(experts, chosen, width, settings.flag("norm_topk_prob"))

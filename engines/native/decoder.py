@@ -9,18 +9,21 @@ from torch import Tensor
 from engines.batch import Batch
 from engines.kernels.matrix import Matrix
 from engines.kernels.ops import Linear, Ops
-from engines.native.config import Config
+from engines.native.config import Attention, Config
 
 
 @dataclass(frozen=True)
 class Layer:
+    attention: Attention
     attention_norm: Tensor
     qkv: Linear
-    attention_out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    head_norms: Tensor | None  # [query heads + key heads, head_dim]
     cache: Tensor
+    attention_out: Linear
+    attention_out_norm: Tensor | None
+    mlp_norm: Tensor
+    mlp: Linear  # gated, or a mixture of gated experts
+    mlp_out_norm: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,6 @@ class Decoder:
     config: Config
     ops: Ops
     dtype: torch.dtype
-    frequencies: Tensor
     pages: int
     layers: dict[int, Layer]
     head: Head | None
@@ -45,31 +47,45 @@ class Decoder:
         return self.config.vocab_size
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._head().embedding.rows(torch.tensor(tokens))
+        return self._head().embedding.rows(torch.tensor(tokens)) * self.config.embedding_scale
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         config, ops, epsilon = self.config, self.ops, self.config.norm_epsilon
         batch.check(self.pages)
         h = self._received(hidden, batch.rows)  # [rows, width]
-        rope = ops.rope(config.heads, self.frequencies, batch)
-        attend = ops.attention(config.heads, batch)
+        kinds = {layer.attention for layer in self.layers.values()}
+        ropes = {kind: ops.rope(kind.heads, kind.rotary, batch) for kind in kinds if kind.rotary}
+        attends = {kind: ops.attention(kind.heads, batch) for kind in kinds}
 
         for index, layer in self.layers.items():
             qkv = layer.qkv(ops.rms_norm(h, layer.attention_norm, epsilon))
-            mixed = attend(rope(qkv), layer.cache)  # [rows, heads * head_dim]
-            if index == config.layers - 1 and len(wanted := batch.wanted_rows()) < len(h):
+            if layer.head_norms is not None:
+                qkv = ops.norm_heads(qkv, layer.head_norms, epsilon)
+            if rope := ropes.get(layer.attention):
+                qkv = rope(qkv)
+            mixed = attends[layer.attention](qkv, layer.cache)  # [rows, heads * head_dim]
+            if index == len(config.layers) - 1 and len(wanted := batch.wanted_rows()) < len(h):
                 # The other rows have left their KV, and nothing reads more of them.
                 h, mixed = h[wanted], mixed[wanted]
                 if not wanted:
                     break
-            h = layer.attention_out(mixed, add=h)
-            gate_up = layer.gate_up(ops.rms_norm(h, layer.mlp_norm, epsilon))  # [rows, 2 * mlp_width]
-            h = layer.down(ops.swiglu(gate_up), add=h)
+            h = self._residual(h, layer.attention_out, mixed, layer.attention_out_norm)
+            h = self._residual(h, layer.mlp, ops.rms_norm(h, layer.mlp_norm, epsilon), layer.mlp_out_norm)
         return h
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head, h = self._head(), self._received(hidden, len(hidden))
-        return head.output(self.ops.rms_norm(h, head.norm, self.config.norm_epsilon)).float().cpu()
+        config, head, h = self.config, self._head(), self._received(hidden, len(hidden))
+        logits = head.output(self.ops.rms_norm(h, head.norm, config.norm_epsilon)).float()
+        if config.logit_divisor != 1:
+            logits *= 1 / config.logit_divisor
+        return (self.ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits).cpu()
+
+    def _residual(self, h: Tensor, block: Linear, x: Tensor, norm: Tensor | None) -> Tensor:
+        """h + scale * norm(block(x))"""
+        if norm is None and self.config.residual_scale == 1:
+            return block(x, add=h)
+        y = block(x) if norm is None else self.ops.rms_norm(block(x), norm, self.config.norm_epsilon)
+        return y.mul_(self.config.residual_scale).add_(h)  # in two steps: torch fuses only some elements
 
     def _head(self) -> Head:
         if self.head is None:

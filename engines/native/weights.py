@@ -1,5 +1,7 @@
-"""Which of a checkpoint's tensors make each part, and how they are converted."""
+"""Converts a checkpoint's tensors into the vectors and matrices that a part stores."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,91 +10,96 @@ from torch import Tensor
 
 from engines.checkpoint import Checkpoint
 from engines.errors import ModelError
-from engines.interface import Part
+from engines.kernels.ggml import GGML_FORMATS, from_ggml
 from engines.kernels.matrix import PANEL, blocks_shape
 from engines.kernels.memory import zeros
+from engines.kernels.packed_linear import packed_bytes
 from engines.kernels.quantize import to_blocks
-from engines.native.config import Config
-from engines.precision import Precision
+from engines.precision import Format, Precision
 
 READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
 CONVERT_ROWS = 4 * PANEL  # at a time, to stay in the cache
 
 
 @dataclass(frozen=True)
-class Weight:
-    """A checkpoint's tensors, stacked by row into one f32 vector or one matrix."""
+class Source:
+    """A tensor of the checkpoint or, with `expert`, one matrix out of a stack of them."""
 
-    sources: dict[str, int]  # each one's rows
-    inputs: int | None = None  # None for a vector
-    precision: Precision = Precision.F32
+    name: str
+    shape: tuple[int, ...]
+    expert: int | None = None
 
     @property
     def rows(self) -> int:
-        return sum(self.sources.values())
-
-    def shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for name, rows in self.sources.items():
-            yield name, (rows,) if self.inputs is None else (rows, self.inputs)
+        return self.shape[self.expert is not None]
 
 
-def head_weights(config: Config, precision: Precision) -> dict[str, Weight]:
-    # Four bits cost far more quality in these two matrices than in a layer.
-    precision = Precision.Q8 if precision is Precision.Q4 else precision
-    weights = {
-        "embedding": Weight({"model.embed_tokens.weight": config.vocab_size}, config.width, precision),
-        "norm": Weight({"model.norm.weight": config.width}),
-    }
-    if not config.tied:
-        weights["output"] = Weight({"lm_head.weight": config.vocab_size}, config.width, precision)
-    return weights
+@dataclass(frozen=True)
+class Weight:
+    """One f32 vector, or one matrix. Each pile's sources are joined by row, and each pile starts a panel."""
+
+    piles: tuple[tuple[Source, ...], ...]
+    form: Format | None = None  # None for a vector
+    kept: bool = False  # the checkpoint's own levels are kept, not quantized again
+
+    @property
+    def sources(self) -> Iterator[Source]:
+        return itertools.chain(*self.piles)
+
+    @property
+    def inputs(self) -> int:
+        return self.piles[0][0].shape[-1]
+
+    @property
+    def outputs(self) -> int:
+        rows = sum(source.rows for source in self.piles[0])
+        return rows if len(self.piles) == 1 else len(self.piles) * (rows + -rows % PANEL)
+
+    def size(self, on_core: bool) -> int:
+        if self.form is None:
+            return 4 * self.outputs
+        if self.form.quantized and not on_core:
+            return packed_bytes(self.form, self.outputs, self.inputs)
+        return math.prod(blocks_shape(self.form, self.outputs, self.inputs))
 
 
-def layer_weights(config: Config, precision: Precision, index: int) -> dict[str, Weight]:
-    prefix, width, mlp = f"model.layers.{index}", config.width, config.mlp_width
-    q, kv = config.heads.queries * config.heads.dim, config.heads.kv * config.heads.dim
-    weights = {
-        "attention_norm": Weight({f"{prefix}.input_layernorm.weight": width}),
-        "mlp_norm": Weight({f"{prefix}.post_attention_layernorm.weight": width}),
-    }
-    for name, module, projections, inputs, bias in (
-        ("qkv", "self_attn", {"q_proj": q, "k_proj": kv, "v_proj": kv}, width, config.attention_bias),
-        ("attention_out", "self_attn", {"o_proj": width}, q, config.attention_bias),
-        ("gate_up", "mlp", {"gate_proj": mlp, "up_proj": mlp}, width, config.mlp_bias),
-        ("down", "mlp", {"down_proj": width}, mlp, config.mlp_bias),
-    ):
-        sources = {f"{prefix}.{module}.{projection}": rows for projection, rows in projections.items()}
-        weights[name] = Weight({f"{s}.weight": rows for s, rows in sources.items()}, inputs, precision)
-        if bias:
-            weights[f"{name}_bias"] = Weight({f"{s}.bias": rows for s, rows in sources.items()})
-    return weights
+def stored_format(dtype: str) -> Format:
+    """The format for a GGUF's tensor of that type. Types without a kernel become q8."""
+    return GGML_FORMATS.get(dtype) or {
+        "F32": Precision.F32,
+        "F16": Precision.BF16,
+        "BF16": Precision.BF16,
+    }.get(dtype, Precision.Q8)
 
 
-def convert(weights: dict[str, Weight], checkpoint: Checkpoint) -> Part:
-    part = {}
-    for name, weight in weights.items():
-        slices = _slices(weight, checkpoint)
-        if weight.inputs is None:
-            part[name] = torch.cat(list(slices))
-            continue
-        part[name] = zeros(blocks_shape(weight.precision, weight.rows, weight.inputs), torch.uint8)
-        panel = 0
-        for rows in _whole_panels(slices):
-            blocks = to_blocks(weight.precision, rows)
-            part[name][panel : panel + len(blocks)] = blocks
+def convert(weight: Weight, checkpoint: Checkpoint) -> Tensor:
+    if weight.form is None:
+        return torch.cat([rows for source in weight.sources for rows in _slices(source, checkpoint, False)])
+    out, panel = zeros(blocks_shape(weight.form, weight.outputs, weight.inputs), torch.uint8), 0
+    for pile in weight.piles:
+        for rows in _whole_panels(
+            rows for source in pile for rows in _slices(source, checkpoint, weight.kept)
+        ):
+            blocks = from_ggml(weight.form, rows) if weight.kept else to_blocks(Precision(weight.form), rows)
+            out[panel : panel + len(blocks)] = blocks
             panel += len(blocks)
-    return part
+    return out
 
 
-def _slices(weight: Weight, checkpoint: Checkpoint) -> Iterator[Tensor]:
-    step = max(1, READ_WEIGHTS // (weight.inputs or 1) // PANEL) * PANEL
-    for name, shape in weight.shapes():
-        entry = checkpoint.entry(name, shape)
-        for start in range(0, shape[0], step):
-            for some in checkpoint.rows(entry, start, min(start + step, shape[0])).split(CONVERT_ROWS):
-                if not (rows := some.float()).sum().isfinite():
-                    raise ModelError(f"{name} holds values that are not finite: {entry.file} is damaged")
-                yield rows
+def _slices(source: Source, checkpoint: Checkpoint, raw: bool) -> Iterator[Tensor]:
+    read = checkpoint.raw_rows if raw else checkpoint.rows
+    if source.expert is None:
+        step = max(1, READ_WEIGHTS // math.prod(source.shape[1:]) // PANEL) * PANEL
+        pieces = (read(source.name, at, min(at + step, source.rows)) for at in range(0, source.rows, step))
+    else:
+        pieces = (matrix for matrix in read(source.name, source.expert, source.expert + 1))
+    for piece in pieces:
+        for some in piece.split(CONVERT_ROWS) if piece.dim() > 1 else [piece]:
+            rows = some if raw else some.float()
+            if not (raw or rows.sum().isfinite()):
+                file = checkpoint.entries[source.name].file
+                raise ModelError(f"{source.name} holds values that are not finite: {file} is damaged")
+            yield rows
 
 
 def _whole_panels(slices: Iterator[Tensor]) -> Iterator[Tensor]:

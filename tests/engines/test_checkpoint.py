@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
-from engines.checkpoint import Checkpoint, read_header
+from engines.checkpoint import Safetensors, read_header
 from engines.errors import ModelError
 from engines.precision import Precision
 from engines.select import engine_for
@@ -17,19 +17,19 @@ from tests.support.shards import Folder
 NORM = "model.norm.weight"
 
 
-def engine(folder):
-    return engine_for(json.loads((folder / "config.json").read_text()))
+def engine(tiny, files):
+    return engine_for(json.loads((tiny / "config.json").read_text()), Safetensors(files))
 
 
 def test_rows_equal_the_librarys(tiny):
-    checkpoint = Checkpoint(Folder(tiny))
+    checkpoint = Safetensors(Folder(tiny))
     for name, tensor in load_file(tiny / "model.safetensors").items():
-        assert torch.equal(checkpoint.rows(checkpoint.entry(name, tuple(tensor.shape)), 3, 9), tensor[3:9])
+        assert torch.equal(checkpoint.rows(name, 3, 9), tensor[3:9])
 
 
 def test_a_part_reads_only_its_own_tensors(tiny):
     files = Folder(tiny)
-    engine(tiny).convert("layer-2", Checkpoint(files), Precision.Q4)
+    engine(tiny, files).convert("layer-2", Precision.Q4)
     own = [t for name, t in load_file(tiny / "model.safetensors").items() if ".layers.2." in name]
     assert sum(length for _, _, length in files.reads[2:]) == sum(tensor.nbytes for tensor in own)
 
@@ -48,21 +48,21 @@ def test_a_wrong_tensor_is_named(tiny, tmp_path, change, message):
     change(tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match=message):
-        engine(tiny).convert("head", Checkpoint(Folder(tmp_path)), Precision.F32)
+        engine(tiny, Folder(tmp_path)).convert("head", Precision.F32)
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])
 def test_a_truncated_file_is_refused_before_any_weights_are_read(tiny, tmp_path, keep):
     (tmp_path / "model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:keep])
     with pytest.raises(ModelError, match="cut short"):
-        engine(tiny).check(Checkpoint(Folder(tmp_path)))
+        Safetensors(Folder(tmp_path))
 
 
 def test_pickled_weights_are_never_opened(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     (tmp_path / "pytorch_model.bin").write_bytes(b"anything")
     with pytest.raises(ModelError, match="only safetensors"):
-        Checkpoint(Folder(tmp_path))
+        Safetensors(Folder(tmp_path))
 
 
 @given(st.lists(st.tuples(st.integers(0, 130), st.sampled_from(b'0189-."[]{},\0\xff')), max_size=4))

@@ -3,7 +3,11 @@
 import contextlib
 import http.client
 import json
+import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -11,6 +15,16 @@ import openai
 from cluster.launch import LOOPBACK, Daemon
 
 KEY = "the tests' cluster key"
+
+
+def ringlet(*arguments, prefix=(), **variables):
+    command = [*prefix, Path(sys.executable).with_name("ringlet"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | variables)
+
+
+def patched(*doubles, **variables):
+    """The environment for a daemon with some of tests/support/doubles/sitecustomize.py in it."""
+    return {"PYTHONPATH": str(Path(__file__).with_name("doubles")), "DOUBLES": " ".join(doubles), **variables}
 
 
 class Node(Daemon):
@@ -41,7 +55,21 @@ class Node(Daemon):
             return response.status, json.load(response)
 
     def deployment(self):
-        return self.status()["deployments"][0]
+        return self.wait(lambda: self.status()["deployments"], "a deployment")[0]
+
+    def wait_covered(self, stages):
+        def look():
+            found = self.deployment()
+            return (found["state"], len(found["stages"]), found["covered"]) == (
+                "ready",
+                stages,
+                True,
+            ) and found
+
+        return self.wait(look, f"a covered deployment on {stages} stages", 300)
+
+    def problems(self):
+        return " ".join(f"{problem['text']} {problem['remedy']}" for problem in self.status()["problems"])
 
     def alive(self):
         return [node["name"] for node in self.status()["nodes"] if node["state"] == "alive"]
@@ -63,7 +91,17 @@ class Cluster(contextlib.ExitStack):
         return self.nodes[name]
 
     def start(self, name, *flags, join=None, network=(*LOOPBACK, "--no-mdns"), key=KEY, **options):
-        flags = [*network, "--name", name, "--key", key, "--placement", "memory", "--threads", "1", *flags]
+        flags = [
+            *network,
+            "--name",
+            name,
+            *(("--key", key) if key else ()),
+            "--placement",
+            "memory",
+            "--threads",
+            "1",
+            *flags,
+        ]
         if join:
             flags += ["--peer", self.nodes[join].peer_address]
         node = self.nodes[name] = self.enter_context(Node(self.folder / name, *map(str, flags), **options))

@@ -23,12 +23,18 @@ int main(void) {
         case 0: if (core_instruction_set(n[0])) strcpy(t[1], core_instruction_set(n[0])); break;
         case 1: cores[++opened] = core_open(t[0], n[1]); break;
         case 2: core_linear(core, (int)n[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8]); break;
-        case 3: core_rms_norm(core, t[1], t[2], t[3], n[4], n[5], n[6]); break;
-        case 4: core_swiglu(core, t[1], t[2], n[3], n[4]); break;
-        case 5: core_rotation(t[0], t[1], t[2], n[3], n[4]); break;
-        case 6: core_rope(core, t[1], t[2], n[3], n[4], n[5], n[6]); break;
-        case 7: core_attend(core, &(Attention){t[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8], n[9], n[10], n[11]}); break;
+        case 3: core_rms_norm(core, t[1], t[2], t[3], n[4], n[5], n[6], n[7], n[8]); break;
+        case 4: core_gate(core, t[1], t[2], n[3], n[4], n[5]); break;
+        case 5: core_rotation(t[0], t[1], t[2], n[3], n[4], n[5]); break;
+        case 6: core_rope(core, t[1], t[2], n[3], n[4], n[5], n[6], n[7]); break;
+        case 7:
+            core_attend(core, &(Attention){t[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8], n[9], n[10], n[11], n[12], n[13]});
+            break;
         case 8: core_quantize(core, (int)n[1], t[2], t[3], n[4], n[5]); break;
+        case 9: core_soft_cap(core, t[1], n[2], n[3], n[4]); break;
+        case 10: core_route(core, t[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8], n[9]); break;
+        case 11: core_linear_experts(core, (int)n[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8]); break;
+        case 12: core_combine(core, t[1], t[2], t[3], t[4], n[5], n[6], n[7]); break;
         }
         for (int i = 0; i < call[1]; i++) {
             if (t[i]) fwrite(t[i], heads[i].bytes, 1, stdout);

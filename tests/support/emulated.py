@@ -14,11 +14,15 @@ FUNCTIONS = [
     "open",
     "linear",
     "rms_norm",
-    "swiglu",
+    "gate",
     "rotation",
     "rope",
     "attend",
     "quantize",
+    "soft_cap",
+    "route",
+    "linear_experts",
+    "combine",
 ]
 
 

@@ -21,9 +21,9 @@ TEMPLATE = (
 
 
 @functools.cache
-def smol_folder():
+def hub_folder(name):
     return Path(
-        snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+        snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
     )
 
 

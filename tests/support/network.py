@@ -1,26 +1,18 @@
 """Hosts in network namespaces, on a bridge that lies in a namespace too. Nothing leaves them."""
 
 import contextlib
+import ctypes
+import http.client
 import json
 import secrets
 import shutil
 import subprocess
-import sys
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support.cluster import Node
-
-_CALL = """
-import json, sys, urllib.error, urllib.request
-url, headers = json.loads(sys.argv[1])
-opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-try:
-    response = opener.open(urllib.request.Request(url, None, headers), timeout=20)
-except urllib.error.HTTPError as error:
-    response = error
-print(json.dumps([response.status, json.load(response)]))
-"""
 
 
 def ip(*arguments):
@@ -32,9 +24,38 @@ class Host:
         self.namespace, self.address = namespace, address
         self.prefix = ("ip", "netns", "exec", namespace)
 
+    def run(self, *command):
+        subprocess.run([*self.prefix, *command], check=True, capture_output=True)
+
+    def drop(self, *rules):
+        """Drops the incoming packets that match, in place of any earlier rules."""
+        if not shutil.which("nft"):
+            pytest.skip("needs nftables")
+        chain = "type filter hook input priority 0; " + "".join(f"{rule} drop; " for rule in rules)
+        self.run("nft", f"flush ruleset; table ip test {{ chain input {{ {chain}}}; }}")
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Sockets that this thread opens meanwhile are this host's."""
+        setns = ctypes.CDLL(None).setns
+        with (
+            Path("/proc/thread-self/ns/net").open() as own,
+            Path("/run/netns", self.namespace).open() as other,
+        ):
+            assert setns(other.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                setns(own.fileno(), 0)
+
     def get(self, url, headers=None):
-        command = [*self.prefix, sys.executable, "-S", "-c", _CALL, json.dumps([url, headers or {}])]
-        return json.loads(subprocess.check_output(command))
+        with (
+            self.entered(),
+            contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=20)) as connection,
+        ):
+            connection.request("GET", urlsplit(url).path, headers=headers or {})
+            response = connection.getresponse()
+            return response.status, json.load(response)
 
 
 class Network(contextlib.ExitStack):
@@ -55,9 +76,14 @@ class Network(contextlib.ExitStack):
         ip("-n", full, "link", "set", "lo", "up")
         return full
 
-    def host(self):
+    def host(self, before=()):
+        """`before` are the addresses of an interface that leads nowhere, and is listed first."""
         self._count += 1
         host, port = Host(self._namespace(self._count), f"10.77.0.{self._count}"), f"port{self._count}"
+        if before:
+            host.run("ip", "link", "add", "early", "up", "type", "bridge")
+        for address in before:
+            host.run("ip", "address", "add", address, "dev", "early")
         ip("-n", self._switch, "link", "add", port, "type", "veth", "peer", "eth0", "netns", host.namespace)
         ip("-n", self._switch, "link", "set", port, "master", "bridge0", "up")
         ip("-n", host.namespace, "address", "add", f"{host.address}/24", "dev", "eth0")

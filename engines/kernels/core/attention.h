@@ -10,7 +10,7 @@ typedef struct {
     float q[MAX_HEAD_DIM], out[MAX_HEAD_DIM];
     float weights[RUN_TOKENS];  // this run's scores, and then their exponentials
     float total[LANES], largest;
-    int length;  // positions that it sees
+    int start, end;  // the positions that it sees
 } Query;
 
 INLINE int padded_dim(const Attention *a) { return ceil_div(a->head_dim, LANES) * LANES; }
@@ -55,7 +55,12 @@ typedef struct {
     const char *pages[RUN_PAGES];
     const char *next[RUN_PAGES];  // the pages to fetch while these are used
     int first, dim;
+    float cap;
 } Run;
+
+// Which of the run's positions the query sees.
+INLINE int seen_from(const Query *query, const Run *run) { return query->start > run->first ? query->start - run->first : 0; }
+INLINE int seen_to(const Query *query, const Run *run) { return min_int(RUN_TOKENS, query->end - run->first); }
 
 // Fetches the next run's counterpart of the vector at `at`.
 INLINE void fetch_kv(int half, const Run *run, int page, int at) { PREFETCH(run->next[page] + at * (half ? 2 : 4)); }
@@ -76,8 +81,12 @@ INLINE void score(int half, int count, Query *queries, const Run *run) {
     }
 }
 
-INLINE void update_softmax(Query *query, int seen, int dim) {
-    for (int t = seen; t < RUN_TOKENS; t++) query->weights[t] = -INFINITY;
+INLINE void update_softmax(Query *query, const Run *run) {
+    const int dim = run->dim;
+    if (run->cap)
+        for (int t = 0; t < RUN_TOKENS; t += LANES) v_store(query->weights + t, v_soft_cap(v_load(query->weights + t), run->cap));
+    for (int t = 0; t < seen_from(query, run); t++) query->weights[t] = -INFINITY;
+    for (int t = seen_to(query, run); t < RUN_TOKENS; t++) query->weights[t] = -INFINITY;
     vec top = v_set(query->largest);
     UNROLL for (int t = 0; t < RUN_TOKENS; t += LANES) top = v_max(top, v_load(query->weights + t));
     const float largest = v_largest(top);
@@ -120,35 +129,44 @@ INLINE void mix(int half, int count, Query *queries, const Run *run, int from, i
     for (; d < run->dim; d += LANES) mix_vecs(half, count, 1, queries, run, d, from, to);
 }
 
-// The queries come in order of length, and all see some of the run. A value that a query doesn't
+NOINLINE void mix_alone(int half, Query *query, const Run *run, int from, int to) {
+    if (half) mix(1, 1, query, run, from, to);
+    else mix(0, 1, query, run, from, to);
+}
+
+// The queries come in order of position, and all see some of the run. A value that a query doesn't
 // see is skipped, not weighted by zero: what lies past a sequence's end may be anything.
 INLINE void attend_run(int half, int count, Query *queries, const Run *run) {
-    const int shared = min_int(RUN_TOKENS, queries[0].length - run->first);
+    const int to = seen_to(&queries[0], run), from = min_int(seen_from(&queries[count - 1], run), to);  // seen by all
     score(half, count, queries, run);
-    for (int i = 0; i < count; i++)
-        update_softmax(&queries[i], min_int(RUN_TOKENS, queries[i].length - run->first), run->dim);
-    mix(half, count, queries, run, 0, shared);
+    for (int i = 0; i < count; i++) {
+        update_softmax(&queries[i], run);
+        if (seen_from(&queries[i], run) < from) mix_alone(half, &queries[i], run, seen_from(&queries[i], run), from);
+    }
+    mix(half, count, queries, run, from, to);
     for (int i = 1; i < count; i++) {
-        const int seen = min_int(RUN_TOKENS, queries[i].length - run->first);
-        if (seen > shared) mix(half, 1, &queries[i], run, shared, seen);
+        const int own_from = seen_from(&queries[i], run), own_to = seen_to(&queries[i], run);
+        if (own_to > to) mix_alone(half, &queries[i], run, own_from > to ? own_from : to, own_to);
     }
 }
 
 INLINE void attend_runs(int half, const Attention *a, const Span *span, int kv_head, Query *queries, int count) {
-    const int length = queries[count - 1].length, last_page = (length - 1) / PAGE_TOKENS;
-    Run run = {.dim = padded_dim(a)};
+    const int length = queries[count - 1].end, last_page = (length - 1) / PAGE_TOKENS;
+    const int first_page = queries[0].start / RUN_TOKENS * RUN_PAGES;
+    Run run = {.first = first_page * PAGE_TOKENS, .dim = padded_dim(a), .cap = a->cap};
     for (; run.first < length; run.first += RUN_TOKENS) {
         const int last_run = run.first + RUN_TOKENS >= length;
         for (int p = 0; p < RUN_PAGES; p++) {
             const int page = run.first / PAGE_TOKENS + p;
             run.pages[p] = page_of(a, span, min_int(page, last_page), kv_head);
-            run.next[p] = last_run ? page_of(a, span, min_int(p, last_page), min_int(kv_head + 1, a->kv_heads - 1))
+            run.next[p] = last_run ? page_of(a, span, min_int(first_page + p, last_page), min_int(kv_head + 1, a->kv_heads - 1))
                                    : page_of(a, span, min_int(page + RUN_PAGES, last_page), kv_head);
         }
-        int i = 0;
-        while (queries[i].length <= run.first) i++;
-        for (; i + TILE_QUERIES <= count; i += TILE_QUERIES) attend_run(half, TILE_QUERIES, &queries[i], &run);
-        for (; i < count; i++) attend_run(half, 1, &queries[i], &run);
+        int i = 0, end = count;
+        while (queries[i].end <= run.first) i++;
+        while (queries[end - 1].start >= run.first + RUN_TOKENS) end--;
+        for (; i + TILE_QUERIES <= end; i += TILE_QUERIES) attend_run(half, TILE_QUERIES, &queries[i], &run);
+        for (; i < end; i++) attend_run(half, 1, &queries[i], &run);
     }
 }
 
@@ -166,7 +184,8 @@ static void attend(const Attention *a, const Span *span, int kv_head, int first_
         }
         v_store(queries[i].total, v_set(0));
         queries[i].largest = -INFINITY;
-        queries[i].length = span->position + row + 1;
+        queries[i].end = span->position + row + 1;
+        queries[i].start = a->window && queries[i].end > a->window ? queries[i].end - a->window : 0;
         outs[i] = a->out + (batch_row * a->heads + head) * a->head_dim;
     }
     if (a->half) attend_runs(1, a, span, kv_head, queries, count);

@@ -81,58 +81,112 @@ int core_linear(Core *core, Format format, const uint8_t *weights, const float *
         const size_t at = (size_t)row * outputs;
         const Linear linear = {format, weights, x + (size_t)row * inputs, add ? add + at : NULL,
                                core->scratch, out + at, ceil_div(rows - row, sweeps), inputs, outputs};
-        if (format == Q8 || format == Q4) for_rows(core, quantize_row, &linear, linear.rows);
+        if (format >= Q8) for_rows(core, quantize_row, &linear, linear.rows);
         pool_run(core->pool, sweep_item, &(Sweep){core->isa, &linear, panels, items}, items);
         row += linear.rows;
     }
     return 0;
 }
 
-typedef struct { const float *x, *weight; float *out; int width; float epsilon; } Norm;
+typedef struct { const float *x, *weight; float *out; int row_width, pieces, width; float epsilon; } Norm;
 
 static void norm_row(const Isa *isa, const void *job, size_t row) {
     const Norm *n = job;
-    isa->rms_norm(n->x + row * n->width, n->weight, n->out + row * n->width, n->width, n->epsilon);
+    for (int piece = 0; piece < n->pieces; piece++) {
+        const size_t at = row * n->row_width + piece * n->width;
+        isa->rms_norm(n->x + at, n->weight + piece * n->width, n->out + at, n->width, n->epsilon);
+    }
 }
 
-void core_rms_norm(Core *core, const float *x, const float *weight, float *out, int rows, int width,
-                   float epsilon) {
-    for_rows(core, norm_row, &(Norm){x, weight, out, width, epsilon}, rows);
+void core_rms_norm(Core *core, const float *x, const float *weight, float *out, int rows, int row_width,
+                   int pieces, int width, float epsilon) {
+    for_rows(core, norm_row, &(Norm){x, weight, out, row_width, pieces, width, epsilon}, rows);
 }
 
-typedef struct { const float *x; float *out; int width; } Gate;
+typedef struct { const float *x; float *out; int width, gelu; } Gate;
 
 static void gate_row(const Isa *isa, const void *job, size_t row) {
     const Gate *g = job;
-    const float *gate = g->x + 2 * row * g->width;
-    isa->swiglu(gate, gate + g->width, g->out + row * g->width, g->width);
+    const float *gates = g->x + 2 * row * g->width;
+    isa->gate(gates, gates + g->width, g->out + row * g->width, g->width, g->gelu);
 }
 
-void core_swiglu(Core *core, const float *x, float *out, int rows, int width) {
-    for_rows(core, gate_row, &(Gate){x, out, width}, rows);
+void core_gate(Core *core, const float *x, float *out, int rows, int width, int gelu) {
+    for_rows(core, gate_row, &(Gate){x, out, width, gelu}, rows);
 }
 
-void core_rotation(const int32_t *positions, const float *frequencies, float *out, int rows, int pairs) {
-    for (int row = 0; row < rows; row++, out += 2 * pairs) {
+void core_soft_cap(Core *core, float *x, int rows, int width, float cap) {
+    for (size_t row = 0; row < (size_t)rows; row++) core->isa->soft_cap(x + row * width, width, cap);
+}
+
+void core_rotation(const int32_t *positions, const float *frequencies, float *out, int rows, int pairs, float scale) {
+    for (int row = 0; row < rows; row++, out += 2 * pairs, frequencies += pairs) {
         for (int i = 0; i < pairs; i++) {
             // The angle is rounded to f32, as it was in training. Rounding a double cosine hides
             // the last-bit differences between C libraries.
             const float angle = (float)positions[row] * frequencies[i];
-            out[i] = (float)cos(angle);
-            out[pairs + i] = (float)sin(angle);
+            out[i] = (float)cos(angle) * scale;
+            out[pairs + i] = (float)sin(angle) * scale;
         }
     }
 }
 
-typedef struct { float *x; const float *rotation; int width, heads, head_dim; } Rope;
+typedef struct { float *x; const float *rotation; int width, heads, head_dim, pairs; } Rope;
 
 static void rope_row(const Isa *isa, const void *job, size_t row) {
     const Rope *r = job;
-    isa->rope(r->x + row * r->width, r->rotation + row * r->head_dim, r->heads, r->head_dim);
+    isa->rope(r->x + row * r->width, r->rotation + row * 2 * r->pairs, r->heads, r->head_dim, r->pairs);
 }
 
-void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim) {
-    for_rows(core, rope_row, &(Rope){x, rotation, width, heads, head_dim}, rows);
+void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim, int pairs) {
+    for_rows(core, rope_row, &(Rope){x, rotation, width, heads, head_dim, pairs}, rows);
+}
+
+void core_route(Core *core, float *logits, int32_t *counts, int32_t *sources, int32_t *copies, float *weights,
+                int rows, int experts, int chosen, int normalize) {
+    memset(counts, 0, experts * sizeof *counts);
+    for (int row = 0; row < rows; row++, logits += experts) {
+        float total = 0;
+        core->isa->softmax(logits, experts);
+        for (int k = row * chosen; k < (row + 1) * chosen; k++) {
+            int best = 0;
+            for (int e = 1; e < experts; e++) best = logits[e] > logits[best] ? e : best;
+            total += weights[k] = logits[best];
+            logits[best] = -1;
+            counts[copies[k] = best]++;
+        }
+        for (int k = row * chosen; normalize && k < (row + 1) * chosen; k++) weights[k] /= total;
+    }
+    // A counting sort: `counts` holds each expert's end, then its start, and then its count again.
+    for (int e = 1; e < experts; e++) counts[e] += counts[e - 1];
+    for (int k = rows * chosen - 1; k >= 0; k--) {
+        copies[k] = --counts[copies[k]];
+        sources[copies[k]] = k / chosen;
+    }
+    for (int e = 0; e < experts; e++) counts[e] = (e + 1 < experts ? counts[e + 1] : rows * chosen) - counts[e];
+}
+
+int core_linear_experts(Core *core, Format format, const uint8_t *weights, const int32_t *counts, const float *x,
+                        float *out, int experts, int inputs, int outputs) {
+    const size_t bytes = ceil_div(outputs, PANEL) * panel_bytes(format, ceil_div(inputs, GROUP));
+    for (size_t e = 0, row = 0; e < (size_t)experts; row += counts[e++])
+        if (core_linear(core, format, weights + e * bytes, x + row * inputs, NULL, out + row * outputs, counts[e],
+                        inputs, outputs)) return 1;
+    return 0;
+}
+
+typedef struct { const float *x; const int32_t *copies; const float *weights; float *out; int chosen, width; } Combine;
+
+static void combine_row(const Isa *isa, const void *job, size_t row) {
+    const Combine *c = job;
+    memset(c->out + row * c->width, 0, c->width * sizeof *c->out);
+    for (size_t k = row * c->chosen; k < (row + 1) * c->chosen; k++)
+        isa->add_scaled(c->x + (size_t)c->copies[k] * c->width, c->weights[k], c->out + row * c->width, c->width);
+}
+
+void core_combine(Core *core, const float *x, const int32_t *copies, const float *weights, float *out, int rows,
+                  int chosen, int width) {
+    for_rows(core, combine_row, &(Combine){x, copies, weights, out, chosen, width}, rows);
 }
 
 typedef struct { const Isa *isa; const Attention *attention; } Attend;

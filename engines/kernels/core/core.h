@@ -16,13 +16,23 @@ enum {
     MAX_HEAD_DIM = 256,
 };
 
-// A matrix is [panels][groups] blocks of PANEL x GROUP weights. docs/kernels.md draws the blocks.
-typedef enum { F32, BF16, Q8, Q4 } Format;
+// A matrix is [panels][groups] blocks of PANEL x GROUP weights. In the K formats, each run of
+// SUPER_GROUPS blocks has a header before it. docs/kernels.md draws them.
+typedef enum { F32, BF16, Q8, Q4, Q4_K, Q5_K, Q6_K } Format;
+enum { SUPER_GROUPS = 8, SCALE_BYTES = 2 * PANEL, NIBBLE_BYTES = PANEL * GROUP / 2 };
 
 static inline size_t block_bytes(Format format) {
-    const size_t weights = PANEL * GROUP, scales = PANEL * sizeof(uint16_t);
-    return format == F32 ? 4 * weights : format == BF16 ? 2 * weights
-         : format == Q8 ? scales + weights : scales + weights / 2;
+    const int bits = format == F32 ? 32 : format == BF16 ? 16 : format == Q8 ? 8 : format == Q6_K ? 6
+                   : format == Q5_K ? 5 : 4;
+    return (format >= Q8 ? SCALE_BYTES : 0) + PANEL * GROUP / 8 * bits;
+}
+
+static inline size_t header_bytes(Format format) {
+    return format == Q6_K ? SCALE_BYTES : format >= Q4_K ? 2 * SCALE_BYTES : 0;
+}
+
+static inline size_t panel_bytes(Format format, int groups) {
+    return groups * block_bytes(format) + groups / SUPER_GROUPS * header_bytes(format);
 }
 
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -38,8 +48,10 @@ typedef struct {
     const int32_t *pages;  // every span's page numbers, end to end
     float *out;            // [rows][heads][head_dim]
     int span_count, heads, kv_heads, head_dim;
-    int half;  // the cache holds f16, not f32
+    int half;    // the cache holds f16, not f32
+    int window;  // positions that a query sees, its own included; 0 for all
     float scale;
+    float cap;  // scores go through cap * tanh(score / cap); 0 for none
 } Attention;
 
 typedef struct Core Core;  // an instruction set, threads and scratch space; one caller at a time
@@ -51,14 +63,30 @@ void core_close(Core *core);
 // out[rows][outputs] = x[rows][inputs] @ weights.T (+ add, unless NULL). Nonzero: out of memory.
 int core_linear(Core *core, Format format, const uint8_t *weights, const float *x, const float *add,
                 float *out, int rows, int inputs, int outputs);
-void core_rms_norm(Core *core, const float *x, const float *weight, float *out, int rows, int width,
-                   float epsilon);
-// out[rows][width] = silu(gate) * up, where a row of x is the gate and then up.
-void core_swiglu(Core *core, const float *x, float *out, int rows, int width);
-// out[rows] = {cos[pairs], sin[pairs]} of position * frequency.
-void core_rotation(const int32_t *positions, const float *frequencies, float *out, int rows, int pairs);
-// Rotates the first `heads` heads of each row in place.
-void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim);
+// Each of a row's first `pieces` runs of `width` is normed, and multiplied by its own weights.
+void core_rms_norm(Core *core, const float *x, const float *weight, float *out, int rows, int row_width,
+                   int pieces, int width, float epsilon);
+// out[rows][width] = silu(gate) * up, or tanh's GELU, where a row of x is the gate and then up.
+void core_gate(Core *core, const float *x, float *out, int rows, int width, int gelu);
+// x = cap * tanh(x / cap)
+void core_soft_cap(Core *core, float *x, int rows, int width, float cap);
+// out[rows] = scale * {cos[pairs], sin[pairs]} of the row's position times its own frequencies.
+void core_rotation(const int32_t *positions, const float *frequencies, float *out, int rows, int pairs, float scale);
+// Rotates the first 2 * `pairs` dimensions of each row's first `heads` heads, in place.
+void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim, int pairs);
+
+// A mixture of experts works on one copy of a row for each expert that it chose, sorted by expert.
+// From logits[rows][experts], this gives each expert's count of copies, each copy's source row, and
+// each row's `chosen` copies with their weights. The logits are used up.
+void core_route(Core *core, float *logits, int32_t *counts, int32_t *sources, int32_t *copies, float *weights,
+                int rows, int experts, int chosen, int normalize);
+// `core_linear` with each expert's matrix on its own copies.
+int core_linear_experts(Core *core, Format format, const uint8_t *weights, const int32_t *counts, const float *x,
+                        float *out, int experts, int inputs, int outputs);
+// out[rows][width] = the weighted sum of each row's copies.
+void core_combine(Core *core, const float *x, const int32_t *copies, const float *weights, float *out, int rows,
+                  int chosen, int width);
+
 // Stores the batch's keys and values in their pages, then attends causally.
 void core_attend(Core *core, const Attention *attention);
 // Quantizes weights[panels * PANEL][groups * GROUP] to Q8 or Q4 blocks.

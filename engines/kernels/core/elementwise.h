@@ -1,4 +1,4 @@
-// Norm, activation and RoPE, one row at a time. Part of kernels.h.
+// The operations on one row at a time. Part of kernels.h.
 
 static void rms_norm(const float *x, const float *weight, float *out, int width, float epsilon) {
     vec squares = v_set(0);
@@ -13,16 +13,40 @@ static void rms_norm(const float *x, const float *weight, float *out, int width,
     }
 }
 
-static void swiglu(const float *gate, const float *up, float *out, int width) {
+// SiLU is g * sigmoid(g), and tanh's GELU is g * sigmoid of a cubic in g.
+static void gate(const float *gates, const float *up, float *out, int width, int gelu) {
     for (int i = 0; i < width; i += LANES) {
-        const vec g = v_load_some(gate + i, width - i);
-        const vec silu = v_div(g, v_add(v_set(1), v_exp(v_sub(v_set(0), g))));
-        v_store_some(out + i, v_mul(silu, v_load_some(up + i, width - i)), width - i);
+        const vec g = v_load_some(gates + i, width - i);
+        const vec slope = gelu ? v_fma(v_mul(g, g), v_set(-0.0713548163f), v_set(-1.59576912f)) : v_set(-1);
+        const vec active = v_div(g, v_add(v_set(1), v_exp(v_mul(g, slope))));
+        v_store_some(out + i, v_mul(active, v_load_some(up + i, width - i)), width - i);
     }
 }
 
-static void rope(float *x, const float *rotation, int heads, int head_dim) {
-    const int pairs = head_dim / 2;
+static void soft_cap(float *x, int width, float cap) {
+    for (int i = 0; i < width; i += LANES) {
+        const vec v = v_load_some(x + i, width - i);
+        v_store_some(x + i, v_add(v_soft_cap(v, cap), v_sub(v, v)), width - i);  // a NaN stays one
+    }
+}
+
+static void softmax(float *x, int width) {
+    float largest = x[0], total = 0;
+    for (int i = 1; i < width; i++) largest = x[i] > largest ? x[i] : largest;
+    for (int i = 0; i < width; i += LANES)
+        v_store_some(x + i, v_exp(v_sub(v_load_some(x + i, width - i), v_set(largest))), width - i);
+    for (int i = 0; i < width; i++) total += x[i];
+    for (int i = 0; i < width; i++) x[i] /= total;
+}
+
+static void add_scaled(const float *x, float scale, float *out, int width) {
+    for (int i = 0; i < width; i += LANES) {
+        const int n = width - i;
+        v_store_some(out + i, v_fma(v_load_some(x + i, n), v_set(scale), v_load_some(out + i, n)), n);
+    }
+}
+
+static void rope(float *x, const float *rotation, int heads, int head_dim, int pairs) {
     for (int head = 0; head < heads; head++, x += head_dim) {
         for (int i = 0; i < pairs; i += LANES) {
             const int n = pairs - i;

@@ -1,4 +1,4 @@
-// What an instruction set provides. Each isa_*.c defines a 16-float `vec` and its integer tile,
+// What an instruction set provides. Each isa_*.c defines a 16-float `vec` and its integer products,
 // then includes kernels.h, which writes everything else once over `vec`.
 #ifndef RINGLET_ISA_H
 #define RINGLET_ISA_H
@@ -37,22 +37,40 @@
 
 enum { LANES = 16, CACHE_LINE = 64, ITEM_QUERIES = 32 };
 
-// GROUP activations. `offset` cancels the bias that the tile's unsigned weights carry.
-typedef struct { int8_t q[GROUP]; float scale; int32_t offset; } Activations;
+// GROUP activations. An offset cancels the bias that unsigned weights carry.
+typedef struct {
+    int8_t q[GROUP];
+    float scale;
+    int32_t offset;
+    union {
+        int32_t second_offset;  // Q6_K scales each half of a group apart
+        float total;            // of the activations, for the minimums of Q4_K and Q5_K
+    };
+} Activations;
 
-// Memory to request while a tile computes: `lines` cache lines with each block. An integer,
-// because it runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
-typedef struct { uintptr_t next; int lines; } Ahead;
+INLINE int parts_of(Format format) { return format == Q6_K ? 2 : 1; }
+INLINE int32_t offset_of(const Activations *x, int part) { return part ? x->second_offset : x->offset; }
+
+// Q5_K and Q6_K keep their upper bits after the nibbles. For the `quad`th four inputs, these give
+// where those bits' bytes start, and which bit of each is the lowest.
+INLINE int upper_start(Format format, int quad) { return NIBBLE_BYTES + (format == Q6_K ? quad / 4 * 4 * PANEL : 0); }
+INLINE int upper_shift(Format format, int quad) { return format == Q6_K ? quad % 4 * 2 : quad; }
+INLINE int upper_mask(Format format) { return format == Q6_K ? 0x30 : 0x10; }
+
+// Memory to request while a tile computes: `step` bytes with each block. An integer, because it
+// runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
+typedef struct { uintptr_t next; int step; } Ahead;
 
 INLINE void fetch_ahead(Ahead *ahead) {
-    for (int line = 0; line < ahead->lines; line++, ahead->next += CACHE_LINE) PREFETCH(ahead->next);
+    for (int at = 0; at < ahead->step; at += CACHE_LINE) PREFETCH(ahead->next + at);
+    ahead->next += ahead->step;
 }
 
 typedef struct {
     Format format;
     const uint8_t *weights;
     const float *x, *add;
-    Activations *quantized;  // [rows][groups], for Q8 and Q4
+    Activations *quantized;  // [rows][groups], for the quantized formats
     float *out;
     int rows, inputs, outputs;
 } Linear;
@@ -62,8 +80,11 @@ typedef struct {
     void (*quantize_row)(const Linear *linear, int row);
     void (*multiply)(const Linear *linear, int first_panel, int end_panel);
     void (*rms_norm)(const float *x, const float *weight, float *out, int width, float epsilon);
-    void (*swiglu)(const float *gate, const float *up, float *out, int width);
-    void (*rope)(float *x, const float *rotation, int heads, int head_dim);
+    void (*gate)(const float *gates, const float *up, float *out, int width, int gelu);
+    void (*soft_cap)(float *x, int width, float cap);
+    void (*softmax)(float *x, int width);
+    void (*add_scaled)(const float *x, float scale, float *out, int width);
+    void (*rope)(float *x, const float *rotation, int heads, int head_dim, int pairs);
     void (*store_kv)(const Attention *attention, const Span *span, int kv_head);
     // Up to ITEM_QUERIES of the queries that share a KV head, counted by row and then by head.
     void (*attend)(const Attention *attention, const Span *span, int kv_head, int first_query);

@@ -14,7 +14,7 @@
 
 #define ISA isa_avx2
 #define ISA_NAME "avx2"
-enum { QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, Q8_BIAS = 0 };
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, Q8_BIAS = 0 };
 
 typedef struct { __m256 low, high; } vec;
 
@@ -26,6 +26,7 @@ INLINE __m256 load_f16(const uint16_t *p) { return _mm256_cvtph_ps(_mm_loadu_si1
 INLINE __m256 load_bf16(const uint16_t *p) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)), 16));
 }
+INLINE __m256 load_i8(const int8_t *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p))); }
 INLINE __m256 nearest(__m256 v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE __m256 pow2(__m256 n) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23));
@@ -39,6 +40,7 @@ INLINE vec v_set(float x) { return (vec){_mm256_set1_ps(x), _mm256_set1_ps(x)}; 
 INLINE vec v_load(const float *p) { return (vec){_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
 INLINE vec v_load_f16(const uint16_t *p) { return (vec){load_f16(p), load_f16(p + 8)}; }
 INLINE vec v_load_bf16(const uint16_t *p) { return (vec){load_bf16(p), load_bf16(p + 8)}; }
+INLINE vec v_load_i8(const int8_t *p) { return (vec){load_i8(p), load_i8(p + 8)}; }
 INLINE void v_store(float *p, vec v) { _mm256_storeu_ps(p, v.low), _mm256_storeu_ps(p + 8, v.high); }
 INLINE void v_store_f16(uint16_t *p, vec v) {
     _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(v.low, 0));
@@ -60,56 +62,55 @@ INLINE vec v_pow2(vec n) { return (vec){pow2(n.low), pow2(n.high)}; }
     }
 REDUCE(v_sum, add) REDUCE(v_largest, max)
 
-// The `quad`th four inputs of 8 rows: unsigned for Q4, signed for Q8.
+// The `quad`th four inputs of 8 rows: signed for Q8, and otherwise unsigned.
 INLINE __m256i unpack(Format format, const uint8_t *rows, int quad) {
     if (format == Q8) return _mm256_loadu_si256((const __m256i *)(rows + quad * 4 * PANEL));
     const __m256i both = _mm256_loadu_si256((const __m256i *)(rows + quad / 2 * 4 * PANEL));
-    return _mm256_and_si256(quad % 2 ? _mm256_srli_epi16(both, 4) : both, _mm256_set1_epi8(15));
+    const __m256i low = _mm256_and_si256(quad % 2 ? _mm256_srli_epi16(both, 4) : both, _mm256_set1_epi8(15));
+    if (format < Q5_K) return low;
+    const __m256i bits = _mm256_loadu_si256((const __m256i *)(rows + upper_start(format, quad)));
+    const int shift = upper_shift(format, quad);
+    const __m256i moved = shift > 4 ? _mm256_srli_epi16(bits, shift - 4) : _mm256_slli_epi16(bits, 4 - shift);
+    return _mm256_or_si256(low, _mm256_and_si256(moved, _mm256_set1_epi8((char)upper_mask(format))));
 }
 
 INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
-// Q4 sums a whole group in 16 bits: 16 products of 15 x 127 fit. Q8 must widen at once, and moves
-// each weight's sign to its input, because the instruction takes one side unsigned.
+// Four bits can be summed over a whole group in 16: 16 products of 15 x 127 fit. More must widen at
+// once. Q8 moves each weight's sign to its input, because the instruction takes one side unsigned.
+INLINE int stays_narrow(Format format) { return format == Q4 || format == Q4_K; }
+
 INLINE __m256i accumulate(Format format, __m256i dot, __m256i w, __m256i inputs) {
-    if (format == Q4) return _mm256_add_epi16(dot, _mm256_maddubs_epi16(w, inputs));
-    return _mm256_add_epi32(dot, widen(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w))));
+    const __m256i pairs = format == Q8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w))
+                                       : _mm256_maddubs_epi16(w, inputs);
+    return stays_narrow(format) ? _mm256_add_epi16(dot, pairs) : _mm256_add_epi32(dot, widen(pairs));
 }
 
-INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
-                           float out[][PANEL], Ahead *ahead) {
-    memset(out, 0, rows * sizeof *out);
-    for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
-        fetch_ahead(ahead);
-        for (int first = 0; first < PANEL; first += 16) {
-            const uint8_t *quads = block + PANEL * sizeof(uint16_t) + 4 * first;
-            __m256i dots[QUANTIZED_ROWS][2];
-            UNROLL for (int m = 0; m < rows; m++) dots[m][0] = dots[m][1] = _mm256_setzero_si256();
-            UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
-                const __m256i w0 = unpack(format, quads, quad), w1 = unpack(format, quads + 32, quad);
-                UNROLL for (int m = 0; m < rows; m++) {
-                    int32_t four;
-                    memcpy(&four, x[m * groups].q + 4 * quad, 4);
-                    const __m256i inputs = _mm256_set1_epi32(four);
-                    dots[m][0] = accumulate(format, dots[m][0], w0, inputs);
-                    dots[m][1] = accumulate(format, dots[m][1], w1, inputs);
-                    KEEP_IN_REGISTER(dots[m][0]);
-                    KEEP_IN_REGISTER(dots[m][1]);
-                }
-            }
-            UNROLL for (int half = 0; half < 2; half++) {
-                const __m256 scales = load_f16((const uint16_t *)block + first + 8 * half);
-                UNROLL for (int m = 0; m < rows; m++) {
-                    const Activations *in = &x[m * groups];
-                    const __m256i dot = format == Q8 ? dots[m][half]
-                                                     : _mm256_add_epi32(widen(dots[m][half]), _mm256_set1_epi32(in->offset));
-                    float *sums = out[m] + first + 8 * half;
-                    _mm256_storeu_ps(sums, _mm256_fmadd_ps(_mm256_cvtepi32_ps(dot),
-                                                           _mm256_mul_ps(scales, _mm256_set1_ps(in->scale)),
-                                                           _mm256_loadu_ps(sums)));
-                }
-            }
+INLINE __m256 finish(Format format, __m256i dot, int32_t offset) {
+    if (stays_narrow(format)) dot = widen(dot);
+    return _mm256_cvtepi32_ps(format == Q4 || format == Q6_K ? _mm256_add_epi32(dot, _mm256_set1_epi32(offset)) : dot);
+}
+
+INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
+                         vec out[][DOT_VECS]) {
+    const int count = GROUP / 4 / parts_of(format);
+    __m256i dots[QUANTIZED_ROWS][2];
+    UNROLL for (int m = 0; m < rows; m++) dots[m][0] = dots[m][1] = _mm256_setzero_si256();
+    UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
+        const __m256i w0 = unpack(format, quads, quad), w1 = unpack(format, quads + 32, quad);
+        UNROLL for (int m = 0; m < rows; m++) {
+            int32_t four;
+            memcpy(&four, x[m * groups].q + 4 * quad, 4);
+            const __m256i inputs = _mm256_set1_epi32(four);
+            dots[m][0] = accumulate(format, dots[m][0], w0, inputs);
+            dots[m][1] = accumulate(format, dots[m][1], w1, inputs);
+            KEEP_IN_REGISTER(dots[m][0]);
+            KEEP_IN_REGISTER(dots[m][1]);
         }
+    }
+    UNROLL for (int m = 0; m < rows; m++) {
+        const int32_t offset = offset_of(&x[m * groups], part);
+        out[m][0] = (vec){finish(format, dots[m][0], offset), finish(format, dots[m][1], offset)};
     }
 }
 

@@ -14,7 +14,7 @@
 
 #define ISA isa_avx512
 #define ISA_NAME "avx512"
-enum { QUANTIZED_ROWS = 8, DENSE_ROWS = 8, TILE_QUERIES = 4, TILE_VECS = 4, Q8_BIAS = 128 };
+enum { DOT_VECS = 2, QUANTIZED_ROWS = 8, DENSE_ROWS = 8, TILE_QUERIES = 4, TILE_VECS = 4, Q8_BIAS = 128 };
 
 typedef __m512 vec;
 INLINE vec v_set(float x) { return _mm512_set1_ps(x); }
@@ -23,6 +23,7 @@ INLINE vec v_load_f16(const uint16_t *p) { return _mm512_cvtph_ps(_mm256_loadu_s
 INLINE vec v_load_bf16(const uint16_t *p) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)p)), 16));
 }
+INLINE vec v_load_i8(const int8_t *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p))); }
 INLINE void v_store(float *p, vec v) { _mm512_storeu_ps(p, v); }
 INLINE void v_store_f16(uint16_t *p, vec v) { _mm256_storeu_si256((__m256i *)p, _mm512_cvtps_ph(v, 0)); }
 INLINE void v_store_i8(int8_t *p, vec v) { _mm_storeu_si128((__m128i *)p, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v))); }
@@ -47,39 +48,30 @@ INLINE float v_sum(vec v) {
 INLINE __m512i unpack(Format format, const uint8_t *rows, int quad) {
     if (format == Q8) return _mm512_xor_si512(_mm512_loadu_si512(rows + quad * 4 * PANEL), _mm512_set1_epi8(-128));
     const __m512i both = _mm512_loadu_si512(rows + quad / 2 * 4 * PANEL);
-    return _mm512_and_si512(quad % 2 ? _mm512_srli_epi16(both, 4) : both, _mm512_set1_epi8(15));
+    const __m512i low = _mm512_and_si512(quad % 2 ? _mm512_srli_epi16(both, 4) : both, _mm512_set1_epi8(15));
+    if (format < Q5_K) return low;
+    const __m512i bits = _mm512_loadu_si512(rows + upper_start(format, quad));
+    const int shift = upper_shift(format, quad);
+    const __m512i moved = shift > 4 ? _mm512_srli_epi16(bits, shift - 4) : _mm512_slli_epi16(bits, 4 - shift);
+    return _mm512_or_si512(low, _mm512_and_si512(moved, _mm512_set1_epi8((char)upper_mask(format))));
 }
 
-INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
-                           float out[][PANEL], Ahead *ahead) {
-    vec sums[QUANTIZED_ROWS][2];
-    UNROLL for (int m = 0; m < rows; m++) sums[m][0] = sums[m][1] = v_set(0);
-    for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
-        const uint8_t *quads = block + PANEL * sizeof(uint16_t);
-        __m512i dots[QUANTIZED_ROWS][2];
-        fetch_ahead(ahead);
-        UNROLL for (int m = 0; m < rows; m++) dots[m][0] = dots[m][1] = _mm512_set1_epi32(x[m * groups].offset);
-        UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
-            const __m512i w0 = unpack(format, quads, quad), w1 = unpack(format, quads + 4 * LANES, quad);
-            UNROLL for (int m = 0; m < rows; m++) {
-                int32_t four;
-                memcpy(&four, x[m * groups].q + 4 * quad, 4);
-                const __m512i inputs = _mm512_set1_epi32(four);
-                dots[m][0] = _mm512_dpbusd_epi32(dots[m][0], w0, inputs);
-                dots[m][1] = _mm512_dpbusd_epi32(dots[m][1], w1, inputs);
-            }
-        }
-        UNROLL for (int half = 0; half < 2; half++) {
-            const vec scales = v_load_f16((const uint16_t *)block + half * LANES);
-            UNROLL for (int m = 0; m < rows; m++)
-                sums[m][half] = v_fma(_mm512_cvtepi32_ps(dots[m][half]), v_mul(scales, v_set(x[m * groups].scale)),
-                                      sums[m][half]);
+INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
+                         vec out[][DOT_VECS]) {
+    const int count = GROUP / 4 / parts_of(format);
+    __m512i dots[QUANTIZED_ROWS][2];
+    UNROLL for (int m = 0; m < rows; m++) dots[m][0] = dots[m][1] = _mm512_set1_epi32(offset_of(&x[m * groups], part));
+    UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
+        const __m512i w0 = unpack(format, quads, quad), w1 = unpack(format, quads + 4 * LANES, quad);
+        UNROLL for (int m = 0; m < rows; m++) {
+            int32_t four;
+            memcpy(&four, x[m * groups].q + 4 * quad, 4);
+            const __m512i inputs = _mm512_set1_epi32(four);
+            dots[m][0] = _mm512_dpbusd_epi32(dots[m][0], w0, inputs);
+            dots[m][1] = _mm512_dpbusd_epi32(dots[m][1], w1, inputs);
         }
     }
-    UNROLL for (int m = 0; m < rows; m++) {
-        v_store(out[m], sums[m][0]);
-        v_store(out[m] + LANES, sums[m][1]);
-    }
+    UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < 2; v++) out[m][v] = _mm512_cvtepi32_ps(dots[m][v]);
 }
 
 #include "kernels.h"

@@ -14,7 +14,7 @@
 
 #define ISA isa_neon
 #define ISA_NAME "neon"
-enum { QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, Q8_BIAS = 0 };
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, Q8_BIAS = 0 };
 
 typedef struct { float32x4_t part[4]; } vec;
 
@@ -32,6 +32,10 @@ INLINE vec v_set(float x) { EACH_PART(vdupq_n_f32(x)); }
 INLINE vec v_load(const float *p) { EACH_PART(vld1q_f32(p + 4 * i)); }
 INLINE vec v_load_f16(const uint16_t *p) { EACH_PART(load_f16(p + 4 * i)); }
 INLINE vec v_load_bf16(const uint16_t *p) { EACH_PART(vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p + 4 * i), 16))); }
+INLINE vec v_load_i8(const int8_t *p) {
+    const int16x8_t halves[2] = {vmovl_s8(vld1_s8(p)), vmovl_s8(vld1_s8(p + 8))};
+    EACH_PART(vcvtq_f32_s32(vmovl_s16(i % 2 ? vget_high_s16(halves[i / 2]) : vget_low_s16(halves[i / 2]))));
+}
 INLINE void v_store(float *p, vec v) { UNROLL for (int i = 0; i < 4; i++) vst1q_f32(p + 4 * i, v.part[i]); }
 INLINE void v_store_f16(uint16_t *p, vec v) {
     UNROLL for (int i = 0; i < 4; i++) vst1_u16(p + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(v.part[i])));
@@ -62,7 +66,11 @@ INLINE float v_sum(vec v) {
 INLINE int8x16_t unpack(Format format, const uint8_t *rows, int quad) {
     if (format == Q8) return vreinterpretq_s8_u8(vld1q_u8(rows + quad * 4 * PANEL));
     const uint8x16_t both = vld1q_u8(rows + quad / 2 * 4 * PANEL);
-    return vreinterpretq_s8_u8(quad % 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15)));
+    const uint8x16_t low = quad % 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15));
+    if (format < Q5_K) return vreinterpretq_s8_u8(low);
+    const uint8x16_t bits = vld1q_u8(rows + upper_start(format, quad));
+    const uint8x16_t moved = vshlq_u8(bits, vdupq_n_s8((int8_t)(4 - upper_shift(format, quad))));
+    return vreinterpretq_s8_u8(vbslq_u8(vdupq_n_u8((uint8_t)upper_mask(format)), moved, low));
 }
 
 INLINE int32x4_t dot_quad(int32x4_t dot, int8x16_t w, int8x16_t inputs, int lane) {
@@ -70,33 +78,20 @@ INLINE int32x4_t dot_quad(int32x4_t dot, int8x16_t w, int8x16_t inputs, int lane
          : lane == 2 ? vdotq_laneq_s32(dot, w, inputs, 2) : vdotq_laneq_s32(dot, w, inputs, 3);
 }
 
-INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
-                           float out[][PANEL], Ahead *ahead) {
-    memset(out, 0, rows * sizeof *out);
-    for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
-        fetch_ahead(ahead);
-        for (int first = 0; first < PANEL; first += 16) {
-            const uint8_t *quads = block + PANEL * sizeof(uint16_t) + 4 * first;
-            int32x4_t dots[QUANTIZED_ROWS][4];
-            UNROLL for (int m = 0; m < rows; m++) UNROLL for (int i = 0; i < 4; i++)
-                dots[m][i] = vdupq_n_s32(x[m * groups].offset);
-            UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
-                UNROLL for (int i = 0; i < 4; i++) {
-                    const int8x16_t w = unpack(format, quads + 16 * i, quad);
-                    UNROLL for (int m = 0; m < rows; m++)
-                        dots[m][i] = dot_quad(dots[m][i], w, vld1q_s8(x[m * groups].q + quad / 4 * 16), quad % 4);
-                }
-            }
-            UNROLL for (int i = 0; i < 4; i++) {
-                const float32x4_t scales = load_f16((const uint16_t *)block + first + 4 * i);
-                UNROLL for (int m = 0; m < rows; m++) {
-                    float *sums = out[m] + first + 4 * i;
-                    vst1q_f32(sums, vfmaq_f32(vld1q_f32(sums), vcvtq_f32_s32(dots[m][i]),
-                                              vmulq_n_f32(scales, x[m * groups].scale)));
-                }
-            }
+INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
+                         vec out[][DOT_VECS]) {
+    const int count = GROUP / 4 / parts_of(format);
+    int32x4_t dots[QUANTIZED_ROWS][4];
+    UNROLL for (int m = 0; m < rows; m++) UNROLL for (int i = 0; i < 4; i++)
+        dots[m][i] = vdupq_n_s32(offset_of(&x[m * groups], part));
+    UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            const int8x16_t w = unpack(format, quads + 16 * i, quad);
+            UNROLL for (int m = 0; m < rows; m++)
+                dots[m][i] = dot_quad(dots[m][i], w, vld1q_s8(x[m * groups].q + quad / 4 * 16), quad % 4);
         }
     }
+    UNROLL for (int m = 0; m < rows; m++) UNROLL for (int i = 0; i < 4; i++) out[m][0].part[i] = vcvtq_f32_s32(dots[m][i]);
 }
 
 #include "kernels.h"

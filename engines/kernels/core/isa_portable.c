@@ -6,7 +6,7 @@
 
 #define ISA isa_portable
 #define ISA_NAME "portable"
-enum { QUANTIZED_ROWS = 4, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, Q8_BIAS = 0 };
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, Q8_BIAS = 0 };
 
 typedef struct { float lane[LANES]; } vec;
 
@@ -55,6 +55,7 @@ INLINE vec v_set(float x) { EACH_LANE(x); }
 INLINE vec v_load(const float *p) { EACH_LANE(p[i]); }
 INLINE vec v_load_f16(const uint16_t *p) { EACH_LANE(from_f16(p[i])); }
 INLINE vec v_load_bf16(const uint16_t *p) { EACH_LANE(from_bits((uint32_t)p[i] << 16)); }
+INLINE vec v_load_i8(const int8_t *p) { EACH_LANE(p[i]); }
 INLINE void v_store(float *p, vec v) { memcpy(p, v.lane, sizeof v.lane); }
 INLINE void v_store_f16(uint16_t *p, vec v) { for (int i = 0; i < LANES; i++) p[i] = to_f16(v.lane[i]); }
 INLINE void v_store_i8(int8_t *p, vec v) {
@@ -79,30 +80,28 @@ INLINE float v_sum(vec v) {
     return v.lane[0];
 }
 
-// One row's group, in order.
-INLINE void unpack(Format format, const uint8_t *row, int16_t *w) {
-    for (int quad = 0; quad < GROUP / 4; quad++)
-        for (int b = 0; b < 4; b++)
-            w[4 * quad + b] = format == Q8 ? (int8_t)row[quad * 4 * PANEL + b]
-                                           : row[quad / 2 * 4 * PANEL + b] >> (quad % 2 * 4) & 15;
+// One of the `quad`th four inputs of a row.
+INLINE int16_t unpack(Format format, const uint8_t *byte, int quad) {
+    if (format == Q8) return (int8_t)byte[quad * 4 * PANEL];
+    const int low = byte[quad / 2 * 4 * PANEL] >> (quad % 2 * 4) & 15;
+    if (format < Q5_K) return (int16_t)low;
+    return (int16_t)(low | (byte[upper_start(format, quad)] >> upper_shift(format, quad) << 4 & upper_mask(format)));
 }
 
-INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
-                           float out[][PANEL], Ahead *ahead) {
-    memset(out, 0, rows * sizeof *out);
-    for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
-        fetch_ahead(ahead);
-        for (int r = 0; r < PANEL; r++) {
-            const float scale = from_f16(((const uint16_t *)block)[r]);
-            int16_t w[GROUP];
-            unpack(format, block + PANEL * sizeof(uint16_t) + 4 * r, w);
-            for (int m = 0; m < rows; m++) {
-                const Activations *in = &x[m * groups];
-                int32_t dot = in->offset;
-                for (int k = 0; k < GROUP; k++) dot += w[k] * (int16_t)in->q[k];
-                out[m][r] = multiply_add((float)dot, scale * in->scale, out[m][r]);
-            }
+// A lane's four bytes are summed apart until the end, which gives loops that a compiler can vectorize.
+INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
+                         vec out[][DOT_VECS]) {
+    const int count = GROUP / 4 / parts_of(format);
+    for (int m = 0; m < rows; m++) {
+        const Activations *in = &x[m * groups];
+        int32_t dots[4 * LANES] = {0};
+        for (int quad = part * count; quad < (part + 1) * count; quad++) {
+            int8_t inputs[4 * LANES];
+            for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, in->q + 4 * quad, 4);
+            for (int i = 0; i < 4 * LANES; i++) dots[i] += (int16_t)(unpack(format, quads + i, quad) * inputs[i]);
         }
+        for (int r = 0; r < LANES; r++)
+            out[m][0].lane[r] = (float)(offset_of(in, part) + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
     }
 }
 

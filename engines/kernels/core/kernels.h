@@ -1,7 +1,8 @@
 // The kernels, written once. An isa_*.c includes this after it has defined:
 //   vec and its v_* operations    LANES floats; v_sum adds lanes 8 apart, then 4, 2 and 1
-//   quantized_tile, QUANTIZED_ROWS, Q8_BIAS
-//   DENSE_ROWS, TILE_QUERIES, TILE_VECS    tile shapes that fit its registers
+//   dot_products    exact sums over one part of a group, for DOT_VECS vectors of outputs by a few rows
+//   Q8_BIAS         what its unpacking adds to a Q8 level
+//   QUANTIZED_ROWS, DENSE_ROWS, TILE_QUERIES, TILE_VECS    tile shapes that fit its registers
 //   ISA and ISA_NAME
 #include <math.h>
 #include <string.h>
@@ -35,9 +36,17 @@ INLINE vec v_exp(vec x) {
     return v_mul(series, v_pow2(n));
 }
 
+INLINE vec v_soft_cap(vec x, float cap) {
+    const vec grown = v_exp(v_mul(x, v_set(2 / cap)));
+    return v_mul(v_div(v_sub(grown, v_set(1)), v_add(grown, v_set(1))), v_set(cap));
+}
+
 #include "attention.h"
 #include "elementwise.h"
 #include "linear.h"
 #include "quantize.h"
 
-const Isa ISA = {ISA_NAME, quantize_row, multiply, rms_norm, swiglu, rope, store_kv, attend, quantize_block};
+const Isa ISA = {
+    ISA_NAME, quantize_row, multiply, rms_norm, gate, soft_cap, softmax, add_scaled, rope, store_kv, attend,
+    quantize_block,
+};

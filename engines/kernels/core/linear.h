@@ -6,7 +6,8 @@
 enum { MAX_TILE_ROWS = 8, STREAM_AHEAD = 4096 };
 
 static void quantize_row(const Linear *l, int row) {
-    const int groups = ceil_div(l->inputs, GROUP), bias = l->format == Q4 ? 8 : Q8_BIAS;
+    const int groups = ceil_div(l->inputs, GROUP);
+    const int bias = l->format == Q4 ? 8 : l->format == Q6_K ? 32 : l->format == Q8 ? Q8_BIAS : 0;
     const float *x = l->x + (size_t)row * l->inputs;
     Activations *out = l->quantized + (size_t)row * groups;
     for (int at = 0; at < l->inputs; at += GROUP, out++) {
@@ -22,6 +23,12 @@ static void quantize_row(const Linear *l, int row) {
         // Integers can't hold a NaN, so the scale carries it on.
         out->scale = sum == sum ? largest / 127 : sum;
         out->offset = sum == sum ? -bias * (int32_t)sum : 0;
+        if (l->format == Q6_K) {
+            out->second_offset = sum == sum ? -bias * (int32_t)v_sum(high) : 0;
+            out->offset -= out->second_offset;
+        } else {
+            out->total = out->scale * sum;
+        }
     }
 }
 
@@ -36,6 +43,43 @@ INLINE void dense_tile(Format format, const uint8_t *w, const float *x, int inpu
             const vec weights = format == F32 ? v_load((const float *)w + at) : v_load_bf16((const uint16_t *)w + at);
             UNROLL for (int m = 0; m < rows; m++)
                 sums[m][half] = v_fma(weights, v_set(x[(size_t)m * inputs + k]), sums[m][half]);
+        }
+    }
+    UNROLL for (int m = 0; m < rows; m++) {
+        v_store(out[m], sums[m][0]);
+        v_store(out[m] + LANES, sums[m][1]);
+    }
+}
+
+// LANES outputs' scales. A K format's are the header's f16 times the block's own small integers.
+// Its second set holds Q6_K's scales for the second half of the group, or the others' minimums.
+INLINE vec scales_of(Format format, const uint8_t *header, const uint8_t *block, int first, int set) {
+    if (format < Q4_K) return v_load_f16((const uint16_t *)block + first);
+    const vec common = v_load_f16((const uint16_t *)header + (format == Q6_K ? 0 : set * PANEL) + first);
+    return v_mul(common, v_load_i8((const int8_t *)block + set * PANEL + first));
+}
+
+INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
+                           float out[][PANEL], Ahead *ahead) {
+    const uint8_t *header = block;
+    vec sums[QUANTIZED_ROWS][2];
+    UNROLL for (int m = 0; m < rows; m++) sums[m][0] = sums[m][1] = v_set(0);
+    for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
+        if (format >= Q4_K && g % SUPER_GROUPS == 0) header = block, block += header_bytes(format);
+        fetch_ahead(ahead);
+        UNROLL for (int half = 0; half < 2; half += DOT_VECS) UNROLL for (int part = 0; part < parts_of(format); part++) {
+            vec dots[QUANTIZED_ROWS][DOT_VECS];
+            dot_products(format, block + SCALE_BYTES + 4 * half * LANES, part, x, groups, rows, dots);
+            UNROLL for (int v = 0; v < DOT_VECS; v++) {
+                const int first = (half + v) * LANES;
+                const vec scales = scales_of(format, header, block, first, part);
+                UNROLL for (int m = 0; m < rows; m++)
+                    sums[m][half + v] = v_fma(dots[m][v], v_mul(scales, v_set(x[m * groups].scale)), sums[m][half + v]);
+                if (format != Q4_K && format != Q5_K) continue;
+                const vec floors = v_sub(v_set(0), scales_of(format, header, block, first, 1));
+                UNROLL for (int m = 0; m < rows; m++)
+                    sums[m][half + v] = v_fma(floors, v_set(x[m * groups].total), sums[m][half + v]);
+            }
         }
     }
     UNROLL for (int m = 0; m < rows; m++) {
@@ -67,9 +111,11 @@ typedef void (*Tile)(const Linear *l, const uint8_t *panel, size_t row, float ou
 #define LIST_TILE(format, rows) tile_##format##_##rows,
 
 EACH_TILE(DEFINE_TILE, F32) EACH_TILE(DEFINE_TILE, BF16) EACH_TILE(DEFINE_TILE, Q8) EACH_TILE(DEFINE_TILE, Q4)
+EACH_TILE(DEFINE_TILE, Q4_K) EACH_TILE(DEFINE_TILE, Q5_K) EACH_TILE(DEFINE_TILE, Q6_K)
 
 static const Tile tiles[][MAX_TILE_ROWS] = {
     {EACH_TILE(LIST_TILE, F32)}, {EACH_TILE(LIST_TILE, BF16)}, {EACH_TILE(LIST_TILE, Q8)}, {EACH_TILE(LIST_TILE, Q4)},
+    {EACH_TILE(LIST_TILE, Q4_K)}, {EACH_TILE(LIST_TILE, Q5_K)}, {EACH_TILE(LIST_TILE, Q6_K)},
 };
 
 INLINE void write_row(const Linear *l, const float *sums, size_t row, int first_output) {
@@ -82,18 +128,17 @@ INLINE void write_row(const Linear *l, const float *sums, size_t row, int first_
 }
 
 static void multiply(const Linear *l, int first_panel, int end_panel) {
-    const size_t block = block_bytes(l->format), panel_bytes = block * ceil_div(l->inputs, GROUP);
+    const int groups = ceil_div(l->inputs, GROUP);
+    const size_t bytes = panel_bytes(l->format, groups);
     const int passes = ceil_div(l->rows, l->format == F32 || l->format == BF16 ? DENSE_ROWS : QUANTIZED_ROWS);
     for (int p = first_panel; p < end_panel; p++) {
-        const uint8_t *panel = l->weights + p * panel_bytes;
+        const uint8_t *panel = l->weights + p * bytes;
         // One pass streams the weights. Several share out the fetching of the next panel, so that
         // memory is read evenly behind the arithmetic.
-        Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : panel_bytes),
-                       ceil_div((int)block / CACHE_LINE, passes)};
+        Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : bytes), ceil_div((int)(bytes / groups), passes)};
         for (int row = 0, left = passes; left > 0; left--) {
             const int rows = ceil_div(l->rows - row, left);
             float sums[MAX_TILE_ROWS][PANEL];
-            if (ahead.next >= (uintptr_t)panel + 2 * panel_bytes && passes > 1) ahead.lines = 0;
             tiles[l->format][rows - 1](l, panel, row, sums, &ahead);
             for (int m = 0; m < rows; m++) write_row(l, sums[m], row++, p * PANEL);
         }

@@ -53,36 +53,79 @@ FUNCTION(linear) {
 FUNCTION(rms_norm) {
     Core *core;
     void *x, *weight, *out;
-    int rows, width;
+    int rows, row_width, pieces, width;
     float epsilon;
-    PARSE("O&O&O&O&iif", handle, &core, tensor, &x, tensor, &weight, tensor, &out, &rows, &width, &epsilon);
-    WITHOUT_GIL(core_rms_norm(core, x, weight, out, rows, width, epsilon));
+    PARSE("O&O&O&O&iiiif", handle, &core, tensor, &x, tensor, &weight, tensor, &out, &rows, &row_width, &pieces,
+          &width, &epsilon);
+    WITHOUT_GIL(core_rms_norm(core, x, weight, out, rows, row_width, pieces, width, epsilon));
     Py_RETURN_NONE;
 }
 
-FUNCTION(swiglu) {
+FUNCTION(gate) {
     Core *core;
     void *x, *out;
+    int rows, width, gelu;
+    PARSE("O&O&O&iii", handle, &core, tensor, &x, tensor, &out, &rows, &width, &gelu);
+    WITHOUT_GIL(core_gate(core, x, out, rows, width, gelu));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(soft_cap) {
+    Core *core;
+    void *x;
     int rows, width;
-    PARSE("O&O&O&ii", handle, &core, tensor, &x, tensor, &out, &rows, &width);
-    WITHOUT_GIL(core_swiglu(core, x, out, rows, width));
+    float cap;
+    PARSE("O&O&iif", handle, &core, tensor, &x, &rows, &width, &cap);
+    WITHOUT_GIL(core_soft_cap(core, x, rows, width, cap));
     Py_RETURN_NONE;
 }
 
 FUNCTION(rotation) {
     void *positions, *frequencies, *out;
     int rows, pairs;
-    PARSE("O&O&O&ii", tensor, &positions, tensor, &frequencies, tensor, &out, &rows, &pairs);
-    WITHOUT_GIL(core_rotation(positions, frequencies, out, rows, pairs));
+    float scale;
+    PARSE("O&O&O&iif", tensor, &positions, tensor, &frequencies, tensor, &out, &rows, &pairs, &scale);
+    WITHOUT_GIL(core_rotation(positions, frequencies, out, rows, pairs, scale));
     Py_RETURN_NONE;
 }
 
 FUNCTION(rope) {
     Core *core;
     void *x, *rotation;
-    int rows, width, heads, head_dim;
-    PARSE("O&O&O&iiii", handle, &core, tensor, &x, tensor, &rotation, &rows, &width, &heads, &head_dim);
-    WITHOUT_GIL(core_rope(core, x, rotation, rows, width, heads, head_dim));
+    int rows, width, heads, head_dim, pairs;
+    PARSE("O&O&O&iiiii", handle, &core, tensor, &x, tensor, &rotation, &rows, &width, &heads, &head_dim, &pairs);
+    WITHOUT_GIL(core_rope(core, x, rotation, rows, width, heads, head_dim, pairs));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(route) {
+    Core *core;
+    void *logits, *counts, *sources, *copies, *weights;
+    int rows, experts, chosen, normalize;
+    PARSE("O&O&O&O&O&O&iiii", handle, &core, tensor, &logits, tensor, &counts, tensor, &sources, tensor, &copies,
+          tensor, &weights, &rows, &experts, &chosen, &normalize);
+    WITHOUT_GIL(core_route(core, logits, counts, sources, copies, weights, rows, experts, chosen, normalize));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(linear_experts) {
+    Core *core;
+    void *weights, *counts, *x, *out;
+    int format, experts, inputs, outputs, failed;
+    PARSE("O&iO&O&O&O&iii", handle, &core, &format, tensor, &weights, tensor, &counts, tensor, &x, tensor, &out,
+          &experts, &inputs, &outputs);
+    WITHOUT_GIL(failed = core_linear_experts(core, format, weights, counts, x, out, experts, inputs, outputs));
+    if (failed) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+FUNCTION(combine) {
+    Core *core;
+    void *x, *copies, *weights, *out;
+    int rows, chosen, width;
+    PARSE("O&O&O&O&O&iii", handle, &core, tensor, &x, tensor, &copies, tensor, &weights, tensor, &out, &rows, &chosen,
+          &width);
+    WITHOUT_GIL(core_combine(core, x, copies, weights, out, rows, chosen, width));
     Py_RETURN_NONE;
 }
 
@@ -90,8 +133,8 @@ FUNCTION(attend) {
     Core *core;
     void *qkv, *spans, *pages, *out;
     Attention a;
-    PARSE("O&O&O&O&O&O&iiiiif", handle, &core, tensor, &qkv, tensor, &a.cache, tensor, &spans, tensor, &pages,
-          tensor, &out, &a.span_count, &a.heads, &a.kv_heads, &a.head_dim, &a.half, &a.scale);
+    PARSE("O&O&O&O&O&O&iiiiiiff", handle, &core, tensor, &qkv, tensor, &a.cache, tensor, &spans, tensor, &pages,
+          tensor, &out, &a.span_count, &a.heads, &a.kv_heads, &a.head_dim, &a.half, &a.window, &a.scale, &a.cap);
     a.qkv = qkv, a.spans = spans, a.pages = pages, a.out = out;
     WITHOUT_GIL(core_attend(core, &a));
     Py_RETURN_NONE;
@@ -108,8 +151,9 @@ FUNCTION(quantize) {
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(swiglu),
-    METHOD(rotation), METHOD(rope), METHOD(attend), METHOD(quantize), {NULL, NULL, 0, NULL},
+    METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap),
+    METHOD(rotation), METHOD(rope), METHOD(route), METHOD(linear_experts), METHOD(combine), METHOD(attend),
+    METHOD(quantize), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = methods};
 

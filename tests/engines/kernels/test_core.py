@@ -2,21 +2,24 @@
 
 import random
 
+import gguf
 import pytest
 import torch
 
 from engines.batch import Batch
 from engines.kernels.core_ops import CoreOps, instruction_sets
+from engines.kernels.ggml import GGML_FORMATS, from_ggml
 from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Heads
+from engines.kernels.ops import Heads, Mixture, Rotary
 from engines.kernels.quantize import quantize, to_blocks
 from engines.kernels.torch_ops import TorchOps
 from engines.precision import Precision
 from tests.support.emulated import Emulated
-from tests.support.shards import span
+from tests.support.shards import random_ggml, span
 
 TWIN = TorchOps(torch.device("cpu"))
 HEADS = [Heads(4, 4, 64, 0.125), Heads(9, 3, 16, 0.25), Heads(2, 1, 100, 0.1), Heads(6, 2, 8, 0.3)]
+HEADS += [Heads(2, 2, 32, 0.2, window, cap) for window, cap in [(1, 0), (2, 5), (20, 0), (70, 3)]]
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +64,31 @@ def test_linear(open_core, precision, rows, outputs, inputs):
     assert torch.equal(linear(x, add), linear(x) + add)
 
 
+@pytest.mark.parametrize("name", GGML_FORMATS)
+def test_ggufs_types_keep_their_values(open_core, name):
+    raw, x = random_ggml(name, 40, 512), torch.randn(11, 512)
+    values = torch.from_numpy(gguf.dequantize(raw.numpy(), gguf.GGMLQuantizationType[name]))
+    weights = Matrix(GGML_FORMATS[name], 40, 512, from_ggml(GGML_FORMATS[name], raw))
+    assert torch.equal(weights.rows(torch.arange(40)), values)
+    y = open_core(2).linear(weights)(x)
+    assert (y - as_8_bit(x) @ values.T).norm() < 1e-5 * y.norm()
+    assert torch.equal(y, torch.cat([open_core().linear(weights)(row) for row in x.split(1)]))
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("precision", [Precision.F32, Precision.Q4])
+def test_experts(open_core, precision, normalize):
+    mixture, x, logits = Mixture(6, 2, 20, normalize), torch.randn(9, 50), torch.randn(9, 6)
+    logits[:, 3] = -9  # nobody chooses it, so it is never read
+    stacks = matrix(precision, 6 * 64, 50), matrix(precision, 6 * 64, 20)
+    expected = TWIN.experts(mixture, *stacks)(x, logits)
+    stacks[0].blocks[6:8] = 255
+    experts = open_core(2).experts(mixture, *stacks)
+    y = experts(x, logits.clone())
+    assert (y - expected).norm() < (0.02 if precision.quantized else 1e-5) * y.norm()
+    assert torch.equal(y, torch.cat([experts(x[i : i + 1], logits[i : i + 1]) for i in range(9)]))
+
+
 @pytest.mark.parametrize("precision", [Precision.Q8, Precision.Q4])
 def test_extreme_integers_do_not_overflow(open_core, precision):
     signs = torch.tensor([1.0, -1.0]).repeat(16)[:, None].expand(32, 64)
@@ -92,15 +120,22 @@ def test_norm_and_activation(open_core, width):
     core, x, weight = open_core(3), 5 * torch.randn(20, width), torch.randn(width)
     x[0, 0], x[1, 0] = 200, -200
     torch.testing.assert_close(core.rms_norm(x, weight, 1e-5), TWIN.rms_norm(x, weight, 1e-5))
-    torch.testing.assert_close(core.swiglu(x), TWIN.swiglu(x))
+    for gelu in (False, True):
+        torch.testing.assert_close(core.gate(x, gelu), TWIN.gate(x, gelu), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(core.soft_cap(x.clone(), 30), TWIN.soft_cap(x, 30))
+    first = weight[None, : width // 2]
+    torch.testing.assert_close(core.norm_heads(x.clone(), first, 1e-5), TWIN.norm_heads(x, first, 1e-5))
 
 
-@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("heads", HEADS[:6])
 def test_rope(open_core, heads):
-    batch, frequencies = Batch((span(0, 3), span(8000, 9))), torch.rand(heads.dim // 2)
+    batch, rotary = (
+        Batch((span(0, 3), span(8000, 9))),
+        Rotary(tuple(torch.rand(heads.dim // 2 - heads.window).tolist()), 1.2),
+    )
     qkv = torch.randn(12, heads.qkv_width)
-    expected = TWIN.rope(heads, frequencies, batch)(qkv.clone())
-    torch.testing.assert_close(open_core(2).rope(heads, frequencies, batch)(qkv), expected)
+    expected = TWIN.rope(heads, rotary, batch)(qkv.clone())
+    torch.testing.assert_close(open_core(2).rope(heads, rotary, batch)(qkv), expected)
 
 
 def attend_in_chunks(ops, heads, exact, sequences, seed):

@@ -7,13 +7,14 @@ from engines.batch import Batch
 from engines.devices import accelerator_names
 from engines.kernels import batched_attention, device_ops
 from engines.kernels.device_ops import DeviceOps
+from engines.kernels.ggml import GGML_FORMATS, from_ggml
 from engines.kernels.matrix import Matrix
 from engines.kernels.ops import Heads
 from engines.kernels.packed_linear import _planes, packed_bytes
 from engines.kernels.quantize import to_blocks
 from engines.kernels.torch_ops import TorchOps
 from engines.precision import Precision
-from tests.support.shards import span
+from tests.support.shards import random_ggml, span
 
 HEADS = Heads(6, 2, 32, 0.2)
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in accelerator_names() or ["gpu"]]
@@ -32,19 +33,19 @@ def linear_error(ops, precision, outputs=100, inputs=70):
     return (ops.linear(matrix)(x.to(ops.device)).cpu() - expected).norm() / expected.norm()
 
 
-def attention_error(ops):
+def attention_error(ops, heads=HEADS):
     """Two frames that mix prompts and single tokens, on a cache full of NaN."""
     plain, pages = TorchOps(ops.device), [range(start, 60, 4) for start in range(4)]
     frames = [
         Batch(tuple(span(0, count, own) for count, own in zip([40, 3, 1, 90], pages, strict=True))),
         Batch((span(40, 1, pages[0]), span(3, 50, pages[1]), span(1, 1, pages[2]), span(90, 1, pages[3]))),
     ]
-    caches = [each.new_cache(HEADS, 60, True).fill_(torch.nan) for each in (ops, plain)]
+    caches = [each.new_cache(heads, 60, True).fill_(torch.nan) for each in (ops, plain)]
     errors = []
     for batch in frames:
-        qkv = torch.randn(batch.rows, HEADS.qkv_width).to(ops.device)
+        qkv = torch.randn(batch.rows, heads.qkv_width).to(ops.device)
         errors.append(
-            ops.attention(HEADS, batch)(qkv, caches[0]) - plain.attention(HEADS, batch)(qkv, caches[1])
+            ops.attention(heads, batch)(qkv, caches[0]) - plain.attention(heads, batch)(qkv, caches[1])
         )
     return torch.cat(errors).abs().max()
 
@@ -62,8 +63,20 @@ def test_the_plan_counts_the_packed_size(ops, precision):
     assert sum(tensor.nbytes for plane in planes for tensor in plane) == packed_bytes(precision, 100, 70)
 
 
-def test_batched_attention(ops, caplog):
-    assert attention_error(ops) < 1e-4
+@pytest.mark.parametrize("name", GGML_FORMATS)
+def test_ggufs_types_stay_packed(ops, name, caplog):
+    matrix = Matrix(GGML_FORMATS[name], 40, 512, from_ggml(GGML_FORMATS[name], random_ggml(name, 40, 512)))
+    x = torch.randn(3, 512).to(ops.activation_dtype(False))
+    expected = x.float() @ matrix.rows(torch.arange(40)).T
+    assert (ops.linear(matrix)(x.to(ops.device)).cpu() - expected).norm() < 0.015 * expected.norm()
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "heads", [HEADS, Heads(6, 2, 32, 0.2, window=7), Heads(2, 2, 16, 1, window=30, cap=2)]
+)
+def test_batched_attention(ops, caplog, heads):
+    assert attention_error(ops, heads) < 1e-4
     assert not caplog.records
 
 

@@ -9,26 +9,11 @@ from tokenizers import Tokenizer
 from engines.batch import Batch, Span
 from engines.devices import accelerator_names, open_ops
 from engines.kernels.core_ops import CoreOps, instruction_sets
-from engines.kernels.torch_ops import TorchOps
 from engines.precision import Precision
-from tests.support.models import VOCAB, random_model, reference, save, tiny_config, tiny_llama
+from tests.support.models import VOCAB, random_model, reference, save, tiny_config
 from tests.support.shards import Model, span
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-VARIANTS = {
-    "plain": {},
-    "tied": {"tie_word_embeddings": True, "num_key_value_heads": 4},
-    "biases": {"attention_bias": True, "mlp_bias": True},
-    "odd sizes": {"hidden_size": 44, "head_dim": 10, "intermediate_size": 50, "num_key_value_heads": 1},
-    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
-    "llama3 rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
-}
 
 
 def core(threads=1):
@@ -37,16 +22,6 @@ def core(threads=1):
 
 def expected_logits(folder, tokens=TOKENS):
     return reference(folder)(torch.tensor([tokens])).logits[0]
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_f32_gives_transformers_logits(tmp_path, variant):
-    folder = tiny_llama(tmp_path, **VARIANTS[variant])
-    model, expected = Model(folder, Precision.F32), expected_logits(folder)
-    for ops in (core(), TorchOps(torch.device("cpu")), open_ops("cpu", 1, "torch")):
-        torch.testing.assert_close(
-            model.ring(ops, cuts=[1, 3]).logits(TOKENS, 23), expected, atol=2e-4, rtol=0
-        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,0 +1,94 @@
+"""How each family differs from Llama."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from engines.native.settings import Settings
+
+
+def _never(settings: Settings, layer: int) -> bool:
+    return False
+
+
+def _always(settings: Settings, layer: int) -> bool:
+    return True
+
+
+def _upper_layers(settings: Settings, layer: int) -> bool:
+    return layer >= settings.count("max_window_layers", 28, least=0)
+
+
+def _in_pattern(settings: Settings, layer: int) -> bool:
+    return (layer + 1) % settings.count("sliding_window_pattern") != 0
+
+
+def _without_rope(settings: Settings, layer: int) -> bool:
+    if settings.get("no_rope_layers"):
+        return not settings.items("no_rope_layers", layer + 1)[layer]  # despite its name, 1 means RoPE
+    return (layer + 1) % settings.count("no_rope_layer_interval", 4) == 0
+
+
+@dataclass(frozen=True)
+class Family:
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
+    slides: Callable[[Settings, int], bool] = (
+        _never  # whether a layer has the window, unless `layer_types` says
+    )
+    skips_rope: Callable[[Settings, int], bool] = _never
+    qkv_bias: bool = False
+    head_norms: bool = False  # queries and keys are normed, head by head
+    gemma: bool = False  # norms multiply by 1 + weight, and follow each block too; embeddings are scaled up
+    granite: bool = False  # four multipliers
+    experts: bool = False
+
+
+_LLAMA = {"rms_norm_eps": 1e-6, "rope_theta": 10_000, "max_position_embeddings": 2048}
+_MISTRAL = _LLAMA | {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+_QWEN = _LLAMA | {"max_position_embeddings": 32_768, "use_sliding_window": False, "sliding_window": 4096}
+_GEMMA = _LLAMA | {
+    "vocab_size": 256_000,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_GEMMA2 = _GEMMA | {
+    "max_position_embeddings": 8192,
+    "sliding_window_pattern": 2,
+    "attn_logit_softcapping": 50,
+    "final_logit_softcapping": 30,
+}
+_GEMMA3 = _GEMMA | {
+    "vocab_size": 262_208,
+    "max_position_embeddings": 131_072,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1_000_000,
+    "rope_local_base_freq": 10_000,
+}
+_SMOLLM3 = _QWEN | {
+    "rope_theta": 2_000_000,
+    "num_key_value_heads": 4,
+    "sliding_window": None,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+
+FAMILIES = {
+    "llama": Family(_LLAMA),
+    "mistral": Family(_MISTRAL | {"sliding_window": 4096}, _always),
+    "mixtral": Family(
+        _MISTRAL | _EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000}, _always, experts=True
+    ),
+    "qwen2": Family(_QWEN, _upper_layers, qkv_bias=True),
+    "qwen3": Family(_QWEN | {"head_dim": 128}, _upper_layers, head_norms=True),
+    "qwen3_moe": Family(_QWEN | {"num_experts_per_tok": 8}, _always, head_norms=True, experts=True),
+    "gemma2": Family(_GEMMA2, _in_pattern, gemma=True),
+    "gemma3_text": Family(_GEMMA3, _in_pattern, head_norms=True, gemma=True),
+    "phi3": Family(_LLAMA | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _always),
+    "smollm3": Family(_SMOLLM3, _without_rope, skips_rope=_without_rope),
+    "granite": Family(_LLAMA, granite=True),
+    "granitemoe": Family(_LLAMA | _EXPERTS, granite=True, experts=True),
+}

@@ -1,0 +1,129 @@
+"""Which of a checkpoint's tensors make each part."""
+
+import itertools
+
+from engines.checkpoint import Checkpoint, expect
+from engines.kernels.ggml import GGML_FORMATS
+from engines.kernels.ops import Mixture
+from engines.native.config import Config
+from engines.native.weights import Source, Weight, stored_format
+from engines.precision import AS_STORED, Choice, Precision
+
+# Where the decoder lies: alone, or inside a model that also has a vision tower.
+_ROOTS = ("model.", "language_model.model.", "model.language_model.")
+
+
+class Parts:
+    """A matrix is stored under `name.0` and, where a GGUF mixes types in it, under `name.1` and so on."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, precision: Choice) -> None:
+        self._config, self._checkpoint, self._precision = config, checkpoint, precision
+        self._root = next((root for root in _ROOTS if self._has(f"{root}embed_tokens.weight")), _ROOTS[0])
+
+    def head(self) -> dict[str, Weight]:
+        config = self._config
+        # Four bits cost far more quality in these two matrices than in a layer.
+        precision = Precision.Q8 if self._precision is Precision.Q4 else self._precision
+        shape = (config.vocab_size, config.width)
+        weights = {"norm": self._vector((f"{self._root}norm.weight", config.width))}
+        weights["embedding.0"] = self._matrix(
+            [[self._source(f"{self._root}embed_tokens.weight", *shape)]], precision
+        )
+        if not config.tied:
+            name = "language_model.lm_head.weight" if self._root == _ROOTS[1] else "lm_head.weight"
+            weights["output.0"] = self._matrix([[self._source(name, *shape)]], precision)
+        return weights
+
+    def layer(self, index: int) -> dict[str, Weight]:
+        config, at = self._config, f"{self._root}layers.{index}."
+        width, mlp, heads = config.width, config.mlp_width, config.heads
+        q, kv = heads.queries * heads.dim, heads.kv * heads.dim
+
+        norms = {"attention_norm": "input", "mlp_norm": "post_attention"}
+        if config.family.gemma:
+            norms |= {
+                "attention_out_norm": "post_attention",
+                "mlp_norm": "pre_feedforward",
+                "mlp_out_norm": "post_feedforward",
+            }
+        weights = {
+            name: self._vector((f"{at}{stored}_layernorm.weight", width)) for name, stored in norms.items()
+        }
+        if config.family.head_norms:
+            weights["head_norms"] = self._vector(
+                *((f"{at}self_attn.{x}_norm.weight", heads.dim) for x in "qk")
+            )
+
+        qkv_bias = config.attention_bias or config.family.qkv_bias
+        weights |= self._linear("qkv", f"{at}self_attn.", {"q": q, "k": kv, "v": kv}, width, qkv_bias)
+        weights |= self._linear("attention_out", f"{at}self_attn.", {"o": width}, q, config.attention_bias)
+        if mixture := config.layers[index].mixture:
+            return weights | self._experts(at, mixture)
+        weights |= self._linear("gate_up", f"{at}mlp.", {"gate": mlp, "up": mlp}, width, config.mlp_bias)
+        return weights | self._linear("down", f"{at}mlp.", {"down": width}, mlp, config.mlp_bias)
+
+    def _linear(self, name: str, at: str, rows: dict[str, int], inputs: int, bias: bool) -> dict[str, Weight]:
+        if self._has(f"{at}{name}_proj.weight"):  # already fused
+            rows = {name: sum(rows.values())}
+        sources = [self._source(f"{at}{part}_proj.weight", count, inputs) for part, count in rows.items()]
+        runs = itertools.groupby(sources, lambda s: self._precision == AS_STORED and self._dtype(s))
+        weights = {
+            f"{name}.{i}": self._matrix([list(run)], self._precision) for i, (_, run) in enumerate(runs)
+        }
+        if bias:
+            weights[f"{name}_bias"] = self._vector(
+                *((f"{at}{part}_proj.bias", count) for part, count in rows.items())
+            )
+        return weights
+
+    def _experts(self, at: str, mixture: Mixture) -> dict[str, Weight]:
+        width, mlp, each = self._config.width, mixture.mlp_width, range(mixture.experts)
+        at += "mlp." if self._has(f"{at}mlp.gate.weight") else "block_sparse_moe."
+        router = next((n for n in ("router.layer", "router") if self._has(f"{at}{n}.weight")), "gate")
+        stacks = [
+            ("input_linear.weight", "output_linear.weight"),
+            ("experts.gate_up_proj", "experts.down_proj"),
+        ]
+        if stack := next((names for names in stacks if self._has(at + names[0])), None):
+            firsts = [[self._source(at + stack[0], len(each), 2 * mlp, width, expert=e)] for e in each]
+            seconds = [[self._source(at + stack[1], len(each), width, mlp, expert=e)] for e in each]
+        else:
+            *both, down = (
+                ("w1", "w3", "w2")
+                if self._has(f"{at}experts.0.w1.weight")
+                else ("gate_proj", "up_proj", "down_proj")
+            )
+            firsts = [[self._source(f"{at}experts.{e}.{n}.weight", mlp, width) for n in both] for e in each]
+            seconds = [[self._source(f"{at}experts.{e}.{down}.weight", width, mlp)] for e in each]
+        return {
+            # A router is small, and a rounding error in it changes which experts run.
+            "router.0": self._matrix(
+                [[self._source(f"{at}{router}.weight", len(each), width)]], Precision.F32
+            ),
+            "gate_up.0": self._matrix(firsts, self._precision),
+            "down.0": self._matrix(seconds, self._precision),
+        }
+
+    def _has(self, name: str) -> bool:
+        return name in self._checkpoint.entries
+
+    def _dtype(self, source: Source) -> str:
+        return self._checkpoint.entries[source.name].dtype
+
+    def _source(self, name: str, *shape: int, expert: int | None = None) -> Source:
+        expect(self._checkpoint, name, shape)
+        return Source(name, shape, expert)
+
+    def _vector(self, *pieces: tuple[str, int]) -> Weight:
+        return Weight((tuple(self._source(*piece) for piece in pieces),))
+
+    def _matrix(self, piles: list[list[Source]], precision: Choice) -> Weight:
+        dtype, *others = {self._dtype(source) for pile in piles for source in pile}
+        form = (
+            precision
+            if isinstance(precision, Precision)
+            else Precision.Q8
+            if others
+            else stored_format(dtype)
+        )
+        return Weight(tuple(map(tuple, piles)), form, kept=not others and GGML_FORMATS.get(dtype) is form)

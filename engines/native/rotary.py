@@ -1,0 +1,74 @@
+"""RoPE's frequencies, under each way of stretching them."""
+
+import math
+from typing import Any
+
+from engines.errors import Declined, ModelError
+from engines.kernels.ops import Rotary
+from engines.native.settings import Settings
+
+
+def read_rotary(values: Any, model: Settings, head_dim: int, theta: float) -> Rotary:
+    """`values` are the RoPE settings. Older models keep some of them beside the others, in `model`."""
+    rope = Settings(values or {}, "config.json: the RoPE settings")
+    dim = int(head_dim * rope.number("partial_rotary_factor", model.number("partial_rotary_factor", 1)))
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise ModelError(f"config.json: RoPE can't rotate {dim} of a head's {head_dim} dimensions")
+    theta, longest = rope.number("rope_theta", theta), model.count("max_position_embeddings")
+    trained = model.count(
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", longest)
+    )
+    plain = tuple(theta ** (-i / dim) for i in range(0, dim, 2))
+
+    def divided(key: str) -> tuple[float, ...]:
+        factors = (Settings({key: factor}).number(key) for factor in rope.items(key, len(plain)))
+        return tuple(frequency / factor for frequency, factor in zip(plain, factors, strict=True))
+
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    match "longrope" if kind == "su" or (kind == "yarn" and rope.get("long_factor")) else kind:
+        case "default" | "dynamic":  # dynamic NTK begins only beyond the longest context that we serve
+            return Rotary(plain)
+        case "linear":
+            return Rotary(tuple(frequency / rope.number("factor") for frequency in plain))
+        case "factors":  # how a GGUF holds Llama 3's
+            return Rotary(divided("factors"))
+        case "llama3":
+            low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            turns = [trained * frequency / math.tau for frequency in plain]
+            return Rotary(_blend(plain, [1 - _ramp(t, low, high) for t in turns], rope.number("factor")))
+        case "yarn":
+            return _yarn(rope, plain, theta, trained, rope.number("factor", longest / trained))
+        case "longrope":
+            stretch = max(1, rope.number("factor", longest / trained))
+            scale = rope.number(
+                "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(max(2, trained)))
+            )
+            return Rotary(divided("short_factor"), scale, divided("long_factor"), switch=trained)
+    raise Declined(f"config.json: RoPE scaling of type {kind!r} is not implemented")
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return 0.0 if value <= low else 1.0 if value >= high else (value - low) / (high - low)
+
+
+def _blend(plain: tuple[float, ...], shares: list[float], factor: float) -> tuple[float, ...]:
+    """Each frequency, with that share of it slowed by the factor."""
+    return tuple(
+        frequency * (1 - share + share / factor) for frequency, share in zip(plain, shares, strict=True)
+    )
+
+
+def _yarn(rope: Settings, plain: tuple[float, ...], theta: float, trained: int, factor: float) -> Rotary:
+    def pair_that_turns(times: float) -> float:
+        return len(plain) * math.log(trained / (times * math.tau)) / math.log(max(theta, 2))
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(1, factor))
+
+    low, high = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    shares = [_ramp(pair, max(low, 0), min(high, 2 * len(plain) - 1)) for pair in range(len(plain))]
+    own, overall = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    scale = rope.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
+    return Rotary(_blend(plain, shares, factor), scale)

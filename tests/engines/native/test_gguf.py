@@ -1,0 +1,80 @@
+"""GGUF files on the native engine, against transformers on the same values."""
+
+import random
+
+import gguf
+import pytest
+import torch
+
+from engines.devices import open_ops
+from engines.precision import AS_STORED, KQuant, Precision
+from engines.select import open_model
+from tests.support.families import FAMILIES, family_model
+from tests.support.ggufs import open_gguf, reference_of, write_gguf
+from tests.support.models import VOCAB, tiny_llama
+from tests.support.shards import Folder, Ring, random_ggml
+
+TOKENS = random.Random(0).choices(range(VOCAB), k=100)
+# A GGUF has no way to say what these do.
+INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed")
+NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
+
+
+def run(path, precision=AS_STORED):
+    engine = open_model("model", Folder(path.parent)).engine
+    ring = Ring(
+        engine.load(layers, lambda part: engine.convert(part, precision), precision, 8, open_ops("cpu", 1))
+        for layers in (range(1), range(1, engine.layers))
+    )
+    return ring.logits(TOKENS, 40), reference_of(open_gguf(path))(torch.tensor([TOKENS])).logits[0]
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "gguf").mkdir()
+    return tmp_path / "gguf/model.gguf"
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in INEXPRESSIBLE])
+def test_each_family(tmp_path, path, family):
+    changes = {"use_sliding_window": False, "sliding_window": None} if family in NO_WINDOW else {}
+    ours, theirs = run(write_gguf(family_model(tmp_path / "model", family, **changes), path), Precision.F32)
+    torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
+
+
+def test_a_mixture_of_types_within_one_fused_matrix(tiny, path):
+    kinds = {"attn_q": "Q4_0", "attn_k": "Q4_0", "attn_v": "Q8_0", "ffn_gate": "F16", "ffn_up": "BF16"}
+    write_gguf(tiny, path, lambda name: next((kind for part, kind in kinds.items() if part in name), "Q8_0"))
+    ours, theirs = run(path)
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", [*KQuant, "Q5_0"])
+def test_a_type_runs_as_stored_or_with_a_notice(tmp_path, path, caplog, kind):
+    folder = tiny_llama(tmp_path / "model", hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    write_gguf(folder, path)
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(tmp_path / "gguf/quantized", "llama")
+    for field in reader.fields.values():
+        if not field.name.startswith("GGUF.") and field.name != "general.architecture":
+            writer.add_key_value(
+                field.name, field.contents(), field.types[0], field.types[-1] if field.types[1:] else None
+            )
+    for tensor in reader.tensors:
+        if "ffn_down" in tensor.name or "attn_v" in tensor.name:
+            raw = random_ggml(
+                kind, *tensor.data.shape, scale=1e-5 if kind in KQuant.__members__ else 1e-3
+            ).numpy()
+            writer.add_tensor(tensor.name, raw, raw_dtype=gguf.GGMLQuantizationType[kind])
+        else:
+            writer.add_tensor(tensor.name, tensor.data)
+    (
+        writer.write_header_to_file(),
+        writer.write_kv_data_to_file(),
+        writer.write_tensors_to_file(),
+        writer.close(),
+    )
+    (tmp_path / "gguf/quantized").replace(path)
+    ours, theirs = run(path)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert ("Q5_0, which have no kernel" in caplog.text) == (kind == "Q5_0")

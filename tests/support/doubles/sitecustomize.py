@@ -1,0 +1,53 @@
+"""Changes to a real daemon, which Python applies as it starts. `DOUBLES` names those wanted."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+WANTED = os.environ.get("DOUBLES", "").split()
+
+if "protocol" in WANTED:  # another version of Ringlet
+    from topology import state
+
+    oldest, own = map(int, os.environ["PROTOCOLS"].split())
+    build = state.NodeState.__init__
+
+    def with_protocol(self, *values, **fields):
+        build(self, *values, **{"protocol": own, "oldest_protocol": oldest, **fields})
+
+    state.NodeState.__init__ = with_protocol
+
+if "memory" in WANTED:  # another program has taken the memory of any layers beyond those in the file ROOM
+    import torch
+
+    from engines.native.decoder import Decoder
+    from engines.native.engine import NativeEngine
+
+    def limited(method, layers_of):
+        def call(self, first, *rest):
+            if len(layers_of(self, first)) > int(Path(os.environ["ROOM"]).read_text() or 99):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return method(self, first, *rest)
+
+        return call
+
+    Decoder.forward = limited(Decoder.forward, lambda decoder, _: decoder.layers)
+    NativeEngine.load = limited(NativeEngine.load, lambda _, layers: layers)
+
+if "gpus" in WANTED:  # two devices, both of which are really the CPU
+    from cluster import hardware
+    from engines import devices
+
+    def two_devices(settings, threads, real=hardware.open_workers):
+        (cpu,) = real(settings, threads)
+        names = ("cuda:0", "cuda:1")
+        return [
+            hardware.Worker(replace(cpu.device, name=n, pool=n), devices.open_ops("cpu", 1)) for n in names
+        ]
+
+    hardware.open_workers = two_devices
+
+if "impatience" in WANTED:
+    from cluster.pipeline import attempts, coordinator
+
+    attempts.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5

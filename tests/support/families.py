@@ -1,0 +1,61 @@
+"""A tiny model of each native family, with every setting that tells it from the others turned on."""
+
+import copy
+
+import transformers
+
+from tests.support.models import random_model, save, tiny_config
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+TRAINED = {"original_max_position_embeddings": 32}
+WINDOW = {"sliding_window": 20}
+UPPER_WINDOWS = {**WINDOW, "use_sliding_window": True, "max_window_layers": 2}
+GEMMA = {**WINDOW, "head_dim": 24, "query_pre_attn_scalar": 10}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
+FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0]}
+
+FAMILIES = {
+    "llama": ("Llama", {}),
+    "llama tied": ("Llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama odd sizes": ("Llama", {"hidden_size": 44, "head_dim": 10, "intermediate_size": 50}),
+    "llama linear": ("Llama", rope("linear", factor=4.0)),
+    "llama dynamic": ("Llama", rope("dynamic", factor=4.0)),
+    "llama 3": ("Llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
+    "llama yarn": ("Llama", rope("yarn", factor=16.0, **TRAINED)),
+    "llama tuned yarn": (
+        "Llama",
+        rope("yarn", factor=16.0, beta_fast=4.0, truncate=False, mscale=2.0, mscale_all_dim=0.5, **TRAINED),
+    ),
+    "mistral": ("Mistral", WINDOW),
+    "qwen2": ("Qwen2", UPPER_WINDOWS),
+    "qwen3": ("Qwen3", {**UPPER_WINDOWS, "head_dim": 32, "attention_bias": False}),
+    "gemma2": ("Gemma2", {**GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("Gemma3Text", {**GEMMA, "num_hidden_layers": 7}),
+    "phi3": ("Phi3", WINDOW),
+    "phi3 longrope": ("Phi3", {**TRAINED, **rope("longrope", partial_rotary_factor=0.75, **FACTORS)}),
+    "smollm3": ("SmolLM3", {**WINDOW, "use_sliding_window": True, "no_rope_layer_interval": 2}),
+    "granite": ("Granite", GRANITE),
+    "mixtral": ("Mixtral", {**WINDOW, "num_local_experts": 5}),
+    "qwen3_moe": ("Qwen3Moe", {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}),
+    "qwen3_moe mixed": (
+        "Qwen3Moe",
+        {"num_experts": 9, "moe_intermediate_size": 32, "mlp_only_layers": [1], "norm_topk_prob": True},
+    ),
+    "granitemoe": ("GraniteMoe", {**GRANITE, "intermediate_size": 40}),
+}
+
+
+def family_model(folder, family, **changes):
+    name, settings = FAMILIES[family]
+    config = tiny_config(getattr(transformers, f"{name}Config"), **copy.deepcopy(settings | changes))
+    return save(random_model(config), folder)
