@@ -15,7 +15,7 @@ BUDGETS = ["6G", "2G"]
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        cost = settle([], Library(Path(folder)).describe(f"{MODEL}:q4", 0, "memory", 0)).cost(on_core=True)
+        cost = settle([], Library(Path(folder)).describe(f"{MODEL}:q4")).cost(on_core=True)
         with ring(f"{MODEL}:q4", [CORES[:1], CORES[-1:]], BUDGETS, homes=Path(folder)) as nodes:
             for node in nodes:
                 time_answer(Client(node.url), fresh_prompt(512), 64)

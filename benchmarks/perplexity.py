@@ -22,9 +22,9 @@ CHUNK = 512
 def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
     """Perplexity and the weights' bytes. Each chunk starts afresh, and only its second half is scored."""
     library = Library(HOMES / "a/cache")
-    model = settle([], library.describe(name, CHUNK, "memory", 0))
+    model = settle([], library.describe(name, CHUNK))
     weights, layers, pages = library.weights(model), range(model.layers), pages_for(CHUNK)
-    shard = weights.engine.load(layers, weights.read, weights.precision, pages, open_ops("cpu", len(CORES)))
+    shard = weights.load(layers, pages, open_ops("cpu", len(CORES)))
     tokens = library.language(model).tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < chunks * CHUNK:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")

@@ -61,7 +61,7 @@ def recomputed_tokens(client: Client) -> tuple[int, int]:
         )
         return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks), last["usage"]
 
-    messages = [{"role": "user", "content": "Describe this list: " + ", ".join(map(str, range(100, 285)))}]
+    messages = [{"role": "user", "content": "Describe this list: " + ", ".join(map(str, range(100, 295)))}]
     answer, first = turn(messages)
     _, second = turn(
         [*messages, {"role": "assistant", "content": answer}, {"role": "user", "content": "Go on."}]

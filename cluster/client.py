@@ -15,6 +15,10 @@ DEFAULT_URL = f"http://127.0.0.1:{HTTP_PORT}"
 Json = dict[str, Any]
 
 
+class NoAnswer(SetupError):
+    """No node is listening."""
+
+
 class Client:
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
@@ -25,10 +29,17 @@ class Client:
             urllib.request.ProxyHandler({})
         )  # a node is never behind one
 
+    def get(self, path: str) -> Json:
+        with self._call(path, None, timeout=10) as response:
+            return dict(json.load(response))
+
+    def post(self, path: str, body: Json) -> Json:
+        """It waits as long as the node works."""
+        with self._call(path, body, timeout=None) as response:
+            return dict(json.load(response))
+
     def status(self) -> Json:
-        with self._call("/cluster/status", None, timeout=10) as response:
-            status = json.load(response)
-        if not isinstance(status, dict) or "nodes" not in status:
+        if "nodes" not in (status := self.get("/cluster/status")):
             raise SetupError(f"{self.url} is not a Ringlet node")
         return status
 
@@ -48,7 +59,9 @@ class Client:
         raise SetupError(f"{self.url} closed the connection in mid-answer")
 
     @contextlib.contextmanager
-    def _call(self, path: str, body: Json | None, timeout: float) -> Iterator[http.client.HTTPResponse]:
+    def _call(
+        self, path: str, body: Json | None, timeout: float | None
+    ) -> Iterator[http.client.HTTPResponse]:
         try:
             request = urllib.request.Request(
                 self.url + path, (body and json.dumps(body).encode()) or None, self._headers
@@ -64,7 +77,7 @@ class Client:
         except json.JSONDecodeError:
             raise SetupError(f"{self.url} is not a Ringlet node") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise SetupError(
+            raise NoAnswer(
                 f"can't reach a node at {self.url} ({getattr(error, 'reason', error)}). "
                 "Start one with `ringlet serve`, or name one with --url."
             ) from None

@@ -11,18 +11,26 @@ from aiohttp import web
 from cluster import __version__
 from cluster.api.app import build_app
 from cluster.api.guard import Guard
+from cluster.api.models import Models
+from cluster.api.openai import OpenAI
+from cluster.api.status import cluster_status
 from cluster.errors import SetupError
 from cluster.hardware import open_workers
+from cluster.health import Machine
 from cluster.home import Home
 from cluster.limits import usable_cores
+from cluster.models.keeper import Keeper
 from cluster.models.library import Library
-from cluster.peers.addresses import join, own_hosts
+from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.discovery import Discovery
 from cluster.peers.mesh import Mesh
+from cluster.peers.problems import Problems
 from cluster.peers.roster import Roster
 from cluster.peers.service import Service
+from cluster.peers.transfer import Borrower, Lender
 from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
+from cluster.pipeline.attempts import Attempts
 from cluster.pipeline.coordinator import Coordinator
 from cluster.pipeline.entry import Entry
 from cluster.pipeline.host import Host
@@ -46,12 +54,14 @@ class Started:
 
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
-    home = Home.at(settings.home)
-    library = Library(home.cache)
+    home, borrower = Home.at(settings.home), Borrower()
+    library = Library(home.cache, borrower)
     workers = open_workers(settings, settings.threads or usable_cores())
-    models = await asyncio.to_thread(_describe_models, library, settings)
 
     async with contextlib.AsyncExitStack() as stack:
+        node, number = stack.enter_context(home.identity())
+        keeper = Keeper(home.data / f"models/{number}.json")
+        asked = await library.run(_describe_models, library, settings, keeper.stored)
         listener = stack.enter_context(
             bind("--port", settings.port, HTTP_PORT, lambda p: http_socket(settings.host, p))
         )
@@ -65,67 +75,75 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
                 PEER_PORT,
                 lambda p: transport.listen(server, join(settings.host or "::", p)),
             )
-        addresses = tuple(join(address, peer_port) for address in own_hosts(settings.host))
-        node, number = stack.enter_context(home.identity())
-        name = settings.name or socket.gethostname() + (f"-{number + 1}" if number else "")
 
         # Entered before the servers, so that they stop first and add no task to a closed group.
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        roster = Roster(node, name)
-        mesh = Mesh(roster, transport, tasks)
+        roster = Roster(node, settings.name or socket.gethostname() + (f"-{number + 1}" if number else ""))
+        own, problems = OwnAddresses(settings.host, peer_port), Problems()
+        mesh = Mesh(roster, transport, problems, tasks)
+        discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)
         host = Host(workers, library, roster, tasks)
-        coordinator, stockroom = Coordinator(roster), Stockroom(library, roster)
+        coordinator, attempts = Coordinator(roster), Attempts(roster)
+        stockroom = Stockroom(library, roster, host.note_failure)
+        machine = Machine(settings.devices, home.cache)
 
         def describe(state: NodeState) -> NodeState:
             return replace(
                 state,
                 version=__version__,
-                addresses=addresses,
+                addresses=own.addresses,
                 devices=host.devices(),
                 holdings=host.holdings(),
                 failures=host.failures(),
-                stock=tuple(stockroom.stock.values()),
+                stock=stockroom.stock(),
                 unplaced=coordinator.unplaced(),
+                awaited=attempts.awaited(),
+                disk_free=machine.disk_free,
+                warnings=(*machine.warnings, *stockroom.warnings(), *discovery.warnings() * settings.mdns),
             )
 
         roster.open(host, describe)
-        Service(host, roster, mesh).add_to(server)
+        borrower.open(transport, roster.addresses)
+        keeper.restore(roster, trust.fingerprint, asked)
+        Service(host, roster, mesh, Lender(library, roster.catalog)).add_to(server)
         await server.start()
-        stack.push_async_callback(server.stop, None)
 
+        routes = OpenAI(Entry(roster, library, attempts), roster).routes()
+        routes += Models(roster, library, attempts, settings.placement).routes()
         guard = Guard(settings.api_key or trust.api_token, always=settings.api_key is not None)
+        app = build_app(routes, lambda: cluster_status(roster, problems), guard)
         # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
-        runner = web.AppRunner(
-            build_app(Entry(roster, library), roster, guard),
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=0.5,
-        )
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        stack.callback(host.close)  # so that open streams end with an error, while they still can
+        # On the way out, last first: peers learn at once, and open streams end with an error while they can.
+        stack.push_async_callback(server.stop, None)
+        stack.callback(host.close)
+        stack.callback(attempts.close)
 
-        tasks.create_task(roster.ask_for(models))
-        tasks.create_task(coordinator.run())
-        tasks.create_task(stockroom.run())
-        for peer in settings.peers:
-            tasks.create_task(mesh.seek(*peer))
-        if settings.mdns:
-            discovery = Discovery(
-                node, roster.incarnation, trust.fingerprint, settings.host, peer_port, mesh.suggest
-            )
-            tasks.create_task(discovery.run())
+        chores = [
+            coordinator.run(),
+            stockroom.run(),
+            keeper.run(roster, library, asked),
+            own.watch(),
+            machine.watch(),
+        ]
+        chores += [borrower.watch(roster.changed), *(mesh.seek(*peer) for peer in settings.peers)]
+        for chore in chores + ([discovery.run()] if settings.mdns else []):
+            tasks.create_task(chore)
         await web.SockSite(runner, listener, backlog=1024).start()
 
         url = f"http://{join(settings.host or '127.0.0.1', listener.getsockname()[1])}"
-        on_started(Started(name, url, addresses, workers, key if key_is_new else None))
+        on_started(Started(roster.name, url, own.addresses, workers, key if key_is_new else None))
         await asyncio.Future()
 
 
-def _describe_models(library: Library, settings: Settings) -> list[Model]:
+def _describe_models(library: Library, settings: Settings, remembered: dict[str, Model]) -> list[Model]:
     models: dict[str, Model] = {}
     for rank, text in enumerate(settings.models):
-        model = library.describe(text, settings.context or 0, settings.placement, rank)
+        model = replace(
+            library.describe(text, settings.context or 0, settings.placement, remembered), rank=rank
+        )
         if models.setdefault(model.name, model) is not model:
             raise SetupError(f"--model names {model.name} twice; a cluster serves a model at one precision")
     return list(models.values())

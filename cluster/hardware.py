@@ -39,6 +39,7 @@ def open_workers(settings: Settings, threads: int) -> list[Worker]:
             spare=name == "cpu" and add_host and len(memories) > 1,
             pool=memory.pool,
             fixed=fixed is not None,
+            kernels=ops.name,
         )
         workers.append(Worker(device, ops))
     return workers

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +13,7 @@ from typing import IO, Any
 from cluster.errors import SetupError
 
 PARTIAL = ".partial"
+ABANDONED_SECONDS = 600
 
 
 @contextlib.contextmanager
@@ -49,3 +52,16 @@ def read_record(path: Path, version: int, **types: type) -> dict[str, Any] | Non
         if all(isinstance(record.get(name), kind) for name, kind in types.items()):
             return record
     raise SetupError(f"{path} is damaged; restore it, or delete it to start afresh")
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk that holds `path`, or will."""
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def sweep(folder: Path) -> None:
+    """Deletes what a killed daemon left half written. A live one touches its file as it writes."""
+    for path in folder.rglob(f"*{PARTIAL}"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                path.unlink()

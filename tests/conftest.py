@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from engines.devices import accelerator_names
 from tests.support.cluster import Cluster
-from tests.support.models import smol_folder, tiny_llama
+from tests.support.models import SMOL, hub_folder, tiny_llama
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,8 +30,16 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def long_winded(tmp_path_factory):
+    """Its answers can outlast any test."""
+    return tiny_llama(
+        tmp_path_factory.mktemp("models") / "long", num_hidden_layers=6, max_position_embeddings=131072
+    )
+
+
+@pytest.fixture(scope="session")
 def smol():
-    return smol_folder()
+    return hub_folder(SMOL)
 
 
 @pytest.fixture

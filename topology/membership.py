@@ -4,6 +4,18 @@ from collections.abc import Iterable, Sequence
 
 from topology.state import NodeId, NodeState
 
+SETTLE_SECONDS = 2
+LONGEST_PROBATION = 300
+
+
+def compatible(one: NodeState, other: NodeState) -> bool:
+    return min(one.protocol, other.protocol) >= max(one.oldest_protocol, other.oldest_protocol)
+
+
+def probation(recent_losses: int) -> float:
+    """Seconds for which a node that has joined is used only if it is needed. Each loss doubles them."""
+    return float(min(SETTLE_SECONDS * 2 ** min(recent_losses, 16), LONGEST_PROBATION))
+
 
 def coordinator_of(own_id: NodeId, peers: Iterable[NodeState]) -> NodeId:
     """`peers` are those that this node reaches. A link counts only if it works both ways."""

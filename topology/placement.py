@@ -3,12 +3,12 @@
 import hashlib
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from topology.state import Device, Model, NodeId, NodeState, Plan, PlanId, Stage
+from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, Stage
 
-PAGE_TOKENS = 16
 MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
+LEAST_REDUCED_CONTEXT = 256
 CPU_FRAME_TOKENS = 128
 GPU_FRAME_TOKENS = 512
 
@@ -33,12 +33,16 @@ class DoesNotFit:
     available: int
 
 
-def offers(nodes: Sequence[NodeState], model: str) -> list[Offer]:
-    """What the model holds now counts as free: a new plan takes the old one's place."""
+def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
+    """What those models hold now counts as free: a new plan takes the old one's place."""
     found = []
     for node in nodes:
         held = [
-            s for h in node.holdings if h.plan.model.name == model for s in h.plan.stages if s.node == node.id
+            s
+            for h in node.holdings
+            if h.plan.model.name in models
+            for s in h.plan.stages
+            if s.node == node.id
         ]
         for device in node.devices:
             own = sum(stage.memory for stage in held if stage.device == device.name)
@@ -57,14 +61,29 @@ def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) 
     pages = -(-model.context // PAGE_TOKENS)
     main = [offer for offer in offered if not offer.device.spare]
     for devices in (main, offered):
+        if sum(_room(offer, model, pages, head=False) for offer in devices) < model.layers:
+            continue
         ring = _ring_order(devices, previous)
         for head in ring:
-            if counts := _share_layers([head, *(o for o in ring if o is not head)], model, pages):
+            others = [] if model.unsplittable else [offer for offer in ring if offer is not head]
+            if counts := _share_layers([head, *others], model, pages):
                 return _plan(counts, model, pages, digest(offered))
     on_core = all(offer.device.on_core for offer in offered)
     cost = model.cost(on_core)
     needed = cost.head + cost.working * max(1, len(offered)) + model.layers * (cost.layer + pages * cost.page)
     return DoesNotFit(needed, sum(offer.free for offer in offered))
+
+
+def place_reduced(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | None:
+    """After a loss: a plan with less KV than one full context, which shorter sequences can still use."""
+    context = model.context
+    while (context := context * 3 // 4) >= LEAST_REDUCED_CONTEXT:
+        if isinstance(plan := place(offered, replace(model, context=context), previous), Plan):
+            reason = (
+                f"{plan.reason}, with room for only {plan.pages * PAGE_TOKENS} tokens until memory returns"
+            )
+            return replace(plan, model=model, reason=reason)
+    return None
 
 
 def _ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
@@ -89,6 +108,12 @@ def _ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
 def _bytes(offer: Offer, model: Model, layers: float, pages: int, head: bool) -> int:
     cost = model.cost(offer.device.on_core)
     return cost.working + head * cost.head + int(layers * (cost.layer + pages * cost.page))
+
+
+def _room(offer: Offer, model: Model, pages: int, head: bool) -> int:
+    """In layers."""
+    fixed = _bytes(offer, model, 0, pages, head)
+    return max(0, offer.free - fixed) // (_bytes(offer, model, 1, pages, head) - fixed)
 
 
 def _share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, int] | None:
@@ -121,7 +146,7 @@ def _plan(counts: dict[Offer, int], model: Model, least_pages: int, offered: str
     for index, (offer, layers) in enumerate(counts.items()):
         # KV beyond one context takes half of what the weights leave. The rest is for other models.
         room = (offer.free - _bytes(offer, model, layers, 0, index == 0)) // 2
-        pages = min(pages, max(least_pages, room // (layers * model.cost(offer.device.on_core).page)))
+        pages = min(pages, max(least_pages, room // max(1, layers * model.cost(offer.device.on_core).page)))
     stages, start = [], 0
     for offer, layers in counts.items():
         memory = _bytes(offer, model, layers, pages, start == 0)
@@ -129,4 +154,6 @@ def _plan(counts: dict[Offer, int], model: Model, least_pages: int, offered: str
         start += layers
     frame_tokens = CPU_FRAME_TOKENS if any(offer.device.on_core for offer in counts) else GPU_FRAME_TOKENS
     reason = "split by memory" if len(stages) > 1 else "whole on one device"
+    if model.unsplittable:
+        reason += f": {model.unsplittable}"
     return Plan(PlanId(""), model, tuple(stages), pages, frame_tokens, reason, offered)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from topology.placement import PAGE_TOKENS, DoesNotFit, Offer, place
+from topology.placement import DoesNotFit, Offer, place
 from topology.sizes import show_bytes
-from topology.state import Model
+from topology.state import PAGE_TOKENS, Model
 
 LEAST_CONTEXT = 4096
 CONTEXT_STEP = 256
@@ -16,6 +16,8 @@ def settle(offered: Sequence[Offer], model: Model) -> Model:
     """The result may still not fit."""
     if model.settled:
         return model
+    if not model.ask.precision and model.own_precision not in PRECISIONS:  # a GGUF stays as it is
+        return _with_context(offered, replace(model, precision=model.own_precision))
     if not model.ask.precision:
         accelerators = [offer for offer in offered if offer.device.accelerator]
         own = _with_context(accelerators, replace(model, precision=model.own_precision))
@@ -30,9 +32,13 @@ def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
         f"{show_bytes(verdict.needed)} ({verdict.needed} bytes) and the cluster has "
         f"{show_bytes(verdict.available)} ({verdict.available} bytes) free"
     )
-    if verdict.needed <= verdict.available:
+    if model.unsplittable:
+        text += f", and all of it must be on one device: {model.unsplittable}"
+    elif verdict.needed <= verdict.available:
         text += ", in pieces that whole layers can't fill"
-    smaller = PRECISIONS[PRECISIONS.index(model.precision) + 1 :]
+    smaller = (
+        PRECISIONS[PRECISIONS.index(model.precision) + 1 :] if model.precision in PRECISIONS else ("q4",)
+    )
     shorter = [model.context >> shift for shift in range(1, 12) if model.context >> shift >= CONTEXT_STEP]
     options = [
         next((f"as :{p}" for p in smaller if _fits(offered, replace(model, precision=p))), None),
@@ -55,9 +61,11 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
     # A longer context is no reason to spill onto a spare device.
     main = [offer for offer in offered if not offer.device.spare]
     devices = main if _fits(main, least) else offered
+    if model.unsplittable:
+        devices = sorted(devices, key=lambda offer: offer.free)[-1:]
     cost = model.cost(all(offer.device.on_core for offer in devices))
     left = sum(offer.free - cost.working for offer in devices) - cost.head - model.layers * cost.layer
-    tokens = left // 2 // (model.layers * cost.page) * PAGE_TOKENS
+    tokens = left // 2 // max(1, model.layers * cost.page) * PAGE_TOKENS
     context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
     longer = replace(model, context=context)
     return longer if context > least.context and _fits(devices, longer) else least

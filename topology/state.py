@@ -6,6 +6,13 @@ from typing import NewType
 NodeId = NewType("NodeId", str)
 PlanId = NewType("PlanId", str)
 
+PAGE_TOKENS = 16
+
+# A new field needs no new protocol: older nodes pass over it. Raise PROTOCOL when a node must behave
+# differently, and OLDEST_PROTOCOL only when the old behaviour can no longer be served.
+PROTOCOL = 1
+OLDEST_PROTOCOL = 1
+
 
 @dataclass(frozen=True)
 class Device:
@@ -16,6 +23,7 @@ class Device:
     spare: bool = False  # the host's RAM behind an accelerator: used only when a model needs it
     pool: str = ""  # devices of different nodes with the same pool are the same physical memory
     fixed: bool = False  # the user set the budget
+    kernels: str = ""
 
     @property
     def accelerator(self) -> bool:
@@ -51,7 +59,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Model:
-    """A model that the cluster should serve."""
+    """A model that the cluster knows."""
 
     name: str
     folder: str  # empty for a model on the hub
@@ -68,6 +76,9 @@ class Model:
     # Settled before the first placement, and kept by every later plan.
     precision: str = ""
     context: int = 0
+    unsplittable: str = ""  # why all its layers must be on one device
+    unloaded: bool = False  # until a request or the user asks for it again
+    removed: bool = False  # the record stays, so that a node that was away deletes its weights too
 
     @property
     def settled(self) -> bool:
@@ -76,11 +87,13 @@ class Model:
     def cost(self, on_core: bool) -> Cost:
         return next(c for c in self.costs if (c.precision, c.on_core) == (self.precision, on_core))
 
+    @property
+    def weights(self) -> str:
+        """Names its stored weights."""
+        return f"{self.name} {self.revision} {self.precision}"
+
     def serves_like(self, other: "Model") -> bool:
-        return all(
-            getattr(self, field) == getattr(other, field)
-            for field in ("name", "revision", "precision", "context")
-        )
+        return (self.weights, self.context) == (other.weights, other.context)
 
 
 @dataclass(frozen=True)
@@ -112,6 +125,11 @@ class Plan:
         return self.stages[0].node
 
     @property
+    def reduced(self) -> bool:
+        """Its pages hold less than one full context."""
+        return self.pages * PAGE_TOKENS < self.model.context
+
+    @property
     def nodes(self) -> list[NodeId]:
         return list(dict.fromkeys(stage.node for stage in self.stages))
 
@@ -135,19 +153,21 @@ class Holding:
     active_requests: int = 0
     pages_used: int = 0
     pages_cached: int = 0
+    idle_seconds: float = 0
 
 
 @dataclass(frozen=True)
 class Note:
     model: str
     text: str
+    standby: bool = False  # it would fit in place of other models, so a request for it can wait
 
 
 @dataclass(frozen=True)
 class Stock:
-    """The layers of a model that a node could load without a download. Layer 0 includes the head."""
+    """The layers of a model that a node has on disk, ready to load. Layer 0 includes the head."""
 
-    model: str
+    weights: str
     layers: tuple[int, ...]
 
 
@@ -173,6 +193,12 @@ class NodeState:
     stock: tuple[Stock, ...] = ()
     failures: tuple[Note, ...] = ()  # models that it could not load, and won't try again yet
     unplaced: tuple[Note, ...] = ()  # from a coordinator: why a model has no plan
+    awaited: tuple[str, ...] = ()  # models that its clients are asking for
+    doubts: tuple[NodeId, ...] = ()  # peers that have only just come, or that keep leaving
+    protocol: int = PROTOCOL
+    oldest_protocol: int = OLDEST_PROTOCOL  # that it can work with
+    disk_free: int = 0
+    warnings: tuple[str, ...] = ()  # what it knows to be wrong with itself
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

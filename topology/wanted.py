@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from topology.state import Model
 
@@ -11,12 +12,22 @@ def merge(known: Mapping[str, Model], heard: Iterable[Model]) -> dict[str, Model
     for model in heard:
         mine = merged.setdefault(model.name, model)
         if mine != model:
-            merged[model.name] = max(mine, model, key=lambda m: (m.version, m.settled, repr(m)))
+            merged[model.name] = max(mine, model, key=_weight)
     return merged
 
 
+def _weight(model: Model) -> tuple[int, bool, bool, int, str]:
+    # The longer wins a tie: an older node passes a record on without the fields that it doesn't know.
+    return model.version, not model.unloaded, model.settled, len(repr(model)), repr(model)
+
+
+def amend(model: Model, **changes: Any) -> Model:
+    """A record that overrides `model`."""
+    return replace(model, version=model.version + 1, **changes)
+
+
 def ask(known: Mapping[str, Model], model: Model) -> dict[str, Model]:
-    """A node's own `--model`. Asking for what the cluster already serves changes nothing."""
+    """A `--model` or a `load`. Asking for what the cluster already serves changes nothing."""
     old = known.get(model.name)
     if old and _satisfies(old, model):
         return dict(known)
@@ -25,7 +36,10 @@ def ask(known: Mapping[str, Model], model: Model) -> dict[str, Model]:
 
 def _satisfies(old: Model, new: Model) -> bool:
     return (
-        (old.revision == new.revision or not (old.folder or new.folder))  # the hub's revision stays pinned
+        not old.unloaded
+        and (
+            old.revision == new.revision or not (old.folder or new.folder)
+        )  # the hub's revision stays pinned
         and new.ask.precision in ("", old.precision or old.ask.precision)
         and new.ask.context in (0, old.context or old.ask.context)
         and new.ask.placement in ("auto", old.ask.placement)
@@ -34,4 +48,4 @@ def _satisfies(old: Model, new: Model) -> bool:
 
 def in_order(known: Mapping[str, Model]) -> tuple[Model, ...]:
     """The cluster's default first."""
-    return tuple(sorted(known.values(), key=lambda model: (model.rank, model.name)))
+    return tuple(sorted(known.values(), key=lambda model: (model.unloaded, model.rank, model.name)))

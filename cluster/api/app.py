@@ -1,29 +1,39 @@
 """The HTTP application: its routes, its guard and its errors."""
 
+import asyncio
 import logging
+from collections.abc import Callable, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cluster.api.guard import Guard
-from cluster.api.openai import OpenAI, error_body
-from cluster.api.status import cluster_status
+from cluster.api.openai import error_body
+from cluster.api.status import Json
 from cluster.errors import Busy, NotFound, RequestError, Unauthorized, WrongMethod
-from cluster.peers.roster import Roster
-from cluster.pipeline.entry import Entry
+from cluster.pipeline.head import MAX_WAITING
+from engines.traits import MAX_SLOTS
 
 log = logging.getLogger(__name__)
 
+MAX_POSTS = MAX_SLOTS + MAX_WAITING  # the head has its own limit, but only once a model is ready
 ERROR_HEADERS = {Busy.status: {"Retry-After": "1"}, Unauthorized.status: {"WWW-Authenticate": "Bearer"}}
 
 
-def build_app(entry: Entry, roster: Roster, guard: Guard) -> web.Application:
+def build_app(routes: Sequence[web.RouteDef], describe: Callable[[], Json], guard: Guard) -> web.Application:
+    posts = asyncio.Semaphore(MAX_POSTS)
+
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if request.path != "/health":  # it tells nothing, and probes have no token
                 guard.check(request.remote or "", request.headers)
-            return await handler(request)
+            if request.method != "POST":
+                return await handler(request)
+            if posts.locked():
+                raise Busy(f"{MAX_WAITING} requests are already waiting at this node; try again shortly")
+            async with posts:
+                return await handler(request)
         except RequestError as error:
             return _failure(error)
         except web.HTTPNotFound:
@@ -46,12 +56,10 @@ def build_app(entry: Entry, roster: Roster, guard: Guard) -> web.Application:
         return web.json_response({"status": "ok"})
 
     async def status(request: web.Request) -> web.Response:
-        return web.json_response(cluster_status(roster))
+        return web.json_response(describe())
 
     app = web.Application(middlewares=[guarded])
-    app.add_routes(
-        [web.get("/health", health), web.get("/cluster/status", status), *OpenAI(entry, roster).routes()]
-    )
+    app.add_routes([web.get("/health", health), web.get("/cluster/status", status), *routes])
     return app
 
 

@@ -12,6 +12,7 @@ from cluster.errors import InvalidRequest, TooLarge
 M = TypeVar("M", bound=BaseModel)
 
 MAX_BODY_BYTES = 16 << 20
+BODY_SECONDS = 120
 MAX_NESTING = 64
 INLINE_BYTES = 1 << 16  # a larger body is checked off the event loop
 
@@ -22,10 +23,13 @@ async def read_body(request: web.Request, kind: type[M]) -> M:
         raise too_large
     data = bytearray()
     try:
-        async for chunk in request.content.iter_any():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.content.iter_any():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise InvalidRequest(f"the body did not arrive within {BODY_SECONDS} s") from None
     except web.RequestPayloadError:
         raise InvalidRequest("the body does not match its Content-Encoding or Transfer-Encoding") from None
     return parse(data, kind) if len(data) < INLINE_BYTES else await asyncio.to_thread(parse, data, kind)

@@ -96,10 +96,12 @@ class OpenAI:
         return await self._answer(request, await read_body(request, CompletionBody))
 
     async def _models(self, request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(map(self._card, self._roster.models()))})
+        return web.json_response(
+            {"object": "list", "data": list(map(self._card, self._roster.catalog.models()))}
+        )
 
     async def _model(self, request: web.Request) -> web.Response:
-        return web.json_response(self._card(self._entry.find(request.match_info["name"])))
+        return web.json_response(self._card(self._roster.catalog.find(request.match_info["name"])))
 
     def _card(self, model: Model) -> Json:
         card = {"id": model.name, "object": "model", "created": self._created, "owned_by": "ringlet"}

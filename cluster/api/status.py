@@ -1,31 +1,50 @@
 """The JSON of `/cluster/status`."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
+from cluster.peers.problems import Problem, Problems
 from cluster.peers.roster import Roster
 from topology.cover import covered
+from topology.membership import group_of
 from topology.reconcile import deployments
 from topology.state import Holding, Model, NodeState, StageReport
 
 Json = dict[str, Any]
 
 
-def cluster_status(roster: Roster) -> Json:
+def cluster_status(roster: Roster, problems: Problems) -> Json:
     nodes = roster.nodes()
     states = [(node, "alive") for node in nodes] + [(node, "lost") for node in roster.lost()]
     listed = []
-    for model in roster.models():
-        running = [_deployment(holding, nodes, roster) for holding in deployments(nodes, model.name)]
-        reason = roster.unplaced(model.name)
-        listed += running or [
-            _model(model, "waiting" if reason else "planning", reason or "the cluster is settling")
-        ]
+    for model in roster.catalog.records():
+        if running := [_deployment(holding, nodes, roster) for holding in deployments(nodes, model.name)]:
+            listed += running
+        elif note := roster.unplaced(model.name):
+            listed.append(_model(model, "standby" if note.standby else "waiting", note.text))
+        elif not model.unloaded:
+            listed.append(_model(model, "planning", "the cluster is settling"))
     return {
         "self": roster.id,
         "nodes": [_node(*pair) for pair in sorted(states, key=lambda pair: (pair[0].name, pair[0].id))],
         "deployments": listed,
+        "problems": [asdict(problem) for problem in [*problems.current(), *_broken_links(nodes)]],
     }
+
+
+def _broken_links(nodes: Sequence[NodeState]) -> list[Problem]:
+    """Those that this node's peers lack. Its own are among its problems already."""
+    remedy = (
+        "No plan uses that link. Allow incoming TCP connections to the peer port in the firewall of node {}."
+    )
+    new = {peer for node in nodes for peer in node.doubts}
+    return [
+        Problem("one-way", f"Node {one.name} can't reach node {other.name}.", remedy.format(other.name))
+        for one in nodes[1:]
+        for other in nodes
+        if not one.reaches(other.id) and not new & {one.id, other.id}
+    ]
 
 
 def _node(node: NodeState, state: str) -> Json:
@@ -35,7 +54,12 @@ def _node(node: NodeState, state: str) -> Json:
         "state": state,
         "version": node.version,
         "addresses": list(node.addresses),
-        "devices": [{"name": d.name, "memory_budget": d.budget, "memory_used": d.used} for d in node.devices],
+        "devices": [
+            {"name": d.name, "memory_budget": d.budget, "memory_used": d.used, "kernels": d.kernels}
+            for d in node.devices
+        ],
+        "disk_free": node.disk_free,
+        "warnings": list(node.warnings),
         "reaches": sorted(peer.id for peer in node.peers) if state == "alive" else [],
         "failures": [{"model": note.model, "reason": note.text} for note in node.failures],
     }
@@ -78,7 +102,7 @@ def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster) -> Js
     return _model(plan.model, "ready" if head.ready else "loading", plan.reason) | {
         "plan": plan.id,
         "active_requests": head.active_requests,
-        "covered": covered(nodes, plan),
+        "covered": covered(group_of(nodes[0].follows, nodes), plan),
         "pages": {"total": plan.pages, "used": head.pages_used, "cached": head.pages_cached},
         "stages": stages,
     }

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cluster.cli.options import TokenFlag, UrlFlag, flag
+from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag, flag
 from cluster.cli.terminal import plain
 from cluster.client import DEFAULT_URL, Client, Json
 from cluster.errors import SetupError
@@ -34,7 +34,7 @@ def bench(
         int, flag("streams", "Answers at once, for throughput.", min=1, max=256, metavar="N")
     ] = 8,
     runs: Annotated[int, flag("runs", "Each figure is the median of this many.", min=1, metavar="N")] = 3,
-    as_json: Annotated[bool, flag("json", "Print JSON, for scripts.")] = False,
+    as_json: JsonFlag = False,
     url: UrlFlag = DEFAULT_URL,
     api_key: TokenFlag = None,
 ) -> None:

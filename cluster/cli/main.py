@@ -8,13 +8,18 @@ import typer
 from cluster import __version__
 from cluster.cli.bench import bench
 from cluster.cli.demo import demo
+from cluster.cli.doctor import doctor
 from cluster.cli.key import key
+from cluster.cli.load import load
+from cluster.cli.models import models
+from cluster.cli.rm import rm
 from cluster.cli.serve import serve
 from cluster.cli.status import status
 from cluster.cli.terminal import explain_failure
+from cluster.cli.unload import unload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, status, key, demo, bench):
+for command in (serve, status, key, load, unload, models, rm, doctor, bench, demo):
     app.command()(command)
 
 

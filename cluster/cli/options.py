@@ -23,3 +23,5 @@ HomeFlag = Annotated[
 ]
 UrlFlag = Annotated[str, flag("url", "Any node of the cluster.", metavar="URL")]
 TokenFlag = Annotated[str | None, flag("api-key", "The node's token, if it needs one.", metavar="KEY")]
+JsonFlag = Annotated[bool, flag("json", "Print JSON, for scripts.")]
+ModelArgument = Annotated[str, typer.Argument(help="As `ringlet models` lists it.")]

@@ -31,7 +31,7 @@ PORT = {"min": 0, "max": 65535, "metavar": "N"}
 
 def serve(
     model: Annotated[
-        Many, flag("model", "org/repo or a folder, with :q4, :q8, :bf16 or :f32.", metavar="NAME")
+        Many, flag("model", "org/repo, a folder or a .gguf, with :q4, :q8, :bf16 or :f32.", metavar="NAME")
     ] = None,
     key: Annotated[
         str | None, flag("key", "The cluster key. It is stored for next time.", metavar="KEY")

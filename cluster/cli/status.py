@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from cluster.cli.options import TokenFlag, UrlFlag, flag
+from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag, flag
 from cluster.cli.terminal import plain
 from cluster.client import DEFAULT_URL, Client, Json
 from cluster.errors import SetupError
@@ -21,7 +21,7 @@ STATE_STYLES = {"alive": "green", "ready": "green", "lost": "red", "waiting": "r
 
 
 def status(
-    as_json: Annotated[bool, flag("json", "Print JSON, for scripts.")] = False,
+    as_json: JsonFlag = False,
     watch: Annotated[bool, flag("watch", "Keep it up to date until Ctrl-C.")] = False,
     url: UrlFlag = DEFAULT_URL,
     api_key: TokenFlag = None,
@@ -51,10 +51,11 @@ def draw(state: Json) -> RenderableType:
     for node in state["nodes"]:
         for failure in node["failures"]:
             parts.append(_text(f"{node['name']} can't load {failure['model']}: {failure['reason']}", "red"))
+    parts += [_text(f"{problem['text']} {problem['remedy']}", "yellow") for problem in state["problems"]]
     for deployment in state["deployments"]:
         parts += ["", *_deployment(deployment)]
     if not state["deployments"]:
-        parts += ["", _text("No model is loaded. Start a node with `ringlet serve --model NAME`.")]
+        parts += ["", _text("No model is loaded. Add one with `ringlet load NAME`.")]
     return Group(*parts)
 
 
@@ -92,6 +93,7 @@ def _deployment(deployment: Json) -> list[RenderableType]:
     if not (stages := deployment["stages"]):
         return [title, Padding(_text(deployment["reason"]), (0, 2), expand=False)]
     facts = f"{deployment['reason']}, context {deployment['context']}, {deployment['active_requests']} active"
+    facts += ", covered" * deployment["covered"]
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for index, stage in enumerate(stages):
         start, end = (BAR_WIDTH * stage[edge] // deployment["layers"] for edge in ("start", "end"))

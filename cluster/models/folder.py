@@ -2,20 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from engines.errors import ModelError
 
 _NEEDED = re.compile(
-    r"model[^/\\]*\.safetensors(\.index\.json)?|chat_template\.(jinja|json)"
+    r"model[\w.-]*\.safetensors(\.index\.json)?|chat_template\.(jinja|json)"
     r"|(config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
 )
 SAMPLE_BYTES = 1 << 16
 
 
 def is_needed(name: str) -> bool:
-    """No other file of a model is ever opened."""
+    """No other file of a safetensors model is ever opened."""
     return _NEEDED.fullmatch(name) is not None
 
 
@@ -33,26 +33,28 @@ def read_range(path: Path, offset: int, length: int) -> bytearray:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, wanted: Callable[[str], bool] = is_needed) -> None:
         self._path = path
         try:
-            self._stats = {f.name: f.stat() for f in sorted(path.iterdir()) if is_needed(f.name)}
+            self._stats = {f.name: f.stat() for f in sorted(path.iterdir()) if wanted(f.name)}
         except OSError as error:
             raise ModelError(f"can't read {error.filename}: {error.strerror}") from None
         self.sizes: Mapping[str, int] = {name: stat.st_size for name, stat in self._stats.items()}
 
-    def read(self, name: str, offset: int, length: int) -> bytearray:
+    def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
         return read_range(self._path / name, offset, length)
 
-    def revision(self) -> str:
+    def contents(self) -> str:
         """The same for any copy of the folder. It samples large files, since reading them takes minutes."""
         digest = hashlib.sha256(repr(dict(self.sizes)).encode())
         for name, size in self.sizes.items():
             for offset in range(0, size, max(SAMPLE_BYTES, size // 256)):
                 digest.update(self.read(name, offset, min(SAMPLE_BYTES, size - offset)))
-        return digest.hexdigest()[:40]
+        return digest.hexdigest()[:32]
 
-    def stamp(self) -> str:
-        """Changes when a weights file is written here, even where `revision` took no sample."""
-        times = [stat.st_mtime_ns for name, stat in self._stats.items() if name.endswith(".safetensors")]
-        return hashlib.sha256(repr(times).encode()).hexdigest()[:8]
+    def revision(self) -> str:
+        """Also changes when a weights file is written here, even where `contents` took no sample."""
+        times = [
+            stat.st_mtime_ns for name, stat in self._stats.items() if name.endswith((".safetensors", ".gguf"))
+        ]
+        return f"{self.contents()}-{hashlib.sha256(repr(times).encode()).hexdigest()[:8]}"

@@ -1,27 +1,33 @@
-"""Opens models on this node. Everything here may block on the disk or the network."""
+"""Opens models on this node. Its methods block on the disk or the network: call them through `run`."""
 
+import asyncio
 import functools
-import logging
 import re
+import shutil
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
-from cluster.models.folder import Folder
-from cluster.models.hub import HubFiles, look_up
-from cluster.models.names import split_precision
-from cluster.models.store import FORMAT, Damaged, PartStore
+from cluster.models.files import ModelFiles, Peers
+from cluster.models.locate import locate
+from cluster.models.store import FORMAT, PartStore
 from cluster.models.template import ChatTemplate
 from cluster.models.tokenizer import Tokenizer
-from engines.checkpoint import Checkpoint, Files, read_json
+from cluster.models.weights import Weights
+from cluster.storage import sweep
 from engines.errors import ModelError
-from engines.interface import Engine, Part, shard_parts
-from engines.precision import Precision
-from engines.select import engine_for
+from engines.precision import AS_STORED, Choice, Precision
+from engines.select import Opened, open_model
 from topology.placement import CPU_FRAME_TOKENS, GPU_FRAME_TOKENS
 from topology.state import Ask, Cost, File, Model
 
-log = logging.getLogger(__name__)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+THREADS = 16  # they mostly wait, and a download must not hold up a model that is on disk
 
 
 @dataclass(frozen=True)
@@ -31,138 +37,121 @@ class Language:
     tokenizer: Tokenizer
     template: ChatTemplate
     vocab_size: int
+    continues_prompt: bool
 
 
-class Weights:
-    """A model's parts at one precision: from the store, or else converted into it."""
+class _Book:
+    """One model at one revision. Each piece of it is made once, when it is first needed."""
 
-    def __init__(self, files: Folder | HubFiles, precision: Precision, store: PartStore) -> None:
-        self.engine = _engine(files)
-        self.precision = precision
-        self._files, self._store = files, store
-
-    @functools.cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._files)
-
-    def fetch(self, part: str) -> None:
-        if not self._store.has(part):
-            self._store.write(part, self.engine.convert(part, self._checkpoint, self.precision))
-
-    def read(self, part: str) -> Part:
-        self.fetch(part)
-        try:
-            return self._store.read(part)
-        except Damaged as error:
-            log.warning("%s; fetching it again", error)
-        self.fetch(part)
-        return self._store.read(part)
-
-    def stock(self) -> tuple[int, ...]:
-        """The layers that need no download."""
-        files = self._files
-        local = isinstance(files, Folder) or all(
-            files.local_path(n) for n in files.sizes if n.endswith(".safetensors")
-        )
-        layers = range(self.engine.layers)
-        return tuple(i for i in layers if local or all(map(self._store.has, shard_parts(range(i, i + 1)))))
+    def __init__(self, model: Model, folder: Path, peers: Peers | None) -> None:
+        self.files = ModelFiles(model, folder / "kept", peers)
+        self.lock = threading.Lock()
+        self.weights: dict[str, Weights] = {}
+        self.opened: Opened | None = None
+        self.language: Language | None = None
 
 
 class Library:
-    def __init__(self, cache: Path) -> None:
-        self._cache = cache
-        self._lock = threading.Lock()
-        self._languages: dict[tuple[str, str], Language] = {}
-        self._stores: dict[Path, PartStore] = {}
+    def __init__(self, cache: Path, peers: Peers | None = None) -> None:
+        self.root = cache / f"weights-{FORMAT}"
+        self._peers = peers
+        self._books: dict[tuple[str, str], _Book] = {}
+        self._threads = ThreadPoolExecutor(THREADS, "library")
+        sweep(self.root)
 
-    def describe(self, text: str, context: int, placement: str, rank: int) -> Model:
+    async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads, functools.partial(function, *args, **kwargs)
+        )
+
+    def describe(
+        self, text: str, context: int = 0, placement: str = "auto", remembered: dict[str, Model] | None = None
+    ) -> Model:
         """From a name that the user typed. Reads the model's small files and headers, but no weights."""
-        name, precision = split_precision(text)
         try:
-            name, folder, revision, sizes = _locate(name)
-            files = self._files(name, folder, revision, sizes)
-            engine = _engine(files)
-            engine.check(Checkpoint(files))
-            if context > engine.max_context:
-                raise ModelError(f"--context {context} is over the model's limit of {engine.max_context}")
-            model = Model(
-                name=name,
-                folder=folder,
-                revision=revision,
-                files=tuple(File(*item) for item in sorted(sizes.items())),
-                engine=engine.name,
-                layers=engine.layers,
-                max_context=engine.max_context,
-                own_precision=engine.own_precision.value,
-                costs=_costs(engine),
-                ask=Ask(precision, context, placement),
-                rank=rank,
-            )
-            self.language(model)
+            found = locate(text, remembered or {})
+            files = tuple(File(*item) for item in sorted(found.sizes.items()))
+            bare = Model(found.name, found.folder, found.revision, files, "", 0, 0, "", ())
+            opened = self._open(bare)
+            if context > opened.engine.max_context:
+                raise ModelError(
+                    f"--context {context} is over the model's limit of {opened.engine.max_context}"
+                )
+            self.language(bare)
         except ModelError as error:
             raise ModelError(f"can't serve {text}: {error}") from None
-        return model
+        return replace(
+            bare,
+            engine=opened.engine.name,
+            layers=opened.engine.layers,
+            max_context=opened.engine.max_context,
+            own_precision=AS_STORED if opened.is_gguf else opened.engine.own_precision.value,
+            costs=_costs(opened),
+            ask=Ask(found.precision, context, placement),
+            unsplittable=opened.engine.traits.unsplittable,
+        )
+
+    def files(self, model: Model) -> ModelFiles:
+        return self._book(model).files
 
     def language(self, model: Model) -> Language:
-        key = (model.name, model.revision)
-        with self._lock:
-            if key not in self._languages:
-                files = self._files_of(model)
-                self._languages[key] = Language(
-                    Tokenizer(files), ChatTemplate(files), _engine(files).vocab_size
+        book, opened = self._book(model), self._open(model)
+        with book.lock:
+            if book.language is None:
+                engine, text = opened.engine, opened.text
+                book.language = Language(
+                    Tokenizer(text), ChatTemplate(text), engine.vocab_size, not engine.traits.whole_prompt
                 )
-            return self._languages[key]
+            return book.language
+
+    def opened_language(self, model: Model) -> Language | None:
+        """This one doesn't block."""
+        return self._book(model).language
 
     def weights(self, model: Model) -> Weights:
-        files = self._files_of(model)
-        revision = f"{model.revision}-{files.stamp()}" if isinstance(files, Folder) else model.revision
-        folder = self._folder(model.name, revision) / model.precision
-        return Weights(files, Precision(model.precision), self._stores.setdefault(folder, PartStore(folder)))
+        book, engine = self._book(model), self._open(model).engine
+        made = Weights(model, engine, book.files, self.store(model), self._peers)
+        return book.weights.setdefault(model.precision, made)
 
-    def _folder(self, name: str, revision: str) -> Path:
-        safe = (re.sub(r"[^\w.-]|^\.", "_", part.replace("/", "--")) for part in (name, revision))
-        return self._cache.joinpath(f"weights-{FORMAT}", *safe)
+    def store(self, model: Model) -> PartStore:
+        return PartStore(self._folder(model.name, model.revision, model.precision))
 
-    def _files_of(self, model: Model) -> Folder | HubFiles:
-        files = self._files(model.name, model.folder, model.revision, {f.name: f.size for f in model.files})
-        if isinstance(files, Folder) and files.revision() != model.revision:
-            raise ModelError(f"{model.folder} holds other files here than those that the cluster serves")
-        return files
+    def stored_bytes(self, name: str) -> int:
+        return sum(path.stat().st_size for path in self._folder(name).rglob("*.safetensors"))
 
-    def _files(self, name: str, folder: str, revision: str, sizes: dict[str, int]) -> Folder | HubFiles:
-        return (
-            Folder(Path(folder)) if folder else HubFiles(name, revision, sizes, self._folder(name, revision))
+    def remove(self, name: str) -> None:
+        """Deletes what Ringlet stored of the model, and nothing of the user's or the hub client's."""
+        self._books = {key: book for key, book in self._books.items() if key[0] != name}
+        shutil.rmtree(self._folder(name), ignore_errors=True)
+
+    def _folder(self, *names: str) -> Path:
+        """Each name becomes one folder, which no other name becomes."""
+
+        def escape(match: re.Match[str]) -> str:
+            return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace"))
+
+        return self.root.joinpath(
+            *(re.sub(r"[^\w./-]|^\.", escape, name).replace("/", "+") or "%" for name in names)
         )
 
-
-def _locate(name: str) -> tuple[str, str, str, dict[str, int]]:
-    """The model's API name, its folder if it has one, its revision and its files' sizes."""
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        folder = Folder(path)
-        stem = path.resolve().name if path.name in ("", "..") else path.name
-        return stem, str(path.resolve()), folder.revision(), dict(folder.sizes)
-    if path.is_file():
-        raise ModelError("that is a file; name the folder that holds config.json and the safetensors weights")
-    if ":" in name and not path.drive:
-        raise ModelError(
-            f"{name.rpartition(':')[2]!r} is not a precision; choose from {', '.join(Precision)}"
+    def _book(self, model: Model) -> _Book:
+        key = (model.name, model.revision)
+        return self._books.get(key) or self._books.setdefault(
+            key, _Book(model, self._folder(*key), self._peers)
         )
-    if path.is_absolute() or name.startswith("."):
-        raise ModelError("there is no such folder")
-    return name, "", *look_up(name)
+
+    def _open(self, model: Model) -> Opened:
+        book = self._book(model)
+        with book.lock:
+            book.opened = book.opened or open_model(model.name, book.files)
+            return book.opened
 
 
-def _engine(files: Files) -> Engine:
-    if "config.json" not in files.sizes:
-        raise ModelError("there is no config.json")
-    return engine_for(read_json(files, "config.json"))
-
-
-def _costs(engine: Engine) -> tuple[Cost, ...]:
+def _costs(opened: Opened) -> tuple[Cost, ...]:
+    choices: list[Choice] = [*Precision, AS_STORED] if opened.is_gguf else [*Precision]
     return tuple(
-        Cost(precision.value, on_core, size.layer, size.head, size.page, size.working)
-        for precision in Precision
+        Cost(str(choice), on_core, size.layer, size.head, size.page, size.working)
+        for choice in choices
         for on_core, rows in ((True, CPU_FRAME_TOKENS), (False, GPU_FRAME_TOKENS))
-        for size in [engine.footprint(precision, rows, on_core)]
+        for size in [opened.engine.footprint(choice, rows, on_core)]
     )

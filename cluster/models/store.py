@@ -1,13 +1,15 @@
 """The weight cache: one safetensors file a part, converted and ready to map (see docs/storage.md)."""
 
+import errno
 import json
 import mmap
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from cluster.storage import replacing
+from cluster.storage import free_bytes, replacing
 from engines.checkpoint import DTYPES, read_header
 from engines.errors import ModelError
 from engines.interface import Part
@@ -37,41 +39,49 @@ class PartStore:
     def write(self, part: str, tensors: Part) -> None:
         names = {dtype: name for name, dtype in DTYPES.items()}
         entries, pieces, offset, checksum = {}, [], 0, 0
-        # Matrices go first: their sizes are whole cache lines, so each starts on one.
-        for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].dim() == 1, item[0])):
-            pieces.append(tensor.contiguous().view(torch.uint8).numpy().data)
+        for name, tensor in sorted(tensors.items(), key=lambda item: _order(*item)):
+            pieces.append(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
             span = [offset, offset := offset + tensor.nbytes]
             entries[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
             checksum = zlib.crc32(pieces[-1], zlib.crc32(_label(name, span[0], tensor.shape), checksum))
         metadata = {"ringlet_format": str(FORMAT), "crc32": str(checksum)}
         header = json.dumps({"__metadata__": metadata, **entries}).encode()
         header += b" " * (-(8 + len(header)) % ALIGNMENT)
+        self.write_file(part, [len(header).to_bytes(8, "little"), header, *pieces])
+
+    def write_file(self, part: str, pieces: Iterable[bytes | memoryview]) -> None:
         try:
             with replacing(self.path(part)) as file:
-                file.writelines([len(header).to_bytes(8, "little"), header, *pieces])
+                file.writelines(pieces)
         except OSError as error:
             raise ModelError(f"can't store weights in {self._folder}: {error.strerror}") from None
+
+    def free_bytes(self) -> int:
+        return free_bytes(self._folder)
 
     def read(self, part: str) -> Part:
         """Tensors that are views of the mapped file. The first read of a file checks all of it."""
         path = self.path(part)
         try:
             stat = path.stat()
-            with path.open("rb") as file:
-                region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            prefer_huge_pages(region)
             version = (part, stat.st_ino, stat.st_mtime_ns)
-            tensors = _tensors(path.name, region, verify=version not in self._verified)
+            tensors = _tensors(path, verify=version not in self._verified)
         except (ModelError, ValueError, KeyError, TypeError) as error:
-            fault = str(error)
+            fault = str(error)  # the file is deleted below, once nothing maps it: Windows insists
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise
             raise ModelError(f"can't read {path}: {error.strerror}") from None
         else:
             self._verified.add(version)
             return tensors
-        region = None  # type: ignore[assignment]  # Windows can't delete a mapped file
         path.unlink(missing_ok=True)
         raise Damaged(f"{path} was damaged ({fault})")
+
+
+def _order(name: str, tensor: torch.Tensor) -> tuple[bool, int, str]:
+    """Tensors of whole cache lines go first, so that each starts on one."""
+    return tensor.nbytes % ALIGNMENT > 0, -tensor.itemsize, name
 
 
 def _label(name: str, offset: int, shape: tuple[int, ...]) -> bytes:
@@ -79,8 +89,11 @@ def _label(name: str, offset: int, shape: tuple[int, ...]) -> bytes:
     return f"{name} {offset} {list(shape)}".encode()
 
 
-def _tensors(name: str, region: mmap.mmap, verify: bool) -> Part:
-    entries, metadata = read_header(name, len(region), lambda at, length: region[at : at + length])
+def _tensors(path: Path, verify: bool) -> Part:
+    with path.open("rb") as file:
+        region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    prefer_huge_pages(region)
+    entries, metadata = read_header(path.name, len(region), lambda at, length: region[at : at + length])
     if metadata["ringlet_format"] != str(FORMAT):
         raise ValueError(f"its format is {metadata['ringlet_format']}")
     tensors, checksum, first = {}, 0, min(entry.offset for entry in entries.values())

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cluster.errors import InvalidRequest
-from engines.checkpoint import Files, read_json
+from engines.checkpoint import Files, read_file, read_json
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -54,8 +54,8 @@ def special_tokens(files: Files) -> dict[str, str]:
 
 
 def _source(files: Files) -> str | None:
-    if size := files.sizes.get("chat_template.jinja"):
-        return files.read("chat_template.jinja", 0, size).decode("utf-8-sig", "replace")
+    if files.sizes.get("chat_template.jinja"):
+        return read_file(files, "chat_template.jinja").decode("utf-8-sig", "replace")
     for name in ("tokenizer_config.json", "chat_template.json"):
         match read_json(files, name).get("chat_template"):
             case str(source):

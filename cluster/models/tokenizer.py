@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tokenizers
 
 from cluster.models.template import special_tokens
-from engines.checkpoint import Files, read_json
+from engines.checkpoint import Files, read_file, read_json
 from engines.errors import ModelError
 
 PIECE_CHARACTERS = 1 << 18
@@ -18,7 +18,7 @@ class Tokenizer:
     def __init__(self, files: Files) -> None:
         if "tokenizer.json" not in files.sizes:
             raise ModelError("there is no tokenizer.json; saving the tokenizer with transformers writes one")
-        data = files.read("tokenizer.json", 0, files.sizes["tokenizer.json"])
+        data = read_file(files, "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(bytes(data))
         except Exception as error:  # the library has no exception class of its own

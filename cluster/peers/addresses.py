@@ -1,5 +1,6 @@
 """Network addresses: this machine's, and those that people type."""
 
+import asyncio
 import ipaddress
 import socket
 
@@ -7,6 +8,9 @@ import ifaddr
 
 from cluster.errors import SetupError
 from cluster.settings import PEER_PORT
+from cluster.tasks import Signal
+
+POLL_SECONDS = 2
 
 
 def join(host: str, port: int) -> str:
@@ -53,3 +57,23 @@ def own_hosts(bound: str | None) -> list[str]:
     ]
     usable = [a for a in found if not a.is_loopback and not (a.version == 6 and a.is_link_local)]
     return [str(address) for address in sorted(usable, key=lambda a: a.version)] or ["127.0.0.1"]
+
+
+class OwnAddresses:
+    """This node's addresses, which change when a laptop wakes on another network."""
+
+    def __init__(self, bound: str | None, port: int) -> None:
+        self._bound, self.port = bound, port
+        self.hosts = own_hosts(bound)
+        self.changed = Signal()
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(join(host, self.port) for host in self.hosts)
+
+    async def watch(self) -> None:
+        while not self._bound:
+            await asyncio.sleep(POLL_SECONDS)
+            if (hosts := await asyncio.to_thread(own_hosts, None)) != self.hosts:
+                self.hosts = hosts
+                self.changed.fire()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from google.protobuf.message import Message
 
-from cluster.errors import Busy, ContextExceeded, Interrupted, InvalidRequest, RequestError
+from cluster.errors import Busy, ContextExceeded, Interrupted, InvalidRequest, RequestError, Unavailable
 from cluster.peers import ringlet_pb2 as pb
 from cluster.pipeline.frame import Frame
 from engines.batch import Batch, Span
@@ -27,6 +27,7 @@ STATUSES: dict[type[RequestError], grpc.StatusCode] = {
     ContextExceeded: grpc.StatusCode.OUT_OF_RANGE,
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Interrupted: grpc.StatusCode.ABORTED,
+    Unavailable: grpc.StatusCode.FAILED_PRECONDITION,
     RequestError: grpc.StatusCode.DATA_LOSS,
 }
 
@@ -62,7 +63,15 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 
 def encode_frame(frame: Frame) -> pb.Frame:
     spans = [
-        pb.Span(slot=s.slot, position=s.position, count=s.count, pages=s.pages.tobytes(), wanted=s.wanted)
+        pb.Span(
+            slot=s.slot,
+            position=s.position,
+            count=s.count,
+            pages=s.pages.tobytes(),
+            wanted=s.wanted,
+            prompt=s.prompt,
+            length=s.length,
+        )
         for s in frame.batch.spans
     ]
     message = pb.Frame(plan=frame.plan, number=frame.number, spans=spans, error=frame.error)
@@ -78,7 +87,8 @@ def decode_frame(message: pb.Frame) -> Frame:
     if any(len(span.pages) % 4 for span in message.spans):
         raise Interrupted("a frame's page list is malformed")
     spans = tuple(
-        Span(s.slot, s.position, s.count, np.frombuffer(s.pages, np.int32), s.wanted) for s in message.spans
+        Span(s.slot, s.position, s.count, np.frombuffer(s.pages, np.int32), s.wanted, s.prompt, s.length)
+        for s in message.spans
     )
     hidden = None
     if data := bytearray(message.hidden):

@@ -1,87 +1,121 @@
 """Finds peers' addresses over mDNS. The network sees a node's id and its key's fingerprint, no more."""
 
 import asyncio
-import ipaddress
+import contextlib
+import errno
 import logging
-from collections.abc import Callable
+import socket
+import time
 
-from zeroconf import Error, InterfaceChoice, IPVersion, ServiceStateChange
+from zeroconf import Error, IPVersion, ServiceStateChange
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
 
-from cluster.peers.addresses import join, own_hosts
+from cluster.peers.addresses import OwnAddresses, join
+from cluster.peers.mesh import Mesh
+from cluster.peers.problems import Problems
+from cluster.peers.roster import Roster
+from cluster.tasks import wait_at_most
 from topology.state import NodeId
 
 log = logging.getLogger(__name__)
 
 SERVICE = "_ringlet._tcp.local."
+GROUP = "224.0.0.251"
 RESOLVE_MILLISECONDS = 3000
+# mDNS asks less and less often. Starting afresh finds nodes again after a sleep or a partition.
+RESTART_SECONDS = 60
+ECHO_SECONDS = 4  # a node that hasn't heard its own announcement by then hears nobody's
 
 
 class Discovery:
     def __init__(
-        self,
-        node: NodeId,
-        incarnation: str,
-        fingerprint: str,
-        host: str | None,
-        port: int,
-        on_found: Callable[[NodeId, list[str]], None],
+        self, roster: Roster, fingerprint: str, own: OwnAddresses, mesh: Mesh, problems: Problems
     ) -> None:
-        self._node, self._fingerprint, self._host, self._port = node, fingerprint, host, port
-        # A name of its own for each start: a crashed daemon's records linger in caches.
-        self._label = f"{node}-{incarnation[:8]}"
-        self._on_found = on_found
-        self._strangers: set[str] = set()
+        self._roster, self._fingerprint, self._own, self._mesh, self._problems = (
+            roster,
+            fingerprint,
+            own,
+            mesh,
+            problems,
+        )
+        self._faults: dict[str, str] = {}
+        self._unheard_since: float | None = time.monotonic()
+
+    def warnings(self) -> list[str]:
+        deaf = self._unheard_since is not None and time.monotonic() - self._unheard_since > ECHO_SECONDS
+        blocked = ["Multicast is blocked: the node doesn't hear its own mDNS. Name another node with --peer."]
+        return [*self._faults.values(), *blocked * deaf]
 
     async def run(self) -> None:
-        version = (
-            IPVersion.V6Only
-            if self._host and ipaddress.ip_address(self._host).version == 6
-            else IPVersion.V4Only
+        while True:
+            moved = self._own.changed.next()
+            try:
+                await self._session(moved)
+            except (OSError, RuntimeError, Error) as error:
+                self._warn("", f"mDNS is not available ({error}). Name another node with --peer.")
+                await wait_at_most(moved, RESTART_SECONDS)
+
+    async def _session(self, until: asyncio.Event) -> None:
+        hosts = self._own.hosts
+        only_v6 = all(":" in host for host in hosts)
+        interfaces = hosts if only_v6 else self._joinable([host for host in hosts if ":" not in host])
+        label = (
+            f"{self._roster.id}-{self._roster.incarnation[:8]}"  # a crashed daemon's records linger in caches
         )
-        try:
-            zeroconf = AsyncZeroconf([self._host] if self._host else InterfaceChoice.All, ip_version=version)
-        except (OSError, RuntimeError, Error) as error:
-            log.warning("mDNS is not available (%s). Name other nodes with --peer.", error)
-            return
-        async with zeroconf:
-            info = AsyncServiceInfo(
-                SERVICE,
-                f"{self._label}.{SERVICE}",
-                port=self._port,
-                properties={"id": self._node, "cluster": self._fingerprint},
-                server=f"ringlet-{self._label}.local.",
-                parsed_addresses=own_hosts(self._host),
-            )
+        info = AsyncServiceInfo(
+            SERVICE,
+            f"{label}.{SERVICE}",
+            port=self._own.port,
+            properties={"id": self._roster.id, "cluster": self._fingerprint},
+            server=f"ringlet-{label}.local.",
+            parsed_addresses=hosts,
+        )
+        version = IPVersion.V6Only if only_v6 else IPVersion.V4Only
+        async with AsyncZeroconf(interfaces, ip_version=version) as zeroconf, asyncio.TaskGroup() as tasks:
+
+            def on_change(name: str, state_change: ServiceStateChange, **_: object) -> None:
+                if state_change is not ServiceStateChange.Removed:
+                    tasks.create_task(self._resolve(zeroconf, name))
+
+            self._faults.pop("", None)
             # The name is random, so there is no need to spend a second probing for a clash.
             await zeroconf.async_register_service(info, cooperating_responders=True)
-            await self._browse(zeroconf)
+            async with AsyncServiceBrowser(zeroconf.zeroconf, SERVICE, handlers=[on_change]):
+                await wait_at_most(until, RESTART_SECONDS)
 
-    async def _browse(self, zeroconf: AsyncZeroconf) -> None:
-        async def resolve(name: str) -> None:
+    def _joinable(self, hosts: list[str]) -> list[str]:
+        """zeroconf gives up on all interfaces when it can't join the group on one."""
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            for host in hosts:
+                try:
+                    membership = socket.inet_aton(GROUP) + socket.inet_aton(host)
+                    probe.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, membership)
+                    self._faults.pop(host, None)
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE:  # a second address of the same interface
+                        self._warn(host, f"mDNS can't use the interface with {host}: {error.strerror}.")
+        self._faults = {host: text for host, text in self._faults.items() if host in ("", *hosts)}
+        return [host for host in hosts if host not in self._faults]
+
+    def _warn(self, host: str, text: str) -> None:
+        if self._faults.get(host) != text:
+            log.warning("%s", text)
+        self._faults[host] = text
+
+    async def _resolve(self, zeroconf: AsyncZeroconf, name: str) -> None:
+        with contextlib.suppress(Error):  # a name that breaks the rules
             info = AsyncServiceInfo(SERVICE, name)
             if await info.async_request(zeroconf.zeroconf, RESOLVE_MILLISECONDS):
                 self._found(info)
 
-        async with asyncio.TaskGroup() as tasks:
-
-            def on_change(name: str, state_change: ServiceStateChange, **_: object) -> None:
-                if state_change is not ServiceStateChange.Removed:
-                    tasks.create_task(resolve(name))
-
-            async with AsyncServiceBrowser(zeroconf.zeroconf, SERVICE, handlers=[on_change]):
-                await asyncio.Future()
-
     def _found(self, info: AsyncServiceInfo) -> None:
+        self._unheard_since = None
         node, hosts = info.decoded_properties.get("id"), info.parsed_addresses()
-        if not (node and hosts and info.port):
-            return
-        if info.decoded_properties.get("cluster") == self._fingerprint:
-            self._on_found(NodeId(node), [join(host, info.port) for host in hosts])
-        elif hosts[0] not in self._strangers:
-            self._strangers.add(hosts[0])
-            log.warning(
-                "A node at %s has another cluster key. To join it, "
-                "start it with the key that `ringlet key` prints here.",
-                hosts[0],
-            )
+        if node and hosts and info.port:
+            addresses = [join(host, info.port) for host in hosts]
+            if info.decoded_properties.get("cluster") == self._fingerprint:
+                for address in addresses:
+                    self._problems.clear(address)
+                self._mesh.suggest(NodeId(node), addresses)
+            else:
+                self._problems.other_key(min(addresses), by_mdns=True)

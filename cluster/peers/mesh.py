@@ -14,9 +14,11 @@ from dataclasses import dataclass, field
 from cluster.errors import Interrupted, RequestError
 from cluster.peers.addresses import join
 from cluster.peers.connection import Connection
+from cluster.peers.problems import Problems
 from cluster.peers.roster import Roster
 from cluster.peers.transport import Transport
 from cluster.tasks import stop_all, wait_at_most
+from topology.membership import compatible
 from topology.state import NodeId, NodeState
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1
 REDIAL_SECONDS = 1
 FORGET_SECONDS = 120
+COMPLAIN_SECONDS = 5  # a node that others have just heard from, and that we can't reach for this long
 MAX_ADDRESSES = 16
 
 
@@ -33,11 +36,16 @@ class _Lead:
 
     addresses: list[str] = field(default_factory=list)  # the most recently heard first
     heard_at: float = 0
+    name: str = ""
+    failing_since: float | None = None
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Mesh:
-    def __init__(self, roster: Roster, transport: Transport, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, roster: Roster, transport: Transport, problems: Problems, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._problems = problems
         self._roster, self._transport, self._tasks = roster, transport, tasks
         self._leads: dict[NodeId, _Lead] = {}
 
@@ -55,33 +63,29 @@ class Mesh:
 
     def hear(self, state: NodeState) -> None:
         """A peer's state, from its call or its answer to ours."""
-        if state.id != self._roster.id:
+        if state.id != self._roster.id and self._admits(state):
             self._roster.update(state)
             self.suggest(state.id, state.addresses)
+            self._leads[state.id].name = state.name
             for peer in state.peers:
                 self.suggest(peer.id, peer.addresses)
 
     async def seek(self, host: str, port: int) -> None:
         """Keeps trying a `--peer`, which may start later, or move."""
         found: dict[str, NodeId] = {}
-        complaints: set[str] = set()
-
-        def complain(text: str) -> None:
-            if text not in complaints:
-                complaints.add(text)
-                log.warning("--peer %s: %s. Still trying.", join(host, port), text)
 
         async def greet(address: str) -> None:
             async with contextlib.aclosing(self._connection(address)) as connection:
                 try:
                     state = await connection.heartbeat(self._roster.own())
                 except RequestError as error:
-                    other_key = (
-                        "handshake" in str(error.__cause__).lower() and "cert" in str(error.__cause__).lower()
-                    )
-                    complain("it has another cluster key" if other_key else "no answer")
+                    if "certificate" in str(error.__cause__).lower():
+                        self._problems.other_key(address)
+                    else:
+                        self._problems.silent_peer(join(host, port), "nothing answers there")
                 else:
                     found[address] = state.id
+                    self._problems.clear(join(host, port))
                     self.suggest(state.id, [address])
                     self.hear(state)
 
@@ -90,7 +94,7 @@ class Mesh:
                 entries = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
             except (OSError, UnicodeError):
                 entries = []
-                complain("the name is unknown")
+                self._problems.silent_peer(join(host, port), "the name is unknown")
             alive = {self._roster.id, *(peer.id for peer in self._roster.peers())}
             addresses = {join(str(entry[4][0]), port) for entry in entries}
             await asyncio.gather(
@@ -98,16 +102,33 @@ class Mesh:
             )
             await asyncio.sleep(REDIAL_SECONDS)
 
+    def _admits(self, state: NodeState) -> bool:
+        own = NodeState(self._roster.id, self._roster.incarnation)
+        if not compatible(own, state):
+            self._problems.other_version(state.name, state.version, older=state.protocol < own.protocol)
+        return compatible(own, state)
+
     def _connection(self, address: str) -> Connection:
         return Connection(self._transport, address, self.hear)
 
     async def _follow(self, node: NodeId, lead: _Lead) -> None:
         while time.monotonic() - lead.heard_at < FORGET_SECONDS:
             lead.news.clear()
-            if answer := await self._race(node, lead.addresses):
+            answer = await self._race(node, lead.addresses)
+            if answer and self._admits(answer[1]):
+                lead.failing_since = None
+                self._problems.clear(node)
                 await self._keep_alive(*answer)
-            else:
-                await wait_at_most(lead.news, REDIAL_SECONDS)
+                continue
+            if answer:
+                await answer[0].aclose()
+            elif (since := lead.failing_since) is None:
+                lead.failing_since = time.monotonic()
+            elif lead.heard_at - since > COMPLAIN_SECONDS or (
+                not lead.name and time.monotonic() - since > COMPLAIN_SECONDS
+            ):
+                self._problems.unreachable(node, lead.name, lead.addresses, lead.heard_at)
+            await wait_at_most(lead.news, REDIAL_SECONDS)
         del self._leads[node]
         self._roster.forget(node)
 
@@ -132,7 +153,7 @@ class Mesh:
                     await connection.aclose()
 
     async def _keep_alive(self, connection: Connection, first: NodeState) -> None:
-        self._roster.join(first, connection)
+        self._roster.join(first, connection, connection.address)
         try:
             while True:
                 announced = self._roster.announced.next()

@@ -33,6 +33,7 @@ class Device(_message.Message):
     SPARE_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     budget: _builtins.int
     used: _builtins.int
@@ -40,6 +41,7 @@ class Device(_message.Message):
     spare: _builtins.bool
     pool: _builtins.str
     fixed: _builtins.bool
+    kernels: _builtins.str
     def __init__(
         self,
         *,
@@ -50,10 +52,11 @@ class Device(_message.Message):
         spare: _builtins.bool = ...,
         pool: _builtins.str = ...,
         fixed: _builtins.bool = ...,
+        kernels: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "fixed", b"fixed", "name", b"name", "on_core", b"on_core", "pool", b"pool", "spare", b"spare", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "fixed", b"fixed", "kernels", b"kernels", "name", b"name", "on_core", b"on_core", "pool", b"pool", "spare", b"spare", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,6 +161,9 @@ class Model(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
+    UNSPLITTABLE_FIELD_NUMBER: _builtins.int
+    UNLOADED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -169,6 +175,9 @@ class Model(_message.Message):
     version: _builtins.int
     precision: _builtins.str
     context: _builtins.int
+    unsplittable: _builtins.str
+    unloaded: _builtins.bool
+    removed: _builtins.bool
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -192,10 +201,13 @@ class Model(_message.Message):
         version: _builtins.int = ...,
         precision: _builtins.str = ...,
         context: _builtins.int = ...,
+        unsplittable: _builtins.str = ...,
+        unloaded: _builtins.bool = ...,
+        removed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "context", b"context", "costs", b"costs", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "revision", b"revision", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "context", b"context", "costs", b"costs", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,10 +327,12 @@ class Holding(_message.Message):
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
     PAGES_USED_FIELD_NUMBER: _builtins.int
     PAGES_CACHED_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     active_requests: _builtins.int
     pages_used: _builtins.int
     pages_cached: _builtins.int
+    idle_seconds: _builtins.float
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
@@ -332,10 +346,11 @@ class Holding(_message.Message):
         active_requests: _builtins.int = ...,
         pages_used: _builtins.int = ...,
         pages_cached: _builtins.int = ...,
+        idle_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "pages_cached", b"pages_cached", "pages_used", b"pages_used", "plan", b"plan", "ready", b"ready", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "idle_seconds", b"idle_seconds", "pages_cached", b"pages_cached", "pages_used", b"pages_used", "plan", b"plan", "ready", b"ready", "stages", b"stages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -347,17 +362,20 @@ class Note(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    STANDBY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     text: _builtins.str
+    standby: _builtins.bool
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         text: _builtins.str = ...,
+        standby: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "standby", b"standby", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -367,20 +385,20 @@ Global___Note: _TypeAlias = Note  # noqa: Y015
 class Stock(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    MODEL_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
-    model: _builtins.str
+    weights: _builtins.str
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        model: _builtins.str = ...,
+        weights: _builtins.str = ...,
         layers: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -427,12 +445,21 @@ class NodeState(_message.Message):
     STOCK_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     UNPLACED_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
+    DOUBTS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    OLDEST_PROTOCOL_FIELD_NUMBER: _builtins.int
+    DISK_FREE_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
     name: _builtins.str
     version: _builtins.str
     follows: _builtins.str
+    protocol: _builtins.int
+    oldest_protocol: _builtins.int
+    disk_free: _builtins.int
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -449,6 +476,12 @@ class NodeState(_message.Message):
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note]: ...
     @_builtins.property
     def unplaced(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note]: ...
+    @_builtins.property
+    def awaited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def doubts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -466,10 +499,16 @@ class NodeState(_message.Message):
         stock: _abc.Iterable[Global___Stock] | None = ...,
         failures: _abc.Iterable[Global___Note] | None = ...,
         unplaced: _abc.Iterable[Global___Note] | None = ...,
+        awaited: _abc.Iterable[_builtins.str] | None = ...,
+        doubts: _abc.Iterable[_builtins.str] | None = ...,
+        protocol: _builtins.int = ...,
+        oldest_protocol: _builtins.int = ...,
+        disk_free: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "devices", b"devices", "failures", b"failures", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "peers", b"peers", "serial", b"serial", "stock", b"stock", "unplaced", b"unplaced", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "awaited", b"awaited", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,12 +574,16 @@ class Span(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     position: _builtins.int
     count: _builtins.int
     pages: _builtins.bytes
     """little-endian int32"""
     wanted: _builtins.int
+    prompt: _builtins.int
+    length: _builtins.int
     def __init__(
         self,
         *,
@@ -549,10 +592,12 @@ class Span(_message.Message):
         count: _builtins.int = ...,
         pages: _builtins.bytes = ...,
         wanted: _builtins.int = ...,
+        prompt: _builtins.int = ...,
+        length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "pages", b"pages", "position", b"position", "slot", b"slot", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "length", b"length", "pages", b"pages", "position", b"position", "prompt", b"prompt", "slot", b"slot", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -699,7 +744,9 @@ class Job(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
+    answered: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -713,10 +760,11 @@ class Job(_message.Message):
         max_tokens: _builtins.int = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___Sampling | None = ...,
+        answered: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_tokens", b"max_tokens", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "max_tokens", b"max_tokens", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -772,3 +820,67 @@ class Token(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Token: _TypeAlias = Token  # noqa: Y015
+
+@_typing.final
+class Range(_message.Message):
+    """Weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    revision: _builtins.str
+    precision: _builtins.str
+    """empty for a file of the model itself"""
+    name: _builtins.str
+    """the file or the part"""
+    offset: _builtins.int
+    length: _builtins.int
+    keep: _builtins.bool
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        precision: _builtins.str = ...,
+        name: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        length: _builtins.int = ...,
+        keep: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "length", b"length", "model", b"model", "name", b"name", "offset", b"offset", "precision", b"precision", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Range: _TypeAlias = Range  # noqa: Y015
+
+@_typing.final
+class Bytes(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    size: _builtins.int
+    """of the whole file"""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bytes: _TypeAlias = Bytes  # noqa: Y015

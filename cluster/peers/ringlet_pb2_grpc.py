@@ -64,6 +64,11 @@ class NodeStub:
                 request_serializer=cluster_dot_peers_dot_ringlet__pb2.Generation.SerializeToString,
                 response_deserializer=cluster_dot_peers_dot_ringlet__pb2.Token.FromString,
                 _registered_method=True)
+        self.Read = channel.unary_unary(
+                '/ringlet.Node/Read',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.Range.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.Bytes.FromString,
+                _registered_method=True)
 
 
 class NodeServicer:
@@ -109,6 +114,13 @@ class NodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Read(self, request, context):
+        """Some bytes of a model's file, or of a part that the peer has converted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -141,6 +153,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=cluster_dot_peers_dot_ringlet__pb2.Generation.FromString,
                     response_serializer=cluster_dot_peers_dot_ringlet__pb2.Token.SerializeToString,
+            ),
+            'Read': grpc.unary_unary_rpc_method_handler(
+                    servicer.Read,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.Range.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.Bytes.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -305,6 +322,33 @@ class Node:
             '/ringlet.Node/Generate',
             cluster_dot_peers_dot_ringlet__pb2.Generation.SerializeToString,
             cluster_dot_peers_dot_ringlet__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Read(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ringlet.Node/Read',
+            cluster_dot_peers_dot_ringlet__pb2.Range.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.Bytes.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,31 +1,32 @@
-"""This node's picture of the cluster: who is alive, what each last said, and the wanted models."""
+"""This node's picture of the cluster: who is alive, and what each last said."""
 
-import asyncio
 import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cluster.errors import Interrupted
+from cluster.models.catalog import Catalog
 from cluster.pipeline.member import Member
 from cluster.tasks import Signal
-from topology import wanted
-from topology.membership import coordinator_of
-from topology.state import Contact, Model, NodeId, NodeState
+from topology.membership import SETTLE_SECONDS, coordinator_of, probation
+from topology.state import Contact, NodeId, NodeState, Note
 
 log = logging.getLogger(__name__)
 
-SETTLE_SECONDS = 2  # nodes that start together are planned for together
-LISTEN_SECONDS = 1.8
+START_SECONDS = 1.2  # long enough to hear of a cluster that is already there
+LOSS_MEMORY_SECONDS = 600
 
 
 @dataclass
 class _Peer:
     state: NodeState
     member: Member | None  # None once it is lost
+    address: str
     since: float
+    losses: list[float]
 
 
 class Roster:
@@ -34,8 +35,8 @@ class Roster:
         self.incarnation = secrets.token_hex(8)
         self.changed = Signal()  # anything, here or on a peer
         self.announced = Signal()  # something here that peers should hear of at once
+        self.catalog = Catalog(on_change=self.announce)
         self._peers: dict[NodeId, _Peer] = {}
-        self._models: dict[str, Model] = {}
         self._serials = itertools.count(1)
 
     def open(self, host: Member, describe: Callable[[NodeState], NodeState]) -> None:
@@ -51,7 +52,8 @@ class Roster:
             name=self.name,
             peers=tuple(Contact(peer.id, peer.addresses) for peer in peers),
             follows=coordinator_of(self.id, peers),
-            models=self.models(),
+            models=self.catalog.records(),
+            doubts=self._doubts(),
         )
         return self._describe(state)
 
@@ -81,38 +83,35 @@ class Roster:
             return peer.member
         raise Interrupted(f"node {self.name_of(node)} was lost")
 
-    def settling(self) -> bool:
-        latest = max([self._since, *(peer.since for peer in self._peers.values() if peer.member)])
-        return time.monotonic() - latest < SETTLE_SECONDS
+    def addresses(self) -> dict[str, str]:
+        """Each live peer's name, by the address at which it answers. Any thread may call this."""
+        return {peer.address: peer.state.name for peer in list(self._peers.values()) if peer.member}
 
-    def unplaced(self, model: str) -> str | None:
+    def starting(self) -> bool:
+        return time.monotonic() - self._since < START_SECONDS
+
+    def settling(self) -> bool:
+        """Nodes that start together should be planned for together."""
+        return any(
+            time.monotonic() - peer.since < SETTLE_SECONDS for peer in self._peers.values() if peer.member
+        )
+
+    def unplaced(self, model: str) -> Note | None:
         """Why this node's coordinator can't place the model, if it says so."""
         nodes = self.nodes()
         notes = [note for node in nodes if node.id == nodes[0].follows for note in node.unplaced]
-        return next((note.text for note in notes if note.model == model), None)
-
-    def models(self) -> tuple[Model, ...]:
-        return wanted.in_order(self._models)
-
-    async def ask_for(self, models: Sequence[Model]) -> None:
-        """This node's own `--model`s. They are listed at once, at a version that overrides nothing.
-        Only when it has heard what the cluster serves can the node tell whether it asks for more."""
-        self.merge(models)
-        await asyncio.sleep(LISTEN_SECONDS)
-        for model in models:
-            self._set_models(wanted.ask(self._models, model))
-
-    def merge(self, models: Iterable[Model]) -> None:
-        self._set_models(wanted.merge(self._models, models))
+        return next((note for note in notes if note.model == model), None)
 
     def announce(self) -> None:
         self.announced.fire()
         self.changed.fire()
 
-    def join(self, state: NodeState, member: Member) -> None:
+    def join(self, state: NodeState, member: Member, address: str) -> None:
         log.info("Node %s joined", state.name)
-        self._peers[state.id] = _Peer(state, member, time.monotonic())
-        self.merge(state.models)
+        now, known = time.monotonic(), self._peers.get(state.id)
+        losses = [loss for loss in (known.losses if known else []) if now - loss < LOSS_MEMORY_SECONDS]
+        self._peers[state.id] = _Peer(state, member, address, now, losses)
+        self.catalog.merge(state.models)
         self.announce()
 
     def update(self, state: NodeState) -> None:
@@ -120,7 +119,7 @@ class Roster:
         if self.is_alive(state.id, state.incarnation) and state.serial > self._peers[state.id].state.serial:
             followed = coordinator_of(self.id, self.peers())
             self._peers[state.id].state = state
-            self.merge(state.models)
+            self.catalog.merge(state.models)
             self.changed.fire()
             if coordinator_of(self.id, self.peers()) != followed:
                 self.announce()
@@ -128,12 +127,14 @@ class Roster:
     def lose(self, node: NodeId) -> None:
         log.warning("Node %s was lost", self.name_of(node))
         self._peers[node].member = None
+        self._peers[node].losses.append(time.monotonic())
         self.announce()
 
     def forget(self, node: NodeId) -> None:
         self._peers.pop(node, None)
 
-    def _set_models(self, models: dict[str, Model]) -> None:
-        if models != self._models:
-            self._models = models
-            self.announce()
+    def _doubts(self) -> tuple[NodeId, ...]:
+        now = time.monotonic()
+        return tuple(
+            id for id, p in self._peers.items() if p.member and now - p.since < probation(len(p.losses))
+        )

@@ -12,6 +12,7 @@ from cluster.peers.codec import STATUSES, decode, decode_frame, encode
 from cluster.peers.mesh import Mesh
 from cluster.peers.ringlet_pb2_grpc import add_NodeServicer_to_server
 from cluster.peers.roster import Roster
+from cluster.peers.transfer import Lender
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job
 from cluster.pipeline.member import Member
@@ -31,7 +32,8 @@ async def _reporting(context: Context) -> AsyncIterator[None]:
 
 
 class Service:
-    def __init__(self, host: Member, roster: Roster, mesh: Mesh) -> None:
+    def __init__(self, host: Member, roster: Roster, mesh: Mesh, lender: Lender) -> None:
+        self._lender = lender
         self._host, self._roster, self._mesh = host, roster, mesh
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -75,3 +77,7 @@ class Service:
         async with _reporting(context), contextlib.aclosing(tokens):
             async for token in tokens:
                 await context.write(encode(token, pb.Token))
+
+    async def Read(self, request: pb.Range, context: Context) -> pb.Bytes:
+        async with _reporting(context):
+            return await self._lender.read(request)

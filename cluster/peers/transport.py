@@ -14,6 +14,17 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
+_CLIENT_OPTIONS = (
+    *_OPTIONS,
+    ("grpc.ssl_target_name_override", NODE_NAME),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+)
+
+
+def _target(address: str) -> str:
+    return f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
 
 
 class Transport:
@@ -22,18 +33,14 @@ class Transport:
 
     def channel(self, address: str) -> grpc.aio.Channel:
         """Each channel is a TCP connection of its own, so a frame never delays a heartbeat."""
+        return grpc.aio.secure_channel(_target(address), self._credentials(), _CLIENT_OPTIONS)
+
+    def blocking_channel(self, address: str) -> grpc.Channel:
+        return grpc.secure_channel(_target(address), self._credentials(), _CLIENT_OPTIONS)
+
+    def _credentials(self) -> grpc.ChannelCredentials:
         own = self._certificates
-        return grpc.aio.secure_channel(
-            f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}",
-            grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate),
-            options=(
-                *_OPTIONS,
-                ("grpc.ssl_target_name_override", NODE_NAME),
-                ("grpc.use_local_subchannel_pool", 1),
-                ("grpc.enable_http_proxy", 0),
-                ("grpc.enable_retries", 0),
-            ),
-        )
+        return grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
 
     def server(self) -> grpc.aio.Server:
         # By default two daemons would share one port, and each get half of the other's calls.

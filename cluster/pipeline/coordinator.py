@@ -19,72 +19,86 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 PATIENCE_SECONDS = 6  # for peers to agree on who is alive. It outlasts a heartbeat's timeout.
+DRAIN_SECONDS = 10  # a change waits this long for an idle moment; then requests resume across it
 
 
 class Coordinator:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._unplaced: dict[str, str] = {}
+        self._unplaced: tuple[Note, ...] = ()
+        self._wanted_since: dict[str, float] = {}
         self._last_plans: dict[str, Plan] = {}
         self._agreed_at = time.monotonic()
 
     def unplaced(self) -> tuple[Note, ...]:
-        return tuple(Note(*item) for item in self._unplaced.items())
+        return self._unplaced
 
     async def run(self) -> None:
         while True:
             changed = self._roster.changed.next()
-            unplaced = {}
-            for model in self._roster.models():
+            awaited = {name for node in self._roster.nodes() for name in node.awaited}
+            notes = []
+            # A model that someone waits for goes first, so that it gets the memory that was freed for it.
+            for model in sorted(self._roster.catalog.records(), key=lambda model: model.name not in awaited):
                 try:
-                    if reason := await self._reconcile(model):
-                        unplaced[model.name] = reason
+                    if verdict := await self._reconcile(model):
+                        notes.append(Note(model.name, verdict.reason, verdict.standby))
                 except Interrupted as error:
                     log.debug("Could not place %s yet: %s", model.name, error)
                     await asyncio.sleep(TICK_SECONDS)
-            if unplaced != self._unplaced:
-                for reason in set(unplaced.values()) - set(self._unplaced.values()):
-                    log.warning("%s", reason)
-                self._unplaced = unplaced
+            if set(notes) != set(self._unplaced):
+                for note in set(notes) - set(self._unplaced):
+                    log.warning("%s", note.text)
+                self._unplaced = tuple(notes)
                 self._roster.announce()
             await wait_at_most(changed, TICK_SECONDS)
 
-    def _group(self, nodes: list[NodeState]) -> list[NodeState] | None:
+    def _group(self, nodes: list[NodeState], first_placement: bool) -> list[NodeState] | None:
         """None if this node doesn't coordinate, or should wait for the membership to settle."""
         own, now = nodes[0], time.monotonic()
         group = group_of(own.id, nodes)
-        settled = len(group) == len(nodes) and not self._roster.settling()
-        if settled or own.follows != own.id:
+        settling = self._roster.settling()
+        if own.follows != own.id or (len(group) == len(nodes) and not settling):
             self._agreed_at = now
-        if own.follows != own.id or not (settled or now - self._agreed_at > PATIENCE_SECONDS):
+        unsettled = len(group) < len(nodes) or (settling and first_placement) or self._roster.starting()
+        if own.follows != own.id or (unsettled and now - self._agreed_at < PATIENCE_SECONDS):
             return None
         return group
 
-    async def _reconcile(self, model: Model) -> str | None:
-        """Gives the reason, if the model can't be placed."""
+    async def _reconcile(self, model: Model) -> Unplaced | None:
         nodes = self._roster.nodes()
         # Every node remembers the plan, since any may have to place its successor.
         for holding in deployments(nodes, model.name)[:1]:
             self._last_plans[model.name] = holding.plan
-        if (group := self._group(nodes)) is None:
-            return None
-        match decide(group, model, self._last_plans.get(model.name)):
-            case Deploy(plan, replaces):
-                await self._deploy(plan, replaces)
-            case Retire(plan):
-                await self._roster.member(plan.head).release(plan.id, only_if_idle=True)
-            case Unplaced(reason):
-                return reason
+        last = self._last_plans.get(model.name)
+        group = self._group(nodes, first_placement=last is None)
+        step = decide(group, model, last) if group else None
+        since = self._wanted_since.pop(model.name, time.monotonic())
+        if not isinstance(step, Deploy | Retire):
+            return step
+        self._wanted_since[model.name] = since
+        overdue = time.monotonic() - since > DRAIN_SECONDS
+        if isinstance(step, Retire):
+            if self._may_end(step.plan, nodes, force := overdue and step.resumable):
+                await self._roster.member(step.plan.head).release(step.plan.id, only_if_idle=not force)
+                self._roster.changed.fire()
+        elif step.replaces is None:
+            await self._deploy(step.plan, None, force=False)
+        elif self._may_end(step.replaces, nodes, force := overdue and step.replaces.model.serves_like(model)):
+            await self._deploy(step.plan, step.replaces, force)
         return None
 
-    async def _deploy(self, plan: Plan, old: Plan | None) -> None:
+    def _may_end(self, plan: Plan, nodes: list[NodeState], force: bool) -> bool:
+        return force or not any(h.active_requests for h in deployments(nodes) if h.plan.id == plan.id)
+
+    async def _deploy(self, plan: Plan, old: Plan | None, force: bool) -> None:
         plan = replace(plan, id=PlanId(secrets.token_hex(8)))
         members = [self._roster.member(node) for node in plan.nodes]
         try:
             await _on_all(members, lambda member: member.reserve(plan, old.id if old else None))
             if old:
-                await self._roster.member(old.head).release(old.id, only_if_idle=True)
-            self._roster.merge([plan.model])  # its precision and context are now settled
+                await self._roster.member(old.head).release(old.id, only_if_idle=not force)
+            self._roster.catalog.merge([plan.model])  # its precision and context are now settled
             await _on_all(members, lambda member: member.start(plan.id))
         except Interrupted:
             await asyncio.gather(*(member.release(plan.id) for member in members), return_exceptions=True)

@@ -1,18 +1,19 @@
 """This node's part in one plan, from its reservation to its end."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from cluster.errors import Interrupted
 from cluster.models.library import Library
+from cluster.models.weights import Weights
 from cluster.peers.roster import Roster
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
-from cluster.pipeline.stage import Stage
+from cluster.pipeline.stage import OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
 from cluster.tasks import drain, first_of
+from engines.devices import is_out_of_memory
 from engines.errors import ModelError
 from engines.interface import Shard, shard_parts
 from topology.state import Holding, Plan
@@ -42,7 +43,15 @@ class Deployment:
         if self.head is None:
             return Holding(self.plan, reports)
         pool = self.head.scheduler.pool
-        return Holding(self.plan, reports, self.head.ready, self.head.active_requests, pool.used, pool.idle)
+        return Holding(
+            self.plan,
+            reports,
+            self.head.ready,
+            self.head.active_requests,
+            pool.used,
+            pool.idle,
+            self.head.idle_seconds,
+        )
 
     def end(self, reason: str) -> None:
         """Its links close, which ends the plan on the next node, and so on round the ring."""
@@ -53,7 +62,7 @@ class Deployment:
                 self.head.close(reason)
 
     async def run(self, on_loaded: Callable[[], None]) -> None:
-        """Raises Interrupted or LoadFailed, and never returns."""
+        """Raises Interrupted, LoadFailed or OutOfMemory, and never returns."""
         await first_of(self._until_ended(), self._watch_members(), self._work(on_loaded))
 
     async def feed(self, index: int, frames: AsyncIterator[Frame]) -> None:
@@ -100,15 +109,18 @@ class Deployment:
 
     async def _serve(self, on_loaded: Callable[[], None]) -> None:
         try:
-            shards = [await self._load(stage) for stage in self.stages.values()]
+            weights = await self._library.run(self._library.weights, self.plan.model)
+            shards = {stage: await self._load(stage, weights) for stage in self.stages.values()}
+        except OutOfMemory:
+            raise
         except Exception as error:
-            if not isinstance(error, ModelError):
+            if not isinstance(error, ModelError | OSError):
                 log.exception("Loading %s failed", self.plan.model.name)
             raise LoadFailed(str(error) or type(error).__name__) from None
         on_loaded()
-        await first_of(*(stage.run(shard) for stage, shard in zip(self.stages.values(), shards, strict=True)))
+        await first_of(*(stage.run(shard, weights.engine.traits) for stage, shard in shards.items()))
 
-    async def _load(self, stage: Stage) -> Shard:
+    async def _load(self, stage: Stage, weights: Weights) -> Shard:
         model, place = self.plan.model, self.plan.stages[stage.index]
         log.info(
             "Loading layers %d-%d of %s:%s on %s",
@@ -118,20 +130,16 @@ class Deployment:
             model.precision,
             place.device,
         )
-        weights = await asyncio.to_thread(self._library.weights, model)
         parts = shard_parts(place.layers)
         for done, part in enumerate(parts, 1):  # one at a time, so that the plan's end stops the download
-            await asyncio.to_thread(weights.fetch, part)
+            await self._library.run(weights.fetch, part)
             stage.loaded = done / (len(parts) + 1)
-        load = functools.partial(
-            weights.engine.load,
-            place.layers,
-            weights.read,
-            weights.precision,
-            self.plan.pages,
-            stage.worker.ops,
-        )
-        shard = await asyncio.to_thread(load)
+        try:
+            shard = await self._library.run(weights.load, place.layers, self.plan.pages, stage.worker.ops)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfMemory(place.device) from None
+            raise
         stage.loaded = 1
         return shard
 

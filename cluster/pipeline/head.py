@@ -3,18 +3,20 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable
 
-from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError
+from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
 from cluster.pipeline.sampling import sample
 from cluster.pipeline.scheduler import Scheduler, Step
 from cluster.pipeline.sequence import Sequence
-from cluster.pipeline.stage import Stage
+from cluster.pipeline.stage import OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
-from engines.batch import Batch
+from engines.batch import PAGE_TOKENS, Batch
 from engines.interface import Shard
+from engines.traits import Traits
 from topology.state import Plan
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,9 @@ STALL_SECONDS = 300  # with frames out and none back. A slow disk can hold up a 
 class Head(Stage):
     def __init__(self, plan: Plan, worker: Worker, on_ready: Callable[[], None]) -> None:
         super().__init__(plan, 0, worker)
-        self.scheduler = Scheduler(plan.pages, len(plan.stages), plan.frame_tokens)
+        self.scheduler = Scheduler(plan.pages, len(plan.stages), plan.frame_tokens, Traits())
+        self._room = plan.pages * PAGE_TOKENS  # less than the context only after a loss
+        self._used_at = time.monotonic()
         self.ready = False
         self._on_ready = on_ready
         self._vocab_size = 0
@@ -38,6 +42,10 @@ class Head(Stage):
     @property
     def active_requests(self) -> int:
         return len(self._listeners)
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._listeners else time.monotonic() - self._used_at
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         self._check(job)
@@ -56,6 +64,7 @@ class Head(Stage):
         finally:
             self._listeners.pop(sequence, None)
             self.scheduler.cancel(sequence)
+            self._used_at = time.monotonic()
             self._work.set()
 
     def close(self, reason: str) -> None:
@@ -67,7 +76,8 @@ class Head(Stage):
         super().receive(frame)
         self._work.set()
 
-    async def run(self, shard: Shard) -> None:
+    async def run(self, shard: Shard, traits: Traits) -> None:
+        self.scheduler = Scheduler(self.plan.pages, len(self.plan.stages), self.plan.frame_tokens, traits)
         await self.outbox.put(Frame(self.plan.id, next(self._numbers), Batch(())))
         await self.inbox.get()
         self.ready, self._vocab_size = True, shard.vocab_size
@@ -88,10 +98,20 @@ class Head(Stage):
             raise Interrupted("the deployment is not ready")
         if len(self.scheduler.waiting) >= MAX_WAITING:
             raise Busy(f"{MAX_WAITING} requests are already waiting for this model; try again shortly")
-        if not job.tokens or not 0 < job.max_tokens <= self.plan.model.context - len(job.tokens):
+        if len(job.tokens) <= job.answered or not 0 < job.max_tokens <= self.plan.model.context - len(
+            job.tokens
+        ):
             raise InvalidRequest(f"the job does not fit the context of {self.plan.model.context} tokens")
+        if len(job.tokens) > self._room:
+            raise self._outgrown()
         if max(job.tokens) >= self._vocab_size:
             raise InvalidRequest(f"token {max(job.tokens)} is outside the vocabulary of {self._vocab_size}")
+
+    def _outgrown(self) -> Unavailable:
+        return Unavailable(
+            f"since it lost memory, the cluster has room for sequences of only {self._room} tokens. "
+            "Bring the lost node back, or add another."
+        )
 
     async def _wait(self) -> None:
         try:
@@ -106,11 +126,16 @@ class Head(Stage):
         if not fault and step.sampled():
             try:
                 sampled = await self._compute(lambda: _sample(shard, step, frame))
+            except OutOfMemory:
+                raise
             except Exception as error:  # it costs these sequences, not the deployment
                 log.exception("Sampling failed on frame %d", frame.number)
                 fault = f"sampling failed: {error}"
         for sequence, token in self.scheduler.record(sampled, failed=bool(fault)):
             self._tell(sequence, token)
+            if len(sequence.tokens) > self._room:
+                self._tell(sequence, self._outgrown())
+                self.scheduler.cancel(sequence)
         for sequence in step.sequences:
             if sequence.failed:
                 self._tell(sequence, RequestError(fault or "the model's output is not a number"))

@@ -15,6 +15,7 @@ from cluster.peers.roster import Roster
 from cluster.pipeline.deployment import Deployment, LoadFailed
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
+from cluster.pipeline.stage import OutOfMemory
 from cluster.pipeline.worker import Worker
 from engines.devices import release_memory
 from topology.memory import share
@@ -24,6 +25,8 @@ from topology.state import Device, Holding, Note, Plan, PlanId
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 600
+SHORTAGE_SHARE = 0.7  # of what a device held when it ran out, which is its budget for a while
+SHORTAGE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,21 @@ class Host:
         self._library, self._roster, self._tasks = library, roster, tasks
         self._deployments: dict[PlanId, Deployment] = {}
         self._failures: dict[str, _Failure] = {}
+        self._shortages: dict[str, tuple[int, float]] = {}  # a device's lowered budget, and until when
+        self._closed = False
 
     def devices(self) -> tuple[Device, ...]:
         theirs = [device for peer in self._roster.peers() for device in peer.devices]
         own = [worker.device for worker in self._workers.values()]
         used = self._used([d.plan for d in self._live() if d.started.is_set()])
-        return tuple(
-            replace(share(device, theirs + [d for d in own if d is not device]), used=used[device.name])
-            for device in own
-        )
+        devices = []
+        for device in own:
+            budget = share(device, theirs + [other for other in own if other is not device]).budget
+            lowered, until = self._shortages.get(device.name, (0, 0))
+            if until > time.monotonic():
+                budget = min(budget, lowered)
+            devices.append(replace(device, budget=budget, used=used[device.name]))
+        return tuple(devices)
 
     def holdings(self) -> tuple[Holding, ...]:
         return tuple(d.holding() for d in self._live() if d.started.is_set())
@@ -60,6 +69,8 @@ class Host:
         return tuple(Note(model, f.text) for model, f in self._failures.items() if f.until > time.monotonic())
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
+        if self._closed:
+            raise Interrupted("it is stopping")
         staying = [d.plan for d in self._live() if d.plan.id != replaces]
         if any(other.model.name == plan.model.name for other in staying):
             raise Interrupted(f"it holds another plan for {plan.model.name}")
@@ -99,7 +110,15 @@ class Host:
             async for token in tokens:
                 yield token
 
+    def note_failure(self, model: str, text: str) -> None:
+        """Keeps this node out of the model's plans, for twice as long each time."""
+        last = self._failures.get(model)
+        delay = min(2 * last.delay, LAST_RETRY_SECONDS) if last else FIRST_RETRY_SECONDS
+        self._failures[model] = _Failure(f"{text.rstrip('.')}.", delay, time.monotonic() + delay)
+        log.error("Can't load %s: %s. Trying again in %d s.", model, text, delay)
+
     def close(self) -> None:
+        self._closed = True
         for deployment in self._live():
             deployment.end(f"node {self._roster.name} is stopping")
 
@@ -123,11 +142,13 @@ class Host:
         except Interrupted as error:
             deployment.end(str(error))
         except LoadFailed as error:
-            last = self._failures.get(name)
-            delay = min(2 * last.delay, LAST_RETRY_SECONDS) if last else FIRST_RETRY_SECONDS
-            self._failures[name] = _Failure(f"{error}.", delay, time.monotonic() + delay)
-            log.error("Can't load %s: %s. Trying again in %d s.", name, error, delay)
+            self.note_failure(name, str(error))
             deployment.end(f"node {self._roster.name} can't load it: {error}")
+        except OutOfMemory as error:
+            budget = int(SHORTAGE_SHARE * self._used([d.plan for d in self._live()])[error.device])
+            self._shortages[error.device] = budget, time.monotonic() + SHORTAGE_SECONDS
+            log.warning("%s. Its budget is %s for now.", error, show_bytes(budget))
+            deployment.end(f"{error} on node {self._roster.name}")
         except Exception as error:  # our own bug: it costs the plan, and the daemon goes on
             log.exception("The deployment of %s crashed", name)
             deployment.end(f"the deployment crashed: {error!r}")

@@ -17,6 +17,7 @@ class Job:
     max_tokens: int  # new ones
     stop_tokens: tuple[int, ...]
     sampling: Sampling
+    answered: int = 0  # how many of `tokens` an earlier attempt generated
 
 
 @dataclass(frozen=True)

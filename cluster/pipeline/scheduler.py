@@ -8,8 +8,8 @@ from cluster.pipeline.job import Token
 from cluster.pipeline.pages import PagePool
 from cluster.pipeline.sequence import Sequence
 from engines.batch import PAGE_TOKENS, Batch, Span
+from engines.traits import Traits
 
-SLOTS = 64
 CHUNKS_PER_STAGE = 8  # stages idle for about one chunk in this many, as a prompt enters and leaves the ring
 
 
@@ -30,13 +30,14 @@ class Step:
 class Scheduler:
     """No sequence may need more pages than the pool has. Then the oldest can always go on."""
 
-    def __init__(self, pages: int, stages: int, frame_tokens: int, slots: int = SLOTS) -> None:
+    def __init__(self, pages: int, stages: int, frame_tokens: int, traits: Traits) -> None:
         self.pool = PagePool(pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[Step] = deque()
         self._stages, self._frame_tokens = stages, frame_tokens
-        self._slots = list(reversed(range(slots)))
+        self._traits = traits
+        self._slots = list(reversed(range(traits.slots)))
         self._oldest_first = False
 
     def add(self, sequence: Sequence) -> None:
@@ -56,9 +57,11 @@ class Scheduler:
         if len(self.in_flight) >= self._stages + (self._stages > 1):
             return None
         self._admit()
-        counts = dict.fromkeys(self._decodes(), 1)
-        decodes = bool(counts)
-        counts.update(self._chunks(self._frame_tokens - len(counts)))
+        counts, decodes = self._retry(), False
+        if not counts:
+            counts = dict.fromkeys(self._decodes(), 1)
+            decodes = bool(counts)
+            counts.update(self._chunks(self._frame_tokens - len(counts)))
         if not counts:
             return None
         spans, tokens = zip(*(sequence.send(count) for sequence, count in counts.items()), strict=True)
@@ -67,25 +70,49 @@ class Scheduler:
         return step
 
     def record(self, sampled: Mapping[Sequence, int], failed: bool = False) -> list[tuple[Sequence, Token]]:
-        """The oldest frame has returned. A sequence that wanted a token and got none is over."""
+        """The oldest frame has returned. If it failed, each of its sequences tries again in frames of
+        its own, and only a failure there ends one. So does wanting a token and getting none."""
         step, accepted = self.in_flight.popleft(), []
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
             sequence.returned = span.end
-            if failed or (span.wanted and not sequence.ended and sequence not in sampled):
-                sequence.ended = sequence.failed = True
-            if not sequence.failed:
-                for index in range(span.position // PAGE_TOKENS, span.end // PAGE_TOKENS):
-                    self.pool.publish(sequence.page(index), sequence.key(index))
-            if span.wanted and not sequence.ended:
-                accepted.append((sequence, sequence.accept(sampled[sequence])))
-            if sequence.ended and not sequence.in_flight:
+            if failed and not sequence.spoiled:
+                sequence.failed |= span.position < sequence.alone_until
+                sequence.spoiled, sequence.alone_until = True, max(span.end, sequence.alone_until)
+            if not sequence.spoiled:
+                if self._traits.paged:
+                    for index in range(span.position // PAGE_TOKENS, span.end // PAGE_TOKENS):
+                        self.pool.publish(sequence.page(index), sequence.key(index))
+                if span.wanted and not sequence.ended:
+                    if sequence in sampled:
+                        accepted.append((sequence, sequence.accept(sampled[sequence])))
+                        sequence.spoiled = len(sequence.tokens) - 1 == self._traits.recompute_after
+                    else:
+                        sequence.failed = True
+            sequence.ended |= sequence.failed
+            if (sequence.ended or sequence.spoiled) and not sequence.in_flight:
                 self._evict(sequence)
+                if not sequence.ended:
+                    self.waiting.appendleft(sequence)
         return accepted
+
+    def _retry(self) -> dict[Sequence, int]:
+        for sequence in self._active():
+            if sequence.sent < sequence.alone_until:
+                return {sequence: self._at_least(sequence, min(sequence.unsent, self._frame_tokens))}
+        return {}
+
+    def _active(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if not (sequence.ended or sequence.spoiled)]
+
+    def _at_least(self, sequence: Sequence, count: int) -> int:
+        return max(count, sequence.prompt) if self._traits.whole_prompt and not sequence.sent else count
 
     def _admit(self) -> None:
         """First come, first served. A sequence gets the pages of its whole prompt at once."""
         while self.waiting and self._slots:
             sequence = self.waiting[0]
+            if 0 < self._traits.recompute_after < len(sequence.tokens):
+                sequence.set_apart()
             reusable = (len(sequence.tokens) - 1) // PAGE_TOKENS  # a hit leaves a token to compute
             hits = self.pool.find([sequence.key(index) for index in range(reusable)])
             needed = sequence.pages_short - sum(map(self.pool.in_use, hits))
@@ -106,7 +133,7 @@ class Scheduler:
         more, each stage would read its weights more often for the same tokens."""
         if sum(step.decodes for step in self.in_flight) >= self._stages:
             return []
-        streams = [sequence for sequence in self.running if sequence.decoding and not sequence.ended]
+        streams = [sequence for sequence in self._active() if sequence.decoding]
         size = min(-(-len(streams) // self._stages), self._frame_tokens)
         chosen: list[Sequence] = []
         for sequence in streams:
@@ -132,7 +159,7 @@ class Scheduler:
         return True
 
     def _chunks(self, room: int) -> dict[Sequence, int]:
-        prompts = [s for s in self.running if s.unsent and not s.decoding and not s.ended]
+        prompts = [sequence for sequence in self._active() if sequence.unsent and not sequence.decoding]
         if not prompts:
             return {}
         # Taking turns, so that a long prompt neither holds up short ones nor starves behind them.
@@ -142,7 +169,7 @@ class Scheduler:
         room, chunks = min(room, self._chunk_tokens(prompts)), {}
         for sequence in prompts:
             if room > 0:
-                chunks[sequence] = min(room, sequence.unsent)
+                chunks[sequence] = self._at_least(sequence, min(room, sequence.unsent))
                 room -= chunks[sequence]
         return chunks
 

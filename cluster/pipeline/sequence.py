@@ -12,12 +12,16 @@ class Sequence:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.prompt = len(job.tokens) - job.answered
         self.tokens = list(job.tokens)
         self.slot: int | None = None  # None while it waits
         self.sent = self.returned = 0
         self.cached: int | None = None  # set when it first runs
         self.ended = False
-        self.failed = False  # its pages can't be trusted from `returned` on
+        self.failed = False  # by its own fault; it has ended too
+        self.spoiled = False  # a frame failed, so it starts again once its others have returned
+        self.alone_until = 0  # positions below this were in that frame, and now travel alone
+        self._root = b""
         self._keys: list[bytes] = []
         self._pages = np.empty(0, dtype=np.int32)  # replaced, never changed: frames hold views of it
 
@@ -47,7 +51,7 @@ class Sequence:
     def key(self, index: int) -> bytes:
         for page in range(len(self._keys), index + 1):
             tokens = self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-            self._keys.append(page_key(self._keys[-1] if page else b"", tokens))
+            self._keys.append(page_key(self._keys[-1] if page else self._root, tokens))
         return self._keys[index]
 
     def add_pages(self, pages: list[int]) -> None:
@@ -55,11 +59,18 @@ class Sequence:
 
     def reset(self) -> None:
         self.slot, self.sent, self.returned, self._pages = None, 0, 0, self._pages[:0]
+        self.spoiled = False
+
+    def set_apart(self) -> None:
+        """From now on its KV differs from that of the same tokens in a shorter sequence."""
+        if not self._root:
+            self._root, self._keys = b"long", []
 
     def send(self, count: int) -> tuple[Span, list[int]]:
         assert self.slot is not None
         start, self.sent = self.sent, self.sent + count
-        span = Span(self.slot, start, count, self._pages[: pages_for(self.sent)], wanted=int(not self.unsent))
+        pages = self._pages[: pages_for(self.sent)]
+        span = Span(self.slot, start, count, pages, int(not self.unsent), self.prompt, len(self.tokens))
         return span, self.tokens[start : self.sent]
 
     def accept(self, token: int) -> Token:

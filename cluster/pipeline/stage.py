@@ -10,12 +10,22 @@ from typing import TypeVar
 from cluster.errors import Interrupted
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.worker import Worker
+from engines.devices import is_out_of_memory
 from engines.interface import Shard
+from engines.traits import MAX_SLOTS, Traits
 from topology.state import Plan, StageReport
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class OutOfMemory(Exception):
+    """The device has less memory than its budget said."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__(f"{device} ran out of memory")
+        self.device = device
 
 
 class Stage:
@@ -38,21 +48,27 @@ class Stage:
         self._received += 1
         self.inbox.put_nowait(frame)
 
-    async def run(self, shard: Shard) -> None:
+    async def run(self, shard: Shard, traits: Traits) -> None:
         while True:
             await self._pass_on(shard, await self.inbox.get())
 
     async def _pass_on(self, shard: Shard, frame: Frame, tokens: list[int] | None = None) -> None:
         def forward() -> Frame:
             hidden = shard.embed(tokens) if tokens else frame.hidden
-            if hidden is None or len(hidden) > self.plan.frame_tokens:
+            if hidden is None or (not tokens and len(hidden) > self.plan.frame_tokens):
                 raise ValueError("the frame has no hidden states, or more than the plan allows")
+            if any(
+                span.slot >= MAX_SLOTS or span.end > self.plan.model.context for span in frame.batch.spans
+            ):
+                raise ValueError("the frame names a slot or a position beyond the plan's")
             return replace(frame, hidden=shard.forward(hidden, frame.batch).cpu())
 
         if frame.batch.spans and not frame.error:
             self._frames += 1
             try:
                 frame = await self._compute(forward)
+            except OutOfMemory:
+                raise
             except Exception as error:  # the frame must return, whatever went wrong
                 log.exception("Stage %d failed on frame %d", self.index, frame.number)
                 frame = replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
@@ -63,6 +79,10 @@ class Stage:
             start = time.monotonic()
             try:
                 return function()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise OutOfMemory(self.worker.device.name) from None
+                raise
             finally:
                 self._busy += time.monotonic() - start
 

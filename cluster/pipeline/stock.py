@@ -1,31 +1,87 @@
-"""Keeps track of which layers this node has on disk."""
+"""Fetches, in the background, the layers that this node will need for the next plan."""
 
 import asyncio
-import contextlib
+import logging
+import time
+from collections.abc import Callable
 
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
 from engines.errors import ModelError
+from engines.interface import shard_parts
+from topology.cover import layers_to_keep
+from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import PlanId, Stock
+from topology.state import Plan, Stock
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+RETRY_SECONDS = 10
+SPARE_DISK_BYTES = 1 << 30  # a copy that may never be used doesn't take the last of the disk
 
 
 class Stockroom:
-    def __init__(self, library: Library, roster: Roster) -> None:
-        self._library, self._roster = library, roster
-        self.stock: dict[str, Stock] = {}
+    def __init__(self, library: Library, roster: Roster, on_failure: Callable[[str, str], None]) -> None:
+        self._library, self._roster, self._on_failure = library, roster, on_failure
+        self._stock: dict[str, Stock] = {}
+        self._done: dict[str, object] = {}  # the circumstances for which a model's stock is complete
+        self._faults: dict[str, tuple[str, float]] = {}
+
+    def stock(self) -> tuple[Stock, ...]:
+        return tuple(self._stock.values())
+
+    def warnings(self) -> list[str]:
+        return [f"It can't keep spare layers of {name}: {text}." for name, (text, _) in self._faults.items()]
 
     async def run(self) -> None:
-        counted: dict[str, PlanId] = {}
         while True:
-            changed = self._roster.changed.next()
-            for model in self._roster.models():
-                for holding in deployments(self._roster.nodes(), model.name)[:1]:
-                    if holding.ready and counted.get(model.name) != holding.plan.id:
-                        counted[model.name] = holding.plan.id
-                        self.stock.pop(model.name, None)
-                        with contextlib.suppress(ModelError, OSError):  # then it has none
-                            weights = await asyncio.to_thread(self._library.weights, holding.plan.model)
-                            self.stock[model.name] = Stock(model.name, await asyncio.to_thread(weights.stock))
-                        self._roster.announce()
-            await changed.wait()
+            nodes = self._roster.nodes()
+            group = group_of(nodes[0].follows, nodes)
+            holdings = {holding.plan.model.name: holding for holding in reversed(deployments(group))}
+            for known in (self._stock, self._done, self._faults):
+                for name in known.keys() - holdings.keys():
+                    del known[name]
+            circumstances = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group]
+            busy = False
+            for name, holding in holdings.items():
+                due = self._faults.get(name, ("", 0))[1] < time.monotonic()
+                # Until it is ready, a plan's own downloads have the network to themselves.
+                if holding.ready and due and self._done.get(name) != (holding.plan.id, circumstances):
+                    needed, spare = await asyncio.to_thread(
+                        layers_to_keep, self._roster.id, group, holding.plan
+                    )
+                    if await self._fetch_one(holding.plan, needed, spare):
+                        busy = True
+                    elif name not in self._faults:
+                        self._done[name] = (holding.plan.id, circumstances)
+            await asyncio.sleep(0 if busy else LOOK_SECONDS)
+
+    async def _fetch_one(self, plan: Plan, needed: list[int], spare: list[int]) -> bool:
+        """Whether there was a layer to fetch. One at a time, since the cluster may change meanwhile."""
+        model, library, layer = plan.model, self._library, None
+        try:
+            weights = await library.run(library.weights, model)
+            stock = Stock(model.weights, await library.run(weights.stock))
+            self._stock[model.name] = stock
+            layer = next((layer for layer in needed + spare if layer not in stock.layers), None)
+            if layer is not None:
+                cost = model.cost(on_core=True)
+                if (
+                    layer not in needed
+                    and weights.store.free_bytes() < SPARE_DISK_BYTES + cost.layer + cost.head
+                ):
+                    raise ModelError("the disk is nearly full")
+                for part in shard_parts(range(layer, layer + 1)):
+                    await library.run(weights.fetch, part)
+        except Exception as error:  # whatever it is, the deployment itself is well
+            if needed and layer in (None, *needed) and self._roster.id not in plan.nodes:
+                self._on_failure(model.name, str(error))  # so that the plan stops waiting for this node
+            elif self._faults.get(model.name, ("", 0))[0] != str(error):
+                log.warning("Can't keep spare layers of %s: %s", model.name, error)
+            self._faults[model.name] = str(error), time.monotonic() + RETRY_SECONDS
+            return False
+        self._faults.pop(model.name, None)
+        if layer is None:
+            self._roster.announce()
+        return layer is not None

@@ -47,7 +47,9 @@ def test_a_container_of_2_gib_with_a_full_page_cache(tmp_path, monkeypatch, file
 def devices(monkeypatch):
     """A machine with 20 GiB free of 32, whose accelerators a test pretends to torch."""
     monkeypatch.setattr(hardware, "host_memory", lambda: Memory(20 * GIB, 32 * GIB, "host"))
-    monkeypatch.setattr(hardware, "open_ops", lambda name, *_: SimpleNamespace(on_core=name == "cpu"))
+    monkeypatch.setattr(
+        hardware, "open_ops", lambda name, *_: SimpleNamespace(name="", on_core=name == "cpu")
+    )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 

@@ -1,4 +1,8 @@
+import contextlib
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from cluster.errors import SetupError
 from cluster.peers.addresses import parse_peer
@@ -47,3 +51,11 @@ def test_peers(text, address):
 def test_a_wrong_peer_is_quoted(text):
     with pytest.raises(SetupError, match="is not an address"):
         parse_peer(text)
+
+
+@given(st.text("0123456789.%=:[]gGmMiB e-_²", max_size=12) | st.text(max_size=8))
+def test_any_text_parses_or_gives_a_setup_error(text):
+    with contextlib.suppress(SetupError):
+        assert Budget.parse(text).of(GIB) >= 0
+    with contextlib.suppress(SetupError):
+        assert 0 < parse_peer(text)[1] < 65536

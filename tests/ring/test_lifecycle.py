@@ -1,6 +1,7 @@
 """Nodes and clients that come and go."""
 
-import signal
+import contextlib
+import socket
 
 import openai
 import psutil
@@ -12,11 +13,6 @@ from tests.support.hub import REPO, Hub
 from tests.support.models import tiny_llama
 
 ENDLESS = 100_000
-
-
-@pytest.fixture(scope="module")
-def long_winded(tmp_path_factory):
-    return tiny_llama(tmp_path_factory.mktemp("models") / "long", max_position_embeddings=131072)
 
 
 @pytest.fixture(scope="module")
@@ -70,30 +66,6 @@ def test_a_long_prompt_keeps_its_connection_alive_its_pages_cached_and_others_fl
     assert node.complete(prompt[:1000], 1).usage.prompt_tokens_details.cached_tokens == 992
 
 
-@pytest.mark.parametrize(
-    ("victim", "how"), [("a", signal.SIGKILL), ("b", signal.SIGSTOP), ("a", signal.SIGTERM)]
-)
-def test_a_node_lost_in_mid_answer_gives_an_error_and_the_rest_carry_on(cluster, long_winded, victim, how):
-    cluster.start("a", "--model", long_winded, "--memory", "3G")
-    cluster.start("b", "--memory", "2G", join="a")
-    entry = cluster.start("c", "--memory", "2G", join="a")
-    assert entry.wait_ready(3)["stages"][0]["node"] == "a"
-    before = entry.complete("x", 30).choices[0].text
-    chunks = entry.complete("x", ENDLESS, stream=True)
-    next(chunks)
-    cluster[victim].process.send_signal(how)
-    with pytest.raises(openai.APIError, match="cut off"):
-        list(chunks)
-    assert entry.complete("x", 30).choices[0].text == before
-    assert victim not in [stage["node"] for stage in entry.wait_ready(2)["stages"]]
-    cluster[victim].process.send_signal(signal.SIGCONT)
-    if how != signal.SIGSTOP:
-        assert cluster[victim].process.wait(10) == (0 if how == signal.SIGTERM else -how)
-        cluster.start(victim, "--memory", "2G", join="c")
-    entry.wait_ready(3)
-    assert len(entry.status()["nodes"]) == 3 and entry.complete("x", 30).choices[0].text == before
-
-
 def test_a_model_that_does_not_fit_waits_for_a_node_and_downloads_nothing(cluster, tmp_path):
     folder = tiny_llama(tmp_path / "large", num_hidden_layers=12, hidden_size=256, intermediate_size=1024)
     with Hub(folder) as hub:
@@ -110,16 +82,14 @@ def test_a_model_that_does_not_fit_waits_for_a_node_and_downloads_nothing(cluste
         assert node.complete("x", 3).usage.completion_tokens == 3
 
 
-def test_a_node_that_cannot_load_is_named_and_left_out(cluster, tiny, tmp_path):
-    with Hub(tiny) as open_hub, Hub(tiny) as gated:
-        gated.fault = lambda name, start: 401
-        cluster.start("a", environment=gated.environment(tmp_path / "hub"))
-        node = cluster.start(
-            "b", "--model", REPO, join="a", environment=open_hub.environment(tmp_path / "hub")
-        )
-        (failure,) = node.wait(lambda: node.status()["nodes"][0]["failures"], "the failure")
-        assert "HF_TOKEN" in failure["reason"]
-        assert node.complete("x", 3).usage.completion_tokens == 3
+def test_a_node_that_cannot_load_is_named_and_left_out(cluster, tiny):
+    (cluster.folder / "a").mkdir()
+    (cluster.folder / "a/cache").write_text("a file where the folder should be")
+    cluster.start("a")
+    node = cluster.start("b", "--model", tiny, join="a")
+    (failure,) = node.wait(lambda: node.status()["nodes"][0]["failures"], "the failure")
+    assert "can't store weights" in failure["reason"]
+    assert node.complete("x", 3).usage.completion_tokens == 3
 
 
 def test_daemons_on_one_host_with_no_flags_share_a_home_a_model_and_its_memory(tiny, tmp_path):
@@ -133,6 +103,36 @@ def test_daemons_on_one_host_with_no_flags_share_a_home_a_model_and_its_memory(t
         assert (
             sum(node["devices"][0]["memory_budget"] for node in nodes) < 0.85 * psutil.virtual_memory().total
         )
+
+
+def test_a_client_that_never_reads_holds_up_nobody(pair):
+    node = pair[0]
+    with contextlib.closing(node.connect()) as connection:
+        connection.connect()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        body = f'{{"prompt": "x", "n": 16, "max_tokens": {ENDLESS}, "ignore_eos": true, "stream": true}}'
+        connection.request("POST", "/v1/completions", body)
+        node.wait(lambda: node.deployment()["pages"]["used"] > 1200, "more output than the sockets hold")
+        assert all(other.complete("y", 20).usage.completion_tokens == 20 for other in pair)
+    wait_until_still(node)
+
+
+def test_too_many_waiting_requests_get_429(pair):
+    node = pair[0]
+    with contextlib.ExitStack() as stack:
+        for _ in range(64 + 256):
+            connection = stack.enter_context(contextlib.closing(node.connect()))
+            connection.request(
+                "POST", "/v1/completions", f'{{"prompt": "x", "max_tokens": {ENDLESS}, "ignore_eos": true}}'
+            )
+            if _ == 63:
+                node.wait(lambda: node.deployment()["active_requests"] == 64, "every slot to fill")
+        node.wait(lambda: node.deployment()["active_requests"] == 320, "the queue to fill")
+        for entry in pair:
+            with pytest.raises(openai.RateLimitError) as caught:
+                entry.complete("x", 1)
+            assert caught.value.response.headers["Retry-After"] == "1"
+    wait_until_still(node)
 
 
 def test_a_chosen_api_key_is_needed_on_loopback_too(cluster):

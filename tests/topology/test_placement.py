@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from engines import batch
 from tests.support.states import MIB, model, offered
-from topology import placement
+from topology import state
 from topology.memory import share
 from topology.placement import DoesNotFit, place
 from topology.state import Device
@@ -33,7 +33,7 @@ def size(offer, wanted, layers, head, pages=None):
 
 
 def test_the_planner_and_the_engines_agree_on_a_page():
-    assert placement.PAGE_TOKENS == batch.PAGE_TOKENS
+    assert state.PAGE_TOKENS == batch.PAGE_TOKENS
 
 
 @given(clusters, models)

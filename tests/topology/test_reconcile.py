@@ -1,10 +1,14 @@
 from dataclasses import replace
 
 from tests.support.states import model, nodes, running
-from topology.cover import covered
+from topology.cover import covered, layers_to_keep
 from topology.membership import coordinator_of, group_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide
 from topology.state import Note, Stock
+
+
+def holding(node, layers):
+    return replace(node, stock=(Stock(model().weights, tuple(layers)),))
 
 
 def deployed(*budgets, id="p"):
@@ -15,11 +19,52 @@ def test_a_plan_that_suits_the_cluster_is_left_alone():
     assert decide(running(nodes(2000, 2000), deployed(2000, 2000)), model()) is None
 
 
-def test_an_idle_deployment_spreads_to_a_newcomer_and_a_busy_one_waits():
+def test_a_deployment_spreads_to_a_newcomer_once_that_has_its_layers():
     plan = deployed(2000)
-    step = decide(running(nodes(2000, 2000), plan), model())
-    assert step.replaces == plan and step.plan.nodes == ["n0", "n1"]
-    assert decide(running(nodes(2000, 2000), plan, active=1), model()) is None
+    states = running(nodes(2000, 2000), plan)
+    assert decide(states, model()) is None
+    needed, _ = layers_to_keep("n1", states, plan)
+    step = decide([holding(states[0], range(24)), holding(states[1], needed)], model())
+    assert step.replaces == plan and [list(stage.layers) for stage in step.plan.stages][1:] == [needed]
+
+
+def test_a_doubted_node_is_used_only_if_it_is_needed():
+    def after_a_loss(budget):
+        first, second = nodes(budget, budget)
+        return decide([replace(first, doubts=("n1",)), second], model(), last=deployed(2000)).plan.nodes
+
+    assert (after_a_loss(2000), after_a_loss(800)) == (["n0"], ["n0", "n1"])
+
+
+def test_after_a_loss_the_pages_may_hold_less_than_a_context_until_memory_returns():
+    wanted = model(context=32768)
+    plan = decide(nodes(1300), wanted).plan
+    assert plan.reduced and plan.model == wanted and "room for only" in plan.reason
+    assert not decide(
+        [holding(node, range(24)) for node in running(nodes(1300, 1300), plan)], wanted
+    ).plan.reduced
+    assert isinstance(decide(nodes(1000), wanted), Unplaced)
+
+
+def test_an_idle_model_gives_way_only_to_a_request():
+    plan, other = deployed(2000), replace(model(), name="other")
+
+    def step(*awaited, active=0):
+        return decide([replace(running(nodes(2000), plan, active)[0], awaited=awaited)], other)
+
+    assert step("other") == Retire(plan)
+    assert step().standby and step("other", active=1).standby and step("other", "m").standby
+
+
+def test_an_unloaded_model_is_retired_and_stays_so():
+    assert decide(running(nodes(2000), plan := deployed(2000)), model(unloaded=True)) == Retire(plan)
+    assert decide(nodes(2000), model(unloaded=True)) is None
+
+
+def test_a_model_that_cannot_be_split_takes_one_node_and_says_why():
+    plan = decide(nodes(2000, 3000), model(unsplittable="layers share state")).plan
+    assert plan.nodes == ["n1"] and "layers share state" in plan.reason
+    assert "on one device" in decide(nodes(800, 800), model(unsplittable="layers share state")).reason
 
 
 def test_a_newcomer_too_small_to_help_causes_no_reload():
@@ -35,7 +80,9 @@ def test_a_new_precision_replaces_the_plan_or_ends_it():
 def test_of_two_deployments_the_lower_id_stays():
     first = deployed(2000, id="b")
     second = replace(first, id="a", stages=(replace(first.stages[0], node="n1"),))
-    assert decide(running(running(nodes(2000, 2000), first), second), model()) == Retire(first)
+    assert decide(running(running(nodes(2000, 2000), first), second), model()) == Retire(
+        first, resumable=True
+    )
 
 
 def test_a_node_that_failed_to_load_is_left_out_and_named():
@@ -56,7 +103,7 @@ def test_a_one_way_link_joins_nobody():
 def test_covered_needs_room_and_weights_for_every_single_loss():
     def is_covered(budget, layers):
         states = running(nodes(budget, budget), plan := deployed(budget, budget))
-        return covered([replace(node, stock=(Stock("m", tuple(layers)),)) for node in states], plan)
+        return covered([holding(node, layers) for node in states], plan)
 
     assert is_covered(2000, range(24))
     assert not is_covered(2000, range(23))

@@ -1,21 +1,13 @@
 import json
-import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from rich.console import Console
 
+from cluster.cli.doctor import diagnose
 from cluster.cli.status import draw
 from cluster.peers.trust import Trust
-from tests.support.cluster import KEY, Cluster
-
-
-def ringlet(*arguments, **variables):
-    command = [Path(sys.executable).with_name("ringlet"), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | variables)
+from tests.support.cluster import KEY, Cluster, ringlet
 
 
 def failure(*arguments, **variables):
@@ -54,7 +46,7 @@ def test_status_json_has_the_documented_fields(node):
     }
     assert deployment.items() >= (expected | {"reason": "split by memory", "active_requests": 0}).items()
     assert deployment["stages"][0].keys() >= {"node", "node_id", "device", "start", "end"}
-    node.wait(lambda: node.deployment()["covered"], "both nodes to find the whole model on disk")
+    node.wait(lambda: node.deployment()["covered"], "each node to fetch the other's layers")
 
 
 def test_names_stay_text_in_the_terminal(node):
@@ -113,3 +105,31 @@ def test_the_demo_splits_a_model_and_answers(smol, tmp_path):
     result = ringlet("demo", "--home", tmp_path, "--model", smol)
     assert result.returncode == 0, result.stderr
     assert "light" in result.stdout and result.stdout.count("layers ") == 2
+
+
+def test_doctor_finds_nothing_wrong_with_a_healthy_cluster(node):
+    result = ringlet("doctor", "--url", node.url)
+    assert (result.returncode, result.stdout) == (0, "2 nodes: a, b\nNo problem found.\n")
+
+
+def test_doctor_names_what_is_slow_or_short(node):
+    state = node.status()
+    first, second = state["nodes"]
+    first["disk_free"], first["devices"][0]["kernels"], second["version"] = 1 << 20, "torch", "9.0"
+    disk, kernels, versions = diagnose(state)
+    assert "Node a has only 1.0 MiB of disk" in disk and "slow torch kernels" in kernels and "9.0" in versions
+
+
+def test_doctor_without_a_node_still_looks_at_the_machine(tmp_path):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{unused.getsockname()[1]}"
+        result = ringlet(
+            "doctor", "--url", url, "--home", tmp_path, PATH=str(tmp_path), CUDA_VISIBLE_DEVICES=""
+        )
+    assert (
+        result.returncode == 1
+        and "ringlet serve" in result.stdout
+        and "an NVIDIA GPU that torch" in result.stdout
+    )

@@ -1,14 +1,18 @@
+import errno
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from cluster.models import hub as hub_module
+from cluster.models import files
 from cluster.models.library import Library
 from engines.errors import ModelError
 from engines.precision import Precision
+from tests.support.ggufs import write_gguf
 from tests.support.hub import REPO, REVISION, Hub
 from tests.support.models import tiny_llama
 from tests.support.shards import Model
@@ -23,13 +27,13 @@ def hub(tiny, tmp_path, monkeypatch):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(hub_module, "RETRY_SECONDS", (0, 0))
+        monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
         yield server
 
 
 def weights(cache, name):
     library = Library(cache)
-    return library.weights(settle([], library.describe(f"{name}:q4", 0, "auto", 0)))
+    return library.weights(settle([], library.describe(f"{name}:q4")))
 
 
 def assert_right(part, folder, name="layer-1"):
@@ -87,17 +91,17 @@ def test_offline_the_hub_clients_cache_is_enough(hub, tiny, tmp_path, monkeypatc
         ("test/tiny:q5", "'q5' is not a precision"),
         ("./nowhere", "no such folder"),
         ("not a name", "neither a folder nor"),
-        (__file__, "that is a file"),
+        (__file__, "not a .gguf"),
     ],
 )
 def test_a_wrong_name_says_what_is_wrong(hub, tmp_path, name, message):
     with pytest.raises(ModelError, match=message):
-        Library(tmp_path).describe(name, 0, "auto", 0)
+        Library(tmp_path).describe(name)
 
 
 def test_a_context_beyond_the_models_is_refused(tiny, tmp_path):
     with pytest.raises(ModelError, match="513 is over the model's limit of 512"):
-        Library(tmp_path).describe(str(tiny), 513, "auto", 0)
+        Library(tmp_path).describe(str(tiny), 513)
 
 
 def test_a_stored_part_is_an_aligned_safetensors_file(tiny, tmp_path):
@@ -128,3 +132,78 @@ def test_a_folder_that_is_trained_further_is_converted_again(tmp_path):
     weights(tmp_path, folder).fetch("layer-1")
     tiny_llama(folder, seed=1)
     assert_right(weights(tmp_path, folder).read("layer-1"), folder)
+
+
+def test_the_hub_is_not_needed_again_once_a_model_is_stored(hub, tiny, tmp_path):
+    known = Library(tmp_path).describe(f"{REPO}:q4")
+    weights(tmp_path, REPO).fetch("layer-1")
+    hub.shutdown()
+    hub.server_close()
+    library = Library(tmp_path)
+    assert library.describe(f"{REPO}:q4", remembered={REPO: known}) == known
+    assert_right(library.weights(settle([], known)).read("layer-1"), tiny)
+
+
+def test_a_damaged_copy_of_a_small_file_is_fetched_again(hub, tmp_path):
+    known = Library(tmp_path).describe(REPO)
+    kept = list(tmp_path.rglob("kept/*"))
+    for path in kept:
+        path.write_bytes(path.read_bytes().replace(b"4", b"5")[:-1] + b"?")
+    assert kept and Library(tmp_path).describe(REPO) == known
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_behind(tiny, tmp_path, monkeypatch):
+    def full(self, target):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = weights(tmp_path, tiny)
+    monkeypatch.setattr(Path, "replace", full)
+    with pytest.raises(ModelError, match="No space left on device"):
+        source.read("head")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "Tiny-7B-AWQ",
+            {"quantization_config": {"quant_method": "awq"}},
+            "with awq.*probably Tiny-7B, with :q4",
+        ),
+        (
+            "x",
+            {"quantization_config": {"quant_method": "gptq"}, "_name_or_path": "org/Base"},
+            "probably org/Base,",
+        ),
+        ("tiny-bnb-4bit", {"quantization_config": {"quant_method": "bitsandbytes"}}, "probably tiny,"),
+        ("x", {"model_type": "novel", "auto_map": {"AutoConfig": "run.Config"}}, "novel"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_with_a_way_forward(tiny, tmp_path, name, change, message):
+    folder = shutil.copytree(tiny, tmp_path / name)
+    (folder / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | change))
+    (folder / "run.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(ModelError, match=message):
+        Library(tmp_path).describe(str(folder))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_gguf_on_the_hub_is_chosen_by_its_type(hub, tiny, tmp_path, caplog):
+    hub.folder = tmp_path / "repo"
+    hub.folder.mkdir()
+    for kind in ("Q4_0", "Q8_0", "F16", "BF16"):
+        write_gguf(tiny, hub.folder / f"tiny-{kind}.gguf", kind)
+    library = Library(tmp_path)
+    for tag, name, precision in [
+        ("q4_0", "Q4_0", "gguf"),
+        ("F16", "F16", "gguf"),
+        ("BF16", "BF16", "bf16"),
+        ("Q8_0:q4", "Q8_0", "q4"),
+    ]:
+        model = settle([], library.describe(f"{REPO}:{tag}"))
+        assert ([file.name for file in model.files], model.precision) == ([f"tiny-{name}.gguf"], precision)
+        assert library.weights(model).read("layer-0")
+    for tag in ("", ":Q2_K"):
+        with pytest.raises(ModelError, match=":BF16, :F16, :Q4_0, :Q8_0"):
+            library.describe(REPO + tag)

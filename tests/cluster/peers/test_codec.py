@@ -1,10 +1,13 @@
+import contextlib
 import dataclasses
+import random
 import subprocess
 import typing
 from pathlib import Path
 
 import pytest
 import torch
+from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +17,9 @@ from cluster.peers.codec import decode, decode_frame, encode, encode_frame
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
 from engines.batch import Batch
-from tests.support.shards import span
+from engines.devices import open_ops
+from engines.precision import Precision
+from tests.support.shards import Model, span
 from topology.state import NodeState
 
 ROOT = Path(__file__).parents[3]
@@ -76,3 +81,25 @@ def test_the_committed_stubs_match_the_schema(tmp_path):
     made = list(tmp_path.rglob("*.py*"))
     assert len(made) == 3
     assert all(path.read_text() == (ROOT / path.relative_to(tmp_path)).read_text() for path in made)
+
+
+def test_a_field_from_a_later_version_is_passed_over():
+    state = NodeState("a", "1", name="new")
+    later = encode(state, pb.NodeState).SerializeToString() + b"\xfa\x3f\x03abc"  # field 1023
+    assert decode(pb.NodeState.FromString(later), NodeState) == state
+
+
+def test_fuzzed_frames_are_refused_or_run_but_never_crash_the_kernels(tiny):
+    shard = Model(tiny, Precision.Q8).ring(open_ops("cpu", 1), cuts=[2], pages=4)[1]
+    sent = Frame("", 0, Batch((span(14, 3, [3, 1]), span(0, 1, [2], wanted=0))), torch.zeros(4, 64))
+    good, rng, ran = encode_frame(sent).SerializeToString(), random.Random(0), 0
+    for _ in range(4000):
+        data = bytearray(good)
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(48)] = rng.choice([0, 1, 2, 4, 16, 127, 255, rng.randrange(256)])
+        with contextlib.suppress(DecodeError, Interrupted, ValueError):
+            frame = decode_frame(pb.Frame.FromString(bytes(data)))
+            if frame.hidden is not None:
+                assert len(shard.forward(frame.hidden, frame.batch)) == len(frame.batch.wanted_rows())
+                ran += 1
+    assert 20 < ran < 2000

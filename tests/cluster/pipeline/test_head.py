@@ -7,20 +7,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError
+from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
 from cluster.pipeline import head as head_module
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
 from cluster.pipeline.job import Job, Sampling
-from cluster.pipeline.stage import Stage
+from cluster.pipeline.stage import OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
 from cluster.tasks import stop_all
 from engines.batch import Batch
+from engines.traits import Traits
 from tests.support.states import model, offered
 from topology.placement import place
 from topology.state import Device
 
-RAISES, NOT_A_NUMBER = 50, 60
+RAISES, NOT_A_NUMBER, EXHAUSTS = 50, 60, 70
 PLAN = replace(place(offered(2000, 2000), model()), id="plan")
 
 
@@ -37,7 +38,9 @@ class Counting:
 
     def forward(self, hidden, batch):
         if self.last and (hidden == RAISES).any():
-            raise MemoryError("the device is full")
+            raise ValueError("a kernel broke")
+        if self.last and (hidden == EXHAUSTS).any():
+            raise torch.OutOfMemoryError
         return hidden[batch.wanted_rows()] if self.last else hidden
 
     def logits(self, hidden):
@@ -45,14 +48,19 @@ class Counting:
 
 
 @contextlib.asynccontextmanager
-async def ring():
+async def ring(plan=PLAN):
     async def link(source, target):
         while True:
             target.receive(await source.outbox.get())
 
     ready, worker = asyncio.Event(), Worker(Device("cpu", 0), None)
-    head, last = Head(PLAN, worker, ready.set), Stage(PLAN, 1, worker)
-    work = [head.run(Counting(False)), last.run(Counting(True)), link(head, last), link(last, head)]
+    head, last = Head(plan, worker, ready.set), Stage(plan, 1, worker)
+    work = [
+        head.run(Counting(False), Traits()),
+        last.run(Counting(True), Traits()),
+        link(head, last),
+        link(last, head),
+    ]
     tasks = list(map(asyncio.create_task, work))
     await ready.wait()
     yield head, tasks
@@ -64,13 +72,15 @@ async def answer(head, prompt, count=3):
 
 
 @pytest.mark.parametrize(
-    ("token", "message"), [(RAISES, "stage 1 failed: the device is full"), (NOT_A_NUMBER, "not a number")]
+    ("token", "message"), [(RAISES, "stage 1 failed: a kernel broke"), (NOT_A_NUMBER, "not a number")]
 )
 async def test_a_failure_costs_its_sequence_and_the_ring_goes_on(token, message):
     async with ring() as (head, _):
-        with pytest.raises(RequestError, match=message):
-            await answer(head, [token - 1])
-        assert await answer(head, [1]) == [2, 3, 4]
+        bad, *good = await asyncio.gather(
+            *(answer(head, [t]) for t in (token - 1, 1, 11)), return_exceptions=True
+        )
+        assert isinstance(bad, RequestError) and message in str(bad)
+        assert good == [[2, 3, 4], [12, 13, 14]]
         assert head.active_requests == head.scheduler.pool.used == 0
 
 
@@ -103,3 +113,20 @@ async def test_a_ring_that_stalls_ends_the_plan(monkeypatch):
 async def test_a_frame_out_of_turn_is_refused(plan, number):
     with pytest.raises(Interrupted, match="out of turn"):
         Stage(PLAN, 1, None).receive(Frame(plan, number, Batch(())))
+
+
+async def test_running_out_of_memory_ends_the_plan_and_is_not_the_requests_fault():
+    async with ring() as (head, tasks):
+        asking = asyncio.create_task(answer(head, [EXHAUSTS]))
+        with pytest.raises(OutOfMemory):
+            await tasks[1]
+        assert not asking.done()
+        await stop_all([asking])
+
+
+async def test_with_fewer_pages_than_a_context_only_sequences_that_outgrow_them_are_refused():
+    async with ring(replace(PLAN, pages=2)) as (head, _):
+        for prompt, count in [([1] * 33, 1), ([1] * 30, 9)]:
+            with pytest.raises(Unavailable, match="only 32 tokens"):
+                await answer(head, prompt, count)
+        assert await answer(head, [1] * 30) == [2, 3, 4]

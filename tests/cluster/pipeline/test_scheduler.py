@@ -9,6 +9,9 @@ import pytest
 from cluster.pipeline.job import Job, Sampling
 from cluster.pipeline.scheduler import Scheduler
 from cluster.pipeline.sequence import Sequence
+from engines.traits import Traits
+
+POISON = 250  # a stage raises on any frame that holds it
 
 
 def next_token(history):
@@ -23,10 +26,10 @@ def solo(prompt, count):
 
 
 class Ring:
-    def __init__(self, pages=64, stages=2, frame_tokens=128, slots=64):
-        self.scheduler = Scheduler(pages, stages, frame_tokens, slots)
+    def __init__(self, pages=64, stages=2, frame_tokens=128, slots=64, **traits):
+        self.scheduler = Scheduler(pages, stages, frame_tokens, Traits(slots=slots, **traits))
         self.stages, self.frame_tokens = stages, frame_tokens
-        self.kv = {}
+        self.traits, self.kv = traits, {}
         self.results = deque()
         self.steps = []
 
@@ -39,7 +42,9 @@ class Ring:
         if not (step := self.scheduler.schedule()):
             return False
         step.batch.check(self.scheduler.pool.count)
-        assert len(step.tokens) <= self.frame_tokens and len(self.scheduler.in_flight) <= self.stages + 1
+        assert len(step.tokens) <= self.frame_tokens or self.traits.get("whole_prompt")
+        assert len(self.scheduler.in_flight) <= self.stages + 1
+        fail = fail or POISON in step.tokens
         tokens, sampled = iter(step.tokens), {}
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
             places = [(span.pages[position // 16], position % 16) for position in range(span.end)]
@@ -74,7 +79,13 @@ class Ring:
 @pytest.mark.parametrize("seed", range(150))
 def test_each_sequence_gets_its_solo_tokens_through_crowding_cancels_and_failures(seed):
     rng = random.Random(seed)
-    ring = Ring(rng.choice([8, 10, 16, 60]), rng.randint(1, 5), rng.choice([4, 32, 128]), rng.choice([2, 64]))
+    ring = Ring(
+        rng.choice([8, 10, 16, 60]),
+        rng.randint(1, 5),
+        rng.choice([4, 32, 128]),
+        rng.choice([2, 64]),
+        recompute_after=rng.choice([0, 0, 40]),
+    )
     stems, sequences, cancelled = [rng.choices(range(200), k=80) for _ in range(2)], [], set()
     for _ in range(250):
         chance = rng.random()
@@ -158,3 +169,40 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     for _ in range(4):
         ring.turn()
     assert len(stream.tokens) == 6 and short.ended and 0 < long.sent <= 4 * 32
+
+
+def test_a_failed_frames_sequences_retry_alone_and_only_the_guilty_one_fails():
+    ring = Ring()
+    sequences = [ring.add(prompt, 30) for prompt in ([1, 2], [3, POISON], [4] * 40)]
+    ring.finish()
+    assert [sequence.failed for sequence in sequences] == [False, True, False]
+    assert all(sequence.tokens == solo(sequence.job.tokens, 30) for sequence in sequences[::2])
+    assert len(ring.steps[0].sequences) == 3 and len(ring.steps[-5].sequences) <= 2
+
+
+def test_one_failure_costs_even_a_lone_sequence_nothing():
+    ring = Ring()
+    sequence = ring.add([1], 5)
+    ring.launch(fail=True)
+    ring.finish()
+    assert sequence.tokens == solo([1], 5)
+
+
+def test_a_sequence_that_outgrows_longrope_is_computed_again_and_shares_no_page_with_short_ones():
+    ring = Ring(stages=1, recompute_after=40)
+    sequence = ring.add(range(38), 5)
+    ring.finish()
+    spans = [(s.position, s.count, s.length) for step in ring.steps for s in step.batch.spans]
+    assert spans == [(0, 38, 38), (38, 1, 39), (39, 1, 40), (0, 41, 41), (41, 1, 42)]
+    assert sequence.tokens == solo(range(38), 5)
+
+
+def test_an_engine_without_pages_gets_no_cache_hits_and_may_take_its_prompt_whole():
+    ring = Ring(paged=False, whole_prompt=True)
+    for _ in range(2):
+        ring.add([1] * 300, 2)
+        ring.finish()
+        assert [(s.position, s.count) for step in ring.steps[-2:] for s in step.batch.spans] == [
+            (0, 300),
+            (300, 1),
+        ]

@@ -1,0 +1,97 @@
+"""`ringlet load`"""
+
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from cluster.cli.options import TokenFlag, UrlFlag, flag
+from cluster.cli.terminal import plain
+from cluster.client import DEFAULT_URL, Client, Json
+from cluster.models.names import split_precision
+from topology.sizes import show_bytes
+
+POLL_SECONDS = 0.25
+
+
+def load(
+    name: Annotated[
+        str, typer.Argument(help="org/repo, org/repo:Q4_K_M, a folder or a .gguf, with :q4 and so on.")
+    ],
+    context: Annotated[int | None, flag("context", "The longest sequence.", min=2, metavar="N")] = None,
+    dry_run: Annotated[
+        bool, flag("dry-run", "Show what each precision would take, and load nothing.")
+    ] = False,
+    url: UrlFlag = DEFAULT_URL,
+    api_key: TokenFlag = None,
+) -> None:
+    """Load a model onto the cluster. A path is one on the machine of the node at --url."""
+    client, (bare, precision) = Client(url, api_key), split_precision(name)
+    if bare and (path := Path(bare).expanduser()).exists():  # the daemon has another working folder
+        name = f"{path.absolute()}:{precision}".rstrip(":")
+    body = {"model": name, "context": context, "dry_run": dry_run}
+    if dry_run:
+        Console().print(_options(client.post("/cluster/load", body)))
+        return
+    loaded = _with_progress(client, body)
+    print(
+        plain(
+            f"{loaded['model']}:{loaded['precision']} is ready: {loaded['reason']}, context {loaded['context']}."
+        )
+    )
+
+
+def _with_progress(client: Client, body: Json) -> Json:
+    answer: Future[Json] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(client.post("/cluster/load", body))
+        except Exception as error:
+            answer.set_exception(error)
+
+    asking = threading.Thread(target=ask, daemon=True)  # Ctrl-C leaves at once; the cluster goes on loading
+    asking.start()
+    bars: dict[str, TaskID] = {}
+    with Progress(
+        TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    ) as progress:
+        while asking.is_alive():
+            shares = {
+                plain(
+                    f"{stage['node']} {stage['device']}, layers {stage['start']}-{stage['end'] - 1}"
+                ): stage["loaded"]
+                for deployment in client.status()["deployments"]
+                for stage in deployment["stages"] * (deployment["state"] == "loading")
+            }
+            for label, share in shares.items():
+                if label not in bars:
+                    bars[label] = progress.add_task(label, total=1)
+                progress.update(bars[label], completed=share)
+            asking.join(POLL_SECONDS)
+        for bar in bars.values() if not answer.exception() else ():
+            progress.update(bar, completed=1)
+    return answer.result()
+
+
+def _options(reply: Json) -> Table:
+    headings = ("Precision", "Context", "Memory", "Download", "Disk", "Placement")
+    table = Table(
+        *headings, title=Text(plain(reply["model"])), title_justify="left", box=None, pad_edge=False
+    )
+    for option in reply["options"]:
+        stages = ", ".join(f"{s['node']} {s['device']} {s['start']}-{s['end'] - 1}" for s in option["stages"])
+        placement = stages or f"does not fit in {show_bytes(option['available'])}"
+        if option["unloads"]:
+            placement += f", in place of {', '.join(option['unloads'])}"
+        sizes = (show_bytes(option[key]) for key in ("memory", "download_bytes", "disk_bytes"))
+        table.add_row(
+            *(Text(plain(cell)) for cell in (option["precision"], option["context"], *sizes, placement))
+        )
+    return table

@@ -1,0 +1,11 @@
+"""`ringlet rm`"""
+
+from cluster.cli.options import ModelArgument, TokenFlag, UrlFlag
+from cluster.cli.terminal import plain
+from cluster.client import DEFAULT_URL, Client
+
+
+def rm(name: ModelArgument, url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None) -> None:
+    """Unload a model, and delete Ringlet's copy of it on every node. Your own files are left alone."""
+    model = Client(url, api_key).post("/cluster/remove", {"model": name})
+    print(f"{plain(model['model'])} is removed.")

@@ -1,0 +1,58 @@
+"""The models that the cluster knows. Each node has a copy, which heartbeats keep alike."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from cluster.errors import UnknownModel
+from cluster.models.names import split_precision
+from topology import wanted
+from topology.state import Model
+
+
+class Catalog:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._records: dict[str, Model] = {}
+        self._on_change = on_change
+
+    def records(self) -> tuple[Model, ...]:
+        """With those that were removed."""
+        return wanted.in_order(self._records)
+
+    def models(self) -> list[Model]:
+        """The default first."""
+        return [model for model in self.records() if not model.removed]
+
+    def find(self, text: str) -> Model:
+        """A name without a precision, or without a GGUF's type, matches the model as it is."""
+        name, precision = split_precision(text)
+        models = self.models()
+        for model in sorted(models, key=lambda model: model.name != name):
+            own = model.precision or model.ask.precision
+            if name in ("", model.name, model.name.partition(":")[0]) and (precision in ("", own) or not own):
+                return model
+        known = ", ".join(f"{m.name}:{m.precision}".rstrip(":") for m in models) or "none"
+        problem = f"there is no model {text[:200]!r}" if text else "no model is loaded"
+        raise UnknownModel(f"{problem}. Available: {known}. Add one with `ringlet load NAME`.", "model")
+
+    def merge(self, models: Iterable[Model]) -> None:
+        self._set(wanted.merge(self._records, models))
+
+    def ask(self, model: Model) -> None:
+        self._set(wanted.ask(self._records, model))
+
+    def add(self, model: Model) -> None:
+        """Like `ask`, but it leaves the cluster's default as it is."""
+        ranks = {known.name: known.rank for known in self.models()}
+        self.ask(replace(model, rank=ranks.get(model.name, max(ranks.values(), default=-1) + 1)))
+
+    def wake(self, model: Model) -> None:
+        if model.unloaded:
+            self.merge([wanted.amend(model, unloaded=False)])
+
+    def unload(self, model: Model, remove: bool = False) -> None:
+        self.merge([wanted.amend(model, unloaded=True, removed=remove)])
+
+    def _set(self, records: dict[str, Model]) -> None:
+        if records != self._records:
+            self._records = records
+            self._on_change()

@@ -1,0 +1,109 @@
+"""A model's files, from wherever this node can get them: its own disk, the hub, or a peer."""
+
+import contextlib
+import functools
+import hashlib
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from cluster.models.folder import Folder, read_range
+from cluster.models.hub import HubFiles, Transient
+from cluster.storage import replacing
+from engines.errors import ModelError
+from topology.state import Model
+
+RETRY_SECONDS = (0.5, 2, 8)
+
+Read = Callable[[str, int, int, bool], bytearray]
+
+
+class Peers(Protocol):
+    """Other nodes' copies. Failures are ModelErrors."""
+
+    def read(self, model: Model, name: str, offset: int, length: int, keep: bool) -> bytearray: ...
+
+    def copies(self, model: Model, part: str) -> Iterator[Iterator[bytes]]:
+        """For each peer that has converted the part, the bytes of its file."""
+
+
+class ModelFiles:
+    """Headers and small files that came over the network are stored in `kept`."""
+
+    def __init__(self, model: Model, kept: Path, peers: Peers | None) -> None:
+        self.sizes = {file.name: file.size for file in model.files}
+        self._model, self._kept = model, kept
+        self._hub = (
+            None if model.folder else HubFiles(model.name.partition(":")[0], model.revision, self.sizes)
+        )
+        self._own: list[Read] = [self._hub.read if self._hub else self._unseen]
+        self._remotes = self._own + ([functools.partial(peers.read, model)] if peers else [])
+
+    @functools.cached_property
+    def _folder(self) -> Path | None:
+        """The model's folder, if this machine has the same files at that path."""
+        with contextlib.suppress(ModelError):
+            path = Path(self._model.folder)
+            if self._model.folder and self._model.revision.startswith(
+                Folder(path, self.sizes.__contains__).contents()
+            ):
+                return path
+        return None
+
+    def local_path(self, name: str) -> Path | None:
+        return self._hub.cached(name) if self._hub else self._folder / name if self._folder else None
+
+    @property
+    def is_local(self) -> bool:
+        return all(self.local_path(name) for name in self.sizes if name.endswith((".safetensors", ".gguf")))
+
+    def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
+        return self._read(name, offset, length, keep, self._remotes, RETRY_SECONDS)
+
+    def read_for_peer(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
+        """It asks no other peer, and leaves any waiting to the caller."""
+        return self._read(name, offset, length, keep, self._own, ())
+
+    def _read(
+        self, name: str, offset: int, length: int, keep: bool, remotes: list[Read], delays: Sequence[float]
+    ) -> bytearray:
+        if path := self.local_path(name):
+            return read_range(path, offset, length)
+        if not keep:
+            return _download(remotes, delays, name, offset, length, keep)
+        path = self._kept / hashlib.sha256(f"{offset} {length} {name}".encode()).hexdigest()[:32]
+        with contextlib.suppress(OSError):
+            data = bytearray(path.read_bytes())
+            if len(data) == length + 4 and data[length:] == zlib.crc32(data[:length]).to_bytes(4):
+                return data[:length]
+        data = _download(remotes, delays, name, offset, length, keep)
+        with contextlib.suppress(OSError), replacing(path) as file:  # on a full disk it is only not kept
+            file.write(data + zlib.crc32(data).to_bytes(4))
+        return data
+
+    def _unseen(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
+        raise ModelError(
+            f"{self._model.folder} is not on this node, or holds other files, and no peer has it"
+        )
+
+
+def _download(
+    remotes: list[Read], delays: Sequence[float], name: str, offset: int, length: int, keep: bool
+) -> bytearray:
+    """Whichever source answers moves to the front, so a dead hub costs its timeout once."""
+    for delay in (*delays, None):
+        faults = []
+        for remote in list(remotes):
+            try:
+                data = remote(name, offset, length, keep)
+            except ModelError as error:
+                faults.append(error)
+            else:
+                remotes[:] = [remote, *(other for other in remotes if other is not remote)]
+                return data
+        if delay is None or not any(isinstance(fault, Transient) for fault in faults):
+            break
+        time.sleep(delay)
+    raise ModelError("; ".join(dict.fromkeys(filter(None, map(str, faults)))))

@@ -1,0 +1,91 @@
+"""From a name that a user typed to a model's files, at one revision."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.models.folder import Folder, is_needed
+from cluster.models.hub import look_up, look_up_cached
+from cluster.models.names import split_precision
+from engines.checkpoint import INDEX, WEIGHTS
+from engines.errors import ModelError
+from engines.precision import Precision
+from topology.state import Model
+
+_GGUF = re.compile(r"(?P<stem>.*?)(?P<piece>-\d{5}-of-\d{5})?\.gguf", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str  # in the API
+    precision: str
+    folder: str  # empty on the hub
+    revision: str
+    sizes: dict[str, int]
+
+
+def locate(text: str, remembered: dict[str, Model]) -> Location:
+    """`remembered` are the models that this node has served. They stand in for a hub that is out of reach."""
+    name, precision = split_precision(text)
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return _on_disk(path, precision)
+    if path.is_absolute() or name.startswith((".", "~")) or name.endswith(".gguf"):
+        raise ModelError("there is no such folder or file on this node")
+    repo, _, tag = name.partition(":")
+
+    def choose(names: list[str]) -> list[str]:
+        if (WEIGHTS in names or INDEX in names or not _gguf_sets(names)) and not tag:
+            return list(filter(is_needed, names))
+        # In a repository of GGUFs, :bf16 and :f32 name a file.
+        return _choose_gguf(names, tag or precision * (precision in ("bf16", "f32")))
+
+    try:
+        revision, sizes = look_up(repo, choose)
+    except ModelError:
+        if (known := remembered.get(name)) and not known.folder:
+            revision, sizes = known.revision, {file.name: file.size for file in known.files}
+        elif cached := look_up_cached(repo, choose):
+            revision, sizes = cached
+        else:
+            raise
+    return Location(name, precision, "", revision, sizes)
+
+
+def _on_disk(path: Path, precision: str) -> Location:
+    if path.is_dir():
+        name, folder = path.resolve().name if path.name in ("", "..") else path.name, path.resolve()
+        files = Folder(folder)
+    elif match := _GGUF.fullmatch(path.name):
+        name, folder = match["stem"], path.parent.resolve()
+        files = Folder(folder, lambda other: _stem(other) == name)
+    else:
+        raise ModelError("that file is not a .gguf; for safetensors, name the folder that holds config.json")
+    return Location(name, precision, str(folder), files.revision(), dict(files.sizes))
+
+
+def _stem(name: str) -> str | None:
+    match = _GGUF.fullmatch(name)
+    return match["stem"] if match else None
+
+
+def _gguf_sets(names: list[str]) -> dict[str, list[str]]:
+    """Each model's files, by their common stem. A vision projector is not a model."""
+    sets: dict[str, list[str]] = {}
+    for name in names:
+        if (stem := _stem(name)) and not re.search("mmproj|imatrix", name.lower()):
+            sets.setdefault(stem, []).append(name)
+    return sets
+
+
+def _choose_gguf(names: list[str], tag: str) -> list[str]:
+    sets = _gguf_sets(names)
+    if not sets:
+        raise ModelError(f"{tag!r} is not a precision; choose from {', '.join(Precision)}")
+    matching = [
+        stem for stem in sets if not tag or re.search(rf"(^|[-./_]){re.escape(tag)}$", stem, re.IGNORECASE)
+    ]
+    if not matching or (not tag and len(matching) > 1):
+        tags = ", ".join(dict.fromkeys(f":{re.split('[-./]', stem)[-1]}" for stem in sets))
+        raise ModelError(f"name one of its GGUF files, by ending the model's name with one of {tags}")
+    return sets[min(matching, key=len)]

@@ -1,0 +1,57 @@
+"""A model's parts at one precision: from the store, or else fetched into it."""
+
+import contextlib
+import logging
+import threading
+from collections import defaultdict
+
+from cluster.models.files import ModelFiles, Peers
+from cluster.models.store import Damaged, PartStore
+from engines.errors import ModelError
+from engines.interface import Engine, Part, Shard, shard_parts
+from engines.kernels.ops import Ops
+from engines.precision import AS_STORED, Choice, Precision
+from topology.state import Model
+
+log = logging.getLogger(__name__)
+
+
+class Weights:
+    def __init__(
+        self, model: Model, engine: Engine, files: ModelFiles, store: PartStore, peers: Peers | None
+    ) -> None:
+        self.engine, self.store = engine, store
+        self._model, self._files, self._peers = model, files, peers
+        self._precision: Choice = AS_STORED if model.precision == AS_STORED else Precision(model.precision)
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def fetch(self, part: str) -> None:
+        """A peer's converted copy is smaller than the checkpoint's tensors, and spares the hub."""
+        with self._locks[part]:
+            if not self.store.has(part) and (self._files.is_local or not self._copy(part)):
+                self.store.write(part, self.engine.convert(part, self._precision))
+
+    def read(self, part: str) -> Part:
+        self.fetch(part)
+        try:
+            return self.store.read(part)
+        except Damaged as error:
+            log.warning("%s; fetching it again", error)
+        self.fetch(part)
+        return self.store.read(part)
+
+    def load(self, layers: range, pages: int, ops: Ops) -> Shard:
+        return self.engine.load(layers, self.read, self._precision, pages, ops)
+
+    def stock(self) -> tuple[int, ...]:
+        """The layers that are in the store."""
+        layers = range(self.engine.layers)
+        return tuple(i for i in layers if all(map(self.store.has, shard_parts(range(i, i + 1)))))
+
+    def _copy(self, part: str) -> bool:
+        for pieces in self._peers.copies(self._model, part) if self._peers else ():
+            with contextlib.suppress(ModelError):  # the peer is lost, or its copy is damaged
+                self.store.write_file(part, pieces)
+                self.store.read(part)
+                return True
+        return False

@@ -1,0 +1,123 @@
+"""Gets a job's tokens from whichever plan serves its model, for as long as some plan can."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from cluster.errors import Busy, Interrupted, Unavailable
+from cluster.peers.roster import Roster
+from cluster.pipeline.job import Job, Token
+from cluster.tasks import wait_at_most
+from topology.reconcile import deployments
+from topology.state import Model, Plan, PlanId
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 30  # with the model neither ready nor loading
+SHUN_SECONDS = 0.5  # a plan that broke may still be listed. One that still is after this gets another try.
+
+
+class Attempts:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._awaited = Counter[str]()
+        self._waiting = 0
+        self._closed = False
+
+    def awaited(self) -> tuple[str, ...]:
+        return tuple(sorted(+self._awaited))
+
+    def close(self) -> None:
+        self._closed = True
+        self._roster.changed.fire()
+
+    async def settled(self, name: str) -> Model:
+        """The model, once its precision and context are known."""
+        catalog = self._roster.catalog
+        catalog.wake(catalog.find(name))
+        return await self._wait_for(name, lambda: model if (model := catalog.find(name)).settled else None)
+
+    async def ready(self, model: Model) -> Plan:
+        return await self._wait_for(model.name, lambda: self._ready_plan(model, {}))
+
+    async def tokens(self, model: Model, job: Job) -> AsyncGenerator[Token, None]:
+        """Each attempt is the same job with the tokens so far added, and draws what the last would have."""
+        tokens, broken = list(job.tokens), dict[PlanId, float]()
+        with self._awaiting(model.name):
+            while True:
+                plan = await self._wait_for(model.name, lambda: self._ready_plan(model, broken))
+                answered = len(tokens) - len(job.tokens)
+                attempt = replace(
+                    job, tokens=tuple(tokens), max_tokens=job.max_tokens - answered, answered=answered
+                )
+                try:
+                    async with contextlib.aclosing(
+                        self._roster.member(plan.head).generate(plan.id, attempt)
+                    ) as new:
+                        async for token in new:
+                            if token.position != len(tokens):
+                                raise Interrupted(
+                                    f"the head sent position {token.position} for {len(tokens)}"
+                                )
+                            tokens.append(token.id)
+                            yield token
+                            if token.finish:
+                                return
+                except Interrupted as error:
+                    log.debug("An answer will resume at position %d: %s", len(tokens), error)
+                except Busy:
+                    if not answered:  # an answer that has begun waits its turn
+                        raise
+                broken[plan.id] = time.monotonic() + SHUN_SECONDS
+
+    def _ready_plan(self, model: Model, broken: dict[PlanId, float]) -> Plan | None:
+        plans = [holding.plan for holding in deployments(self._roster.nodes(), model.name) if holding.ready]
+        usable = (p for p in plans if p.model.serves_like(model) and broken.get(p.id, 0) < time.monotonic())
+        return next(usable, None)
+
+    @contextlib.contextmanager
+    def _awaiting(self, name: str) -> Iterator[None]:
+        self._awaited[name] += 1
+        try:
+            yield
+        finally:
+            self._awaited[name] -= 1
+
+    async def _wait_for(self, name: str, look: Callable[[], T | None]) -> T:
+        if not self._closed and (found := look()) is not None:
+            return found
+        with self._awaiting(name):
+            if not self._waiting:
+                self._roster.announce()
+            self._waiting += 1
+            try:
+                deadline = time.monotonic() + PATIENCE_SECONDS
+                while self._closed or (found := look()) is None:
+                    if self._is_loading(name):
+                        deadline = time.monotonic() + PATIENCE_SECONDS
+                    self._check(name, overdue=time.monotonic() > deadline)
+                    await wait_at_most(self._roster.changed.next(), SHUN_SECONDS)
+                return found
+            finally:
+                self._waiting -= 1
+
+    def _is_loading(self, name: str) -> bool:
+        return any(not holding.ready for holding in deployments(self._roster.nodes(), name))
+
+    def _check(self, name: str, overdue: bool) -> None:
+        """A model that has run before gets time for its memory to return. One that never has is refused at once."""
+        if self._closed:
+            raise Unavailable(f"node {self._roster.name} is stopping; send the request to another")
+        model, note = self._roster.catalog.find(name), self._roster.unplaced(name)
+        if note and (overdue or not (model.settled or note.standby)):
+            raise Unavailable(note.text)
+        if model.unloaded:
+            raise Unavailable(f"{name} was unloaded")
+        if overdue:
+            raise Unavailable(f"{name} was not placed within {PATIENCE_SECONDS} s; see `ringlet doctor`")

@@ -1,0 +1,160 @@
+"""Membership and placement through seeded joins, crashes and partitions, on the real decisions."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.support.states import MIB, model, running
+from topology.cover import layers_to_keep
+from topology.membership import coordinator_of, group_of, probation
+from topology.reconcile import Deploy, Retire, decide, improves, target
+from topology.state import Contact, Device, NodeState, Stock
+
+
+class World:
+    """One tick is a second, in which every heartbeat arrives and every download finishes."""
+
+    def __init__(self, models):
+        self.models, self.now, self.deploys = models, 0, 0
+        self.budgets, self.sides, self.born, self.losses, self.stock = {}, {}, {}, {}, {}
+        self.plans, self.last = [], {}
+
+    def join(self, node, budget):
+        self.budgets.setdefault(node, budget)
+        self.sides[node], self.born[node] = 0, self.now
+        self.stock.setdefault(node, {wanted.weights: set() for wanted in self.models})
+
+    def crash(self, node):
+        del self.sides[node]
+        self.losses[node] = self.losses.get(node, 0) + 1
+        self.plans = [plan for plan in self.plans if node not in plan.nodes]
+
+    def split(self, sides):
+        self.sides = dict(zip(self.sides, sides, strict=False))
+        self.plans = [plan for plan in self.plans if len({self.sides[node] for node in plan.nodes}) == 1]
+
+    def views(self):
+        for side in set(self.sides.values()):
+            ids = [node for node, own in self.sides.items() if own == side]
+            contacts = tuple(Contact(node, ()) for node in ids)
+            doubts = tuple(n for n in ids if self.now - self.born[n] < probation(self.losses.get(n, 0)))
+            states = [
+                NodeState(
+                    node,
+                    str(self.born[node]),
+                    devices=(Device("cpu", self.budgets[node] * MIB),),
+                    peers=contacts,
+                    doubts=doubts,
+                    stock=tuple(
+                        Stock(weights, tuple(layers)) for weights, layers in self.stock[node].items()
+                    ),
+                )
+                for node in ids
+            ]
+            leader = coordinator_of(ids[0], states)
+            states = [replace(state, follows=leader) for state in states]
+            for plan in self.plans:
+                states = running(states, plan)
+            yield group_of(leader, states)
+
+    def tick(self):
+        """Whether anything changed."""
+        self.now, changed = self.now + 1, False
+        for wanted in self.models:
+            for group in list(self.views()):
+                changed |= self._apply(decide(group, wanted, self.last.get(wanted.name)))
+                for plan in self.plans:
+                    if plan.model == wanted and plan.head in [node.id for node in group]:
+                        changed |= self._fetch(group, plan)
+        self.check()
+        return changed
+
+    def _apply(self, step):
+        if isinstance(step, Deploy):
+            self.deploys += 1
+            plan = self.last[step.plan.model.name] = replace(step.plan, id=f"{self.deploys:05}")
+            self.plans = [*(old for old in self.plans if old is not step.replaces), plan]
+            self._store(plan)
+        elif isinstance(step, Retire):
+            self.plans.remove(step.plan)
+        return isinstance(step, Deploy | Retire)
+
+    def _fetch(self, group, plan):
+        better = target(group, plan.model, plan)
+        return bool(better and improves(better, plan) and self._store(better))
+
+    def _store(self, plan):
+        shelves = [(self.stock[stage.node][plan.model.weights], set(stage.layers)) for stage in plan.stages]
+        missing = any(layers - shelf for shelf, layers in shelves)
+        for shelf, layers in shelves:
+            shelf |= layers
+        return missing
+
+    def check(self):
+        for plan in self.plans:
+            assert [layer for stage in plan.stages for layer in stage.layers] == list(
+                range(plan.model.layers)
+            )
+        for node in self.sides:
+            held = sum(stage.memory for plan in self.plans for stage in plan.stages if stage.node == node)
+            assert held <= self.budgets[node] * MIB
+
+    def settle(self):
+        self.now += 1000
+        assert not all(self.tick() for _ in range(80)), "the plan never settles"
+        assert not self.tick()
+
+
+@pytest.mark.parametrize(("seed", "size"), [*((seed, 2 + seed) for seed in range(16)), (0, 64), (1, 64)])
+def test_nobody_is_over_budget_every_layer_is_placed_once_and_the_plan_settles(seed, size):
+    rng = random.Random(seed)
+    world = World([model(layers=80, layer=20 * MIB), replace(model(layers=12), name="small")])
+    names = [f"n{index:02}" for index in range(size)]
+    for node in names:
+        world.join(node, rng.choice([30, 300, 1000, 4000]))
+    for _ in range(40):
+        node, chance = rng.choice(names), rng.random()
+        if node not in world.sides:
+            world.join(node, 0)
+        elif chance < 0.4:
+            world.crash(node)
+        elif chance < 0.6:
+            world.split(rng.choices(range(rng.randint(1, 3)), k=size))
+        world.tick()
+    world.settle()
+    world.split([0] * size)
+    world.join("large", 20_000)
+    world.settle()
+    assert sorted(plan.model.name for plan in world.plans) == ["m", "small"]
+    assert not any(plan.reduced for plan in world.plans)
+
+
+def test_a_flapping_node_soon_stops_causing_reloads():
+    world = World([model()])
+    for node in ("a", "b", "flapping"):
+        world.join(node, 2000)
+    world.settle()
+    for _ in range(30):
+        world.crash("flapping")
+        world.tick()
+        world.join("flapping", 2000)
+        for _ in range(10):
+            world.tick()
+    assert world.deploys <= 6
+    world.settle()
+    assert len(world.plans[0].stages) == 3
+
+
+@pytest.mark.parametrize("lost", ["a", "b", "c", "d"])
+def test_after_a_loss_the_survivors_need_only_the_layers_that_they_kept_for_it(lost):
+    world = World([model()])
+    for node, budget in zip("abcd", [900, 2000, 700, 1500], strict=True):
+        world.join(node, budget)
+    world.settle()
+    (group,), (before,) = world.views(), world.plans
+    kept = {node: layers_to_keep(node, group, before)[1] for node in "abcd"}
+    world.crash(lost)
+    world.tick()
+    assert world.plans[0].nodes == [node for node in before.nodes if node != lost]
+    assert all(set(stage.layers) <= set(kept[stage.node]) for stage in world.plans[0].stages)
