@@ -33,7 +33,6 @@ def ring(
     budgets: Sequence[str],
     *flags: str,
     homes: Path = HOMES,
-    covered: bool = True,
 ) -> Iterator[list[Daemon]]:
     """A node on each set of cores, once the model is split over all of them."""
     common = (*LOOPBACK, "--no-mdns", "--placement", "memory", "--key", secrets.token_hex(16), *flags)
@@ -46,6 +45,6 @@ def ring(
             nodes.append(stack.enter_context(Daemon(homes / name, *common, *own_flags, prefix=pinned(own))))
         for node in nodes:
             node.wait_ready(len(cores), seconds=3600)
-        if covered and len(nodes) > 1:  # so that nothing runs in the background
+        if len(nodes) > 1:  # so that nothing runs in the background
             nodes[0].wait(lambda: nodes[0].status()["deployments"][0]["covered"], "spare layers", 3600)
         yield nodes

@@ -37,10 +37,10 @@ class LlamaCpp:
             raise SystemExit(f"{program} failed:\n{result.stderr[-2000:]}")
         return result
 
-    def speed(self, precision: str, nodes: Sequence[Sequence[int]], work: Work, settings: str) -> float:
+    def speed(self, gguf: Path, nodes: Sequence[Sequence[int]], work: Work, settings: str) -> float:
         """With two nodes, the second is an RPC server that holds half of the layers."""
         with contextlib.ExitStack() as stack:
-            common = ["-m", self.model(precision), *settings.split()]
+            common = ["-m", gguf, *settings.split()]
             if nodes[1:]:
                 common += ["--rpc", stack.enter_context(self._server(nodes[1])), "-ngl", 12]
             if work.streams > 1:

@@ -95,7 +95,8 @@ def measure(rows: list[Row], peer: LlamaCpp, rounds: int, flags: list[str]) -> t
                     )
                 if row.settings:
                     speed, best = max(
-                        (peer.speed(row.precision, row.nodes, row.work, s), s) for s in row.settings
+                        (peer.speed(peer.model(row.precision), row.nodes, row.work, s), s)
+                        for s in row.settings
                     )
                     row.theirs.append(speed)
                     row.settings = (best,)

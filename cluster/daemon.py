@@ -83,7 +83,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         mesh = Mesh(roster, transport, problems, tasks)
         discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)
         host = Host(workers, library, roster, tasks)
-        coordinator, attempts = Coordinator(roster), Attempts(roster)
+        coordinator, attempts = Coordinator(roster, keeper.last_plans), Attempts(roster)
         stockroom = Stockroom(library, roster, host.note_failure)
         machine = Machine(settings.devices, home.cache)
 
@@ -124,7 +124,8 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         chores = [
             coordinator.run(),
             stockroom.run(),
-            keeper.run(roster, library, asked),
+            keeper.run(roster, asked),
+            keeper.tidy(roster, library),
             own.watch(),
             machine.watch(),
         ]

@@ -11,6 +11,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from cluster.errors import SetupError
+from cluster.models.names import typed_path
 from cluster.storage import read_record, write_record
 from topology.state import NodeId
 
@@ -37,7 +38,7 @@ class Home:
             return cls(
                 platformdirs.user_data_path("ringlet", False), platformdirs.user_cache_path("ringlet", False)
             )
-        folder = folder.expanduser().absolute()
+        folder = typed_path(folder).absolute()
         return cls(folder, folder / "cache")
 
     @contextlib.contextmanager

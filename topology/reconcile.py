@@ -63,7 +63,9 @@ def decide(
     group: Sequence[NodeState], model: Model, last: Plan | None = None
 ) -> Deploy | Retire | Unplaced | None:
     """`last` is the model's latest plan, which may have ended. None means that nothing need change."""
-    running = sorted(deployments(group, model.name), key=lambda h: not h.plan.model.serves_like(model))
+    running = sorted(
+        deployments(group, model.name), key=lambda h: (not h.plan.model.serves_like(model), not h.ready)
+    )
     if model.unloaded:
         return Retire(running[0].plan) if running else None
     if len(running) > 1:
@@ -76,7 +78,12 @@ def decide(
             return Deploy(plan, current.plan)
         return None
     if plan:
-        return Deploy(plan, current.plan if current else None)
+        awaited = _awaited(group)
+        unserved = awaited - {holding.plan.model.name for holding in deployments(group)}
+        # Memory that was just freed for a request is not for a model that nobody is waiting for.
+        return (
+            Deploy(plan, current.plan if current else None) if model.name in awaited or not unserved else None
+        )
     return Retire(current.plan) if current else _make_room(group, model)
 
 
@@ -89,6 +96,10 @@ def improves(plan: Plan, current: Plan) -> bool:
     return plan.offered != current.offered and new != old
 
 
+def _awaited(group: Sequence[NodeState]) -> set[str]:
+    return {name for node in group for name in node.awaited}
+
+
 def _fits_instead_of(nodes: Sequence[NodeState], model: Model, others: Sequence[Holding]) -> bool:
     offered = offers(nodes, model.name, *(holding.plan.model.name for holding in others))
     return isinstance(place(offered, settle(offered, model)), Plan)
@@ -98,7 +109,7 @@ def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
     """Only a request makes one model give way to another, and only an idle one gives way."""
     nodes, others = usable(group, model.name), deployments(group)
     if _fits_instead_of(nodes, model, others):
-        awaited = {name for node in group for name in node.awaited}
+        awaited = _awaited(group)
         idle = [h for h in others if not h.active_requests and h.plan.model.name not in awaited]
         if model.name in awaited and _fits_instead_of(nodes, model, idle):
             return Retire(max(idle, key=lambda holding: holding.idle_seconds).plan)
@@ -112,5 +123,5 @@ def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
     offered = offers(nodes, model.name, *(holding.plan.model.name for holding in others))
     settled = settle(offered, model)
     if isinstance(verdict := place(offered, settled), DoesNotFit) and (offered or not reasons):
-        reasons.append(explain(offered, settled, verdict))
+        reasons.append(f"{explain(offered, settled, verdict)} It is waiting for more nodes.")
     return Unplaced(" ".join(reasons))

@@ -45,8 +45,8 @@ def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
         next((f"with --context {c}" for c in shorter if _fits(offered, replace(model, context=c))), None),
     ]
     if fitting := " or ".join(filter(None, options)):
-        return f"{text}. It would fit {fitting}. It is waiting for more nodes."
-    return f"{text}. It is waiting for more nodes: add one, or raise --memory."
+        return f"{text}. It would fit {fitting}, or with another node."
+    return f"{text}. Add a node, or raise --memory."
 
 
 def _fits(offered: Sequence[Offer], model: Model) -> bool:

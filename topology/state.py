@@ -161,6 +161,7 @@ class Note:
     model: str
     text: str
     standby: bool = False  # it would fit in place of other models, so a request for it can wait
+    version: int = 0  # of the model's record, in a coordinator's note
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from cluster.api.body import read_body
-from cluster.errors import InvalidRequest
+from cluster.errors import InvalidRequest, Unavailable
 from cluster.models.library import Library
 from cluster.models.names import split_precision
 from cluster.peers.roster import Roster
@@ -15,7 +15,7 @@ from cluster.pipeline.attempts import Attempts
 from engines.errors import ModelError
 from topology.placement import DoesNotFit, offers, place
 from topology.reconcile import deployments
-from topology.settling import settle
+from topology.settling import explain, settle
 from topology.state import Ask, Model, NodeState
 
 Json = dict[str, Any]
@@ -65,7 +65,12 @@ class Models:
         if body.dry_run:
             local = await self._library.run(lambda: self._library.files(model).is_local)
             return web.json_response({"model": model.name, "options": self._options(model, local)})
-        catalog.add(model)
+        nodes = self._roster.nodes()
+        if deployments(nodes, model.name) and (model.ask.precision or model.ask.context):
+            offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))
+            if isinstance(verdict := place(offered, settled := settle(offered, model)), DoesNotFit):
+                raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")
+        catalog.add(model, afresh=any(note.model == model.name for node in nodes for note in node.failures))
         plan = await self._attempts.ready(await self._attempts.settled(model.name))
         return web.json_response({**_summary(plan.model), "stages": len(plan.stages), "reason": plan.reason})
 
@@ -78,9 +83,7 @@ class Models:
                 raise InvalidRequest(
                     f"--context {body.context} is over the model's limit of {model.max_context}", "context"
                 )
-            ask = Ask(
-                precision or model.ask.precision, body.context or model.ask.context, model.ask.placement
-            )
+            ask = Ask(precision or model.precision, body.context or model.ask.context, model.ask.placement)
             return replace(model, ask=ask, precision="", context=0, unloaded=False)
         try:
             return await self._library.run(

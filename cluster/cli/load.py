@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +13,7 @@ from rich.text import Text
 from cluster.cli.options import TokenFlag, UrlFlag, flag
 from cluster.cli.terminal import plain
 from cluster.client import DEFAULT_URL, Client, Json
-from cluster.models.names import split_precision
+from cluster.models.names import split_precision, typed_path
 from topology.sizes import show_bytes
 
 POLL_SECONDS = 0.25
@@ -33,7 +32,7 @@ def load(
 ) -> None:
     """Load a model onto the cluster. A path is one on the machine of the node at --url."""
     client, (bare, precision) = Client(url, api_key), split_precision(name)
-    if bare and (path := Path(bare).expanduser()).exists():  # the daemon has another working folder
+    if bare and (path := typed_path(bare)).exists():  # the daemon has another working folder
         name = f"{path.absolute()}:{precision}".rstrip(":")
     body = {"model": name, "context": context, "dry_run": dry_run}
     if dry_run:

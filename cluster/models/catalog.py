@@ -40,8 +40,10 @@ class Catalog:
     def ask(self, model: Model) -> None:
         self._set(wanted.ask(self._records, model))
 
-    def add(self, model: Model) -> None:
-        """Like `ask`, but it leaves the cluster's default as it is."""
+    def add(self, model: Model, afresh: bool) -> None:
+        """Like `ask`, but it leaves the cluster's default as it is. `afresh` makes nodes that failed try again."""
+        if afresh and (old := self._records.get(model.name)):
+            self.merge([wanted.amend(old)])
         ranks = {known.name: known.rank for known in self.models()}
         self.ask(replace(model, rank=ranks.get(model.name, max(ranks.values(), default=-1) + 1)))
 

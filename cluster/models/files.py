@@ -35,25 +35,24 @@ class ModelFiles:
     def __init__(self, model: Model, kept: Path, peers: Peers | None) -> None:
         self.sizes = {file.name: file.size for file in model.files}
         self._model, self._kept = model, kept
+        self._stamp: str | None = None
         self._hub = (
             None if model.folder else HubFiles(model.name.partition(":")[0], model.revision, self.sizes)
         )
         self._own: list[Read] = [self._hub.read if self._hub else self._unseen]
         self._remotes = self._own + ([functools.partial(peers.read, model)] if peers else [])
 
-    @functools.cached_property
-    def _folder(self) -> Path | None:
-        """The model's folder, if this machine has the same files at that path."""
-        with contextlib.suppress(ModelError):
-            path = Path(self._model.folder)
-            if self._model.folder and self._model.revision.startswith(
-                Folder(path, self.sizes.__contains__).contents()
-            ):
-                return path
-        return None
-
     def local_path(self, name: str) -> Path | None:
-        return self._hub.cached(name) if self._hub else self._folder / name if self._folder else None
+        if self._hub:
+            return self._hub.cached(name)
+        # The folder counts only while it holds the cluster's revision: a trainer may save into it at any time.
+        with contextlib.suppress(ModelError):
+            folder = Folder(path := Path(self._model.folder), self.sizes.__contains__)
+            if self._stamp is None and self._model.revision.startswith(folder.contents()):
+                self._stamp = folder.stamp()
+            if self._stamp == folder.stamp():
+                return path / name
+        return None
 
     @property
     def is_local(self) -> bool:
@@ -85,7 +84,7 @@ class ModelFiles:
 
     def _unseen(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
         raise ModelError(
-            f"{self._model.folder} is not on this node, or holds other files, and no peer has it"
+            f"{self._model.folder} is not on this node, or has changed since it was loaded, and no peer has it"
         )
 
 

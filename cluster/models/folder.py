@@ -8,7 +8,7 @@ from pathlib import Path
 from engines.errors import ModelError
 
 _NEEDED = re.compile(
-    r"model[\w.-]*\.safetensors(\.index\.json)?|chat_template\.(jinja|json)"
+    r"(pytorch_)?model[\w.-]*\.safetensors(\.index\.json)?|chat_template\.(jinja|json)"
     r"|(config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
 )
 SAMPLE_BYTES = 1 << 16
@@ -52,9 +52,14 @@ class Folder:
                 digest.update(self.read(name, offset, min(SAMPLE_BYTES, size - offset)))
         return digest.hexdigest()[:32]
 
-    def revision(self) -> str:
-        """Also changes when a weights file is written here, even where `contents` took no sample."""
-        times = [
-            stat.st_mtime_ns for name, stat in self._stats.items() if name.endswith((".safetensors", ".gguf"))
+    def stamp(self) -> str:
+        """Changes when a weights file is written here, even where `contents` took no sample."""
+        weights = [
+            (s.st_size, s.st_mtime_ns)
+            for name, s in self._stats.items()
+            if name.endswith((".safetensors", ".gguf"))
         ]
-        return f"{self.contents()}-{hashlib.sha256(repr(times).encode()).hexdigest()[:8]}"
+        return hashlib.sha256(repr(weights).encode()).hexdigest()[:8]
+
+    def revision(self) -> str:
+        return f"{self.contents()}-{self.stamp()}"

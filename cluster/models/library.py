@@ -119,10 +119,13 @@ class Library:
     def stored_bytes(self, name: str) -> int:
         return sum(path.stat().st_size for path in self._folder(name).rglob("*.safetensors"))
 
-    def remove(self, name: str) -> None:
-        """Deletes what Ringlet stored of the model, and nothing of the user's or the hub client's."""
-        self._books = {key: book for key, book in self._books.items() if key[0] != name}
-        shutil.rmtree(self._folder(name), ignore_errors=True)
+    def remove(self, name: str, keep: str = "") -> None:
+        """Deletes what Ringlet stored of the model, except one revision. Nobody else's files are touched."""
+        for key in [key for key in list(self._books) if key[0] == name and key[1] != keep]:
+            self._books.pop(key, None)
+        for folder in list(self._folder(name).glob("*")) if keep else [self._folder(name)]:
+            if folder != self._folder(name, keep):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _folder(self, *names: str) -> Path:
         """Each name becomes one folder, which no other name becomes."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cluster.models.folder import Folder, is_needed
 from cluster.models.hub import look_up, look_up_cached
-from cluster.models.names import split_precision
+from cluster.models.names import split_precision, typed_path
 from engines.checkpoint import INDEX, WEIGHTS
 from engines.errors import ModelError
 from engines.precision import Precision
@@ -27,7 +27,7 @@ class Location:
 def locate(text: str, remembered: dict[str, Model]) -> Location:
     """`remembered` are the models that this node has served. They stand in for a hub that is out of reach."""
     name, precision = split_precision(text)
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if name and path.exists():
         return _on_disk(path, precision)
     if path.is_absolute() or name.startswith((".", "~")) or name.endswith(".gguf"):
@@ -53,6 +53,8 @@ def locate(text: str, remembered: dict[str, Model]) -> Location:
 
 
 def _on_disk(path: Path, precision: str) -> Location:
+    if re.search("[\ud800-\udfff]", f"{path} {path.resolve()}"):
+        raise ModelError("its path is not valid UTF-8, so other nodes can't be told of it; rename it")
     if path.is_dir():
         name, folder = path.resolve().name if path.name in ("", "..") else path.name, path.resolve()
         files = Folder(folder)

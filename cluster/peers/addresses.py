@@ -1,6 +1,7 @@
 """Network addresses: this machine's, and those that people type."""
 
 import asyncio
+import contextlib
 import ipaddress
 import socket
 
@@ -74,6 +75,7 @@ class OwnAddresses:
     async def watch(self) -> None:
         while not self._bound:
             await asyncio.sleep(POLL_SECONDS)
-            if (hosts := await asyncio.to_thread(own_hosts, None)) != self.hosts:
-                self.hosts = hosts
-                self.changed.fire()
+            with contextlib.suppress(OSError):
+                if (hosts := await asyncio.to_thread(own_hosts, None)) != self.hosts:
+                    self.hosts = hosts
+                    self.changed.fire()

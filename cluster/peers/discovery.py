@@ -51,8 +51,10 @@ class Discovery:
             moved = self._own.changed.next()
             try:
                 await self._session(moved)
-            except (OSError, RuntimeError, Error) as error:
-                self._warn("", f"mDNS is not available ({error}). Name another node with --peer.")
+            except* (OSError, RuntimeError, Error) as errors:
+                self._warn(
+                    "", f"mDNS is not available ({errors.exceptions[0]}). Name another node with --peer."
+                )
                 await wait_at_most(moved, RESTART_SECONDS)
 
     async def _session(self, until: asyncio.Event) -> None:
@@ -107,6 +109,13 @@ class Discovery:
             info = AsyncServiceInfo(SERVICE, name)
             if await info.async_request(zeroconf.zeroconf, RESOLVE_MILLISECONDS):
                 self._found(info)
+                if (
+                    info.decoded_properties.get("id") == self._roster.id
+                    and self._roster.incarnation[:8] not in name
+                ):
+                    # Our own last start or, if it answers, a machine with a copy of our identity.
+                    for host in info.parsed_addresses()[:1]:
+                        await self._mesh.greet(join(host, info.port or 0))
 
     def _found(self, info: AsyncServiceInfo) -> None:
         self._unheard_since = None

@@ -63,6 +63,8 @@ class Mesh:
 
     def hear(self, state: NodeState) -> None:
         """A peer's state, from its call or its answer to ours."""
+        if state.id == self._roster.id and state.incarnation != self._roster.incarnation:
+            self._problems.same_identity(state.name)
         if state.id != self._roster.id and self._admits(state):
             self._roster.update(state)
             self.suggest(state.id, state.addresses)
@@ -70,36 +72,37 @@ class Mesh:
             for peer in state.peers:
                 self.suggest(peer.id, peer.addresses)
 
+    async def greet(self, address: str) -> NodeId | None:
+        """Who is at that address, if anybody that we can talk to."""
+        async with contextlib.aclosing(self._connection(address)) as connection:
+            try:
+                state = await connection.heartbeat(self._roster.own())
+            except RequestError as error:
+                if "certificate" in str(error.__cause__).lower():
+                    self._problems.other_key(address)
+                return None
+        self.suggest(state.id, [address])
+        self.hear(state)
+        return state.id
+
     async def seek(self, host: str, port: int) -> None:
         """Keeps trying a `--peer`, which may start later, or move."""
-        found: dict[str, NodeId] = {}
-
-        async def greet(address: str) -> None:
-            async with contextlib.aclosing(self._connection(address)) as connection:
-                try:
-                    state = await connection.heartbeat(self._roster.own())
-                except RequestError as error:
-                    if "certificate" in str(error.__cause__).lower():
-                        self._problems.other_key(address)
-                    else:
-                        self._problems.silent_peer(join(host, port), "nothing answers there")
-                else:
-                    found[address] = state.id
-                    self._problems.clear(join(host, port))
-                    self.suggest(state.id, [address])
-                    self.hear(state)
-
+        found: dict[str, NodeId | None] = {}
         while True:
             try:
                 entries = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
             except (OSError, UnicodeError):
                 entries = []
-                self._problems.silent_peer(join(host, port), "the name is unknown")
             alive = {self._roster.id, *(peer.id for peer in self._roster.peers())}
             addresses = {join(str(entry[4][0]), port) for entry in entries}
-            await asyncio.gather(
-                *(greet(address) for address in addresses if found.get(address) not in alive)
-            )
+            unknown = [address for address in addresses if found.get(address) not in alive]
+            found.update(zip(unknown, await asyncio.gather(*map(self.greet, unknown)), strict=True))
+            if any(found[address] or self._problems.has(address) for address in addresses):
+                self._problems.clear(f"--peer {join(host, port)}")
+            else:
+                self._problems.silent_peer(
+                    join(host, port), "nothing answers there" if entries else "the name is unknown"
+                )
             await asyncio.sleep(REDIAL_SECONDS)
 
     def _admits(self, state: NodeState) -> bool:

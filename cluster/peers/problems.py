@@ -29,6 +29,14 @@ class Problems:
     def clear(self, subject: str) -> None:
         self._current.pop(subject, None)
 
+    def has(self, subject: str) -> bool:
+        return subject in self._current
+
+    def same_identity(self, name: str) -> None:
+        remedy = "Stop one of the two, and delete the `identities` folder in its home."
+        problem = Problem("identity", f"Node {name} has a copy of this node's identity.", remedy)
+        self._report("identity", problem, time.monotonic() + LONG_SECONDS)
+
     def other_key(self, address: str, by_mdns: bool = False) -> None:
         remedy = "To join them, run `ringlet key` on one machine and `ringlet serve --key KEY` on the others."
         problem = Problem("key", f"The node at {address} has another cluster key.", remedy)
@@ -42,7 +50,7 @@ class Problems:
 
     def silent_peer(self, address: str, why: str) -> None:
         remedy = "Check that the node is running, and that this is its peer port, not its HTTP port."
-        self._report(address, Problem("port", f"--peer {address}: {why}.", remedy))
+        self._report(f"--peer {address}", Problem("port", f"--peer {address}: {why}.", remedy))
 
     def unreachable(self, node: str, name: str, addresses: list[str], heard_at: float) -> None:
         """A node has a name here only if it has called or answered this one."""

@@ -100,7 +100,8 @@ class Roster:
         """Why this node's coordinator can't place the model, if it says so."""
         nodes = self.nodes()
         notes = [note for node in nodes if node.id == nodes[0].follows for note in node.unplaced]
-        return next((note for note in notes if note.model == model), None)
+        current = {(known.name, known.version) for known in nodes[0].models if known.name == model}
+        return next((note for note in notes if (note.model, note.version) in current), None)
 
     def announce(self) -> None:
         self.announced.fire()

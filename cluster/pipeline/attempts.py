@@ -27,7 +27,7 @@ class Attempts:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._awaited = Counter[str]()
-        self._waiting = 0
+        self._waiting: list[str] = []
         self._closed = False
 
     def awaited(self) -> tuple[str, ...]:
@@ -51,7 +51,9 @@ class Attempts:
         tokens, broken = list(job.tokens), dict[PlanId, float]()
         with self._awaiting(model.name):
             while True:
-                plan = await self._wait_for(model.name, lambda: self._ready_plan(model, broken))
+                plan = await self._wait_for(
+                    model.name, lambda: self._ready_plan(model, broken), resuming=bool(broken)
+                )
                 answered = len(tokens) - len(job.tokens)
                 attempt = replace(
                     job, tokens=tuple(tokens), max_tokens=job.max_tokens - answered, answered=answered
@@ -79,7 +81,13 @@ class Attempts:
     def _ready_plan(self, model: Model, broken: dict[PlanId, float]) -> Plan | None:
         plans = [holding.plan for holding in deployments(self._roster.nodes(), model.name) if holding.ready]
         usable = (p for p in plans if p.model.serves_like(model) and broken.get(p.id, 0) < time.monotonic())
-        return next(usable, None)
+        if (plan := next(usable, None)) is None and not self._roster.catalog.find(model.name).serves_like(
+            model
+        ):
+            raise Unavailable(
+                f"{model.name} has been loaded again with other settings; send the request again"
+            )
+        return plan
 
     @contextlib.contextmanager
     def _awaiting(self, name: str) -> Iterator[None]:
@@ -89,33 +97,36 @@ class Attempts:
         finally:
             self._awaited[name] -= 1
 
-    async def _wait_for(self, name: str, look: Callable[[], T | None]) -> T:
+    async def _wait_for(self, name: str, look: Callable[[], T | None], resuming: bool = False) -> T:
         if not self._closed and (found := look()) is not None:
             return found
         with self._awaiting(name):
-            if not self._waiting:
+            if name not in self._waiting:
                 self._roster.announce()
-            self._waiting += 1
+            self._waiting.append(name)
             try:
                 deadline = time.monotonic() + PATIENCE_SECONDS
                 while self._closed or (found := look()) is None:
                     if self._is_loading(name):
                         deadline = time.monotonic() + PATIENCE_SECONDS
-                    self._check(name, overdue=time.monotonic() > deadline)
+                    self._check(name, time.monotonic() > deadline, resuming)
                     await wait_at_most(self._roster.changed.next(), SHUN_SECONDS)
                 return found
             finally:
-                self._waiting -= 1
+                self._waiting.remove(name)
 
     def _is_loading(self, name: str) -> bool:
-        return any(not holding.ready for holding in deployments(self._roster.nodes(), name))
+        """Or about to, once the answers that run with its old settings have ended."""
+        model, running = self._roster.catalog.find(name), deployments(self._roster.nodes(), name)
+        return any(not (holding.ready and holding.plan.model.serves_like(model)) for holding in running)
 
-    def _check(self, name: str, overdue: bool) -> None:
+    def _check(self, name: str, overdue: bool, resuming: bool) -> None:
         """A model that has run before gets time for its memory to return. One that never has is refused at once."""
         if self._closed:
             raise Unavailable(f"node {self._roster.name} is stopping; send the request to another")
         model, note = self._roster.catalog.find(name), self._roster.unplaced(name)
-        if note and (overdue or not (model.settled or note.standby)):
+        failed = any(failure.model == name for node in self._roster.nodes() for failure in node.failures)
+        if note and (overdue or not (resuming or note.standby or (model.settled and not failed))):
             raise Unavailable(note.text)
         if model.unloaded:
             raise Unavailable(f"{name} was unloaded")

@@ -18,16 +18,19 @@ from topology.state import Model, NodeState, Note, Plan, PlanId
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
+REST_SECONDS = 0.02  # changes come in bursts
 PATIENCE_SECONDS = 6  # for peers to agree on who is alive. It outlasts a heartbeat's timeout.
 DRAIN_SECONDS = 10  # a change waits this long for an idle moment; then requests resume across it
 
 
 class Coordinator:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, last_plans: dict[str, Plan]) -> None:
+        """`last_plans` is kept up to date, and may start with those from before a restart."""
         self._roster = roster
         self._unplaced: tuple[Note, ...] = ()
         self._wanted_since: dict[str, float] = {}
-        self._last_plans: dict[str, Plan] = {}
+        self._last_plans = last_plans
+        self._seen_running: set[str] = set()
         self._agreed_at = time.monotonic()
 
     def unplaced(self) -> tuple[Note, ...]:
@@ -36,13 +39,11 @@ class Coordinator:
     async def run(self) -> None:
         while True:
             changed = self._roster.changed.next()
-            awaited = {name for node in self._roster.nodes() for name in node.awaited}
             notes = []
-            # A model that someone waits for goes first, so that it gets the memory that was freed for it.
-            for model in sorted(self._roster.catalog.records(), key=lambda model: model.name not in awaited):
+            for model in self._roster.catalog.records():
                 try:
                     if verdict := await self._reconcile(model):
-                        notes.append(Note(model.name, verdict.reason, verdict.standby))
+                        notes.append(Note(model.name, verdict.reason, verdict.standby, model.version))
                 except Interrupted as error:
                     log.debug("Could not place %s yet: %s", model.name, error)
                     await asyncio.sleep(TICK_SECONDS)
@@ -51,13 +52,15 @@ class Coordinator:
                     log.warning("%s", note.text)
                 self._unplaced = tuple(notes)
                 self._roster.announce()
+            await asyncio.sleep(REST_SECONDS)
             await wait_at_most(changed, TICK_SECONDS)
 
     def _group(self, nodes: list[NodeState], first_placement: bool) -> list[NodeState] | None:
         """None if this node doesn't coordinate, or should wait for the membership to settle."""
         own, now = nodes[0], time.monotonic()
         group = group_of(own.id, nodes)
-        settling = self._roster.settling()
+        unmet = {peer.id for node in nodes for peer in node.peers} - {node.id for node in nodes}
+        settling = self._roster.settling() or bool(unmet)
         if own.follows != own.id or (len(group) == len(nodes) and not settling):
             self._agreed_at = now
         unsettled = len(group) < len(nodes) or (settling and first_placement) or self._roster.starting()
@@ -70,8 +73,9 @@ class Coordinator:
         # Every node remembers the plan, since any may have to place its successor.
         for holding in deployments(nodes, model.name)[:1]:
             self._last_plans[model.name] = holding.plan
+            self._seen_running.add(model.name)
         last = self._last_plans.get(model.name)
-        group = self._group(nodes, first_placement=last is None)
+        group = self._group(nodes, first_placement=model.name not in self._seen_running)
         step = decide(group, model, last) if group else None
         since = self._wanted_since.pop(model.name, time.monotonic())
         if not isinstance(step, Deploy | Retire):

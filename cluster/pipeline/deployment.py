@@ -10,7 +10,7 @@ from cluster.models.weights import Weights
 from cluster.peers.roster import Roster
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
-from cluster.pipeline.stage import OutOfMemory, Stage
+from cluster.pipeline.stage import NodeFault, OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
 from cluster.tasks import drain, first_of
 from engines.devices import is_out_of_memory
@@ -23,16 +23,13 @@ log = logging.getLogger(__name__)
 RESERVATION_SECONDS = 10
 
 
-class LoadFailed(Exception):
-    """The fault is this node's, so the next plan should do without it."""
-
-
 class Deployment:
     def __init__(self, plan: Plan, workers: Mapping[str, Worker], library: Library, roster: Roster) -> None:
         self.plan = plan
         self.started = asyncio.Event()
         self.reason = ""  # why it ended
         self._ended = asyncio.Event()
+        self._fault: Exception | None = None
         self._library, self._roster = library, roster
         own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
         self.head = Head(plan, own[0], self._ready) if 0 in own else None
@@ -62,8 +59,11 @@ class Deployment:
                 self.head.close(reason)
 
     async def run(self, on_loaded: Callable[[], None]) -> None:
-        """Raises Interrupted, LoadFailed or OutOfMemory, and never returns."""
-        await first_of(self._until_ended(), self._watch_members(), self._work(on_loaded))
+        """Raises Interrupted, NodeFault or OutOfMemory, and never returns."""
+        try:
+            await first_of(self._until_ended(), self._watch_members(), self._work(on_loaded))
+        except Interrupted as error:
+            raise self._fault or error from None  # a fault closes the links, which may be noticed first
 
     async def feed(self, index: int, frames: AsyncIterator[Frame]) -> None:
         if index not in self.stages:
@@ -99,13 +99,21 @@ class Deployment:
         except TimeoutError:
             raise Interrupted("its coordinator never started it") from None
         # Links open before the load, so that a node which fails in it stops the others' too.
-        await first_of(*map(self._link, self.stages.values()), self._serve(on_loaded))
+        await first_of(*map(self._link, self.stages.values()), self._noting_faults(on_loaded))
 
     async def _link(self, stage: Stage) -> None:
         following = (stage.index + 1) % len(self.plan.stages)
         node = self.plan.stages[following].node
         await self._roster.member(node).feed(self.plan.id, following, drain(stage.outbox))
         raise Interrupted(f"the link to node {self._roster.name_of(node)} closed")
+
+    async def _noting_faults(self, on_loaded: Callable[[], None]) -> None:
+        try:
+            await self._serve(on_loaded)
+        except Exception as error:
+            self._fault = error
+            self.end(f"on node {self._roster.name}, {error}")
+            raise
 
     async def _serve(self, on_loaded: Callable[[], None]) -> None:
         try:
@@ -116,7 +124,7 @@ class Deployment:
         except Exception as error:
             if not isinstance(error, ModelError | OSError):
                 log.exception("Loading %s failed", self.plan.model.name)
-            raise LoadFailed(str(error) or type(error).__name__) from None
+            raise NodeFault(str(error) or type(error).__name__) from None
         on_loaded()
         await first_of(*(stage.run(shard, weights.engine.traits) for stage, shard in shards.items()))
 

@@ -14,6 +14,7 @@ from cluster.pipeline.scheduler import Scheduler, Step
 from cluster.pipeline.sequence import Sequence
 from cluster.pipeline.stage import OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
+from cluster.tasks import first_of
 from engines.batch import PAGE_TOKENS, Batch
 from engines.interface import Shard
 from engines.traits import Traits
@@ -82,6 +83,9 @@ class Head(Stage):
         await self.inbox.get()
         self.ready, self._vocab_size = True, shard.vocab_size
         self._on_ready()
+        await first_of(self._turn(shard), self._watch())
+
+    async def _turn(self, shard: Shard) -> None:
         while True:
             self._work.clear()
             # One of each in turn: a frame that is sampled goes out again before the next is sampled.
@@ -91,7 +95,7 @@ class Head(Stage):
             if step := self.scheduler.schedule():
                 await self._pass_on(shard, Frame(self.plan.id, next(self._numbers), step.batch), step.tokens)
             elif not returned:
-                await self._wait()
+                await self._work.wait()
 
     def _check(self, job: Job) -> None:
         if not self.ready:
@@ -113,12 +117,12 @@ class Head(Stage):
             "Bring the lost node back, or add another."
         )
 
-    async def _wait(self) -> None:
-        try:
-            async with asyncio.timeout(STALL_SECONDS if self.scheduler.in_flight else None):
-                await self._work.wait()
-        except TimeoutError:
-            raise Interrupted(f"no frame has returned for {STALL_SECONDS} s") from None
+    async def _watch(self) -> None:
+        while True:
+            oldest = self.scheduler.in_flight[0] if self.scheduler.in_flight else None
+            await asyncio.sleep(STALL_SECONDS)
+            if oldest and oldest in self.scheduler.in_flight:
+                raise Interrupted(f"no frame has returned for {STALL_SECONDS} s")
 
     async def _record(self, shard: Shard, frame: Frame) -> None:
         step, fault = self.scheduler.in_flight[0], frame.error

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from cluster.errors import Interrupted
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
-from cluster.pipeline.deployment import Deployment, LoadFailed
+from cluster.pipeline.deployment import Deployment
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
-from cluster.pipeline.stage import OutOfMemory
+from cluster.pipeline.stage import NodeFault, OutOfMemory
 from cluster.pipeline.worker import Worker
 from engines.devices import release_memory
 from topology.memory import share
@@ -32,6 +32,7 @@ SHORTAGE_SECONDS = 600
 @dataclass(frozen=True)
 class _Failure:
     text: str
+    version: int  # of the model's record: asking for it afresh is worth another try
     delay: float
     until: float
 
@@ -66,7 +67,13 @@ class Host:
         return tuple(d.holding() for d in self._live() if d.started.is_set())
 
     def failures(self) -> tuple[Note, ...]:
-        return tuple(Note(model, f.text) for model, f in self._failures.items() if f.until > time.monotonic())
+        versions = {model.name: model.version for model in self._roster.catalog.records()}
+        current = {
+            m: f
+            for m, f in self._failures.items()
+            if f.until > time.monotonic() and f.version == versions.get(m)
+        }
+        return tuple(Note(model, failure.text) for model, failure in current.items())
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
         if self._closed:
@@ -113,8 +120,11 @@ class Host:
     def note_failure(self, model: str, text: str) -> None:
         """Keeps this node out of the model's plans, for twice as long each time."""
         last = self._failures.get(model)
+        version = max(
+            (known.version for known in self._roster.catalog.records() if known.name == model), default=0
+        )
         delay = min(2 * last.delay, LAST_RETRY_SECONDS) if last else FIRST_RETRY_SECONDS
-        self._failures[model] = _Failure(f"{text.rstrip('.')}.", delay, time.monotonic() + delay)
+        self._failures[model] = _Failure(f"{text.rstrip('.')}.", version, delay, time.monotonic() + delay)
         log.error("Can't load %s: %s. Trying again in %d s.", model, text, delay)
 
     def close(self) -> None:
@@ -141,17 +151,16 @@ class Host:
             await deployment.run(on_loaded=functools.partial(self._loaded, name))
         except Interrupted as error:
             deployment.end(str(error))
-        except LoadFailed as error:
+        except NodeFault as error:
             self.note_failure(name, str(error))
-            deployment.end(f"node {self._roster.name} can't load it: {error}")
         except OutOfMemory as error:
-            budget = int(SHORTAGE_SHARE * self._used([d.plan for d in self._live()])[error.device])
+            held = self._used([deployment.plan, *(other.plan for other in self._live())])
+            budget = int(SHORTAGE_SHARE * held[error.device])
             self._shortages[error.device] = budget, time.monotonic() + SHORTAGE_SECONDS
             log.warning("%s. Its budget is %s for now.", error, show_bytes(budget))
-            deployment.end(f"{error} on node {self._roster.name}")
         except Exception as error:  # our own bug: it costs the plan, and the daemon goes on
             log.exception("The deployment of %s crashed", name)
-            deployment.end(f"the deployment crashed: {error!r}")
+            self.note_failure(name, f"it crashed with {error!r}")
         finally:
             deployment.end("this node is stopping")
             del self._deployments[deployment.plan.id]
@@ -160,7 +169,8 @@ class Host:
             log.info("The plan for %s ended: %s", name, deployment.reason)
             gc.collect()  # the tracebacks of its tasks hold the shards in cycles
             for stage in deployment.stages.values():
-                await stage.worker.run(functools.partial(release_memory, stage.worker.device.name))
+                with contextlib.suppress(RuntimeError):  # a device that has failed
+                    await stage.worker.run(functools.partial(release_memory, stage.worker.device.name))
 
     def _loaded(self, model: str) -> None:
         self._failures.pop(model, None)

@@ -20,6 +20,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+MAX_FAILED_FRAMES = 16  # in a row. One bad request fails two; this many is a broken device.
+
+
+class NodeFault(Exception):
+    """The fault is this node's, so the next plan should do without it."""
+
+
 class OutOfMemory(Exception):
     """The device has less memory than its budget said."""
 
@@ -35,7 +42,7 @@ class Stage:
         self.inbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
         self.outbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
         self.loaded = 0.0
-        self._received = self._frames = 0
+        self._received = self._frames = self._failed = 0
         self._busy, self._born = 0.0, time.monotonic()
 
     def report(self) -> StageReport:
@@ -66,11 +73,14 @@ class Stage:
         if frame.batch.spans and not frame.error:
             self._frames += 1
             try:
-                frame = await self._compute(forward)
+                frame, self._failed = await self._compute(forward), 0
             except OutOfMemory:
                 raise
             except Exception as error:  # the frame must return, whatever went wrong
                 log.exception("Stage %d failed on frame %d", self.index, frame.number)
+                self._failed += 1
+                if self._failed >= MAX_FAILED_FRAMES:
+                    raise NodeFault(f"{self.worker.device.name} keeps failing: {error}") from None
                 frame = replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
         await self.outbox.put(frame)
 

@@ -39,6 +39,9 @@ class Stockroom:
             nodes = self._roster.nodes()
             group = group_of(nodes[0].follows, nodes)
             holdings = {holding.plan.model.name: holding for holding in reversed(deployments(group))}
+            holdings = {
+                m.name: holdings[m.name] for m in nodes[0].models if m.name in holdings and not m.unloaded
+            }
             for known in (self._stock, self._done, self._faults):
                 for name in known.keys() - holdings.keys():
                     del known[name]
@@ -61,6 +64,7 @@ class Stockroom:
         """Whether there was a layer to fetch. One at a time, since the cluster may change meanwhile."""
         model, library, layer = plan.model, self._library, None
         try:
+            await library.run(library.language, model)  # any survivor may have to be an entry node
             weights = await library.run(library.weights, model)
             stock = Stock(model.weights, await library.run(weights.stock))
             self._stock[model.name] = stock

@@ -1,5 +1,6 @@
 """Who finds whom, and who is kept out."""
 
+import shutil
 import signal
 
 import grpc
@@ -147,3 +148,14 @@ def test_a_newer_node_joins_and_one_that_is_too_old_is_named(cluster):
     future.wait(lambda: "Node a runs Ringlet 0.1.0, which is too old" in future.problems(), "the complaint")
     node.wait(lambda: node.alive() == ["a", "next"] and "future" in node.problems(), "the newer node")
     assert future.alive() == ["future"]
+
+
+def test_a_copied_identity_is_named(cluster):
+    first = cluster.start("a")
+    first.status()
+    shutil.copytree(first.home / "identities", cluster.folder / "clone/identities")
+    clone = cluster.start("clone", join="a")
+    first.wait(
+        lambda: all("copy of this node's identity" in node.problems() for node in (first, clone)),
+        "both to say so",
+    )

@@ -191,3 +191,15 @@ def test_models_take_turns_in_memory_and_are_remembered(cluster, tmp_path):
     node.wait(lambda: [path.name for path in node.home.glob("cache/*/*")] == ["first"], "the deletion")
     assert (second / "model.safetensors").exists()
     assert "no model 'second'" in ringlet("unload", "second", "--url", node.url).stderr
+
+
+def test_a_load_that_does_not_fit_changes_nothing_and_its_advice_works(cluster, tmp_path):
+    folder, node = (
+        tiny_llama(tmp_path / "large", intermediate_size=8192),
+        cluster.start("a", "--memory", "42M"),
+    )
+    assert "would fit as :bf16" in ringlet("load", f"{folder}:f32", "--url", node.url).stderr
+    load(node, f"{folder}:bf16")
+    plan = node.deployment()["plan"]
+    assert "stays loaded" in ringlet("load", "large:f32", "--url", node.url).stderr
+    assert node.complete("x", 2).choices and node.deployment()["plan"] == plan

@@ -4,7 +4,7 @@ from tests.support.states import model, nodes, running
 from topology.cover import covered, layers_to_keep
 from topology.membership import coordinator_of, group_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide
-from topology.state import Note, Stock
+from topology.state import Holding, Note, Stock
 
 
 def holding(node, layers):
@@ -108,3 +108,14 @@ def test_covered_needs_room_and_weights_for_every_single_loss():
     assert is_covered(2000, range(24))
     assert not is_covered(2000, range(23))
     assert not is_covered(800, range(24))
+
+
+def test_freed_memory_goes_to_the_model_that_a_request_waits_for():
+    assert decide([replace(nodes(2000)[0], awaited=("other",))], model()) is None
+
+
+def test_a_deployment_that_serves_outlasts_one_that_is_still_loading():
+    serving = deployed(2000, id="b")
+    loading = replace(serving, id="a", stages=(replace(serving.stages[0], node="n1"),))
+    first, second = running(nodes(2000, 2000), serving)
+    assert decide([first, replace(second, holdings=(Holding(loading),))], model()).plan == loading

@@ -90,6 +90,7 @@ def test_offline_the_hub_clients_cache_is_enough(hub, tiny, tmp_path, monkeypatc
         ("test/missing", "no model test/missing"),
         ("test/tiny:q5", "'q5' is not a precision"),
         ("./nowhere", "no such folder"),
+        ("~nobody-of-that-name/x", "no such folder"),
         ("not a name", "neither a folder nor"),
         (__file__, "not a .gguf"),
     ],
@@ -207,3 +208,15 @@ def test_a_gguf_on_the_hub_is_chosen_by_its_type(hub, tiny, tmp_path, caplog):
     for tag in ("", ":Q2_K"):
         with pytest.raises(ModelError, match=":BF16, :F16, :Q4_0, :Q8_0"):
             library.describe(REPO + tag)
+
+
+def test_a_folder_that_changes_while_it_is_served_is_never_mixed_in(tmp_path):
+    folder = tiny_llama(tmp_path / "model")
+    library = Library(tmp_path)
+    source = library.weights(settle([], library.describe(f"{folder}:q4")))
+    source.fetch("layer-0")
+    tiny_llama(folder, seed=1)
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        source.fetch("layer-1")
+    library.remove("model", keep=library.describe(str(folder)).revision)
+    assert source.stock() == ()

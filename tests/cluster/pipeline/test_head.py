@@ -12,7 +12,7 @@ from cluster.pipeline import head as head_module
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
 from cluster.pipeline.job import Job, Sampling
-from cluster.pipeline.stage import OutOfMemory, Stage
+from cluster.pipeline.stage import NodeFault, OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
 from cluster.tasks import stop_all
 from engines.batch import Batch
@@ -130,3 +130,11 @@ async def test_with_fewer_pages_than_a_context_only_sequences_that_outgrow_them_
             with pytest.raises(Unavailable, match="only 32 tokens"):
                 await answer(head, prompt, count)
         assert await answer(head, [1] * 30) == [2, 3, 4]
+
+
+async def test_a_stage_that_fails_every_frame_is_the_nodes_fault():
+    async with ring() as (head, tasks):
+        asking = [asyncio.create_task(answer(head, [RAISES])) for _ in range(20)]
+        with pytest.raises(NodeFault, match="keeps failing"):
+            await tasks[1]
+        await stop_all(asking)
