@@ -15,7 +15,14 @@ class BuildCore(build_ext):
         if self.compiler.compiler_type == "msvc":
             ext.extra_compile_args = ["/O2", "/std:c11", "/fp:precise"]
         else:
-            ext.extra_compile_args = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-pthread"]
+            ext.extra_compile_args = [
+                "-O3",
+                "-g0",
+                "-std=gnu11",
+                "-ffp-contract=off",
+                "-fvisibility=hidden",
+                "-pthread",
+            ]
             ext.extra_link_args = ["-pthread", "-lm"]
         super().build_extension(ext)
 

@@ -62,7 +62,9 @@ def main() -> None:
         "link cut": lambda node: node.host.drop('iifname "eth0"'),
     }
     print(
-        "| Fault | Stage | Sampling | Same text | Pause, s | Of which rereading, s |\n" + "| --- " * 6 + "|"
+        "| Fault | Stage | Sampling | Same text | Pause, s | Reading as many tokens, s |\n"
+        + "| --- " * 6
+        + "|"
     )
     with tempfile.TemporaryDirectory() as folder, covered_ring(Path(folder)) as (cluster, start):
         expected = {name: answer(cluster["a"], sampling)[0] for name, sampling in SAMPLING.items()}

@@ -1,11 +1,12 @@
 """1,000 requests from 16 clients while nodes are killed and restarted; then five minutes of long prompts."""
 
 import argparse
+import itertools
 import random
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from statistics import mean
 
@@ -26,8 +27,7 @@ FORMS = [
     "Define {}.",
     "Why {}?",
 ]
-REQUESTS, CLIENTS, KILLS, TOKENS = 1000, 16, 20, 16
-# A small context bounds the prefix cache, so that it is full within the first tenth.
+REQUESTS, CLIENTS, KILLS, TOKENS = 1000, 16, 20, 24
 FLAGS = ("--memory", "3G", "--context", "1024")
 
 
@@ -47,39 +47,44 @@ def soak(cluster: Cluster, restart: Callable[..., Node]) -> None:
     entry, rng = cluster["a"], random.Random(0)
     questions = [(form.format(topic), seed) for form in FORMS for topic in TOPICS for seed in (0, 1)]
     solo = {question: ask(entry, question) for question in questions}
-    process, memory, plans = psutil.Process(entry.process.pid), [], set()
+    process, memory, results, interrupted, leaks = psutil.Process(entry.process.pid), [], [], 0, 0
+    start = time.monotonic()
 
-    def request(question: tuple[str, int]) -> bool:
-        same = ask(entry, question) == solo[question]
-        info = process.memory_info()
-        memory.append(
-            info.rss - info.shared
-        )  # without mapped weights, which follow the node's share of layers
-        return same
+    def idle() -> dict | None:
+        deployment = entry.deployment()
+        return deployment if deployment["state"] == "ready" and not deployment["active_requests"] else None
 
-    start, in_plan = time.monotonic(), 0
     with ThreadPoolExecutor(CLIENTS) as pool:
-        results = [pool.submit(request, rng.choice(questions)) for _ in range(REQUESTS)]
-        for kill in range(1, KILLS + 1):
-            while sum(result.done() for result in results) < kill * REQUESTS // (KILLS + 1):
-                plans.add(entry.deployment().get("plan"))
-                time.sleep(0.2)
-            staged = [stage["node"] for stage in entry.deployment()["stages"] if stage["node"] != "a"]
-            victim, in_plan = rng.choice(staged or "bc"), in_plan + bool(staged)
-            cluster[victim].process.kill()
+        # Each round's requests are under way when a stage is killed, and the next waits for it to be back.
+        for _ in range(KILLS):
+            batch = [
+                pool.submit(lambda q: ask(entry, q) == solo[q], q)
+                for q in rng.choices(questions, k=REQUESTS // KILLS)
+            ]
+            for _ in itertools.islice(as_completed(batch), rng.randint(1, len(batch) - CLIENTS)):
+                pass
+            cluster[victim := rng.choice("bc")].process.kill()
+            interrupted += min(CLIENTS, sum(not result.done() for result in batch))
             cluster[victim].process.wait()
+            results += wait(batch).done
+            leaks += entry.wait(idle, "the head to rest")["pages"]["used"] > 0
             restart(victim, fresh_identity=True)
+            entry.wait_covered(3)
+            info = process.memory_info()
+            memory.append(
+                info.rss - info.shared
+            )  # without mapped weights, which follow the node's share of layers
     failed = [result.exception() for result in results if result.exception()]
     different = sum(not result.result() for result in results if not result.exception())
-    entry.wait(lambda: not entry.deployment()["active_requests"], "the last request")
-    first, last = (mean(tenth) / 1e6 for tenth in (memory[: REQUESTS // 10], memory[-REQUESTS // 10 :]))
-    print(f"{REQUESTS} requests in {time.monotonic() - start:.0f} s, over {len(plans)} plans")
-    print(f"{KILLS} kills, {in_plan} of them of a stage")
-    print(f"failed: {len(failed)} {failed[:1]}; unlike their solo run: {different}")
-    print(f"pages in use at the end: {entry.wait(lambda: entry.deployment().get('pages'), 'a plan')['used']}")
+    first, last = (mean(tenth) / 1e6 for tenth in (memory[: KILLS // 10], memory[-KILLS // 10 :]))
     print(
-        f"the entry node's memory: {first:.0f} MB in the first tenth, {last:.0f} MB in the last", flush=True
+        f"{len(results)} requests in {time.monotonic() - start:.0f} s; {KILLS} kills cut into {interrupted} of them"
     )
+    print(
+        f"failed: {len(failed)} {failed[:1]}; unlike their solo run: {different}; rounds that leaked pages: {leaks}"
+    )
+    print(f"the entry node's memory: {first:.0f} MB in the first tenth, {last:.0f} MB in the last")
+    print(f"round by round: {[round(size / 1e6) for size in memory]}", flush=True)
 
 
 def saturate(cluster: Cluster, seconds: float) -> None:

@@ -105,32 +105,19 @@ class CoreOps:
         return x
 
     def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
-        count, chosen, width = mixture.experts, mixture.chosen, gate_up.inputs
-        first, second = gate_up.unstack(count, 2 * mixture.mlp_width)[0], down.unstack(count, width)[0]
-
-        def multiply(stack: Matrix, one: Matrix, counts: Tensor, x: Tensor) -> Tensor:
-            _expect(x, x.shape[0], one.inputs)
-            out, form = x.new_empty(x.shape[0], one.outputs), FORMATS.index(one.precision)
-            self._c.linear_experts(
-                self._core, form, stack.blocks, counts, x, out, count, one.inputs, one.outputs
-            )
-            return out
+        count, width, mlp = mixture.experts, gate_up.inputs, mixture.mlp_width
+        gate_up.unstack(count, 2 * mlp), down.unstack(count, width)  # each raises unless the shapes agree
+        if down.inputs != mlp or not 0 < mixture.chosen <= count:
+            raise ValueError(f"the matrices don't make {mixture}")
+        forms = FORMATS.index(gate_up.precision), FORMATS.index(down.precision)
+        shape = (width, mlp, count, mixture.chosen, mixture.normalize)
 
         def experts(x: Tensor, logits: Tensor) -> Tensor:
             rows = x.shape[0]
             _expect(x, rows, width)
             _expect(logits, rows, count)
-            counts, sources, copies = (
-                torch.empty(n, dtype=torch.int32) for n in (count, rows * chosen, rows * chosen)
-            )
-            weights, out = x.new_empty(rows, chosen), torch.empty_like(x)
-            self._c.route(
-                self._core, logits, counts, sources, copies, weights, rows, count, chosen, mixture.normalize
-            )
-            active = self.gate(multiply(gate_up, first, counts, x.index_select(0, sources)), gelu=False)
-            self._c.combine(
-                self._core, multiply(down, second, counts, active), copies, weights, out, rows, chosen, width
-            )
+            out = torch.empty_like(x)
+            self._c.experts(self._core, gate_up.blocks, down.blocks, x, logits, out, *forms, rows, *shape)
             return out
 
         return experts

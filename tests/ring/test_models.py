@@ -3,6 +3,8 @@
 import json
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -203,3 +205,26 @@ def test_a_load_that_does_not_fit_changes_nothing_and_its_advice_works(cluster, 
     plan = node.deployment()["plan"]
     assert "stays loaded" in ringlet("load", "large:f32", "--url", node.url).stderr
     assert node.complete("x", 2).choices and node.deployment()["plan"] == plan
+
+
+def test_a_slow_download_shows_progress_and_nobody_is_declared_dead(cluster, tiny, tmp_path):
+    with Hub(tiny) as hub, ThreadPoolExecutor() as threads:
+        nodes = [
+            cluster.start(n, join=n == "b" and "a", environment=hub.environment(tmp_path / n)) for n in "ab"
+        ]
+        nodes[0].wait(lambda: nodes[0].alive() == ["a", "b"], "both nodes")
+        size, release = (tiny / "model.safetensors").stat().st_size, threading.Event()
+        hub.fault = lambda name, start: None if start < 0.8 * size or release.wait(60) else 500
+        loading = threads.submit(load, nodes[0], REPO)
+
+        def stalled():  # for longer than any heartbeat may take
+            return [
+                stage
+                for stage in nodes[0].deployment()["stages"]
+                if stage["age_seconds"] > 6 and stage["loaded"] < 1
+            ]
+
+        assert nodes[0].wait(stalled, "the download to stall")[0]["loaded"] > 0
+        release.set()
+        assert "layers 2-3" in loading.result() and "100%" in loading.result()
+        assert not any("was lost" in node.log for node in nodes)

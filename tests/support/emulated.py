@@ -20,9 +20,7 @@ FUNCTIONS = [
     "attend",
     "quantize",
     "soft_cap",
-    "route",
-    "linear_experts",
-    "combine",
+    "experts",
 ]
 
 

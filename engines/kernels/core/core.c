@@ -3,22 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "isa.h"
-#include "pool.h"
+#include "state.h"
 
 enum {
-    ITEM_ROWS = 8,         // less isn't worth handing to another thread
-    ITEMS_PER_THREAD = 4,  // lets fast cores take over from slow ones
+    ITEM_ROWS = 8,  // less isn't worth handing to another thread
     // Rows multiplied in one sweep of the weights: their activations should stay in the L2 cache.
     SWEEP_ROWS = 64,
-};
-
-struct Core {
-    const Isa *isa;
-    Pool *pool;
-    int threads;
-    Activations *scratch;
-    size_t scratch_count;
 };
 
 const char *core_instruction_set(int rank) {
@@ -44,7 +34,14 @@ void core_close(Core *core) {
     free(core);
 }
 
-typedef void (*RowTask)(const Isa *isa, const void *job, size_t row);
+void *core_scratch(Core *core, size_t bytes) {
+    if (bytes > core->scratch_bytes) {
+        free(core->scratch);
+        core->scratch_bytes = (core->scratch = malloc(bytes)) ? bytes : 0;
+    }
+    return core->scratch;
+}
+
 typedef struct { const Isa *isa; RowTask task; const void *job; int rows; } Rows;
 
 static void rows_item(const void *job, int item) {
@@ -53,13 +50,17 @@ static void rows_item(const void *job, int item) {
     for (int row = item * ITEM_ROWS; row < end; row++) r->task(r->isa, r->job, row);
 }
 
-static void for_rows(Core *core, RowTask task, const void *job, int rows) {
+void for_rows(Core *core, RowTask task, const void *job, int rows) {
     pool_run(core->pool, rows_item, &(Rows){core->isa, task, job, rows}, ceil_div(rows, ITEM_ROWS));
 }
 
 typedef struct { const Isa *isa; const Linear *linear; int panels, items; } Sweep;
 
 static void quantize_row(const Isa *isa, const void *job, size_t row) { isa->quantize_row(job, (int)row); }
+
+void quantize_rows(Core *core, const Linear *linear) {
+    if (linear->format >= Q8) for_rows(core, quantize_row, linear, linear->rows);
+}
 
 static void sweep_item(const void *job, int item) {
     const Sweep *s = job;
@@ -68,20 +69,15 @@ static void sweep_item(const void *job, int item) {
 
 int core_linear(Core *core, Format format, const uint8_t *weights, const float *x, const float *add,
                 float *out, int rows, int inputs, int outputs) {
-    const size_t needed = (size_t)SWEEP_ROWS * ceil_div(inputs, GROUP);
-    if (needed > core->scratch_count) {
-        Activations *grown = realloc(core->scratch, needed * sizeof *grown);
-        if (!grown) return 1;
-        core->scratch = grown;
-        core->scratch_count = needed;
-    }
+    Activations *quantized = core_scratch(core, SWEEP_ROWS * ceil_div(inputs, GROUP) * sizeof *quantized);
+    if (!quantized) return 1;
     const int panels = ceil_div(outputs, PANEL);
     const int items = core->threads == 1 ? 1 : min_int(panels, core->threads * ITEMS_PER_THREAD);
     for (int row = 0, sweeps = ceil_div(rows, SWEEP_ROWS); sweeps > 0; sweeps--) {
         const size_t at = (size_t)row * outputs;
         const Linear linear = {format, weights, x + (size_t)row * inputs, add ? add + at : NULL,
-                               core->scratch, out + at, ceil_div(rows - row, sweeps), inputs, outputs};
-        if (format >= Q8) for_rows(core, quantize_row, &linear, linear.rows);
+                               quantized, out + at, ceil_div(rows - row, sweeps), inputs, outputs};
+        quantize_rows(core, &linear);
         pool_run(core->pool, sweep_item, &(Sweep){core->isa, &linear, panels, items}, items);
         row += linear.rows;
     }
@@ -140,53 +136,6 @@ static void rope_row(const Isa *isa, const void *job, size_t row) {
 
 void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim, int pairs) {
     for_rows(core, rope_row, &(Rope){x, rotation, width, heads, head_dim, pairs}, rows);
-}
-
-void core_route(Core *core, float *logits, int32_t *counts, int32_t *sources, int32_t *copies, float *weights,
-                int rows, int experts, int chosen, int normalize) {
-    memset(counts, 0, experts * sizeof *counts);
-    for (int row = 0; row < rows; row++, logits += experts) {
-        float total = 0;
-        core->isa->softmax(logits, experts);
-        for (int k = row * chosen; k < (row + 1) * chosen; k++) {
-            int best = 0;
-            for (int e = 1; e < experts; e++) best = logits[e] > logits[best] ? e : best;
-            total += weights[k] = logits[best];
-            logits[best] = -1;
-            counts[copies[k] = best]++;
-        }
-        for (int k = row * chosen; normalize && k < (row + 1) * chosen; k++) weights[k] /= total;
-    }
-    // A counting sort: `counts` holds each expert's end, then its start, and then its count again.
-    for (int e = 1; e < experts; e++) counts[e] += counts[e - 1];
-    for (int k = rows * chosen - 1; k >= 0; k--) {
-        copies[k] = --counts[copies[k]];
-        sources[copies[k]] = k / chosen;
-    }
-    for (int e = 0; e < experts; e++) counts[e] = (e + 1 < experts ? counts[e + 1] : rows * chosen) - counts[e];
-}
-
-int core_linear_experts(Core *core, Format format, const uint8_t *weights, const int32_t *counts, const float *x,
-                        float *out, int experts, int inputs, int outputs) {
-    const size_t bytes = ceil_div(outputs, PANEL) * panel_bytes(format, ceil_div(inputs, GROUP));
-    for (size_t e = 0, row = 0; e < (size_t)experts; row += counts[e++])
-        if (core_linear(core, format, weights + e * bytes, x + row * inputs, NULL, out + row * outputs, counts[e],
-                        inputs, outputs)) return 1;
-    return 0;
-}
-
-typedef struct { const float *x; const int32_t *copies; const float *weights; float *out; int chosen, width; } Combine;
-
-static void combine_row(const Isa *isa, const void *job, size_t row) {
-    const Combine *c = job;
-    memset(c->out + row * c->width, 0, c->width * sizeof *c->out);
-    for (size_t k = row * c->chosen; k < (row + 1) * c->chosen; k++)
-        isa->add_scaled(c->x + (size_t)c->copies[k] * c->width, c->weights[k], c->out + row * c->width, c->width);
-}
-
-void core_combine(Core *core, const float *x, const int32_t *copies, const float *weights, float *out, int rows,
-                  int chosen, int width) {
-    for_rows(core, combine_row, &(Combine){x, copies, weights, out, chosen, width}, rows);
 }
 
 typedef struct { const Isa *isa; const Attention *attention; } Attend;

@@ -54,6 +54,16 @@ typedef struct {
     float cap;  // scores go through cap * tanh(score / cap); 0 for none
 } Attention;
 
+typedef struct {
+    const uint8_t *gate_up, *down;  // each a stack of all the experts' matrices
+    const float *x;                 // [rows][width]
+    float *logits;                  // [rows][experts], from the router; they are used up
+    float *out;                     // [rows][width]
+    Format gate_up_format, down_format;
+    int rows, width, mlp_width, experts, chosen;
+    int normalize;  // the chosen ones' weights sum to 1
+} Experts;
+
 typedef struct Core Core;  // an instruction set, threads and scratch space; one caller at a time
 
 const char *core_instruction_set(int rank);  // those this CPU runs, fastest first; then NULL
@@ -75,18 +85,8 @@ void core_rotation(const int32_t *positions, const float *frequencies, float *ou
 // Rotates the first 2 * `pairs` dimensions of each row's first `heads` heads, in place.
 void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim, int pairs);
 
-// A mixture of experts works on one copy of a row for each expert that it chose, sorted by expert.
-// From logits[rows][experts], this gives each expert's count of copies, each copy's source row, and
-// each row's `chosen` copies with their weights. The logits are used up.
-void core_route(Core *core, float *logits, int32_t *counts, int32_t *sources, int32_t *copies, float *weights,
-                int rows, int experts, int chosen, int normalize);
-// `core_linear` with each expert's matrix on its own copies.
-int core_linear_experts(Core *core, Format format, const uint8_t *weights, const int32_t *counts, const float *x,
-                        float *out, int experts, int inputs, int outputs);
-// out[rows][width] = the weighted sum of each row's copies.
-void core_combine(Core *core, const float *x, const int32_t *copies, const float *weights, float *out, int rows,
-                  int chosen, int width);
-
+// out = the weighted sum of each row's chosen experts. Nonzero: out of memory.
+int core_experts(Core *core, const Experts *experts);
 // Stores the batch's keys and values in their pages, then attends causally.
 void core_attend(Core *core, const Attention *attention);
 // Quantizes weights[panels * PANEL][groups * GROUP] to Q8 or Q4 blocks.

@@ -17,6 +17,7 @@
 #define INLINE static __forceinline
 #define NOINLINE static __declspec(noinline)
 #define UNROLL
+#define KEEP_LOOP
 #define KEEP_IN_REGISTER(value)
 #ifdef HAVE_X86
 #define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
@@ -28,8 +29,10 @@
 #define NOINLINE static __attribute__((noinline))
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
+#define KEEP_LOOP _Pragma("nounroll")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
 #define KEEP_IN_REGISTER(value) __asm__("" : "+v"(value))  // x86: stops sums being reordered into spills
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)

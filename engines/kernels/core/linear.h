@@ -59,33 +59,39 @@ INLINE vec scales_of(Format format, const uint8_t *header, const uint8_t *block,
     return v_mul(common, v_load_i8((const int8_t *)block + set * PANEL + first));
 }
 
+// Where the products of a whole panel fit the registers, its sums stay there too. Elsewhere they are
+// in memory, and the loop over halves stays a loop: unrolled, gcc holds broadcast inputs on the stack.
+INLINE void add_product(vec *held, float *stored, vec a, vec b) {
+    if (DOT_VECS == 2) *held = v_fma(a, b, *held);
+    else v_store(stored, v_fma(a, b, v_load(stored)));
+}
+
 INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
                            float out[][PANEL], Ahead *ahead) {
     const uint8_t *header = block;
-    vec sums[QUANTIZED_ROWS][2];
-    UNROLL for (int m = 0; m < rows; m++) sums[m][0] = sums[m][1] = v_set(0);
+    vec held[QUANTIZED_ROWS][DOT_VECS];
+    UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < DOT_VECS; v++) held[m][v] = v_set(0);
+    if (DOT_VECS == 1) memset(out, 0, rows * sizeof *out);
     for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
         if (format >= Q4_K && g % SUPER_GROUPS == 0) header = block, block += header_bytes(format);
         fetch_ahead(ahead);
-        UNROLL for (int half = 0; half < 2; half += DOT_VECS) UNROLL for (int part = 0; part < parts_of(format); part++) {
+        KEEP_LOOP for (int half = 0; half < 2; half += DOT_VECS) UNROLL for (int part = 0; part < parts_of(format); part++) {
             vec dots[QUANTIZED_ROWS][DOT_VECS];
             dot_products(format, block + SCALE_BYTES + 4 * half * LANES, part, x, groups, rows, dots);
             UNROLL for (int v = 0; v < DOT_VECS; v++) {
                 const int first = (half + v) * LANES;
                 const vec scales = scales_of(format, header, block, first, part);
                 UNROLL for (int m = 0; m < rows; m++)
-                    sums[m][half + v] = v_fma(dots[m][v], v_mul(scales, v_set(x[m * groups].scale)), sums[m][half + v]);
+                    add_product(&held[m][v], out[m] + first, dots[m][v], v_mul(scales, v_set(x[m * groups].scale)));
                 if (format != Q4_K && format != Q5_K) continue;
                 const vec floors = v_sub(v_set(0), scales_of(format, header, block, first, 1));
                 UNROLL for (int m = 0; m < rows; m++)
-                    sums[m][half + v] = v_fma(floors, v_set(x[m * groups].total), sums[m][half + v]);
+                    add_product(&held[m][v], out[m] + first, floors, v_set(x[m * groups].total));
             }
         }
     }
-    UNROLL for (int m = 0; m < rows; m++) {
-        v_store(out[m], sums[m][0]);
-        v_store(out[m] + LANES, sums[m][1]);
-    }
+    if (DOT_VECS == 2)
+        UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < DOT_VECS; v++) v_store(out[m] + v * LANES, held[m][v]);
 }
 
 // `format` and `rows` are constants in each copy of this, which keeps the sums in registers.
@@ -138,7 +144,7 @@ static void multiply(const Linear *l, int first_panel, int end_panel) {
         Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : bytes), ceil_div((int)(bytes / groups), passes)};
         for (int row = 0, left = passes; left > 0; left--) {
             const int rows = ceil_div(l->rows - row, left);
-            float sums[MAX_TILE_ROWS][PANEL];
+            _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][PANEL];
             tiles[l->format][rows - 1](l, panel, row, sums, &ahead);
             for (int m = 0; m < rows; m++) write_row(l, sums[m], row++, p * PANEL);
         }

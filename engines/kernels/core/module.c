@@ -98,34 +98,17 @@ FUNCTION(rope) {
     Py_RETURN_NONE;
 }
 
-FUNCTION(route) {
+FUNCTION(experts) {
     Core *core;
-    void *logits, *counts, *sources, *copies, *weights;
-    int rows, experts, chosen, normalize;
-    PARSE("O&O&O&O&O&O&iiii", handle, &core, tensor, &logits, tensor, &counts, tensor, &sources, tensor, &copies,
-          tensor, &weights, &rows, &experts, &chosen, &normalize);
-    WITHOUT_GIL(core_route(core, logits, counts, sources, copies, weights, rows, experts, chosen, normalize));
-    Py_RETURN_NONE;
-}
-
-FUNCTION(linear_experts) {
-    Core *core;
-    void *weights, *counts, *x, *out;
-    int format, experts, inputs, outputs, failed;
-    PARSE("O&iO&O&O&O&iii", handle, &core, &format, tensor, &weights, tensor, &counts, tensor, &x, tensor, &out,
-          &experts, &inputs, &outputs);
-    WITHOUT_GIL(failed = core_linear_experts(core, format, weights, counts, x, out, experts, inputs, outputs));
+    void *gate_up, *down, *x, *logits, *out;
+    int gate_up_format, down_format, failed;
+    Experts e;
+    PARSE("O&O&O&O&O&O&iiiiiiii", handle, &core, tensor, &gate_up, tensor, &down, tensor, &x, tensor, &logits, tensor,
+          &out, &gate_up_format, &down_format, &e.rows, &e.width, &e.mlp_width, &e.experts, &e.chosen, &e.normalize);
+    e.gate_up = gate_up, e.down = down, e.x = x, e.logits = logits, e.out = out;
+    e.gate_up_format = gate_up_format, e.down_format = down_format;
+    WITHOUT_GIL(failed = core_experts(core, &e));
     if (failed) return PyErr_NoMemory();
-    Py_RETURN_NONE;
-}
-
-FUNCTION(combine) {
-    Core *core;
-    void *x, *copies, *weights, *out;
-    int rows, chosen, width;
-    PARSE("O&O&O&O&O&iii", handle, &core, tensor, &x, tensor, &copies, tensor, &weights, tensor, &out, &rows, &chosen,
-          &width);
-    WITHOUT_GIL(core_combine(core, x, copies, weights, out, rows, chosen, width));
     Py_RETURN_NONE;
 }
 
@@ -152,8 +135,7 @@ FUNCTION(quantize) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap),
-    METHOD(rotation), METHOD(rope), METHOD(route), METHOD(linear_experts), METHOD(combine), METHOD(attend),
-    METHOD(quantize), {NULL, NULL, 0, NULL},
+    METHOD(rotation), METHOD(rope), METHOD(experts), METHOD(attend), METHOD(quantize), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = methods};
 
