@@ -11,11 +11,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from engines.checkpoint import Safetensors
 from tests.support.cluster import Cluster, patched, ringlet
 from tests.support.families import family_model
 from tests.support.ggufs import open_gguf, reference_of, write_gguf
 from tests.support.hub import REPO, Hub
 from tests.support.models import greedy, hub_folder, reference, text_of, tiny_llama
+from tests.support.shards import Folder
 
 PROMPT = "The three largest cities in France are"
 
@@ -213,8 +215,9 @@ def test_a_slow_download_shows_progress_and_nobody_is_declared_dead(cluster, tin
             cluster.start(n, join=n == "b" and "a", environment=hub.environment(tmp_path / n)) for n in "ab"
         ]
         nodes[0].wait(lambda: nodes[0].alive() == ["a", "b"], "both nodes")
-        size, release = (tiny / "model.safetensors").stat().st_size, threading.Event()
-        hub.fault = lambda name, start: None if start < 0.8 * size or release.wait(60) else 500
+        held = Safetensors(Folder(tiny)).entries["model.layers.3.mlp.down_proj.weight"].offset  # read last
+        release = threading.Event()
+        hub.fault = lambda name, start: None if start != held or release.wait(30) else 404
         loading = threads.submit(load, nodes[0], REPO)
 
         def stalled():  # for longer than any heartbeat may take
@@ -224,7 +227,7 @@ def test_a_slow_download_shows_progress_and_nobody_is_declared_dead(cluster, tin
                 if stage["age_seconds"] > 6 and stage["loaded"] < 1
             ]
 
-        assert nodes[0].wait(stalled, "the download to stall")[0]["loaded"] > 0
+        assert nodes[0].wait(stalled, "the download to stall", 25)[0]["loaded"] > 0
         release.set()
-        assert "layers 2-3" in loading.result() and "100%" in loading.result()
+        assert loading.result().count("100%") == 2
         assert not any("was lost" in node.log for node in nodes)
