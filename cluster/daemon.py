@@ -10,11 +10,12 @@ from aiohttp import web
 
 from cluster import __version__
 from cluster.api.app import build_app
+from cluster.api.dashboard import Dashboard
 from cluster.api.guard import Guard
 from cluster.api.models import Models
-from cluster.api.openai import OpenAI
 from cluster.api.status import cluster_status
 from cluster.errors import SetupError
+from cluster.experts.router import Router
 from cluster.hardware import open_workers
 from cluster.health import Machine
 from cluster.home import Home
@@ -32,13 +33,14 @@ from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
 from cluster.pipeline.attempts import Attempts
 from cluster.pipeline.coordinator import Coordinator
+from cluster.pipeline.embedding import Embedder
 from cluster.pipeline.entry import Entry
 from cluster.pipeline.host import Host
 from cluster.pipeline.stock import Stockroom
 from cluster.pipeline.worker import Worker
 from cluster.ports import bind, http_socket
 from cluster.settings import HTTP_PORT, PEER_PORT, Settings
-from topology.state import Model, NodeState
+from topology.state import Alias, Model, NodeState
 
 
 @dataclass(frozen=True)
@@ -104,14 +106,19 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
 
         roster.open(host, describe)
         borrower.open(transport, roster.addresses)
+        roster.catalog.add_aliases(Alias(*pair) for pair in settings.aliases)
         keeper.restore(roster, trust.fingerprint, asked)
         Service(host, roster, mesh, Lender(library, roster.catalog)).add_to(server)
         await server.start()
 
-        routes = OpenAI(Entry(roster, library, attempts), roster).routes()
-        routes += Models(roster, library, attempts, settings.placement).routes()
-        guard = Guard(settings.api_key or trust.api_token, always=settings.api_key is not None)
-        app = build_app(routes, lambda: cluster_status(roster, problems), guard)
+        embedder, dashboard = Embedder(roster, library, attempts), Dashboard(roster)
+        router = Router(roster, library, embedder)
+        entry = Entry(roster, library, attempts, router)
+        routes = Models(roster, library, attempts, settings.placement).routes() + dashboard.routes()
+        guard = Guard(
+            settings.api_key or trust.api_token, settings.api_key is not None, settings.cors_origins
+        )
+        app = build_app(entry, embedder, roster, routes, lambda: cluster_status(roster, problems), guard)
         # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
         await runner.setup()
@@ -128,6 +135,8 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             keeper.tidy(roster, library),
             own.watch(),
             machine.watch(),
+            router.run(),
+            dashboard.run(),
         ]
         chores += [borrower.watch(roster.changed), *(mesh.seek(*peer) for peer in settings.peers)]
         for chore in chores + ([discovery.run()] if settings.mdns else []):
@@ -145,6 +154,8 @@ def _describe_models(library: Library, settings: Settings, remembered: dict[str,
         model = replace(
             library.describe(text, settings.context or 0, settings.placement, remembered), rank=rank
         )
+        if rank == 0:
+            model = replace(model, ask=replace(model.ask, template=settings.chat_template))
         if models.setdefault(model.name, model) is not model:
             raise SetupError(f"--model names {model.name} twice; a cluster serves a model at one precision")
     return list(models.values())

@@ -8,6 +8,7 @@ from cluster.errors import SetupError
 
 HTTP_PORT = 7464
 PEER_PORT = 7465
+MAX_TEMPLATE_CHARACTERS = 100_000  # it travels in heartbeats
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(%)|([kmgt])(?:i?b)?|(b?))", re.IGNORECASE | re.ASCII)
 
@@ -58,3 +59,28 @@ class Settings:
     placement: str = "auto"
     context: int | None = None
     home: Path | None = None
+    draft: str = ""  # empty for what the model was loaded with, or else n-grams
+    adapters: tuple[tuple[str, str], ...] = ()  # each one's name and source
+    experts: Path | None = None
+    aliases: tuple[tuple[str, str], ...] = ()  # each one's name and model
+    chat_template: str = ""  # its text, for the first model
+    cors_origins: tuple[str, ...] = ()
+
+
+def parse_pair(flag: str, form: str, text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value and text.isprintable()):
+        raise SetupError(f"{flag} {text!r} must be written {form}")
+    return name, value
+
+
+def read_template(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise SetupError(f"can't read --chat-template {path}: {reason}") from None
+    if not 0 < len(text.strip()) <= MAX_TEMPLATE_CHARACTERS:
+        raise SetupError(f"--chat-template {path} must hold 1 to {MAX_TEMPLATE_CHARACTERS} characters")
+    return text

@@ -12,6 +12,17 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+@dataclass(frozen=True)
+class Share:
+    """One adapter's part in a sequence."""
+
+    adapter: str  # its key, which changes with its weights
+    weight: float
+
+
+Mix = tuple[Share, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Span:
     """Consecutive tokens of one sequence."""
@@ -23,6 +34,7 @@ class Span:
     wanted: int  # how many of the last rows the head wants back
     prompt: int = 0  # how many of the sequence's tokens are its prompt
     length: int = 0  # how many tokens the sequence has so far, which may be more than `end`
+    mix: Mix = ()
 
     @property
     def end(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engines.batch import Batch
 from engines.kernels.ops import Ops
+from engines.offload.cache import ExpertCache
 from engines.precision import Choice, Precision
 from engines.traits import Traits
 
@@ -32,6 +33,11 @@ class Footprint:
     head: int
     page: int  # one page of KV for one layer
     working: int
+    # What one token reads, which sets its speed: only the routed experts, and no embedding table.
+    layer_read: int = 0
+    head_read: int = 0
+    experts: int = 0  # the bytes of `layer` that can stay on disk
+    least_cache: int = 0  # that a shard then needs for the experts in use
 
 
 class Shard(Protocol):
@@ -81,5 +87,11 @@ class Engine(Protocol):
         """Reads that part's tensors, and no others. The result is the same on every machine."""
 
     def load(
-        self, layers: range, read: Callable[[str], Part], precision: Choice, pages: int, ops: Ops
+        self,
+        layers: range,
+        read: Callable[[str], Part],
+        precision: Choice,
+        pages: int,
+        ops: Ops,
+        cache: ExpertCache | None = None,
     ) -> Shard: ...

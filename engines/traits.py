@@ -16,3 +16,6 @@ class Traits:
     whole_prompt: bool = False
     # LongRoPE: all of a sequence's KV changes when it grows longer than this. 0 for never.
     recompute_after: int = 0
+    # A sentence model: it takes its prompt whole, and `logits` gives each sequence's embedding.
+    embeds: bool = False
+    adapters: bool = False  # its shards take LoRA adapters

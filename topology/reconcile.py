@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from topology.offload import place_offloaded
 from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
 from topology.state import Holding, Model, NodeState, Plan
@@ -54,9 +55,11 @@ def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> P
         offered = offers(pool, model.name)
         if isinstance(plan := place(offered, settle(offered, model), previous), Plan):
             return plan
-    if model.settled and not _fits_instead_of(nodes, model, deployments(group)):
-        return place_reduced(offered, model, previous)
-    return None
+    if _fits_instead_of(nodes, model, deployments(group)):
+        return None
+    reducible = model.settled and not (previous and previous.offloaded)
+    reduced = place_reduced(offered, model, previous) if reducible else None
+    return reduced or place_offloaded(offered, settle(offered, model), previous)
 
 
 def decide(
@@ -88,7 +91,7 @@ def decide(
 
 
 def improves(plan: Plan, current: Plan) -> bool:
-    if current.reduced and plan.pages > current.pages:
+    if (current.reduced and plan.pages > current.pages) or (current.offloaded and not plan.offloaded):
         return True
     old, new = (
         [(s.node, s.incarnation, s.device, s.layers) for s in each.stages] for each in (current, plan)

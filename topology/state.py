@@ -40,6 +40,11 @@ class Cost:
     head: int
     page: int  # one page of KV for one layer
     working: int
+    # engines/interface.py explains these.
+    layer_read: int = 0
+    head_read: int = 0
+    experts: int = 0
+    least_cache: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Ask:
     precision: str = ""
     context: int = 0
     placement: str = "auto"
+    draft: str = ""  # "ngram", "off" or a model's name; empty is "ngram"
+    template: str = ""  # a chat template in place of the model's own
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,8 @@ class Model:
     unsplittable: str = ""  # why all its layers must be on one device
     unloaded: bool = False  # until a request or the user asks for it again
     removed: bool = False  # the record stays, so that a node that was away deletes its weights too
+    embeds: bool = False  # a sentence model
+    drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
 
     @property
     def settled(self) -> bool:
@@ -97,6 +106,37 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter that the cluster knows."""
+
+    name: str
+    model: str  # its base
+    source: str  # a repository on the hub, or a folder
+    folder: str  # empty on the hub
+    revision: str
+    files: tuple[File, ...]
+    layer_bytes: int = 0  # in memory, for the largest layer
+    version: int = 0  # of this record: the highest wins
+    removed: bool = False
+    # From an experts file.
+    routed: bool = False  # a request for the base model may go to it
+    examples: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    sampling: str = ""  # a JSON object, with the fields of `request.Options`
+
+    @property
+    def key(self) -> str:
+        """Names its weights."""
+        return f"{self.name} {self.revision}"
+
+
+@dataclass(frozen=True)
+class Alias:
+    name: str
+    model: str
+
+
+@dataclass(frozen=True)
 class Stage:
     node: NodeId
     incarnation: str
@@ -104,6 +144,7 @@ class Stage:
     start: int
     end: int
     memory: int  # weights, KV and working space
+    expert_cache: int = 0  # of `memory`. If there is one, the experts stay on disk behind it.
 
     @property
     def layers(self) -> range:
@@ -130,6 +171,10 @@ class Plan:
         return self.pages * PAGE_TOKENS < self.model.context
 
     @property
+    def offloaded(self) -> bool:
+        return any(stage.expert_cache for stage in self.stages)
+
+    @property
     def nodes(self) -> list[NodeId]:
         return list(dict.fromkeys(stage.node for stage in self.stages))
 
@@ -141,6 +186,9 @@ class StageReport:
     frames: int = 0
     busy_seconds: float = 0
     age_seconds: float = 0
+    token_seconds: float = 0  # lately, for a frame of one token; 0 before the first
+    expert_hits: int = 0
+    expert_misses: int = 0
 
 
 @dataclass(frozen=True)
@@ -154,6 +202,10 @@ class Holding:
     pages_used: int = 0
     pages_cached: int = 0
     idle_seconds: float = 0
+    waiting: int = 0  # requests that have no slot or pages yet
+    lap_seconds: float = 0  # lately, for one token alone in the ring: a single stream's time without guesses
+    guessed: int = 0
+    accepted: int = 0  # of the guesses
 
 
 @dataclass(frozen=True)
@@ -200,6 +252,8 @@ class NodeState:
     oldest_protocol: int = OLDEST_PROTOCOL  # that it can work with
     disk_free: int = 0
     warnings: tuple[str, ...] = ()  # what it knows to be wrong with itself
+    adapters: tuple[Adapter, ...] = ()
+    aliases: tuple[Alias, ...] = ()
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

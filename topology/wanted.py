@@ -43,9 +43,13 @@ def _satisfies(old: Model, new: Model) -> bool:
         and new.ask.precision in ("", old.precision or old.ask.precision)
         and new.ask.context in (0, old.context or old.ask.context)
         and new.ask.placement in ("auto", old.ask.placement)
+        and new.ask.draft in ("", old.ask.draft)
+        and new.ask.template in ("", old.ask.template)
     )
 
 
 def in_order(known: Mapping[str, Model]) -> tuple[Model, ...]:
     """The cluster's default first."""
-    return tuple(sorted(known.values(), key=lambda model: (model.unloaded, model.rank, model.name)))
+    return tuple(
+        sorted(known.values(), key=lambda model: (model.embeds, model.unloaded, model.rank, model.name))
+    )

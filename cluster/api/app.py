@@ -8,9 +8,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cluster.api.guard import Guard
-from cluster.api.openai import error_body
+from cluster.api.openai import OpenAI, error_body
 from cluster.api.status import Json
 from cluster.errors import Busy, NotFound, RequestError, Unauthorized, WrongMethod
+from cluster.peers.roster import Roster
+from cluster.pipeline.embedding import Embedder
+from cluster.pipeline.entry import Entry
 from cluster.pipeline.head import MAX_WAITING
 from engines.traits import MAX_SLOTS
 
@@ -20,13 +23,23 @@ MAX_POSTS = MAX_SLOTS + MAX_WAITING  # the head has its own limit, but only once
 ERROR_HEADERS = {Busy.status: {"Retry-After": "1"}, Unauthorized.status: {"WWW-Authenticate": "Bearer"}}
 
 
-def build_app(routes: Sequence[web.RouteDef], describe: Callable[[], Json], guard: Guard) -> web.Application:
+def build_app(
+    entry: Entry,
+    embedder: Embedder,
+    roster: Roster,
+    routes: Sequence[web.RouteDef],
+    describe: Callable[[], Json],
+    guard: Guard,
+) -> web.Application:
+    """`routes` are the node's own, beside the dialects'."""
     posts = asyncio.Semaphore(MAX_POSTS)
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path != "/health":  # it tells nothing, and probes have no token
+            if request.path not in ("/health", "/") and not request.path.startswith(
+                "/static/"
+            ):  # they tell nothing
                 guard.check(request.remote or "", request.headers)
             if request.method != "POST":
                 return await handler(request)
@@ -59,7 +72,14 @@ def build_app(routes: Sequence[web.RouteDef], describe: Callable[[], Json], guar
         return web.json_response(describe())
 
     app = web.Application(middlewares=[guarded])
-    app.add_routes([web.get("/health", health), web.get("/cluster/status", status), *routes])
+    app.add_routes(
+        [
+            web.get("/health", health),
+            web.get("/cluster/status", status),
+            *OpenAI(entry, roster).routes(),
+            *routes,
+        ]
+    )
     return app
 
 

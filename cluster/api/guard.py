@@ -13,6 +13,7 @@ from cluster.peers.addresses import is_loopback
 class Guard:
     token: str
     always: bool  # the user chose the token, so callers on this machine need it too
+    origins: tuple[str, ...] = ()  # those of --cors-origin, as they were typed
 
     def check(self, remote: str, headers: Mapping[str, str]) -> None:
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")

@@ -13,8 +13,8 @@ from cluster.api.openai_requests import ChatBody, CompletionBody
 from cluster.api.sse import KEEP_ALIVE_SECONDS, EventStream
 from cluster.errors import RequestError
 from cluster.peers.roster import Roster
-from cluster.pipeline.entry import Answers, Entry
-from cluster.pipeline.request import Done, Text
+from cluster.pipeline.entry import Entry
+from cluster.pipeline.events import Answers, Done, Text
 from cluster.tasks import merged
 from topology.state import Model
 

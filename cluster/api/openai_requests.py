@@ -1,13 +1,12 @@
 """OpenAI's request bodies, and their translation into a `Request`."""
 
-import secrets
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from cluster.errors import InvalidRequest
-from cluster.pipeline.job import Sampling
-from cluster.pipeline.request import Chat, Prompt, Request
+from cluster.pipeline.request import Chat, Options, Prompt, Request
+from cluster.pipeline.request import Message as Turn
 
 MAX_CHOICES = 256
 
@@ -67,9 +66,8 @@ class Message(_Strict):
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content} | ({"name": self.name} if self.name else {})
+    def for_template(self) -> Turn:
+        return Turn("system" if self.role == "developer" else self.role, self.content, self.name or "")
 
 
 class StreamOptions(_Strict):
@@ -100,9 +98,17 @@ class Body(_Strict):
                 )
         if len(prompts) * self.n > MAX_CHOICES:
             raise InvalidRequest(f"`prompt` and `n` ask for more than {MAX_CHOICES} answers", "prompt")
-        seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
-        sampling = Sampling(self.temperature, self.top_p, max(0, self.top_k), seed)
-        return Request(prompts, sampling, self.model, self.n, max_tokens, tuple(self.stop), self.ignore_eos)
+        options = Options(
+            self.temperature, self.top_p, max(0, self.top_k), seed=self.seed, max_tokens=max_tokens
+        )
+        return Request(
+            prompts,
+            options,
+            model=self.model,
+            samples=self.n,
+            stop=tuple(self.stop),
+            ignore_eos=self.ignore_eos,
+        )
 
 
 class ChatBody(Body):

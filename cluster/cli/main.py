@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cluster import __version__
+from cluster.cli.adapters import adapters
 from cluster.cli.bench import bench
 from cluster.cli.demo import demo
 from cluster.cli.doctor import doctor
@@ -19,7 +20,7 @@ from cluster.cli.terminal import explain_failure
 from cluster.cli.unload import unload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, status, key, load, unload, models, rm, doctor, bench, demo):
+for command in (serve, status, key, load, unload, models, rm, adapters, doctor, bench, demo):
     app.command()(command)
 
 

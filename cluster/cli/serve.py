@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cluster import __version__
@@ -13,7 +14,7 @@ from cluster.cli.terminal import plain, start_logging
 from cluster.errors import SetupError
 from cluster.home import check_key
 from cluster.peers.addresses import parse_host, parse_peer
-from cluster.settings import HTTP_PORT, PEER_PORT, Budget, Settings
+from cluster.settings import HTTP_PORT, PEER_PORT, Budget, Settings, parse_pair, read_template
 from topology.sizes import show_bytes
 
 if TYPE_CHECKING:
@@ -69,6 +70,30 @@ def serve(
     context: Annotated[
         int | None, flag("context", "The longest sequence.", min=2, max=2**31, metavar="N")
     ] = None,
+    draft: Annotated[
+        str | None,
+        flag(
+            "draft",
+            "Where guesses come from: ngram, off, or a small model.",
+            metavar="NAME",
+            show_default="ngram",
+        ),
+    ] = None,
+    adapter: Annotated[
+        Many, flag("adapter", "A LoRA adapter of the default model.", metavar="NAME=SOURCE")
+    ] = None,
+    experts: Annotated[
+        Path | None, flag("experts", "Adapters, and how to route to them.", metavar="FILE")
+    ] = None,
+    alias: Annotated[
+        Many, flag("alias", "A name that clients send for a model.", metavar="NAME=MODEL")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, flag("chat-template", "A Jinja template for the first --model.", metavar="FILE")
+    ] = None,
+    cors_origin: Annotated[
+        Many, flag("cors-origin", "A site whose pages may call the API.", metavar="URL")
+    ] = None,
     home: HomeFlag = None,
 ) -> None:
     """Run a node. --model, --peer, --memory and --device may be repeated."""
@@ -78,6 +103,8 @@ def serve(
         raise SetupError("--api-key must be printable ASCII, not empty, and without spaces at its ends")
     if name is not None and not 0 < len(name) <= 100:
         raise SetupError("--name must have 1 to 100 characters")
+    if chat_template and not model:
+        raise SetupError("--chat-template needs a --model to belong to")
     settings = Settings(
         models=tuple(model or ()),
         key=None if key is None else check_key(key),
@@ -95,6 +122,12 @@ def serve(
         placement=placement.value,
         context=context,
         home=home,
+        draft=draft or "",
+        adapters=tuple(parse_pair("--adapter", "NAME=SOURCE", text) for text in adapter or ()),
+        experts=experts,
+        aliases=tuple(parse_pair("--alias", "NAME=MODEL", text) for text in alias or ()),
+        chat_template=read_template(chat_template) if chat_template else "",
+        cors_origins=tuple(cors_origin or ()),
     )
     _run(settings)
 

@@ -7,15 +7,14 @@ import shutil
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from cluster.models.files import ModelFiles, Peers
+from cluster.models.language import Language
 from cluster.models.locate import locate
 from cluster.models.store import FORMAT, PartStore
-from cluster.models.template import ChatTemplate
-from cluster.models.tokenizer import Tokenizer
 from cluster.models.weights import Weights
 from cluster.storage import sweep
 from engines.errors import ModelError
@@ -30,16 +29,6 @@ T = TypeVar("T")
 THREADS = 16  # they mostly wait, and a download must not hold up a model that is on disk
 
 
-@dataclass(frozen=True)
-class Language:
-    """What an entry node needs of a model."""
-
-    tokenizer: Tokenizer
-    template: ChatTemplate
-    vocab_size: int
-    continues_prompt: bool
-
-
 class _Book:
     """One model at one revision. Each piece of it is made once, when it is first needed."""
 
@@ -48,7 +37,7 @@ class _Book:
         self.lock = threading.Lock()
         self.weights: dict[str, Weights] = {}
         self.opened: Opened | None = None
-        self.language: Language | None = None
+        self.languages: dict[str, Language] = {}  # by the template that replaces the model's own
 
 
 class Library:
@@ -89,6 +78,7 @@ class Library:
             costs=_costs(opened),
             ask=Ask(found.precision, context, placement),
             unsplittable=opened.engine.traits.unsplittable,
+            embeds=opened.engine.traits.embeds,
         )
 
     def files(self, model: Model) -> ModelFiles:
@@ -97,16 +87,13 @@ class Library:
     def language(self, model: Model) -> Language:
         book, opened = self._book(model), self._open(model)
         with book.lock:
-            if book.language is None:
-                engine, text = opened.engine, opened.text
-                book.language = Language(
-                    Tokenizer(text), ChatTemplate(text), engine.vocab_size, not engine.traits.whole_prompt
-                )
-            return book.language
+            if (template := model.ask.template) not in book.languages:
+                book.languages[template] = Language.open(model.name, opened, template)
+            return book.languages[template]
 
     def opened_language(self, model: Model) -> Language | None:
         """This one doesn't block."""
-        return self._book(model).language
+        return self._book(model).languages.get(model.ask.template)
 
     def weights(self, model: Model) -> Weights:
         book, engine = self._book(model), self._open(model).engine
@@ -153,7 +140,7 @@ class Library:
 def _costs(opened: Opened) -> tuple[Cost, ...]:
     choices: list[Choice] = [*Precision, AS_STORED] if opened.is_gguf else [*Precision]
     return tuple(
-        Cost(str(choice), on_core, size.layer, size.head, size.page, size.working)
+        Cost(str(choice), on_core, **vars(size))
         for choice in choices
         for on_core, rows in ((True, CPU_FRAME_TOKENS), (False, GPU_FRAME_TOKENS))
         for size in [opened.engine.footprint(choice, rows, on_core)]

@@ -68,12 +68,13 @@ def _source(files: Files) -> str | None:
 
 
 class ChatTemplate:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, replacement: str = "") -> None:
         self._tokens = special_tokens(files)
+        self.source = replacement or _source(files) or ""
         self._template, self._fault = None, "this model has no chat template"
-        if source := _source(files):
+        if self.source:
             try:
-                self._template = _environment().from_string(source)
+                self._template = _environment().from_string(self.source)
             except TemplateError as error:
                 self._fault = f"this model's chat template is broken ({error})"
 

@@ -1,7 +1,9 @@
 """Text to tokens and back."""
 
+import functools
 from collections.abc import Sequence
 
+import llguidance
 import tokenizers
 
 from cluster.models.template import special_tokens
@@ -15,7 +17,8 @@ LOOK_BACK = 4  # tokens: a character has at most four bytes
 
 
 class Tokenizer:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, vocab_size: int = 0) -> None:
+        """`vocab_size` is the model's, which may be padded."""
         if "tokenizer.json" not in files.sizes:
             raise ModelError("there is no tokenizer.json; saving the tokenizer with transformers writes one")
         data = read_file(files, "tokenizer.json")
@@ -28,6 +31,14 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = frozenset(number for number, token in added.items() if token.special)
         self.stop_tokens = self._stop_tokens(files)
+        self._vocab_size = max(vocab_size, self._tokenizer.get_vocab_size())
+
+    @functools.cached_property
+    def for_grammars(self) -> llguidance.LLTokenizer:
+        """Made on first use, which takes up to a second. Raises ValueError if llguidance can't read it."""
+        return llguidance.LLTokenizer(
+            self._tokenizer.to_str(), self._vocab_size, list(self.stop_tokens) or None
+        )
 
     def _stop_tokens(self, files: Files) -> tuple[int, ...]:
         """Models name their end-of-turn token in any one of three places."""

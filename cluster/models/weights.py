@@ -10,6 +10,7 @@ from cluster.models.store import Damaged, PartStore
 from engines.errors import ModelError
 from engines.interface import Engine, Part, Shard, shard_parts
 from engines.kernels.ops import Ops
+from engines.offload.cache import ExpertCache
 from engines.precision import AS_STORED, Choice, Precision
 from topology.state import Model
 
@@ -40,8 +41,8 @@ class Weights:
         self.fetch(part)
         return self.store.read(part)
 
-    def load(self, layers: range, pages: int, ops: Ops) -> Shard:
-        return self.engine.load(layers, self.read, self._precision, pages, ops)
+    def load(self, layers: range, pages: int, ops: Ops, cache: ExpertCache | None = None) -> Shard:
+        return self.engine.load(layers, self.read, self._precision, pages, ops, cache)
 
     def stock(self) -> tuple[int, ...]:
         """The layers that are in the store."""

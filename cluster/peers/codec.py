@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from cluster.errors import Busy, ContextExceeded, Interrupted, InvalidRequest, RequestError, Unavailable
 from cluster.peers import ringlet_pb2 as pb
 from cluster.pipeline.frame import Frame
-from engines.batch import Batch, Span
+from engines.batch import Batch, Share, Span
 from topology.state import PlanId
 
 T = TypeVar("T")
@@ -53,8 +53,8 @@ def decode(message: Message, kind: type[T]) -> T:
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
     if typing.get_origin(kind) is tuple:
-        item = _reader(typing.get_args(kind)[0])
-        return lambda values: tuple(map(item, values))
+        item = typing.get_args(kind)[0]  # its reader is found late, since a class may hold its own kind
+        return lambda values: tuple(map(_reader(item), values)) if values else ()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
         return lambda message: kind(**{name: read(getattr(message, name)) for name, read in fields.items()})
@@ -71,6 +71,7 @@ def encode_frame(frame: Frame) -> pb.Frame:
             wanted=s.wanted,
             prompt=s.prompt,
             length=s.length,
+            mix=[encode(share, pb.Share) for share in s.mix],
         )
         for s in frame.batch.spans
     ]
@@ -87,7 +88,16 @@ def decode_frame(message: pb.Frame) -> Frame:
     if any(len(span.pages) % 4 for span in message.spans):
         raise Interrupted("a frame's page list is malformed")
     spans = tuple(
-        Span(s.slot, s.position, s.count, np.frombuffer(s.pages, np.int32), s.wanted, s.prompt, s.length)
+        Span(
+            s.slot,
+            s.position,
+            s.count,
+            np.frombuffer(s.pages, np.int32),
+            s.wanted,
+            s.prompt,
+            s.length,
+            tuple(decode(share, Share) for share in s.mix),
+        )
         for s in message.spans
     )
     hidden = None

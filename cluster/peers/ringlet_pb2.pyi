@@ -72,12 +72,20 @@ class Cost(_message.Message):
     HEAD_FIELD_NUMBER: _builtins.int
     PAGE_FIELD_NUMBER: _builtins.int
     WORKING_FIELD_NUMBER: _builtins.int
+    LAYER_READ_FIELD_NUMBER: _builtins.int
+    HEAD_READ_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    LEAST_CACHE_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     on_core: _builtins.bool
     layer: _builtins.int
     head: _builtins.int
     page: _builtins.int
     working: _builtins.int
+    layer_read: _builtins.int
+    head_read: _builtins.int
+    experts: _builtins.int
+    least_cache: _builtins.int
     def __init__(
         self,
         *,
@@ -87,10 +95,14 @@ class Cost(_message.Message):
         head: _builtins.int = ...,
         page: _builtins.int = ...,
         working: _builtins.int = ...,
+        layer_read: _builtins.int = ...,
+        head_read: _builtins.int = ...,
+        experts: _builtins.int = ...,
+        least_cache: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "layer", b"layer", "on_core", b"on_core", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "least_cache", b"least_cache", "on_core", b"on_core", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -125,19 +137,25 @@ class Ask(_message.Message):
     PRECISION_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    TEMPLATE_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     context: _builtins.int
     placement: _builtins.str
+    draft: _builtins.str
+    template: _builtins.str
     def __init__(
         self,
         *,
         precision: _builtins.str = ...,
         context: _builtins.int = ...,
         placement: _builtins.str = ...,
+        draft: _builtins.str = ...,
+        template: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "placement", b"placement", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "placement", b"placement", "precision", b"precision", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,6 +182,8 @@ class Model(_message.Message):
     UNSPLITTABLE_FIELD_NUMBER: _builtins.int
     UNLOADED_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
+    EMBEDS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -178,12 +198,15 @@ class Model(_message.Message):
     unsplittable: _builtins.str
     unloaded: _builtins.bool
     removed: _builtins.bool
+    embeds: _builtins.bool
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
     def costs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cost]: ...
     @_builtins.property
     def ask(self) -> Global___Ask: ...
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     def __init__(
         self,
         *,
@@ -204,14 +227,96 @@ class Model(_message.Message):
         unsplittable: _builtins.str = ...,
         unloaded: _builtins.bool = ...,
         removed: _builtins.bool = ...,
+        embeds: _builtins.bool = ...,
+        drafts: _abc.Iterable[Global___Model] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "context", b"context", "costs", b"costs", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "context", b"context", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    LAYER_BYTES_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    ROUTED_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    PATTERNS_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    model: _builtins.str
+    source: _builtins.str
+    folder: _builtins.str
+    revision: _builtins.str
+    layer_bytes: _builtins.int
+    version: _builtins.int
+    removed: _builtins.bool
+    routed: _builtins.bool
+    sampling: _builtins.str
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
+    @_builtins.property
+    def examples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        model: _builtins.str = ...,
+        source: _builtins.str = ...,
+        folder: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
+        layer_bytes: _builtins.int = ...,
+        version: _builtins.int = ...,
+        removed: _builtins.bool = ...,
+        routed: _builtins.bool = ...,
+        examples: _abc.Iterable[_builtins.str] | None = ...,
+        patterns: _abc.Iterable[_builtins.str] | None = ...,
+        sampling: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "files", b"files", "folder", b"folder", "layer_bytes", b"layer_bytes", "model", b"model", "name", b"name", "patterns", b"patterns", "removed", b"removed", "revision", b"revision", "routed", b"routed", "sampling", b"sampling", "source", b"source", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class Alias(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    model: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Alias: _TypeAlias = Alias  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):
@@ -223,12 +328,14 @@ class Stage(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    EXPERT_CACHE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     incarnation: _builtins.str
     device: _builtins.str
     start: _builtins.int
     end: _builtins.int
     memory: _builtins.int
+    expert_cache: _builtins.int
     def __init__(
         self,
         *,
@@ -238,10 +345,11 @@ class Stage(_message.Message):
         start: _builtins.int = ...,
         end: _builtins.int = ...,
         memory: _builtins.int = ...,
+        expert_cache: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "end", b"end", "incarnation", b"incarnation", "memory", b"memory", "node", b"node", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "end", b"end", "expert_cache", b"expert_cache", "incarnation", b"incarnation", "memory", b"memory", "node", b"node", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -295,11 +403,17 @@ class StageReport(_message.Message):
     FRAMES_FIELD_NUMBER: _builtins.int
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    EXPERT_HITS_FIELD_NUMBER: _builtins.int
+    EXPERT_MISSES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     loaded: _builtins.float
     frames: _builtins.int
     busy_seconds: _builtins.float
     age_seconds: _builtins.float
+    token_seconds: _builtins.float
+    expert_hits: _builtins.int
+    expert_misses: _builtins.int
     def __init__(
         self,
         *,
@@ -308,10 +422,13 @@ class StageReport(_message.Message):
         frames: _builtins.int = ...,
         busy_seconds: _builtins.float = ...,
         age_seconds: _builtins.float = ...,
+        token_seconds: _builtins.float = ...,
+        expert_hits: _builtins.int = ...,
+        expert_misses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "busy_seconds", b"busy_seconds", "frames", b"frames", "index", b"index", "loaded", b"loaded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "busy_seconds", b"busy_seconds", "expert_hits", b"expert_hits", "expert_misses", b"expert_misses", "frames", b"frames", "index", b"index", "loaded", b"loaded", "token_seconds", b"token_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -328,11 +445,19 @@ class Holding(_message.Message):
     PAGES_USED_FIELD_NUMBER: _builtins.int
     PAGES_CACHED_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    LAP_SECONDS_FIELD_NUMBER: _builtins.int
+    GUESSED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     active_requests: _builtins.int
     pages_used: _builtins.int
     pages_cached: _builtins.int
     idle_seconds: _builtins.float
+    waiting: _builtins.int
+    lap_seconds: _builtins.float
+    guessed: _builtins.int
+    accepted: _builtins.int
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
@@ -347,10 +472,14 @@ class Holding(_message.Message):
         pages_used: _builtins.int = ...,
         pages_cached: _builtins.int = ...,
         idle_seconds: _builtins.float = ...,
+        waiting: _builtins.int = ...,
+        lap_seconds: _builtins.float = ...,
+        guessed: _builtins.int = ...,
+        accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "idle_seconds", b"idle_seconds", "pages_cached", b"pages_cached", "pages_used", b"pages_used", "plan", b"plan", "ready", b"ready", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "active_requests", b"active_requests", "guessed", b"guessed", "idle_seconds", b"idle_seconds", "lap_seconds", b"lap_seconds", "pages_cached", b"pages_cached", "pages_used", b"pages_used", "plan", b"plan", "ready", b"ready", "stages", b"stages", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -454,6 +583,8 @@ class NodeState(_message.Message):
     OLDEST_PROTOCOL_FIELD_NUMBER: _builtins.int
     DISK_FREE_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
@@ -485,6 +616,10 @@ class NodeState(_message.Message):
     def doubts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alias]: ...
     def __init__(
         self,
         *,
@@ -508,10 +643,12 @@ class NodeState(_message.Message):
         oldest_protocol: _builtins.int = ...,
         disk_free: _builtins.int = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
+        aliases: _abc.Iterable[Global___Alias] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "awaited", b"awaited", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -567,9 +704,31 @@ class PlanRef(_message.Message):
 Global___PlanRef: _TypeAlias = PlanRef  # noqa: Y015
 
 @_typing.final
-class Span(_message.Message):
+class Share(_message.Message):
     """Frames. These mirror engines/batch.py and cluster/pipeline/frame.py."""
 
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    weight: _builtins.float
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+        weight: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
+
+@_typing.final
+class Span(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SLOT_FIELD_NUMBER: _builtins.int
@@ -579,6 +738,7 @@ class Span(_message.Message):
     WANTED_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
+    MIX_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     position: _builtins.int
     count: _builtins.int
@@ -587,6 +747,8 @@ class Span(_message.Message):
     wanted: _builtins.int
     prompt: _builtins.int
     length: _builtins.int
+    @_builtins.property
+    def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]: ...
     def __init__(
         self,
         *,
@@ -597,10 +759,11 @@ class Span(_message.Message):
         wanted: _builtins.int = ...,
         prompt: _builtins.int = ...,
         length: _builtins.int = ...,
+        mix: _abc.Iterable[Global___Share] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "length", b"length", "pages", b"pages", "position", b"position", "prompt", b"prompt", "slot", b"slot", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "length", b"length", "mix", b"mix", "pages", b"pages", "position", b"position", "prompt", b"prompt", "slot", b"slot", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -710,19 +873,52 @@ class Nothing(_message.Message):
 Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
 
 @_typing.final
-class Sampling(_message.Message):
+class Bias(_message.Message):
     """Generation. These mirror cluster/pipeline/job.py."""
 
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    token: _builtins.int
+    amount: _builtins.float
+    def __init__(
+        self,
+        *,
+        token: _builtins.int = ...,
+        amount: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bias: _TypeAlias = Bias  # noqa: Y015
+
+@_typing.final
+class Sampling(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    BIASES_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     top_p: _builtins.float
     top_k: _builtins.int
     seed: _builtins.int
+    min_p: _builtins.float
+    presence_penalty: _builtins.float
+    frequency_penalty: _builtins.float
+    repetition_penalty: _builtins.float
+    @_builtins.property
+    def biases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bias]: ...
     def __init__(
         self,
         *,
@@ -730,10 +926,15 @@ class Sampling(_message.Message):
         top_p: _builtins.float = ...,
         top_k: _builtins.int = ...,
         seed: _builtins.int = ...,
+        min_p: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        biases: _abc.Iterable[Global___Bias] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["biases", b"biases", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -748,14 +949,25 @@ class Job(_message.Message):
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    SCORE_FROM_FIELD_NUMBER: _builtins.int
+    MIX_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     answered: _builtins.int
+    grammar: _builtins.str
+    logprobs: _builtins.bool
+    alternatives: _builtins.int
+    score_from: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]: ...
     def __init__(
         self,
         *,
@@ -764,10 +976,15 @@ class Job(_message.Message):
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___Sampling | None = ...,
         answered: _builtins.int = ...,
+        grammar: _builtins.str = ...,
+        logprobs: _builtins.bool = ...,
+        alternatives: _builtins.int = ...,
+        score_from: _builtins.int = ...,
+        mix: _abc.Iterable[Global___Share] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "max_tokens", b"max_tokens", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mix", b"mix", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -797,6 +1014,28 @@ class Generation(_message.Message):
 Global___Generation: _TypeAlias = Generation  # noqa: Y015
 
 @_typing.final
+class Alternative(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    logprob: _builtins.float
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        logprob: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprob", b"logprob"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Alternative: _TypeAlias = Alternative  # noqa: Y015
+
+@_typing.final
 class Token(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -804,10 +1043,18 @@ class Token(_message.Message):
     POSITION_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     position: _builtins.int
     finish: _builtins.str
     cached: _builtins.int
+    logprob: _builtins.float
+    @_builtins.property
+    def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]: ...
+    @_builtins.property
+    def vector(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -815,10 +1062,13 @@ class Token(_message.Message):
         position: _builtins.int = ...,
         finish: _builtins.str = ...,
         cached: _builtins.int = ...,
+        logprob: _builtins.float = ...,
+        alternatives: _abc.Iterable[Global___Alternative] | None = ...,
+        vector: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "finish", b"finish", "id", b"id", "position", b"position"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached", b"cached", "finish", b"finish", "id", b"id", "logprob", b"logprob", "position", b"position", "vector", b"vector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

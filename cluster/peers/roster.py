@@ -54,6 +54,8 @@ class Roster:
             follows=coordinator_of(self.id, peers),
             models=self.catalog.records(),
             doubts=self._doubts(),
+            adapters=self.catalog.adapter_records(),
+            aliases=self.catalog.aliases(),
         )
         return self._describe(state)
 
@@ -112,7 +114,7 @@ class Roster:
         now, known = time.monotonic(), self._peers.get(state.id)
         losses = [loss for loss in (known.losses if known else []) if now - loss < LOSS_MEMORY_SECONDS]
         self._peers[state.id] = _Peer(state, member, address, now, losses)
-        self.catalog.merge(state.models)
+        self.catalog.hear(state)
         self.announce()
 
     def update(self, state: NodeState) -> None:
@@ -120,7 +122,7 @@ class Roster:
         if self.is_alive(state.id, state.incarnation) and state.serial > self._peers[state.id].state.serial:
             followed = coordinator_of(self.id, self.peers())
             self._peers[state.id].state = state
-            self.catalog.merge(state.models)
+            self.catalog.hear(state)
             self.changed.fire()
             if coordinator_of(self.id, self.peers()) != followed:
                 self.announce()

@@ -143,7 +143,9 @@ class Deployment:
             await self._library.run(weights.fetch, part)
             stage.loaded = done / (len(parts) + 1)
         try:
-            shard = await self._library.run(weights.load, place.layers, self.plan.pages, stage.worker.ops)
+            shard = await self._library.run(
+                weights.load, place.layers, self.plan.pages, stage.worker.ops, stage.experts
+            )
         except Exception as error:
             if is_out_of_memory(error):
                 raise OutOfMemory(place.device) from None

@@ -21,7 +21,7 @@ class Sequence:
         self.failed = False  # by its own fault; it has ended too
         self.spoiled = False  # a frame failed, so it starts again once its others have returned
         self.alone_until = 0  # positions below this were in that frame, and now travel alone
-        self._root = b""
+        self._root = repr(job.mix).encode()  # an adapter changes the KV
         self._keys: list[bytes] = []
         self._pages = np.empty(0, dtype=np.int32)  # replaced, never changed: frames hold views of it
 
@@ -63,14 +63,16 @@ class Sequence:
 
     def set_apart(self) -> None:
         """From now on its KV differs from that of the same tokens in a shorter sequence."""
-        if not self._root:
-            self._root, self._keys = b"long", []
+        if not self._root.endswith(b"long"):
+            self._root, self._keys = self._root + b"long", []
 
     def send(self, count: int) -> tuple[Span, list[int]]:
         assert self.slot is not None
         start, self.sent = self.sent, self.sent + count
         pages = self._pages[: pages_for(self.sent)]
-        span = Span(self.slot, start, count, pages, int(not self.unsent), self.prompt, len(self.tokens))
+        span = Span(
+            self.slot, start, count, pages, int(not self.unsent), self.prompt, len(self.tokens), self.job.mix
+        )
         return span, self.tokens[start : self.sent]
 
     def accept(self, token: int) -> Token:

@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cluster.errors import Interrupted
+from cluster.pipeline.average import Average
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.worker import Worker
 from engines.devices import is_out_of_memory
 from engines.interface import Shard
+from engines.offload.cache import ExpertCache
 from engines.traits import MAX_SLOTS, Traits
 from topology.state import Plan, StageReport
 
@@ -42,11 +44,18 @@ class Stage:
         self.inbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
         self.outbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
         self.loaded = 0.0
+        self.token_seconds = Average()
+        budget = plan.stages[index].expert_cache
+        self.experts = ExpertCache(budget) if budget else None
         self._received = self._frames = self._failed = 0
         self._busy, self._born = 0.0, time.monotonic()
 
     def report(self) -> StageReport:
-        return StageReport(self.index, self.loaded, self._frames, self._busy, time.monotonic() - self._born)
+        age, experts = time.monotonic() - self._born, self.experts
+        counts = (experts.hits, experts.misses) if experts else (0, 0)
+        return StageReport(
+            self.index, self.loaded, self._frames, self._busy, age, self.token_seconds.value, *counts
+        )
 
     def receive(self, frame: Frame) -> None:
         """Page reuse is safe only while every stage sees every frame, in order."""
@@ -73,7 +82,10 @@ class Stage:
         if frame.batch.spans and not frame.error:
             self._frames += 1
             try:
+                before = self._busy
                 frame, self._failed = await self._compute(forward), 0
+                if frame.batch.rows == 1:
+                    self.token_seconds.add(self._busy - before)
             except OutOfMemory:
                 raise
             except Exception as error:  # the frame must return, whatever went wrong

@@ -22,6 +22,7 @@ from engines.checkpoint import Checkpoint
 from engines.interface import HEAD_PART, Footprint, Part, Shard, shard_parts
 from engines.kernels.ops import Ops
 from engines.kernels.torch_ops import TorchOps
+from engines.offload.cache import ExpertCache
 from engines.precision import Choice, Precision
 from engines.traits import Traits
 
@@ -85,7 +86,13 @@ class BorrowedEngine:
         }
 
     def load(
-        self, layers: range, read: Callable[[str], Part], precision: Choice, pages: int, ops: Ops
+        self,
+        layers: range,
+        read: Callable[[str], Part],
+        precision: Choice,
+        pages: int,
+        ops: Ops,
+        cache: ExpertCache | None = None,
     ) -> Shard:
         precision = Precision(precision)
         architecture, parts = self._architecture, shard_parts(layers)

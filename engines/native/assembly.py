@@ -1,11 +1,13 @@
 """Makes the decoder's head and layers from stored parts, on a device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from engines.interface import Part
 from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Linear, Ops
+from engines.kernels.ops import Experts, Linear, Mixture, Ops
 from engines.kernels.torch_ops import plus
 from engines.native.config import Config, LayerConfig
 from engines.native.decoder import Head, Layer
@@ -13,8 +15,16 @@ from engines.native.weights import Weight
 
 
 class Assembly:
-    def __init__(self, config: Config, part: Part, weights: dict[str, Weight], ops: Ops) -> None:
+    def __init__(
+        self,
+        config: Config,
+        part: Part,
+        weights: dict[str, Weight],
+        ops: Ops,
+        experts: Callable[[Mixture, Matrix, Matrix], Experts],
+    ) -> None:
         self._config, self._part, self._weights, self._ops = config, part, weights, ops
+        self._experts = experts
 
     def head(self) -> Head:
         output = self._linear("embedding" if self._config.tied else "output")
@@ -41,7 +51,7 @@ class Assembly:
         ops, gelu = self._ops, self._config.family.gemma
         if config.mixture:
             router = self._linear("router")
-            experts = ops.experts(config.mixture, self._matrix("gate_up.0"), self._matrix("down.0"))
+            experts = self._experts(config.mixture, self._matrix("gate_up.0"), self._matrix("down.0"))
             return lambda x, add=None: plus(experts(x, router(x.float())), add)
         gate_up, down = self._linear("gate_up"), self._linear("down")
         return lambda x, add=None: down(ops.gate(gate_up(x), gelu), add)

@@ -14,6 +14,7 @@ from engines.native.config import Config
 from engines.native.decoder import Decoder
 from engines.native.parts import Parts
 from engines.native.weights import Weight, convert
+from engines.offload.cache import ExpertCache
 from engines.precision import Choice, Precision
 from engines.traits import Traits
 
@@ -30,7 +31,9 @@ class NativeEngine:
         self.vocab_size = config.vocab_size
         self.own_precision = config.own_precision
         rotaries = [layer.attention.rotary for layer in config.layers]
-        self.traits = Traits(recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0))
+        self.traits = Traits(
+            adapters=True, recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0)
+        )
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
             self._weights(part, Precision.F32)
@@ -55,7 +58,14 @@ class NativeEngine:
             working += (
                 2 * max(GATHER_TOKENS, config.max_context) * kv_token + 12 * SCORE_PAIRS * heads.queries
             )
-        return Footprint(layer=max(layers), head=head, page=PAGE_TOKENS * kv_token, working=working)
+        return Footprint(
+            layer=max(layers),
+            head=head,
+            page=PAGE_TOKENS * kv_token,
+            working=working,
+            layer_read=max(layers),
+            head_read=head,
+        )
 
     def convert(self, part: str, precision: Choice) -> Part:
         return {
@@ -63,12 +73,18 @@ class NativeEngine:
         }
 
     def load(
-        self, layers: range, read: Callable[[str], Part], precision: Choice, pages: int, ops: Ops
+        self,
+        layers: range,
+        read: Callable[[str], Part],
+        precision: Choice,
+        pages: int,
+        ops: Ops,
+        cache: ExpertCache | None = None,
     ) -> Shard:
         config, exact = self._config, precision is Precision.F32
 
         def assembly(part: str) -> Assembly:
-            return Assembly(config, read(part), self._weights(part, precision), ops)
+            return Assembly(config, read(part), self._weights(part, precision), ops, ops.experts)
 
         return Decoder(
             config=config,

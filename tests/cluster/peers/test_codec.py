@@ -25,12 +25,14 @@ from topology.state import NodeState
 ROOT = Path(__file__).parents[3]
 
 
-def values(kind):
+def values(kind, outer=()):
     if dataclasses.is_dataclass(kind):
-        return st.builds(kind, **{name: values(hint) for name, hint in typing.get_type_hints(kind).items()})
+        hints = typing.get_type_hints(kind).items()
+        return st.builds(kind, **{name: values(hint, (*outer, kind)) for name, hint in hints})
     if typing.get_origin(kind) is tuple:
-        return st.lists(values(typing.get_args(kind)[0]), max_size=2).map(tuple)
-    return {int: st.integers(0, 2**31 - 1), float: st.floats(0, 9), bool: st.booleans()}.get(
+        item = typing.get_args(kind)[0]  # a model holds its draft, which is a model
+        return st.just(()) if outer.count(item) > 1 else st.lists(values(item, outer), max_size=2).map(tuple)
+    return {int: st.integers(0, 2**31 - 1), float: st.floats(0, 9, width=32), bool: st.booleans()}.get(
         kind, st.text(max_size=3)
     )
 

@@ -1,0 +1,5 @@
+"""`ringlet adapters`"""
+
+
+def adapters() -> None:
+    """List, add and remove LoRA adapters."""

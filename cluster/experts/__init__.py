@@ -1,0 +1,1 @@
+"""LoRA adapters across the ring, and the router that chooses among them. Internal."""

@@ -1,0 +1,1 @@
+"""Mixtures of experts that are larger than memory. Internal."""
