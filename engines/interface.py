@@ -34,7 +34,7 @@ class Footprint:
     page: int  # one page of KV for one layer
     working: int
     # What one token reads, which sets its speed: only the routed experts, and no embedding table.
-    layer_read: int = 0
+    layer_read: int = 0  # the mean of the layers
     head_read: int = 0
     experts: int = 0  # the bytes of `layer` that can stay on disk
     least_cache: int = 0  # that a shard then needs for the experts in use

@@ -11,6 +11,7 @@ from engines.batch import PAGE_TOKENS
 from engines.borrowed import families
 from engines.borrowed.architecture import Architecture, refusing
 from engines.borrowed.assemble import assemble
+from engines.borrowed.experts import chosen_experts, find_experts
 from engines.borrowed.probe import check_state, measure
 from engines.borrowed.runners import SCORE_PAIRS, Causal, EncoderDecoder, Runner
 from engines.borrowed.shard import BorrowedShard
@@ -49,6 +50,7 @@ class BorrowedEngine:
         with refusing(f"find this {architecture.family} model's weights"):
             self._sources = find_sources(architecture, model, checkpoint)
             self._weights = list_weights(model, layers, self._sources)
+        self._experts = find_experts(self._weights)
         self._buffer_bytes: Counter[str] = Counter()
         for name, buffer in model.named_non_persistent_buffers():
             self._buffer_bytes[part_of(name, layers)] += buffer.nbytes
@@ -70,11 +72,14 @@ class BorrowedEngine:
         values = self._measures.token_values
         # A split may put the layers with the most KV together.
         token_values = math.ceil(sum(values) / self.layers) if self.traits.unsplittable else max(values)
+        reads = self._read_bytes(precision, on_core)
         return Footprint(
             layer=max(sizes.values()),
             head=head,
             page=PAGE_TOKENS * max(1, token_values) * self._kv_dtype(precision).itemsize,
             working=self._working_bytes(rows),
+            layer_read=(reads.total() - reads[HEAD_PART]) // self.layers,
+            head_read=reads[HEAD_PART],
         )
 
     def convert(self, part: str, precision: Choice) -> Part:
@@ -121,6 +126,21 @@ class BorrowedEngine:
             first=layers.start == 0,
             last=layers.stop == self.layers,
         )
+
+    def _read_bytes(self, precision: Precision, on_core: bool) -> Counter[str]:
+        """By part, for one token of an answer. An encoder reads only the prompt."""
+        chosen = chosen_experts(self._architecture.text)
+        shares = {
+            name: min(1, chosen / len(experts))
+            for experts in self._experts.values()
+            for expert in experts
+            for name, _ in expert
+        }
+        reads: Counter[str] = Counter()
+        for name, weight in self._weights.items():
+            if weight.kind is not Kind.TABLE and not name.startswith("encoder."):
+                reads[weight.part] += round(weight.size(precision, on_core) * shares.get(name, 1))
+        return reads
 
     def _whole(self, model: Any) -> Runner:
         return (EncoderDecoder if self._architecture.encoder_decoder else Causal)(self._architecture, model)

@@ -58,13 +58,19 @@ class NativeEngine:
             working += (
                 2 * max(GATHER_TOKENS, config.max_context) * kv_token + 12 * SCORE_PAIRS * heads.queries
             )
+        table = self._weights(HEAD_PART, precision)["embedding.0"]
+        unread = (
+            self._stack_bytes(index, precision, on_core) // m.experts * (m.experts - m.chosen)
+            for index, m in enumerate(mixtures)
+            if m
+        )
         return Footprint(
             layer=max(layers),
             head=head,
             page=PAGE_TOKENS * kv_token,
             working=working,
-            layer_read=max(layers),
-            head_read=head,
+            layer_read=(sum(layers) - sum(unread)) // self.layers,
+            head_read=head - (0 if config.tied else table.size(on_core)),
         )
 
     def convert(self, part: str, precision: Choice) -> Part:
@@ -94,6 +100,11 @@ class NativeEngine:
             head=assembly(HEAD_PART).head() if layers.start == 0 else None,
             layers={i: assembly(layer_part(i)).layer(config.layers[i], pages, exact) for i in layers},
         )
+
+    def _stack_bytes(self, layer: int, precision: Choice, on_core: bool) -> int:
+        """Of all the experts of a layer that has some."""
+        weights = self._weights(layer_part(layer), precision)
+        return weights["gate_up.0"].size(on_core) + weights["down.0"].size(on_core)
 
     def _list_weights(self, part: str, precision: Choice) -> dict[str, Weight]:
         parts = Parts(self._config, self._checkpoint, precision)
