@@ -2,8 +2,8 @@
 
 import hashlib
 import heapq
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, Stage
 
@@ -21,6 +21,7 @@ class Offer:
     incarnation: str
     device: Device
     free: int
+    round_trips: Mapping[NodeId, float] = field(default_factory=dict, compare=False)  # from its node
 
     @property
     def key(self) -> tuple[NodeId, str]:
@@ -44,9 +45,11 @@ def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
             for s in h.plan.stages
             if s.node == node.id
         ]
+        round_trips = {peer.id: peer.round_trip for peer in node.peers}
         for device in node.devices:
             own = sum(stage.memory for stage in held if stage.device == device.name)
-            found.append(Offer(node.id, node.incarnation, device, max(0, device.budget - device.used + own)))
+            free = max(0, device.budget - device.used + own)
+            found.append(Offer(node.id, node.incarnation, device, free, round_trips))
     return found
 
 

@@ -15,6 +15,18 @@ OLDEST_PROTOCOL = 1
 
 
 @dataclass(frozen=True)
+class Speed:
+    """A device, as its node measured it. All zero from a node that doesn't measure."""
+
+    # Bytes of weights a second, for one token.
+    q4: float = 0
+    q8: float = 0
+    dense: float = 0
+    prompt: float = 0  # the same at q4, for each token of a long chunk
+    layer_seconds: float = 0  # what a layer takes beside reading its weights
+
+
+@dataclass(frozen=True)
 class Device:
     name: str
     budget: int
@@ -24,6 +36,7 @@ class Device:
     pool: str = ""  # devices of different nodes with the same pool are the same physical memory
     fixed: bool = False  # the user set the budget
     kernels: str = ""
+    speed: Speed = Speed()
 
     @property
     def accelerator(self) -> bool:
@@ -228,6 +241,7 @@ class Stock:
 class Contact:
     id: NodeId
     addresses: tuple[str, ...]
+    round_trip: float = 0  # in seconds; 0 until it is measured
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ from typing import Any
 
 from cluster.peers.problems import Problem, Problems
 from cluster.peers.roster import Roster
+from topology.cost import predict
 from topology.cover import covered
+from topology.left_out import left_out
 from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import Holding, Model, NodeState, StageReport
+from topology.state import Adapter, Holding, Model, NodeState, StageReport
 
 Json = dict[str, Any]
 
@@ -27,8 +29,13 @@ def cluster_status(roster: Roster, problems: Problems) -> Json:
             listed.append(_model(model, "planning", "the cluster is settling"))
     return {
         "self": roster.id,
-        "nodes": [_node(*pair) for pair in sorted(states, key=lambda pair: (pair[0].name, pair[0].id))],
+        "nodes": [
+            _node(*pair, roster) for pair in sorted(states, key=lambda pair: (pair[0].name, pair[0].id))
+        ],
         "deployments": listed,
+        "adapters": [
+            _adapter(adapter) for adapter in sorted(roster.catalog.adapters(), key=lambda a: a.name)
+        ],
         "problems": [asdict(problem) for problem in [*problems.current(), *_broken_links(nodes)]],
     }
 
@@ -47,7 +54,8 @@ def _broken_links(nodes: Sequence[NodeState]) -> list[Problem]:
     ]
 
 
-def _node(node: NodeState, state: str) -> Json:
+def _node(node: NodeState, state: str, roster: Roster) -> Json:
+    peers = sorted(node.peers, key=lambda peer: peer.id) if state == "alive" else []
     return {
         "id": node.id,
         "name": node.name,
@@ -55,14 +63,28 @@ def _node(node: NodeState, state: str) -> Json:
         "version": node.version,
         "addresses": list(node.addresses),
         "devices": [
-            {"name": d.name, "memory_budget": d.budget, "memory_used": d.used, "kernels": d.kernels}
+            {
+                "name": d.name,
+                "memory_budget": d.budget,
+                "memory_used": d.used,
+                "kernels": d.kernels,
+                "bytes_per_second": round(d.speed.q4) or None,
+            }
             for d in node.devices
         ],
         "disk_free": node.disk_free,
         "warnings": list(node.warnings),
-        "reaches": sorted(peer.id for peer in node.peers) if state == "alive" else [],
+        "reaches": [peer.id for peer in peers],
+        "links": [
+            {"node_id": peer.id, "node": roster.name_of(peer.id), "round_trip_ms": _ms(peer.round_trip)}
+            for peer in peers
+        ],
         "failures": [{"model": note.model, "reason": note.text} for note in node.failures],
     }
+
+
+def _adapter(adapter: Adapter) -> Json:
+    return {"name": adapter.name, "model": adapter.model, "source": adapter.source, "routed": adapter.routed}
 
 
 def _model(model: Model, state: str, reason: str) -> Json:
@@ -74,14 +96,24 @@ def _model(model: Model, state: str, reason: str) -> Json:
         "reason": reason,
         "layers": model.layers,
         "context": model.context or model.ask.context or None,
+        "embeds": model.embeds,
+        "draft": "off" if model.embeds else model.ask.draft or "ngram",
         "active_requests": 0,
+        "waiting_requests": 0,
         "covered": False,
+        "predicted_tokens_per_second": None,
+        "measured_tokens_per_second": None,
+        "guessed": 0,
+        "accepted": 0,
+        "offloaded": False,
+        "hit_rate": None,
+        "left_out": [],
         "stages": [],
     }
 
 
 def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster) -> Json:
-    plan = head.plan
+    plan, group = head.plan, group_of(nodes[0].follows, nodes)
     reports = {r.index: r for node in nodes for h in node.holdings if h.plan.id == plan.id for r in h.stages}
     stages = [
         {
@@ -95,6 +127,9 @@ def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster) -> Js
             "frames": report.frames,
             "busy_seconds": report.busy_seconds,
             "age_seconds": report.age_seconds,
+            "token_ms": _ms(report.token_seconds),
+            "expert_cache": stage.expert_cache,
+            "hit_rate": _hit_rate([report]),
         }
         for index, stage in enumerate(plan.stages)
         for report in [reports.get(index, StageReport(index))]
@@ -102,7 +137,31 @@ def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster) -> Js
     return _model(plan.model, "ready" if head.ready else "loading", plan.reason) | {
         "plan": plan.id,
         "active_requests": head.active_requests,
-        "covered": covered(group_of(nodes[0].follows, nodes), plan),
+        "waiting_requests": head.waiting,
+        "covered": covered(group, plan),
+        "predicted_tokens_per_second": per_second(predict(nodes, plan)),
+        "measured_tokens_per_second": per_second(head.lap_seconds),
+        "guessed": head.guessed,
+        "accepted": head.accepted,
+        "offloaded": plan.offloaded,
+        "hit_rate": _hit_rate(list(reports.values())),
+        "left_out": [
+            {"node": roster.name_of(node), "node_id": node, "reason": reason}
+            for node, reason in left_out(nodes, group, plan).items()
+        ],
         "pages": {"total": plan.pages, "used": head.pages_used, "cached": head.pages_cached},
         "stages": stages,
     }
+
+
+def per_second(seconds: float | None) -> float | None:
+    return float(f"{1 / seconds:.4g}") if seconds else None
+
+
+def _ms(seconds: float) -> float | None:
+    return round(1000 * seconds, 3) if seconds else None
+
+
+def _hit_rate(reports: Sequence[StageReport]) -> float | None:
+    hits, misses = sum(r.expert_hits for r in reports), sum(r.expert_misses for r in reports)
+    return round(hits / (hits + misses), 4) if hits + misses else None

@@ -21,9 +21,40 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Device(_message.Message):
+class Speed(_message.Message):
     """These mirror topology/state.py, which explains the fields."""
 
+    DESCRIPTOR: _descriptor.Descriptor
+
+    Q4_FIELD_NUMBER: _builtins.int
+    Q8_FIELD_NUMBER: _builtins.int
+    DENSE_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    LAYER_SECONDS_FIELD_NUMBER: _builtins.int
+    q4: _builtins.float
+    q8: _builtins.float
+    dense: _builtins.float
+    prompt: _builtins.float
+    layer_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        q4: _builtins.float = ...,
+        q8: _builtins.float = ...,
+        dense: _builtins.float = ...,
+        prompt: _builtins.float = ...,
+        layer_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dense", b"dense", "layer_seconds", b"layer_seconds", "prompt", b"prompt", "q4", b"q4", "q8", b"q8"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Speed: _TypeAlias = Speed  # noqa: Y015
+
+@_typing.final
+class Device(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -34,6 +65,7 @@ class Device(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     budget: _builtins.int
     used: _builtins.int
@@ -42,6 +74,8 @@ class Device(_message.Message):
     pool: _builtins.str
     fixed: _builtins.bool
     kernels: _builtins.str
+    @_builtins.property
+    def speed(self) -> Global___Speed: ...
     def __init__(
         self,
         *,
@@ -53,10 +87,11 @@ class Device(_message.Message):
         pool: _builtins.str = ...,
         fixed: _builtins.bool = ...,
         kernels: _builtins.str = ...,
+        speed: Global___Speed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "fixed", b"fixed", "kernels", b"kernels", "name", b"name", "on_core", b"on_core", "pool", b"pool", "spare", b"spare", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "fixed", b"fixed", "kernels", b"kernels", "name", b"name", "on_core", b"on_core", "pool", b"pool", "spare", b"spare", "speed", b"speed", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -542,7 +577,9 @@ class Contact(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
+    ROUND_TRIP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    round_trip: _builtins.float
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -550,10 +587,11 @@ class Contact(_message.Message):
         *,
         id: _builtins.str = ...,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
+        round_trip: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "id", b"id", "round_trip", b"round_trip"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
