@@ -122,6 +122,21 @@ class CoreOps:
 
         return experts
 
+    def route(self, mixture: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
+        rows, count, chosen = logits.shape[0], mixture.experts, mixture.chosen
+        _expect(logits, rows, count)
+        choices, weights = torch.empty(rows, chosen, dtype=torch.int32), logits.new_empty(rows, chosen)
+        self._c.route(self._core, logits.clone(), choices, weights, rows, count, chosen, mixture.normalize)
+        return choices, weights
+
+    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        rows, chosen, width = outputs.shape
+        _expect(outputs, rows, chosen, width)
+        _expect(weights, rows, chosen)
+        out = outputs.new_empty(rows, width)
+        self._c.mix(self._core, outputs, weights, out, rows, chosen, width)
+        return out
+
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
         rows, width, pairs = batch.rows, heads.qkv_width, min(len(rotary.frequencies), heads.dim // 2)
         frequencies, positions = rotary.by_row(batch), torch.tensor(batch.positions(), dtype=torch.int32)

@@ -107,6 +107,12 @@ class Ops(Protocol):
     def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
         """Each matrix is a stack of all the experts'. Only the chosen ones are computed."""
 
+    def route(self, mixture: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their f32 weights, both [rows, chosen]. `logits` is left as it is."""
+
+    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sums of [rows, chosen, width]. With `route`, it gives the bits of `experts`."""
+
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
         """Prepared once for a batch, and then called by every layer. So is `attention`."""
 

@@ -28,6 +28,13 @@ def plus(y: Tensor, add: Tensor | None) -> Tensor:
     return y if add is None else y + add
 
 
+def by_expert(x: Tensor, choices: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+    """The rows that chose each expert, and where each choice lies when those are joined in order."""
+    order = choices.flatten().argsort(stable=True)
+    groups = x[order // choices.shape[1]].split(choices.flatten().bincount().tolist())
+    return {e: rows for e, rows in enumerate(groups) if len(rows)}, order.argsort().view(choices.shape)
+
+
 class TorchOps:
     name = "torch"
     on_core = False
@@ -89,18 +96,19 @@ class TorchOps:
         seconds = [self.linear(matrix) for matrix in down.unstack(mixture.experts, gate_up.inputs)]
 
         def experts(x: Tensor, logits: Tensor) -> Tensor:
-            weights, chosen = logits.float().softmax(dim=1).topk(mixture.chosen, dim=1)
-            if mixture.normalize:
-                weights = weights / weights.sum(dim=1, keepdim=True)
-            order = chosen.flatten().argsort(stable=True)
-            groups = x[order // mixture.chosen].split(chosen.flatten().bincount().tolist())
-            outs = [
-                seconds[e](self.gate(firsts[e](rows), False)) for e, rows in enumerate(groups) if len(rows)
-            ]
-            by_row: Tensor = torch.cat(outs)[order.argsort()].unflatten(0, weights.shape)
-            return (by_row * weights[:, :, None]).sum(dim=1).to(x.dtype)
+            choices, weights = self.route(mixture, logits)
+            groups, back = by_expert(x, choices)
+            outs = [seconds[e](self.gate(firsts[e](rows), False)) for e, rows in groups.items()]
+            return self.mix(torch.cat(outs)[back], weights)
 
         return experts
+
+    def route(self, mixture: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights, choices = logits.float().softmax(dim=1).topk(mixture.chosen, dim=1)
+        return choices, weights / weights.sum(dim=1, keepdim=True) if mixture.normalize else weights
+
+    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        return (outputs * weights[:, :, None]).sum(dim=1).to(outputs.dtype)
 
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
         positions = torch.tensor(batch.positions(), dtype=torch.float32)

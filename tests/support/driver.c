@@ -35,6 +35,8 @@ int main(void) {
         case 10:
             core_experts(core, &(Experts){t[1], t[2], t[3], t[4], t[5], (int)n[6], (int)n[7], n[8], n[9], n[10], n[11], n[12], n[13]});
             break;
+        case 11: core_route(core, t[1], t[2], t[3], n[4], n[5], n[6], n[7]); break;
+        case 12: core_mix(core, t[1], t[2], t[3], n[4], n[5], n[6]); break;
         }
         for (int i = 0; i < call[1]; i++) {
             if (t[i]) fwrite(t[i], heads[i].bytes, 1, stdout);

@@ -21,6 +21,8 @@ FUNCTIONS = [
     "quantize",
     "soft_cap",
     "experts",
+    "route",
+    "mix",
 ]
 
 

@@ -87,6 +87,11 @@ void core_rope(Core *core, float *x, const float *rotation, int rows, int width,
 
 // out = the weighted sum of each row's chosen experts. Nonzero: out of memory.
 int core_experts(Core *core, const Experts *experts);
+// Its first and last steps, with the same bits, for a caller that runs the experts one at a time.
+// `choices` and `weights` are [rows][chosen], and `outputs` is [rows][chosen][width].
+void core_route(Core *core, float *logits, int32_t *choices, float *weights, int rows, int experts, int chosen,
+                int normalize);
+void core_mix(Core *core, const float *outputs, const float *weights, float *out, int rows, int chosen, int width);
 // Stores the batch's keys and values in their pages, then attends causally.
 void core_attend(Core *core, const Attention *attention);
 // Quantizes weights[panels * PANEL][groups * GROUP] to Q8 or Q4 blocks.

@@ -12,20 +12,31 @@ typedef struct {
     int active_count;
 } Routing;
 
-static void route(const Isa *isa, const Experts *e, Routing *r) {
-    memset(r->starts, 0, (e->experts + 1) * sizeof *r->starts);
-    for (int row = 0; row < e->rows; row++) {
-        float *shares = e->logits + (size_t)row * e->experts, total = 0;
-        isa->softmax(shares, e->experts);
-        for (int k = row * e->chosen; k < (row + 1) * e->chosen; k++) {
+void core_route(Core *core, float *logits, int32_t *choices, float *weights, int rows, int experts, int chosen,
+                int normalize) {
+    for (int row = 0; row < rows; row++) {
+        float *shares = logits + (size_t)row * experts, total = 0;
+        core->isa->softmax(shares, experts);
+        for (int k = row * chosen; k < (row + 1) * chosen; k++) {
             int best = 0;
-            for (int other = 1; other < e->experts; other++) best = shares[other] > shares[best] ? other : best;
-            total += r->weights[k] = shares[best];
-            shares[best] = -1;
-            r->starts[r->copies[k] = best]++;
+            for (int other = 1; other < experts; other++) best = shares[other] > shares[best] ? other : best;
+            total += weights[k] = shares[best];
+            shares[choices[k] = best] = -1;
         }
-        for (int k = row * e->chosen; e->normalize && k < (row + 1) * e->chosen; k++) r->weights[k] /= total;
+        for (int k = row * chosen; normalize && k < (row + 1) * chosen; k++) weights[k] /= total;
     }
+}
+
+void core_mix(Core *core, const float *outputs, const float *weights, float *out, int rows, int chosen, int width) {
+    memset(out, 0, (size_t)rows * width * sizeof(float));
+    for (size_t k = 0; k < (size_t)rows * chosen; k++)
+        core->isa->add_scaled(outputs + k * width, weights[k], out + k / chosen * width, width);
+}
+
+static void route(Core *core, const Experts *e, Routing *r) {
+    core_route(core, e->logits, r->copies, r->weights, e->rows, e->experts, e->chosen, e->normalize);
+    memset(r->starts, 0, (e->experts + 1) * sizeof *r->starts);
+    for (int k = 0; k < e->rows * e->chosen; k++) r->starts[r->copies[k]]++;
     // A counting sort: `starts` holds each expert's count, then its end, and then its start.
     for (int expert = 0; expert < e->experts; expert++)
         if (r->starts[expert]) r->active[r->active_count++] = expert;
@@ -86,7 +97,7 @@ int core_experts(Core *core, const Experts *e) {
     Routing routing = {starts, starts + e->experts + 1, starts + 2 * e->experts + 1, gated + n * e->mlp_width, 0};
     const Copies copies = {e, &routing, wide};
 
-    route(core->isa, e, &routing);
+    route(core, e, &routing);
     for_rows(core, spread_row, &copies, e->rows);
     multiply_stack(core, &routing, &(Linear){e->gate_up_format, e->gate_up, wide, NULL, quantized, gate_up, count,
                                              e->width, 2 * e->mlp_width});

@@ -112,6 +112,25 @@ FUNCTION(experts) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(route) {
+    Core *core;
+    void *logits, *choices, *weights;
+    int rows, experts, chosen, normalize;
+    PARSE("O&O&O&O&iiii", handle, &core, tensor, &logits, tensor, &choices, tensor, &weights, &rows, &experts, &chosen,
+          &normalize);
+    WITHOUT_GIL(core_route(core, logits, choices, weights, rows, experts, chosen, normalize));
+    Py_RETURN_NONE;
+}
+
+FUNCTION(mix) {
+    Core *core;
+    void *outputs, *weights, *out;
+    int rows, chosen, width;
+    PARSE("O&O&O&O&iii", handle, &core, tensor, &outputs, tensor, &weights, tensor, &out, &rows, &chosen, &width);
+    WITHOUT_GIL(core_mix(core, outputs, weights, out, rows, chosen, width));
+    Py_RETURN_NONE;
+}
+
 FUNCTION(attend) {
     Core *core;
     void *qkv, *spans, *pages, *out;
@@ -135,7 +154,8 @@ FUNCTION(quantize) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap),
-    METHOD(rotation), METHOD(rope), METHOD(experts), METHOD(attend), METHOD(quantize), {NULL, NULL, 0, NULL},
+    METHOD(rotation), METHOD(rope), METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend),
+    METHOD(quantize), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = methods};
 
