@@ -49,6 +49,7 @@ class Attempts:
     async def tokens(self, model: Model, job: Job) -> AsyncGenerator[Token, None]:
         """Each attempt is the same job with the tokens so far added, and draws what the last would have."""
         tokens, broken = list(job.tokens), dict[PlanId, float]()
+        first = position = job.score_from or len(tokens)
         with self._awaiting(model.name):
             while True:
                 plan = await self._wait_for(
@@ -56,25 +57,29 @@ class Attempts:
                 )
                 answered = len(tokens) - len(job.tokens)
                 attempt = replace(
-                    job, tokens=tuple(tokens), max_tokens=job.max_tokens - answered, answered=answered
+                    job,
+                    tokens=tuple(tokens),
+                    max_tokens=job.max_tokens - answered,
+                    answered=answered,
+                    score_from=position if position < len(tokens) else 0,
                 )
                 try:
                     async with contextlib.aclosing(
                         self._roster.member(plan.head).generate(plan.id, attempt)
                     ) as new:
                         async for token in new:
-                            if token.position != len(tokens):
-                                raise Interrupted(
-                                    f"the head sent position {token.position} for {len(tokens)}"
-                                )
-                            tokens.append(token.id)
+                            if token.position != position:
+                                raise Interrupted(f"the head sent position {token.position} for {position}")
+                            if position == len(tokens):
+                                tokens.append(token.id)
+                            position += 1
                             yield token
                             if token.finish:
                                 return
                 except Interrupted as error:
-                    log.debug("An answer will resume at position %d: %s", len(tokens), error)
+                    log.debug("An answer will resume at position %d: %s", position, error)
                 except Busy:
-                    if not answered:  # an answer that has begun waits its turn
+                    if position == first:  # an answer that has begun waits its turn
                         raise
                 broken[plan.id] = time.monotonic() + SHUN_SECONDS
 

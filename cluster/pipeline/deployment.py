@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 
+from llguidance import LLTokenizer
+
 from cluster.errors import Interrupted
 from cluster.models.library import Library
 from cluster.models.weights import Weights
@@ -32,7 +34,7 @@ class Deployment:
         self._fault: Exception | None = None
         self._library, self._roster = library, roster
         own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
-        self.head = Head(plan, own[0], self._ready) if 0 in own else None
+        self.head = Head(plan, own[0], self._ready, self._vocabulary) if 0 in own else None
         self.stages = {i: self.head if self.head and i == 0 else Stage(plan, i, w) for i, w in own.items()}
 
     def holding(self) -> Holding:
@@ -152,6 +154,9 @@ class Deployment:
             raise
         stage.loaded = 1
         return shard
+
+    def _vocabulary(self) -> LLTokenizer:
+        return self._library.language(self.plan.model).tokenizer.for_grammars
 
     def _ready(self) -> None:
         model, count = self.plan.model, len(self.plan.stages)

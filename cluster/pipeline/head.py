@@ -2,42 +2,47 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 
+from llguidance import LLTokenizer
+
 from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
+from cluster.pipeline.chooser import Chooser
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
-from cluster.pipeline.sampling import sample
-from cluster.pipeline.scheduler import Scheduler, Step
+from cluster.pipeline.scheduler import Scheduler
 from cluster.pipeline.sequence import Sequence
-from cluster.pipeline.stage import OutOfMemory, Stage
+from cluster.pipeline.stage import Stage
+from cluster.pipeline.verdict import Verdict, judge
 from cluster.pipeline.worker import Worker
 from cluster.tasks import first_of
 from engines.batch import PAGE_TOKENS, Batch
+from engines.errors import ModelError
 from engines.interface import Shard
 from engines.traits import Traits
 from topology.state import Plan
-
-log = logging.getLogger(__name__)
 
 MAX_WAITING = 256
 STALL_SECONDS = 300  # with frames out and none back. A slow disk can hold up a stage for minutes.
 
 
 class Head(Stage):
-    def __init__(self, plan: Plan, worker: Worker, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, plan: Plan, worker: Worker, on_ready: Callable[[], None], vocabulary: Callable[[], LLTokenizer]
+    ) -> None:
+        """`vocabulary` may block, and is called only for a job with a grammar."""
         super().__init__(plan, 0, worker)
         self.scheduler = Scheduler(plan.pages, len(plan.stages), plan.frame_tokens, Traits())
         self._room = plan.pages * PAGE_TOKENS  # less than the context only after a loss
         self._used_at = time.monotonic()
         self.ready = False
-        self._on_ready = on_ready
-        self._vocab_size = 0
+        self._on_ready, self._vocabulary = on_ready, vocabulary
+        self._vocab_size, self._traits = 0, Traits()
+        self._choosers: dict[Sequence, Chooser | None] = {}
         self._numbers = itertools.count()
         self._work = asyncio.Event()
-        # A queue holds at most its job's `max_tokens`, so the head never waits on an entry node.
+        # A queue holds at most a context of tokens, so the head never waits on an entry node.
         self._listeners: dict[Sequence, asyncio.Queue[Token | RequestError]] = {}
 
     @property
@@ -50,7 +55,10 @@ class Head(Stage):
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         self._check(job)
+        chooser = await self._chooser(job)
+        self._check_open()
         sequence = Sequence(job)
+        self._choosers[sequence] = chooser
         results = self._listeners[sequence] = asyncio.Queue()
         self.scheduler.add(sequence)
         self._work.set()
@@ -64,6 +72,7 @@ class Head(Stage):
                     return
         finally:
             self._listeners.pop(sequence, None)
+            del self._choosers[sequence]
             self.scheduler.cancel(sequence)
             self._used_at = time.monotonic()
             self._work.set()
@@ -81,7 +90,7 @@ class Head(Stage):
         self.scheduler = Scheduler(self.plan.pages, len(self.plan.stages), self.plan.frame_tokens, traits)
         await self.outbox.put(Frame(self.plan.id, next(self._numbers), Batch(())))
         await self.inbox.get()
-        self.ready, self._vocab_size = True, shard.vocab_size
+        self.ready, self._vocab_size, self._traits = True, shard.vocab_size, traits
         self._on_ready()
         await first_of(self._turn(shard), self._watch())
 
@@ -97,19 +106,33 @@ class Head(Stage):
             elif not returned:
                 await self._work.wait()
 
-    def _check(self, job: Job) -> None:
+    def _check_open(self) -> None:
         if not self.ready:
             raise Interrupted("the deployment is not ready")
         if len(self.scheduler.waiting) >= MAX_WAITING:
             raise Busy(f"{MAX_WAITING} requests are already waiting for this model; try again shortly")
-        if len(job.tokens) <= job.answered or not 0 < job.max_tokens <= self.plan.model.context - len(
-            job.tokens
-        ):
-            raise InvalidRequest(f"the job does not fit the context of {self.plan.model.context} tokens")
-        if len(job.tokens) > self._room:
+
+    def _check(self, job: Job) -> None:
+        self._check_open()
+        context, length = self.plan.model.context, len(job.tokens)
+        if length <= job.answered or length + job.max_tokens - self._traits.embeds > context:
+            raise InvalidRequest(f"the job does not fit the context of {context} tokens")
+        if job.score_from >= length or not (job.max_tokens or job.score_from):
+            raise InvalidRequest("the job asks for no token")
+        if job.score_from and self._traits.whole_prompt:
+            raise InvalidRequest(f"{self.plan.model.name} does not predict its prompt, so it can't score one")
+        if length > self._room:
             raise self._outgrown()
-        if max(job.tokens) >= self._vocab_size:
-            raise InvalidRequest(f"token {max(job.tokens)} is outside the vocabulary of {self._vocab_size}")
+        if (highest := max([*job.tokens, *(bias.token for bias in job.sampling.biases)])) >= self._vocab_size:
+            raise InvalidRequest(f"token {highest} is outside the vocabulary of {self._vocab_size}")
+
+    async def _chooser(self, job: Job) -> Chooser | None:
+        if not job.grammar:
+            return None if self._traits.embeds else Chooser(job)
+        try:
+            return await asyncio.to_thread(lambda: Chooser(job, self._vocabulary()))
+        except (ModelError, OSError, ValueError) as error:
+            raise Unavailable(f"the head can't read the tokenizer for a grammar: {error}") from None
 
     def _outgrown(self) -> Unavailable:
         return Unavailable(
@@ -125,35 +148,27 @@ class Head(Stage):
                 raise Interrupted(f"no frame has returned for {STALL_SECONDS} s")
 
     async def _record(self, shard: Shard, frame: Frame) -> None:
-        step, fault = self.scheduler.in_flight[0], frame.error
-        sampled: dict[Sequence, int] = {}
-        if not fault and step.sampled():
-            try:
-                sampled = await self._compute(lambda: _sample(shard, step, frame))
-            except OutOfMemory:
-                raise
-            except Exception as error:  # it costs these sequences, not the deployment
-                log.exception("Sampling failed on frame %d", frame.number)
-                fault = f"sampling failed: {error}"
-        for sequence, token in self.scheduler.record(sampled, failed=bool(fault)):
+        spans = list(self.scheduler.in_flight[0].live())
+        verdicts = {
+            s: Verdict(self._choosers[s], range(row, row + span.wanted), s.told, s.line(s.told, span.end))
+            for s, span, row in spans
+            if span.wanted and not (frame.error or s.ended or s.spoiled)
+        }
+        if verdicts:
+            await self._compute(lambda: judge(shard, frame.hidden, list(verdicts.values())))
+        results = {sequence: verdict.tokens for sequence, verdict in verdicts.items()}
+        for sequence, token in self.scheduler.record(results, failed=bool(frame.error)):
             self._tell(sequence, token)
-            if len(sequence.tokens) > self._room:
+        for sequence, _, _ in spans:
+            if sequence.failed:
+                fault = verdicts[sequence].fault if sequence in verdicts else None
+                self._tell(sequence, fault or RequestError(frame.error))
+            elif len(sequence.tokens) > self._room:
                 self._tell(sequence, self._outgrown())
                 self.scheduler.cancel(sequence)
-        for sequence in step.sequences:
-            if sequence.failed:
-                self._tell(sequence, RequestError(fault or "the model's output is not a number"))
 
     def _tell(self, sequence: Sequence, result: Token | RequestError) -> None:
         if listener := self._listeners.get(sequence):
             listener.put_nowait(result)
             if isinstance(result, RequestError) or result.finish:
                 del self._listeners[sequence]
-
-
-def _sample(shard: Shard, step: Step, frame: Frame) -> dict[Sequence, int]:
-    if frame.hidden is None:
-        raise ValueError("the frame returned without hidden states")
-    rows = zip(step.sampled(), shard.logits(frame.hidden).numpy(), strict=True)
-    drawn = {sequence: sample(logits, sequence.job.sampling, span.end) for (sequence, span), logits in rows}
-    return {sequence: token for sequence, token in drawn.items() if token is not None}

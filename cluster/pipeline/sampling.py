@@ -1,8 +1,5 @@
 """Draws a token from logits, without sorting the vocabulary."""
 
-import hashlib
-import struct
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,14 +10,18 @@ BINS_PER_NAT = 32
 NEGLIGIBLE_NATS = 40  # below the likeliest token; no draw is fine enough to reach further
 
 
-def uniform(seed: int, position: int) -> float:
-    """In [0, 1). It depends on nothing else, so a resumed sequence draws what it would have drawn."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+def noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    """An exponential variate for each of some ascending tokens. It depends on nothing but the seed, the
+    position and the token, so a resumed sequence draws what it would have drawn."""
+    bits = np.random.SFC64([position, seed]).random_raw(int(tokens[-1]) + 1)[tokens]
+    return -np.log(((bits >> np.uint64(12)).view(np.int64) + 0.5) / (1 << 52))
 
 
 def sample(logits: NDArray[np.float32], settings: Sampling, position: int) -> int | None:
-    """Temperature, then top-k, then top-p, as in transformers. None if the logits are not numbers."""
+    """Temperature, top-k, top-p and min-p, in transformers' order. None if the logits are not numbers.
+
+    The tokens race, each on its own noise. So a draft model with similar logits draws the same token.
+    """
     best = int(logits.argmax())  # the first NaN, if there is one
     if not np.isfinite(logits[best]):
         return None
@@ -32,12 +33,18 @@ def sample(logits: NDArray[np.float32], settings: Sampling, position: int) -> in
     tokens = np.flatnonzero(logits >= floor)
     gaps = (logits[best] - logits[tokens]).astype(np.float64) / settings.temperature
     weights = np.exp(-gaps)
-    if settings.top_p < 1:
-        kept = _nucleus(gaps, weights, settings.top_p)
+    if settings.top_p < 1 or settings.min_p:
+        kept = weights >= min(1, settings.min_p)
+        if settings.top_p < 1:
+            kept &= _nucleus(gaps, weights, settings.top_p)
         tokens, weights = tokens[kept], weights[kept]
-    cumulative = weights.cumsum()
-    drawn = cumulative.searchsorted(uniform(settings.seed, position) * cumulative[-1], side="right")
-    return int(tokens[min(drawn, len(tokens) - 1)])
+    return int(tokens[(weights / noise(settings.seed, position, tokens)).argmax()])
+
+
+def log_total(logits: NDArray[np.float32]) -> float:
+    """A logit less this is its token's logprob."""
+    most = logits.max()
+    return float(most) + float(np.log(np.exp(logits - most).sum(dtype=np.float64)))
 
 
 def _nucleus(gaps: NDArray[np.float64], weights: NDArray[np.float64], top_p: float) -> NDArray[np.bool_]:

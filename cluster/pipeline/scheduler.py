@@ -1,13 +1,13 @@
 """Decides what goes in each frame. It is integer bookkeeping, with no tensors, clock or I/O."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from cluster.pipeline.job import Token
 from cluster.pipeline.pages import PagePool
 from cluster.pipeline.sequence import Sequence
-from engines.batch import PAGE_TOKENS, Batch, Span
+from engines.batch import PAGE_TOKENS, Batch, Span, pages_for
 from engines.traits import Traits
 
 CHUNKS_PER_STAGE = 8  # stages idle for about one chunk in this many, as a prompt enters and leaves the ring
@@ -18,13 +18,18 @@ class Step:
     """One frame's work."""
 
     sequences: tuple[Sequence, ...]
+    epochs: tuple[int, ...]  # theirs, when it was sent
     batch: Batch  # a span for each
     tokens: list[int]
-    decodes: bool
+    decodes: bool  # it holds a group of streams
 
-    def sampled(self) -> list[tuple[Sequence, Span]]:
-        """Those that get a row back, in the rows' order."""
-        return [(s, span) for s, span in zip(self.sequences, self.batch.spans, strict=True) if span.wanted]
+    def live(self) -> Iterator[tuple[Sequence, Span, int]]:
+        """The spans that follow no wrong guess, each with the first of its rows among those that return."""
+        row = 0
+        for sequence, epoch, span in zip(self.sequences, self.epochs, self.batch.spans, strict=True):
+            if sequence.epoch == epoch:
+                yield sequence, span, row
+            row += span.wanted
 
 
 class Scheduler:
@@ -52,48 +57,60 @@ class Scheduler:
         elif not sequence.in_flight:  # otherwise on return, so that what it computed is still cached
             self._evict(sequence)
 
-    def schedule(self) -> Step | None:
+    @property
+    def full(self) -> bool:
         # The extra frame covers the time on the links, of which a ring of one has none.
-        if len(self.in_flight) >= self._stages + (self._stages > 1):
+        return len(self.in_flight) >= self._stages + (self._stages > 1)
+
+    def schedule(self) -> Step | None:
+        if self.full:
             return None
         self._admit()
         counts, decodes = self._retry(), False
         if not counts:
-            counts = dict.fromkeys(self._decodes(), 1)
+            group = self._decodes()
+            counts = {s: max(1, self._run(s, self._frame_tokens // len(group))) for s in group}
             decodes = bool(counts)
-            counts.update(self._chunks(self._frame_tokens - len(counts)))
-        if not counts:
+            counts.update(self._chunks(self._frame_tokens - sum(counts.values())))
+        if not (counts := counts or self._follow_on()):
             return None
         spans, tokens = zip(*(sequence.send(count) for sequence, count in counts.items()), strict=True)
-        step = Step(tuple(counts), Batch(spans), [token for some in tokens for token in some], decodes)
-        self.in_flight.append(step)
+        epochs, rows = tuple(s.epoch for s in counts), [token for some in tokens for token in some]
+        self.in_flight.append(step := Step(tuple(counts), epochs, Batch(spans), rows, decodes))
         return step
 
-    def record(self, sampled: Mapping[Sequence, int], failed: bool = False) -> list[tuple[Sequence, Token]]:
+    def record(
+        self, results: Mapping[Sequence, list[Token]], failed: bool = False
+    ) -> list[tuple[Sequence, Token]]:
         """The oldest frame has returned. If it failed, each of its sequences tries again in frames of
         its own, and only a failure there ends one. So does wanting a token and getting none."""
         step, accepted = self.in_flight.popleft(), []
-        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+        for sequence, span, _ in step.live():
             sequence.returned = span.end
             if failed and not sequence.spoiled:
                 sequence.failed |= span.position < sequence.alone_until
-                sequence.spoiled, sequence.alone_until = True, max(span.end, sequence.alone_until)
+                sequence.alone_until = max(min(span.end, len(sequence.tokens)), sequence.alone_until)
+                sequence.spoiled = True
             if not sequence.spoiled:
+                known = len(sequence.tokens)
+                accepted += [(sequence, t) for t in self._accept(sequence, results.get(sequence, []))]
                 if self._traits.paged:
-                    for index in range(span.position // PAGE_TOKENS, span.end // PAGE_TOKENS):
+                    written = min(sequence.returned, len(sequence.tokens))
+                    for index in range(span.position // PAGE_TOKENS, written // PAGE_TOKENS):
                         self.pool.publish(sequence.page(index), sequence.key(index))
-                if span.wanted and not sequence.ended:
-                    if sequence in sampled:
-                        accepted.append((sequence, sequence.accept(sampled[sequence])))
-                        sequence.spoiled = len(sequence.tokens) - 1 == self._traits.recompute_after
-                    else:
-                        sequence.failed = True
+                sequence.spoiled = known <= self._traits.recompute_after < len(sequence.tokens)
             sequence.ended |= sequence.failed
             if (sequence.ended or sequence.spoiled) and not sequence.in_flight:
                 self._evict(sequence)
                 if not sequence.ended:
                     self.waiting.appendleft(sequence)
         return accepted
+
+    def _accept(self, sequence: Sequence, tokens: list[Token]) -> Iterator[Token]:
+        for token in tokens:
+            if not sequence.ended and sequence.told <= sequence.returned:
+                yield sequence.accept(token)
+        sequence.failed |= not sequence.ended and sequence.told <= sequence.returned
 
     def _retry(self) -> dict[Sequence, int]:
         for sequence in self._active():
@@ -113,7 +130,7 @@ class Scheduler:
             sequence = self.waiting[0]
             if 0 < self._traits.recompute_after < len(sequence.tokens):
                 sequence.set_apart()
-            reusable = (len(sequence.tokens) - 1) // PAGE_TOKENS  # a hit leaves a token to compute
+            reusable = (sequence.told - 1) // PAGE_TOKENS  # a hit leaves the rows that are wanted
             hits = self.pool.find([sequence.key(index) for index in range(reusable)])
             needed = sequence.pages_short - sum(map(self.pool.in_use, hits))
             # Leave each running sequence a page to grow into, or this one would be preempted at once.
@@ -143,6 +160,31 @@ class Scheduler:
                 elif sequence.slot is not None:
                     break  # it waits for pages: let the younger ones' frames drain
         return chosen
+
+    def _follow_on(self) -> dict[Sequence, int]:
+        """With nothing certain to send: a run of guesses that continues those in the ring."""
+        for sequence in self._active():
+            if (
+                sequence.decoding
+                and sequence.in_flight
+                and (count := self._run(sequence, self._frame_tokens))
+            ):
+                return {sequence: count}
+        return {}
+
+    def _run(self, sequence: Sequence, most: int) -> int:
+        """As much of `sequence.run` as can be sent. A guess takes no page from another sequence."""
+        known, switch = len(sequence.tokens), self._traits.recompute_after
+        end = min(
+            sequence.sent + min(sequence.run, most),
+            known + len(sequence.guesses),
+            sequence.limit - 1,
+            switch if known <= switch else sequence.limit,
+            sequence.room + PAGE_TOKENS * max(0, self.pool.available - len(self.running)),
+        )
+        if end > sequence.room:
+            sequence.add_pages([self.pool.take() for _ in range(pages_for(end - sequence.room))])
+        return max(0, end - sequence.sent)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds a page for the next token, if need be by sending the youngest back to wait."""

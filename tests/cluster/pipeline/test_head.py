@@ -44,6 +44,7 @@ class Counting:
         return hidden[batch.wanted_rows()] if self.last else hidden
 
     def logits(self, hidden):
+        assert len(hidden) <= 64
         return torch.eye(100)[hidden[:, 0] + 1].masked_fill(hidden == NOT_A_NUMBER, torch.nan)
 
 
@@ -54,7 +55,7 @@ async def ring(plan=PLAN):
             target.receive(await source.outbox.get())
 
     ready, worker = asyncio.Event(), Worker(Device("cpu", 0), None)
-    head, last = Head(plan, worker, ready.set), Stage(plan, 1, worker)
+    head, last = Head(plan, worker, ready.set, None), Stage(plan, 1, worker)
     work = [
         head.run(Counting(False), Traits()),
         last.run(Counting(True), Traits()),
@@ -138,3 +139,18 @@ async def test_a_stage_that_fails_every_frame_is_the_nodes_fault():
         with pytest.raises(NodeFault, match="keeps failing"):
             await tasks[1]
         await stop_all(asking)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+async def test_a_prompt_is_scored_a_few_rows_at_a_time_whatever_is_cached(count):
+    prompt = [position % 40 for position in range(1000)]
+    follows, other = torch.eye(100)[0].log_softmax(0)[:2].tolist()
+    async with ring(replace(PLAN, frame_tokens=512)) as (head, _):
+        await answer(head, prompt)
+        for first in (1, 500, 999):
+            job = Job(tuple(prompt), count, (), Sampling(0), logprobs=True, score_from=first)
+            tokens = [token async for token in head.generate(job)]
+            expected = list(enumerate(prompt + [40, 41][:count]))[first:]
+            assert [(token.position, token.id) for token in tokens] == expected
+            assert [t.logprob for t in tokens] == pytest.approx([follows if t.id else other for t in tokens])
+            assert [token.finish for token in tokens] == [""] * (len(tokens) - 1) + ["length"]

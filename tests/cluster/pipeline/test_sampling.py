@@ -1,36 +1,54 @@
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from cluster.pipeline import sampling
 from cluster.pipeline.job import Sampling
-from cluster.pipeline.sampling import sample, uniform
+from cluster.pipeline.sampling import noise, sample
 
-DRAWS = 500
+DRAWS = 1500
 
 
 @pytest.mark.parametrize("spread", [0.01, 1, 6])
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1, 0, 1), (0.5, 0, 0.9), (2, 40, 1), (1.3, 20, 0.6), (1, 999, 0.05), (1, 0, 0)],
+    "settings",
+    [
+        Sampling(1.0),
+        Sampling(0.5, top_p=0.9),
+        Sampling(2.0, top_k=10),
+        Sampling(1.3, top_k=20, top_p=0.6),
+        Sampling(1.0, top_k=999, top_p=0.05),
+        Sampling(1.0, top_p=0),
+        Sampling(1.5, top_p=0.8, min_p=0.4),
+    ],
 )
-def test_the_distribution_is_transformers(monkeypatch, spread, temperature, top_k, top_p):
-    logits = spread * torch.randn(1, 100, generator=torch.Generator().manual_seed(1))
-    scores = TemperatureLogitsWarper(float(temperature))(None, logits)
-    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 100)(None, scores))
-    expected = scores.softmax(1)[0].numpy()
-    monkeypatch.setattr(sampling, "uniform", lambda seed, position: (position + 0.5) / DRAWS)  # an even sweep
-    drawn = [sample(logits[0].numpy(), Sampling(temperature, top_p, top_k), i) for i in range(DRAWS)]
-    shares = np.bincount(drawn, minlength=100) / DRAWS
-    assert np.abs(shares - expected).max() <= 1.01 / DRAWS
-    assert not shares[expected == 0].any()
+def test_the_distribution_is_transformers(spread, settings):
+    scores = logits = spread * torch.randn(1, 30, generator=torch.Generator().manual_seed(1))
+    for warper in (
+        TemperatureLogitsWarper(settings.temperature),
+        TopKLogitsWarper(settings.top_k or 30),
+        TopPLogitsWarper(settings.top_p),
+        MinPLogitsWarper(settings.min_p),
+    ):
+        scores = warper(None, scores)
+    expected = DRAWS * scores.softmax(1)[0].numpy()
+    counts = np.bincount([sample(logits[0].numpy(), settings, i) for i in range(DRAWS)], minlength=30)
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
+    assert not counts[expected == 0].any()
 
 
-def test_draws_are_uniform_and_fixed_by_seed_and_position():
-    counts = np.histogram([uniform(seed, at) for seed in range(50) for at in range(200)], 10, (0, 1))[0]
+def test_noise_is_exponential_and_fixed_by_seed_position_and_token():
+    draws = np.concatenate([noise(seed, at, np.arange(10)) for seed in range(25) for at in range(40)])
+    counts = np.histogram(np.exp(-draws), 10, (0, 1))[0]
     assert counts.min() > 900 and counts.max() < 1100
-    assert uniform(7, 3) == uniform(7, 3) != uniform(3, 7)
+    assert noise(7, 3, np.array([5])) == noise(7, 3, np.arange(9))[5] != noise(3, 7, np.array([5]))
+
+
+def test_similar_logits_draw_the_same_token():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 2, 5000).astype(np.float32)
+    near = logits + rng.normal(0, 0.2, 5000).astype(np.float32)
+    assert sum(sample(logits, Sampling(), i) == sample(near, Sampling(), i) for i in range(200)) > 160
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-7, 1e-4])

@@ -6,9 +6,9 @@ from collections import deque
 
 import pytest
 
-from cluster.pipeline.job import Job, Sampling
+from cluster.pipeline.job import Job, Sampling, Token
 from cluster.pipeline.scheduler import Scheduler
-from cluster.pipeline.sequence import Sequence
+from cluster.pipeline.sequence import Guess, Sequence
 from engines.traits import Traits
 
 POISON = 250  # a stage raises on any frame that holds it
@@ -38,6 +38,15 @@ class Ring:
         self.scheduler.add(sequence)
         return sequence
 
+    def guess(self, rng):
+        """More guesses for each stream, mostly right, and any length of run."""
+        for sequence in self.scheduler.running:
+            if sequence.decoding:
+                for _ in range(rng.randint(0, 12) * (len(sequence.guesses) < 40)):
+                    token = next_token(sequence.line()) if rng.random() < 0.9 else rng.randrange(200)
+                    sequence.guesses.append(Guess(token, "any"))
+                sequence.run = rng.randint(0, 20)
+
     def launch(self, fail=False):
         if not (step := self.scheduler.schedule()):
             return False
@@ -45,13 +54,16 @@ class Ring:
         assert len(step.tokens) <= self.frame_tokens or self.traits.get("whole_prompt")
         assert len(self.scheduler.in_flight) <= self.stages + 1
         fail = fail or POISON in step.tokens
+        switch = self.traits.get("recompute_after", 0)
+        assert all((len(s.tokens) > switch) == (span.length > switch) for s, span, _ in step.live())
         tokens, sampled = iter(step.tokens), {}
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
             places = [(span.pages[position // 16], position % 16) for position in range(span.end)]
             for place in places[span.position :]:
                 self.kv[place] = 255 if fail else next(tokens)
-            if span.wanted:
-                sampled[sequence] = next_token([self.kv[place] for place in places])
+            history = [self.kv[place] for place in places]
+            told = range(span.end - span.wanted + 1, span.end + 1)
+            sampled[sequence] = [Token(next_token(history[:position]), position) for position in told]
         self.results.append((sampled, fail))
         self.steps.append(step)
         return True
@@ -76,8 +88,8 @@ class Ring:
         pytest.fail("the scheduler makes no progress")
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_each_sequence_gets_its_solo_tokens_through_crowding_cancels_and_failures(seed):
+@pytest.mark.parametrize("seed", range(300))
+def test_each_sequence_gets_its_solo_tokens_through_crowding_guesses_cancels_and_failures(seed):
     rng = random.Random(seed)
     ring = Ring(
         rng.choice([8, 10, 16, 60]),
@@ -96,6 +108,8 @@ def test_each_sequence_gets_its_solo_tokens_through_crowding_cancels_and_failure
             cancelled.add(victim := rng.choice(sequences))
             ring.scheduler.cancel(victim)
         elif chance < 0.6:
+            if seed % 2:
+                ring.guess(rng)
             ring.launch(fail=rng.random() < 0.02)
         elif ring.results:
             ring.land()
@@ -206,3 +220,27 @@ def test_an_engine_without_pages_gets_no_cache_hits_and_may_take_its_prompt_whol
             (0, 300),
             (300, 1),
         ]
+
+
+def test_runs_follow_each_other_round_the_ring_and_those_behind_a_wrong_guess_are_dropped():
+    ring, truth = Ring(), solo([1], 20)
+    sequence = ring.add([1], 20)
+    ring.turn()
+    sequence.guesses = [Guess(token + (at == 7), "any") for at, token in enumerate(truth)][2:]
+    for _ in range(3):
+        sequence.run = 4
+        assert ring.launch()
+    assert [[token.position for _, token in ring.land()] for _ in range(2)] == [[2, 3, 4, 5], [6, 7]]
+    assert ring.launch() and ring.steps[-1].tokens == [truth[7]]  # with no wait for the third
+    assert ring.land() == []
+    ring.finish()
+    assert sequence.tokens == truth
+
+
+def test_a_guess_that_breaks_a_stage_costs_the_sequence_nothing():
+    ring = Ring()
+    sequence = ring.add([1], 9)
+    ring.turn()
+    sequence.guesses, sequence.run = [Guess(POISON, "any")], 2
+    ring.finish()
+    assert sequence.tokens == solo([1], 9)
