@@ -18,9 +18,9 @@ def measured(offered: Sequence[Offer]) -> bool:
 
 
 def rate(offer: Offer, model: Model) -> float:
-    """Bytes a second. A GGUF's K types count as q4."""
-    speed, precision = offer.device.speed, model.precision.lower()
-    return speed.dense if precision.endswith(("f16", "f32")) else speed.q8 if "q8" in precision else speed.q4
+    """Bytes a second. Only its name tells a GGUF's type, and the K types count as q4."""
+    speed, kind = offer.device.speed, model.name.lower() if model.precision == "gguf" else model.precision
+    return speed.dense if "f16" in kind or "f32" in kind else speed.q8 if "q8" in kind else speed.q4
 
 
 def layer_seconds(offer: Offer, model: Model) -> float:
