@@ -1,0 +1,98 @@
+// Polls the node, and hands what it says to each part of the page.
+
+import { get } from "./api.js";
+import { Busy } from "./busy.js";
+import { Chat } from "./chat.js";
+import { colourOf } from "./colours.js";
+import { byId, offer, tone, update } from "./dom.js";
+import { showEvents } from "./events.js";
+import { showFigures } from "./figures.js";
+import { count } from "./format.js";
+import { showModels, startModels } from "./models.js";
+import { showNodes } from "./nodes.js";
+import { problemsOf, showNotices } from "./notices.js";
+import { showRing } from "./ring.js";
+import { startTheme } from "./theme.js";
+
+const POLL_MS = 1000;
+const MODELS_MS = 10_000; // listing them walks the node's disk
+
+const [chat, busy] = [new Chat(), new Busy()];
+let status = null;
+let listing = { models: [], names: [], of: null, at: 0, pending: false };
+let wake = () => {};
+
+function showCluster() {
+  const { nodes, deployments, adapters } = status;
+  const self = nodes.find((node) => node.id === status.self);
+  const alive = nodes.filter((node) => node.state === "alive");
+  nodes.forEach((node) => colourOf(node.id));
+  document.title = `Ringlet · ${self.name}`;
+  update(byId("self"), `${self.name} · ${count(alive.length, "node")}`);
+
+  offer(byId("shown"), [...new Set(deployments.map((each) => each.model))]);
+  byId("shown").hidden = byId("shown").length < 2;
+  const shown = deployments.find((each) => each.model === byId("shown").value);
+  update(byId("reason"), shown?.stages.length && `${count(shown.layers, "layer")} at ${shown.precision}, ${shown.reason}`);
+  showRing(shown, nodes);
+  showNodes(status, shown);
+  showFigures(shown, adapters);
+  showNotices(problemsOf(status));
+}
+
+function showListing() {
+  const { deployments, adapters } = status;
+  const baseOf = (name) => adapters.find((adapter) => adapter.name === name)?.model ?? name;
+  const deploymentOf = (name) => deployments.find((each) => each.model === baseOf(name));
+  const embeds = (name) => listing.models.some((model) => model.model === name && model.embeds) || deploymentOf(name)?.embeds;
+  showModels(listing.models, deployments);
+  chat.show(listing.names.filter((name) => !embeds(name)), (name) => (deploymentOf(name) ?? deployments[0])?.state);
+}
+
+/** Beside the polling, since a node that is busy with downloads may be slow to answer this. */
+async function refreshListing() {
+  const of = JSON.stringify([status.deployments.map((each) => [each.model, each.state]), status.adapters]);
+  if (listing.pending || (of === listing.of && performance.now() - listing.at < MODELS_MS)) return;
+  listing.pending = true;
+  const replies = await Promise.all([get("cluster/models"), get("v1/models")]).catch(() => null);
+  listing.pending = false;
+  if (!replies) return;
+  listing = { models: replies[0].models, names: replies[1].data.map((card) => card.id), of, at: performance.now() };
+  showListing();
+}
+
+function showConnection(state) {
+  update(byId("connection"), state);
+  byId("connection").className = `badge ${tone(state)}`;
+  document.body.classList.toggle("offline", state === "offline");
+}
+
+async function poll() {
+  let events;
+  try {
+    [status, { events }] = await Promise.all([get("cluster/status"), get("cluster/events")]);
+  } catch (error) {
+    showConnection("offline");
+    showNotices([`${error.message} The page keeps trying, and any other node serves the same one.`]);
+    return;
+  }
+  busy.measure(status.deployments);
+  showConnection("live");
+  showCluster();
+  showEvents(events);
+  if (listing.at) showListing();
+  refreshListing();
+}
+
+startTheme();
+startModels(() => {
+  listing.of = null;
+  wake();
+});
+byId("shown").addEventListener("change", showCluster);
+document.addEventListener("visibilitychange", () => wake());
+
+for (;;) {
+  if (!document.hidden) await poll().catch(reportError);
+  await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
+}
