@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
+from pydantic_core import ErrorDetails, from_json
 
 from cluster.errors import InvalidRequest, TooLarge
 
@@ -49,11 +49,41 @@ def parse(data: bytes | bytearray, kind: type[M]) -> M:
         # Clients send null for whatever they leave unset.
         return kind.model_validate({key: field for key, field in value.items() if field is not None})
     except ValidationError as error:
-        fault = error.errors(include_input=False, include_url=False)[0]
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(
-            "."
-        )
-        raise InvalidRequest(f"`{path}`: {fault['msg'].removeprefix('Value error, ')}", path) from None
+        raise _explain(error.errors(include_url=False)[0], value) from None
+
+
+def _explain(fault: ErrorDetails, body: Any) -> InvalidRequest:
+    place, context = _place(fault["loc"], body), fault.get("ctx", {})
+    message = fault["msg"].removeprefix("Value error, ")
+    match fault["type"]:
+        case "unsupported":
+            place.append(context["field"])
+        case "literal_error" if isinstance(fault["input"], str):
+            message = f"{fault['input'][:40]!r} is not supported, only {context['expected']}"
+        case "union_tag_invalid":
+            place.append("type")
+            message = f"{context['tag'][:40]!r} is not supported, only {context['expected_tags']}"
+        case "union_tag_not_found" | "model_type" | "model_attributes_type":
+            message = "must be an object" + (" with a `type`" if "discriminator" in context else "")
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in place).lstrip(".")
+    return InvalidRequest(f"`{path}`: {message}" if path else message, path or None)
+
+
+def _place(location: tuple[int | str, ...], value: Any) -> list[int | str]:
+    """pydantic's path to a fault, less the steps that the caller never wrote, such as a union's tag."""
+    place: list[int | str] = []
+    for number, step in enumerate(location, 1):
+        last = number == len(location)
+        if isinstance(value, list) and isinstance(step, int) and step < len(value):
+            value = value[step]
+        elif not isinstance(value, dict) or not (step in value or last):
+            continue
+        elif step == value.get("type") and not last and not isinstance(value.get(step), dict):
+            continue  # a tag that is also a field's name, as in {"type": "text", "text": "..."}
+        else:
+            value = value.get(step)
+        place.append(step)
+    return place
 
 
 def _check_nesting(value: Any) -> None:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.api.openai_requests import NEUTRAL, ChatBody, CompletionBody
+from cluster.api.openai.bodies import ChatBody, CompletionBody
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "hi"}
@@ -28,7 +28,7 @@ def error(node, status, path, body, **options):
         ({"messages": [USER] * 10_001}, "messages"),
         ({"messages": [USER, {"role": "wizard"}]}, "messages[1].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
@@ -41,9 +41,20 @@ def error(node, status, path, body, **options):
         ({"stop": [1]}, "stop[0]"),
         ({"stream": "yes"}, "stream"),
         ({"model": 1}, "model"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"logprobs": True}, "logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"logit_bias": {"1": 500}}, "logit_bias.1"),
+        ({"logit_bias": {"one": 5}}, "logit_bias.one"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tools": [{"type": "function", "function": {"name": 1}}]}, "tools[0].function.name"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"best_of": 2}, "best_of"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"messages": [USER | {"audio": {"id": "a"}}]}, "messages[0].audio"),
+        ({"continue_final_message": True}, "continue_final_message"),
     ],
 )
 def test_a_wrong_field_is_named(served, change, param):
@@ -128,7 +139,10 @@ anything = st.recursive(
     max_leaves=5,
 )
 fields = st.sampled_from(
-    sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *NEUTRAL} - {"stream", "max_tokens"})
+    sorted(
+        {*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.unsupported}
+        - {"stream", "max_tokens"}
+    )
 )
 
 

@@ -1,0 +1,163 @@
+"""Anthropic's request bodies, and their translation into a `Request`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cluster.api.chats import arguments_text, chat_of, prefilled, with_effort, with_tools
+from cluster.api.fields import (
+    MAX_MESSAGES,
+    OTHER_SERVERS,
+    Addressed,
+    Content,
+    Effort,
+    Fields,
+    Json,
+    Many,
+    Sampling,
+    Stops,
+    joined,
+    one_text,
+    or_string,
+)
+from cluster.errors import InvalidRequest
+from cluster.pipeline.request import Call, Chat, Message, Request, Tool
+
+# Claude Code begins `system` with this line. It is for billing, and it differs in every request, so it would
+# spoil the prefix cache.
+BILLING_LINE = "x-anthropic-billing-header:"
+
+
+class TextBlock(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Fields):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(Fields):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResultBlock(Fields):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Content = []
+    is_error: bool = False
+
+    def message(self) -> Message:
+        return Message("tool", "Error: " * self.is_error + joined(self.content), call_id=self.tool_use_id)
+
+
+Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Many[Block], or_string(list[Block], one_text)]
+
+    def messages(self) -> Iterator[Message]:
+        """Here a tool's result is a block of the user's turn. In templates it is a message."""
+        results = [block.message() for block in self.content if isinstance(block, ToolResultBlock)]
+        yield from results
+        if len(results) < len(self.content) or not results:
+            yield Message(
+                self.role,
+                "\n".join(block.text for block in self.content if isinstance(block, TextBlock)),
+                reasoning="".join(
+                    block.thinking for block in self.content if isinstance(block, ThinkingBlock)
+                ),
+                calls=tuple(
+                    Call(block.id, block.name, arguments_text(block.input))
+                    for block in self.content
+                    if isinstance(block, ToolUseBlock)
+                ),
+            )
+
+
+class ClientTool(Fields):
+    type: Literal["custom"] = "custom"
+    name: str = Field(min_length=1, max_length=256)
+    description: str = ""
+    input_schema: Json
+
+
+class ToolUseChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    display: str = ""
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    value: Json = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(Addressed):
+    unsupported = {"container": (), "mcp_servers": ([],), "thread": ()}
+
+    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: Content = []
+    tools: Many[ClientTool] = []
+    tool_choice: ToolUseChoice = ToolUseChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: Json = {}
+
+    def chat(self) -> Chat:
+        messages = [message for turn in self.messages for message in turn.messages()]
+        if system := joined(part for part in self.system if not part.text.startswith(BILLING_LINE)):
+            messages.insert(0, Message("system", system))
+        chat = with_effort(prefilled(chat_of(messages, self.chat_template_kwargs)), self.output_config.effort)
+        return self._with_tools(replace(chat, thinking=self.thinking.type != "disabled"))
+
+    def _with_tools(self, chat: Chat) -> Chat:
+        tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        choice, parallel = self.tool_choice, not self.tool_choice.disable_parallel_tool_use
+        if choice.type != "tool":
+            return with_tools(chat, tools, "required" if choice.type == "any" else choice.type, "", parallel)
+        if not choice.name:
+            raise InvalidRequest("`tool_choice.name` is missing", "tool_choice.name")
+        return with_tools(chat, tools, "required", choice.name, parallel=False)
+
+
+class MessagesBody(CountBody, Sampling):
+    unsupported = {**OTHER_SERVERS, **CountBody.unsupported}
+
+    max_tokens: int = Field(ge=0)
+    stream: bool = False
+    stop_sequences: Stops = []
+    output_format: OutputFormat | None = Field(
+        default=None, description="The older place of `output_config.format`."
+    )
+
+    @property
+    def shows_thinking(self) -> bool:
+        return self.thinking.type != "disabled" and self.thinking.display != "omitted"
+
+    def request(self) -> Request:
+        form = self.output_config.format or self.output_format
+        return replace(
+            self.address((self.chat(),), self.sampling(self.max_tokens)),
+            stop=tuple(self.stop_sequences),
+            ignore_eos=self.ignore_eos,
+            schema=form.value if form else None,
+        )

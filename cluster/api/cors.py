@@ -1,0 +1,37 @@
+"""Lets the pages of configured sites call the API."""
+
+from aiohttp import web
+
+from cluster.api.guard import Guard
+from cluster.errors import Forbidden
+
+
+def is_preflight(request: web.Request) -> bool:
+    return request.method == "OPTIONS" and all(
+        name in request.headers for name in ("Origin", "Access-Control-Request-Method")
+    )
+
+
+def preflight(request: web.Request, guard: Guard) -> web.Response:
+    """A browser sends no token with it. Any header passes, since SDKs keep inventing them."""
+    if not guard.shares_with(origin := request.headers["Origin"]):
+        raise Forbidden(f"pages of {origin!r} may not call this node; allow them with --cors-origin")
+    headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+    if (asked := request.headers.get("Access-Control-Request-Headers", "")) and _is_plain(asked):
+        headers["Access-Control-Allow-Headers"] = asked
+    if "Access-Control-Request-Private-Network" in request.headers:
+        headers["Access-Control-Allow-Private-Network"] = "true"
+    return web.Response(status=204, headers=headers)
+
+
+def share(request: web.Request, response: web.StreamResponse, guard: Guard) -> None:
+    """For every reply, errors too: a page can't read the cause of one that lacks these."""
+    if guard.origins:
+        response.headers.add("Vary", "Origin")
+    if (origin := request.headers.get("Origin")) and _is_plain(origin) and guard.shares_with(origin):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "*"
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable()

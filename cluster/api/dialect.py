@@ -1,0 +1,46 @@
+"""What a dialect gives the application: its routes, and the shape of its errors."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from cluster.api.body import read_body
+from cluster.api.fields import Fields, Json
+from cluster.errors import RequestError
+
+B = TypeVar("B", bound=Fields)
+ErrorShape = Callable[[RequestError], Json]
+
+EVENTS, LINES, TEXT = "text/event-stream", "application/x-ndjson", "text/plain"
+
+
+@dataclass(frozen=True)
+class Route:
+    """It serves the router and the OpenAPI document alike, so they can't differ."""
+
+    method: str
+    path: str
+    handler: Handler
+    summary: str
+    body: type[Fields] | None = None
+    streams: str = ""  # the media type of a reply that isn't one JSON object
+
+
+def get(path: str, handler: Handler, summary: str) -> Route:
+    return Route("GET", path, handler, summary)
+
+
+def post(
+    path: str,
+    body: type[B],
+    handler: Callable[[web.Request, B], Awaitable[web.StreamResponse]],
+    summary: str,
+    streams: str = "",
+) -> Route:
+    async def checked(request: web.Request) -> web.StreamResponse:
+        return await handler(request, await read_body(request, body))
+
+    return Route("POST", path, checked, summary, body, streams)

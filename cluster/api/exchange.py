@@ -1,0 +1,43 @@
+"""What is known of one HTTP request while it is served."""
+
+import logging
+import re
+import secrets
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from cluster.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Exchange:
+    id: str
+    started: float = field(default_factory=time.monotonic)
+    summary: str = ""  # for the log, so never a caller's text
+    error: str = ""  # a code
+
+    @classmethod
+    def begin(cls, offered_id: str) -> "Exchange":
+        """A proxy's id is kept, so that its log and ours can be matched."""
+        usable = re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", offered_id)
+        exchange = cls(offered_id if usable else f"req_{secrets.token_hex(8)}")
+        CURRENT.set(exchange)
+        return exchange
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def fail(self, error: Exception) -> RequestError:
+        """The error as the caller may see it."""
+        if not isinstance(error, RequestError):
+            log.error("%s failed", self.id, exc_info=error)
+            error = RequestError(f"internal error ({type(error).__name__}); see {self.id} in the node's log")
+        self.error = error.code
+        return error
+
+
+CURRENT = ContextVar[Exchange]("exchange")  # aiohttp serves each request in a task of its own

@@ -1,0 +1,185 @@
+"""What the dialects' request bodies have in common."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from cluster.errors import InvalidRequest
+from cluster.pipeline.request import Options, Prompt, Request
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Neutral = Mapping[str, tuple[Any, ...]]
+
+MAX_ANSWERS = 256
+MAX_INPUTS = 2048
+MAX_MESSAGES = 10_000
+MAX_STOPS = 32
+
+Many = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make one error, not a million
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Samples = Annotated[int, Field(ge=1, le=16)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Fields(BaseModel):
+    """An object in a request. A null is a field left out, and unknown fields pass."""
+
+    model_config = ConfigDict(strict=True)
+
+    # The fields that would change the answer and aren't implemented, with the values that change nothing.
+    unsupported: ClassVar[Neutral] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        given = {name: field for name, field in value.items() if field is not None}
+        for name, neutral in cls.unsupported.items():
+            if name in given and given[name] not in neutral:
+                raise PydanticCustomError(
+                    "unsupported", "not supported, and ignoring it would change the answer", {"field": name}
+                )
+        return given
+
+
+def or_string(full: Any, expand: Callable[[str], Any]) -> BeforeValidator:
+    """Lets a string stand for a value of type `full`. Unlike a union, it reports one error, at its true place."""
+    return BeforeValidator(
+        lambda value: expand(value) if isinstance(value, str) else value, json_schema_input_type=str | full
+    )
+
+
+def one_text(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}]
+
+
+class TextPart(Fields):
+    type: Literal["text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+def joined(parts: Iterable[TextPart]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+def _batch(value: Any) -> tuple[str | tuple[int, ...], ...]:
+    def is_tokens(item: Any) -> bool:
+        return isinstance(item, list) and all(type(token) is int and 0 <= token < 2**31 for token in item)
+
+    batch = [value] if isinstance(value, str) or is_tokens(value) else value
+    if not isinstance(batch, list) or not all(isinstance(item, str) or is_tokens(item) for item in batch):
+        raise ValueError("must be a string, a list of token ids, or a list of those")
+    if len(batch) > MAX_INPUTS:
+        raise ValueError(f"has {len(batch)} items, and the limit is {MAX_INPUTS}")
+    return tuple(item if isinstance(item, str) else tuple(item) for item in batch)
+
+
+Content = Annotated[Many[TextPart], or_string(list[TextPart], one_text)]
+Stops = Annotated[Many[str], Field(max_length=MAX_STOPS), or_string(list[str], lambda text: [text])]
+Batch = Annotated[
+    tuple[str | tuple[int, ...], ...],
+    PlainValidator(_batch, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
+]
+
+# Sampling and decoding fields of vLLM and llama.cpp, which clients written for those may send.
+OTHER_SERVERS: Neutral = {
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "dry_multiplier": (0,),
+    "grammar": ("",),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
+    "length_penalty": (1,),
+    "min_new_tokens": (0,),
+    "min_tokens": (0,),
+    "mirostat": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "prompt_logprobs": (),
+    "skip_special_tokens": (True,),
+    "stop_token_ids": ([],),
+    "structured_outputs": (),
+    "tfs_z": (1,),
+    "top_a": (0,),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "xtc_probability": (0,),
+}
+
+
+class Sampling(Fields):
+    unsupported = OTHER_SERVERS
+
+    temperature: Temperature | None = None
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="0 and -1 both mean no limit.")
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(
+        default=None, ge=0, le=10, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    ignore_eos: bool = False
+
+    def sampling(self, max_tokens: int | None) -> Options:
+        return Options(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k and max(0, self.top_k),
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            seed=self.seed,
+            max_tokens=max_tokens,
+        )
+
+
+class Addressed(Fields):
+    """Says who answers: a model, and any of its adapters."""
+
+    model: str = Field("", description="A model, an alias or an adapter. Empty means the default model.")
+    adapter_name: str = Field("", description="An adapter, in place of `model`.")
+    experts: Many[str] | None = Field(
+        default=None, max_length=1024, description="The adapters to route among."
+    )
+    top_experts: int = Field(default=1, ge=1, le=1024, description="How many of the best to mix.")
+
+    @property
+    def target(self) -> str:
+        return self.adapter_name or self.model
+
+    def address(self, prompts: tuple[Prompt, ...], options: Options) -> Request:
+        """The dialect adds the rest with `dataclasses.replace`."""
+        return Request(
+            prompts,
+            options,
+            model=self.target,
+            experts=None if self.experts is None else tuple(self.experts),
+            top_experts=self.top_experts,
+        )
+
+
+def check_answers(prompts: int, samples: int) -> None:
+    if prompts * samples > MAX_ANSWERS:
+        raise InvalidRequest(f"`prompt` and `n` ask for more than {MAX_ANSWERS} answers", "prompt")

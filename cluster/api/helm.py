@@ -1,0 +1,110 @@
+"""HELM's HTTP model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from aiohttp import web
+from pydantic import AliasChoices, Field
+
+from cluster.api.dialect import Route, post
+from cluster.api.exchange import CURRENT
+from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Sampling, Stops, TokenId
+from cluster.api.listing import look_up
+from cluster.api.reply import Reply
+from cluster.api.transcript import Transcript, logprob, ranked, spelling
+from cluster.models.catalog import Catalog
+from cluster.pipeline.entry import Entry
+from cluster.pipeline.events import Piece
+from cluster.pipeline.request import Options, Request
+
+DEFAULTS = Options(temperature=0.8, top_k=200, max_tokens=50)
+GREEDY = 1e-7  # HELM's client sends this for 0
+
+
+class ProcessBody(Addressed, Sampling):
+    prompt: str
+    max_new_tokens: int | None = Field(default=None, ge=0)
+    echo_prompt: bool = False
+    stop_sequences: Stops = []
+    top_k_per_token: Alternatives = 1
+    num_samples: Samples = Field(
+        default=1, validation_alias=AliasChoices("num_samples", "num_return_sequences")
+    )
+
+    def request(self) -> Request:
+        options = self.sampling(self.max_new_tokens)
+        if self.temperature is not None and self.temperature <= GREEDY:
+            options = replace(options, temperature=0)
+        return replace(
+            self.address((self.prompt,), options),
+            defaults=DEFAULTS,
+            samples=self.num_samples,
+            stop=tuple(self.stop_sequences),
+            ignore_eos=self.ignore_eos,
+            logprobs=self.top_k_per_token,
+            echo=self.echo_prompt,
+        )
+
+
+class TokenizeBody(Addressed):
+    text: str
+    truncation: bool = False
+    max_length: int = Field(2048, ge=0)
+
+
+class DecodeBody(Addressed):
+    tokens: Many[TokenId]
+
+
+class ProcessReply(Reply):
+    def whole(self) -> Json:
+        """The format has room for one answer. Any more are in `samples`, after the first."""
+        samples = [_sample(transcript) for transcript in self.transcripts]
+        more = {"samples": samples} if len(samples) > 1 else {}
+        return {**samples[0], **more, "request_time": self.exchange.seconds, **self.routed()}
+
+
+def _sample(transcript: Transcript) -> Json:
+    pieces = [*transcript.echo.pieces, *_shown(transcript)]
+    return {
+        "text": transcript.echo.text + transcript.text,
+        "tokens": [
+            {"text": spelling(piece), "logprob": logprob(piece), "top_logprob": ranked(piece.alternatives)}
+            for piece in pieces
+        ],
+        "logprob": sum(map(logprob, pieces)),
+    }
+
+
+def _shown(transcript: Transcript) -> Iterator[Piece]:
+    """The tokens that begin within the text: neither a stop string's nor the end of text."""
+    left = len(transcript.text.encode())
+    for piece in transcript.pieces:
+        if left <= 0 and transcript.end.reason == "stop":
+            return
+        left -= len(piece.data)
+        yield piece
+
+
+class Helm:
+    def __init__(self, entry: Entry, catalog: Catalog) -> None:
+        self._entry, self._catalog = entry, catalog
+
+    def routes(self) -> list[Route]:
+        return [
+            post("/process", ProcessBody, self._process, "Continue or score a prompt"),
+            post("/tokenize", TokenizeBody, self._tokenize, "Turn text into token ids"),
+            post("/decode", DecodeBody, self._decode, "Turn token ids into text"),
+        ]
+
+    async def _process(self, request: web.Request, body: ProcessBody) -> web.Response:
+        return await ProcessReply(await self._entry.answer(body.request())).send_whole()
+
+    async def _tokenize(self, request: web.Request, body: TokenizeBody) -> web.Response:
+        tokens = await self._entry.tokenize(look_up(self._catalog, body.target).model.name, body.text)
+        tokens = tokens[: body.max_length] if body.truncation else tokens
+        return web.json_response({"tokens": tokens, "request_time": CURRENT.get().seconds})
+
+    async def _decode(self, request: web.Request, body: DecodeBody) -> web.Response:
+        text = await self._entry.decode(look_up(self._catalog, body.target).model.name, body.tokens)
+        return web.json_response({"text": text, "request_time": CURRENT.get().seconds})

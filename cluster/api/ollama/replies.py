@@ -1,0 +1,121 @@
+"""Ollama's answers, whole or as lines of JSON."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from pydantic_core import from_json
+
+from cluster.api.dialect import LINES
+from cluster.api.fields import Json
+from cluster.api.ollama.errors import error_body
+from cluster.api.reply import StreamedReply, dumps
+from cluster.api.transcript import Part, scored
+from cluster.errors import RequestError
+from cluster.pipeline.events import Answers, Done, Event, Piece, Reasoning, Text
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat().replace("+00:00", "Z")
+
+
+def nanoseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1e9))  # clients divide by these
+
+
+class OllamaReply(StreamedReply):
+    media_type = LINES
+
+    def __init__(self, answers: Answers) -> None:
+        super().__init__(answers)
+        self._ready = self.exchange.seconds
+        self._first: float | None = None
+
+    @staticmethod
+    @abstractmethod
+    def content(text: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> Json: ...
+
+    def note(self, index: int, event: Event) -> None:
+        super().note(index, event)
+        self._first = self._first or self.exchange.seconds
+
+    def whole(self) -> Json:
+        transcript = self.transcripts[0]
+        calls, rest = _calls(transcript.calls)
+        content = self.content(transcript.text + rest, transcript.reasoning, calls)
+        return self._object(content, transcript.pieces) | self._end()
+
+    def chunk(self, index: int, event: Event) -> str:
+        match event:
+            case Text(text, pieces) if text or pieces:
+                return self._line(self.content(text), pieces)
+            case Reasoning(text) if text:
+                return self._line(self.content(thinking=text))
+            case Done() if parts := self.transcripts[
+                0
+            ].calls:  # arguments are an object here, so they come whole
+                calls, rest = _calls(parts)
+                return self._line(self.content(rest, calls=calls))
+        return ""
+
+    def closing(self) -> str:
+        return dumps(self._object(self.content()) | self._end()) + "\n"
+
+    def keep_alive(self) -> str:
+        return self._line(self.content())
+
+    def failure(self, error: RequestError) -> str:
+        return dumps(error_body(error)) + "\n"
+
+    def _line(self, content: Json, pieces: Sequence[Piece] = ()) -> str:
+        return dumps(self._object(content, pieces)) + "\n"
+
+    def _object(self, content: Json, pieces: Sequence[Piece] = ()) -> Json:
+        logprobs = {"logprobs": list(map(scored, pieces))} if pieces else {}
+        common = {"model": self.answers.model, "created_at": now()}
+        return {**common, **content, **logprobs, "done": False, **self.routed()}
+
+    def _end(self) -> Json:
+        end, seconds = self.transcripts[0].end, self.exchange.seconds
+        first = self._first or seconds
+        return {
+            "done": True,
+            "done_reason": "length" if end.reason == "length" else "stop",
+            "total_duration": nanoseconds(seconds),
+            "load_duration": nanoseconds(self._ready),
+            "prompt_eval_count": end.prompt_tokens,
+            "prompt_eval_duration": nanoseconds(first - self._ready),
+            "eval_count": end.completion_tokens,
+            "eval_duration": nanoseconds(seconds - first),
+        }
+
+
+class OllamaChatReply(OllamaReply):
+    @staticmethod
+    def content(text: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> Json:
+        extra = {name: value for name, value in (("thinking", thinking), ("tool_calls", calls)) if value}
+        return {"message": {"role": "assistant", "content": text, **extra}}
+
+
+class GenerateReply(OllamaReply):
+    @staticmethod
+    def content(text: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> Json:
+        return {"response": text} | ({"thinking": thinking} if thinking else {})
+
+
+def _calls(parts: Sequence[Part]) -> tuple[list[Json], str]:
+    """The whole calls, and as text any that was cut short: a client would run it with half its arguments."""
+    calls: list[Json] = []
+    rest = ""
+    for part in parts:
+        try:
+            arguments = from_json(part.text, allow_inf_nan=False)
+        except ValueError:
+            arguments = None
+        if isinstance(arguments, dict):
+            calls.append(
+                {"id": part.id, "function": {"index": len(calls), "name": part.name, "arguments": arguments}}
+            )
+        else:
+            rest += f"{part.name}({part.text}"
+    return calls, rest

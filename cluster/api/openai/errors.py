@@ -1,0 +1,17 @@
+"""OpenAI's errors."""
+
+from cluster.api.fields import Json
+from cluster.api.reply import sse
+from cluster.errors import RequestError
+
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+END = "data: [DONE]\n\n"
+
+
+def error_body(error: RequestError) -> Json:
+    kind = TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_event(error: RequestError) -> str:
+    return sse(error_body(error)) + END

@@ -1,0 +1,83 @@
+"""OpenAI's routes, apart from Responses."""
+
+import asyncio
+import base64
+import struct
+import time
+
+from aiohttp import web
+
+from cluster.api.anthropic.routes import is_anthropic, model_card, model_page
+from cluster.api.dialect import EVENTS, Route, get, post
+from cluster.api.exchange import CURRENT
+from cluster.api.fields import Json
+from cluster.api.listing import Listed, listing, look_up
+from cluster.api.openai.bodies import ChatBody, CompletionBody, EmbeddingsBody
+from cluster.api.openai.replies import ChatReply, CompletionReply
+from cluster.models.catalog import Catalog
+from cluster.pipeline.embedding import Embedder, Embeddings
+from cluster.pipeline.entry import Entry
+
+
+class OpenAI:
+    def __init__(self, entry: Entry, embedder: Embedder, catalog: Catalog) -> None:
+        self._entry, self._embedder, self._catalog = entry, embedder, catalog
+        self._created = int(time.time())
+
+    def routes(self) -> list[Route]:
+        return [
+            post("/v1/chat/completions", ChatBody, self._chat, "Answer a chat", EVENTS),
+            post("/v1/completions", CompletionBody, self._completion, "Continue or score prompts", EVENTS),
+            post("/v1/embeddings", EmbeddingsBody, self._embeddings, "Embed texts with a sentence model"),
+            get("/v1/models", self._models, "List the models, adapters and aliases"),
+            get("/v1/models/{name:.+}", self._model, "Describe one of them"),
+        ]
+
+    async def _chat(self, request: web.Request, body: ChatBody) -> web.StreamResponse:
+        return await ChatReply(await self._entry.answer(body.request()), body).send(request, body.stream)
+
+    async def _completion(self, request: web.Request, body: CompletionBody) -> web.StreamResponse:
+        return await CompletionReply(await self._entry.answer(body.request()), body).send(
+            request, body.stream
+        )
+
+    async def _embeddings(self, request: web.Request, body: EmbeddingsBody) -> web.Response:
+        found = await self._embedder.embed(body.model, body.input, dimensions=body.dimensions)
+        CURRENT.get().summary = f"{found.model} {found.tokens} tokens"
+        return await asyncio.to_thread(_vectors, found, body.encoding_format == "base64")
+
+    async def _models(self, request: web.Request) -> web.Response:
+        """Anthropic's clients call the same two paths."""
+        names = listing(self._catalog)
+        if is_anthropic(request):
+            return web.json_response(model_page(names, self._created))
+        return web.json_response({"object": "list", "data": list(map(self._card, names))})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        listed = look_up(self._catalog, request.match_info["name"])
+        return web.json_response(
+            model_card(listed, self._created) if is_anthropic(request) else self._card(listed)
+        )
+
+    def _card(self, listed: Listed) -> Json:
+        return {
+            "id": listed.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "ringlet",
+            "parent": listed.parent or None,
+            "precision": listed.model.precision or None,
+            "max_model_len": listed.model.context or None,
+        }
+
+
+def _vectors(found: Embeddings, packed: bool) -> web.Response:
+    def pack(vector: tuple[float, ...]) -> str:
+        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+    data = [
+        {"object": "embedding", "index": index, "embedding": pack(vector) if packed else vector}
+        for index, vector in enumerate(found.vectors)
+    ]
+    usage = {"prompt_tokens": found.tokens, "total_tokens": found.tokens}
+    return web.json_response({"object": "list", "model": found.model, "data": data, "usage": usage})

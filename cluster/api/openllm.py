@@ -1,0 +1,157 @@
+"""OpenLLM's two generations of `/v1/generate`: one answers in plain text, the other in JSON."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from aiohttp import web
+from pydantic import AliasChoices, Field
+
+from cluster.api.dialect import EVENTS, TEXT, Route, post
+from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Sampling, Stops, TokenId
+from cluster.api.openai.errors import END, error_body, error_event
+from cluster.api.reply import StreamedReply, dumps, sse
+from cluster.api.transcript import logprob
+from cluster.errors import InvalidRequest, RequestError
+from cluster.pipeline.entry import Entry
+from cluster.pipeline.events import Answers, Done, Event, Piece, Text
+from cluster.pipeline.request import Options, Request
+
+
+class Config(Sampling):
+    max_new_tokens: int | None = Field(
+        default=None, ge=0, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+    )
+    n: Samples = 1
+    best_of: int = Field(default=1, description="Only 1, or the same as `n`.")
+    logprobs: Alternatives = 0
+    stop: Stops = []
+
+
+class OpenLLMBody(Addressed):
+    unsupported = {"stop_token_ids": ([],)}
+
+    prompt: str = ""
+    prompt_token_ids: Many[TokenId] = Field([], description="In place of `prompt`.")
+    stop: Stops = []
+    llm_config: Config | None = None
+    sampling_params: Config | None = Field(
+        default=None, description="The older form. Its reply is plain text."
+    )
+    stream: bool | None = Field(default=None, description="Belongs to the older form.")
+
+    @property
+    def plain(self) -> bool:
+        return self.llm_config is None and (self.sampling_params is not None or self.stream is not None)
+
+    @property
+    def config(self) -> Config:
+        return self.llm_config or self.sampling_params or Config()
+
+    def request(self, plain: bool) -> Request:
+        config = self.config
+        if config.best_of not in (1, config.n):
+            raise InvalidRequest("`best_of` is not supported; ask for `n` answers and choose one", "best_of")
+        return replace(
+            self.address(
+                (tuple(self.prompt_token_ids) or self.prompt,), config.sampling(config.max_new_tokens)
+            ),
+            defaults=Options(max_tokens=256),
+            samples=1 if plain else config.n,  # plain text shows only the first
+            stop=(*self.stop, *config.stop),
+            ignore_eos=config.ignore_eos,
+            logprobs=None if plain else config.logprobs,
+        )
+
+
+class OutputsReply(StreamedReply):
+    def __init__(self, answers: Answers, body: OpenLLMBody) -> None:
+        super().__init__(answers)
+        self._body, self._sums = body, [0.0] * len(answers.streams)
+
+    def whole(self) -> Json:
+        return self._object(
+            [self._output(i, each.text, each.pieces) for i, each in enumerate(self.transcripts)]
+        )
+
+    def chunk(self, index: int, event: Event) -> str:
+        match event:
+            case Text(text, pieces) if text or pieces:
+                return sse(self._object([self._output(index, text, pieces)]))
+            case Done():
+                return sse(self._object([self._output(index, "", ())]))
+        return ""
+
+    def closing(self) -> str:
+        return END
+
+    def failure(self, error: RequestError) -> str:
+        return error_event(error)
+
+    def _object(self, outputs: list[Json]) -> Json:
+        return {
+            "request_id": self.exchange.id,
+            "prompt": self._body.prompt,
+            "prompt_token_ids": self.answers.prompts[0],
+            "finished": all(transcript.done for transcript in self.transcripts),
+            "outputs": outputs,
+            **self.routed(),
+        }
+
+    def _output(self, index: int, text: str, pieces: Sequence[Piece]) -> Json:
+        self._sums[index] += sum(map(logprob, pieces))
+        ranks = [{str(each.id): logprob(each) for each in (*piece.alternatives, piece)} for piece in pieces]
+        done = self.transcripts[index].done
+        return {
+            "index": index,
+            "text": text,
+            "token_ids": [piece.id for piece in pieces],
+            "cumulative_logprob": self._sums[index],
+            "logprobs": ranks if self._body.config.logprobs else None,
+            "finish_reason": done.reason if done else None,
+        }
+
+
+class PlainReply(OutputsReply):
+    """Bare text has no room for a keep-alive, and routing goes in the headers."""
+
+    media_type = TEXT
+
+    def response(self) -> web.Response:
+        return web.Response(text=self.transcripts[0].text, headers=self.headers())
+
+    def headers(self) -> dict[str, str]:
+        return {f"x-{name.replace('_', '-')}": dumps(value) for name, value in self.routed().items()}
+
+    def chunk(self, index: int, event: Event) -> str:
+        return event.text if isinstance(event, Text) else ""
+
+    def closing(self) -> str:
+        return ""
+
+    def keep_alive(self) -> str:
+        return ""
+
+    def failure(self, error: RequestError) -> str:
+        return f"\n{dumps(error_body(error))}\n"
+
+
+class OpenLLM:
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def routes(self) -> list[Route]:
+        return [
+            post("/v1/generate", OpenLLMBody, self._generate, "Continue a prompt", TEXT),
+            post("/v1/generate_stream", OpenLLMBody, self._stream, "Continue a prompt, in deltas", EVENTS),
+        ]
+
+    async def _generate(self, request: web.Request, body: OpenLLMBody) -> web.StreamResponse:
+        answers = await self._entry.answer(body.request(body.plain))
+        return await (PlainReply if body.plain else OutputsReply)(answers, body).send(
+            request, bool(body.stream)
+        )
+
+    async def _stream(self, request: web.Request, body: OpenLLMBody) -> web.StreamResponse:
+        return await OutputsReply(await self._entry.answer(body.request(plain=False)), body).send(
+            request, True
+        )

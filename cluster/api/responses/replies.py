@@ -1,0 +1,133 @@
+"""A response, whole or as events."""
+
+import itertools
+import secrets
+import time
+
+from cluster.api.fields import Json
+from cluster.api.openai.errors import error_body
+from cluster.api.reply import COMMENT, StreamedReply, named_sse
+from cluster.api.responses.bodies import ResponsesBody
+from cluster.api.responses.items import Events, Item, MessageOutput, item_for
+from cluster.api.responses.tools import described, offered
+from cluster.errors import Busy, ContextExceeded, RequestError
+from cluster.pipeline.events import Answers, CallArguments, Event, Reasoning, Text
+
+
+class ResponseReply(StreamedReply):
+    def __init__(self, answers: Answers, body: ResponsesBody) -> None:
+        super().__init__(answers)
+        self._body, self._tools, self._id = body, offered(body.tools), f"resp_{secrets.token_hex(12)}"
+        self._items: list[Item] = []
+        self._opened, self._numbers = 0, itertools.count()
+
+    def note(self, index: int, event: Event) -> None:
+        super().note(index, event)
+        for part in self.transcripts[0].parts[len(self._items) :]:
+            self._items.append(item_for(part, self._tools, self._body.reasoning.summary is not None))
+
+    def whole(self) -> Json:
+        usage, status = self.usage(), self._status()
+        return self._response(status, self._output(status)) | {
+            "completed_at": int(time.time()) if status == "completed" else None,
+            "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.completion,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.completion,
+            },
+        }
+
+    def opening(self) -> str:
+        response = self._response("in_progress", [])
+        return self._event("created", response=response) + self._event("in_progress", response=response)
+
+    def chunk(self, index: int, event: Event) -> str:
+        text = ""
+        if len(self._items) > self._opened:
+            text = self._close_item("completed")
+            item = self._items[self._opened]
+            text += self._event("output_item.added", output_index=self._opened, item=item.json("in_progress"))
+            self._opened += 1
+            text += self._item_events(item.opening())
+        match event:
+            case Text(more, pieces) if (
+                (more or pieces) and self._items and isinstance(self._items[-1], MessageOutput)
+            ):
+                text += self._item_events(self._items[-1].delta(more, pieces))
+            case Reasoning(more) | CallArguments(_, more) if more:
+                text += self._item_events(self._items[-1].delta(more, ()))
+        return text
+
+    def closing(self) -> str:
+        return self._close_item(self._status()) + self._event(self._status(), response=self.whole())
+
+    def keep_alive(self) -> str:
+        """Some agents time out by events, and count no comment."""
+        return (
+            COMMENT if self._items else self._event("in_progress", response=self._response("in_progress", []))
+        )
+
+    def failure(self, error: RequestError) -> str:
+        """OpenAI's SDK raises at the first event. Agents read only the second."""
+        details = error_body(error)["error"]
+        fields = {"code": error.code, "message": str(error), "param": error.param, "error": details}
+        first = named_sse("error", sequence_number=next(self._numbers), **fields)
+        codes = {Busy.code: "rate_limit_exceeded", ContextExceeded.code: ContextExceeded.code}
+        cause = {"code": codes.get(error.code, "server_error"), "message": str(error)}
+        return first + self._event(
+            "failed", response=self._response("failed", self._output("incomplete")) | {"error": cause}
+        )
+
+    def _status(self) -> str:
+        return "incomplete" if self.transcripts[0].end.reason == "length" else "completed"
+
+    def _output(self, last_status: str) -> list[Json]:
+        return [item.json(last_status if item is self._items[-1] else "completed") for item in self._items]
+
+    def _event(self, kind: str, **fields: object) -> str:
+        return named_sse(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _item_events(self, events: Events) -> str:
+        place = {"item_id": self._items[self._opened - 1].id, "output_index": self._opened - 1}
+        return "".join(self._event(kind, **place, **fields) for kind, fields in events)
+
+    def _close_item(self, status: str) -> str:
+        if not self._opened:
+            return ""
+        item = self._items[self._opened - 1]
+        text = self._item_events(item.closing())
+        return text + self._event("output_item.done", output_index=self._opened - 1, item=item.json(status))
+
+    def _response(self, status: str, output: list[Json]) -> Json:
+        body = self._body
+        unused = ("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self.created,
+            "status": status,
+            "model": self.answers.model,
+            "output": output,
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", *unused)),
+            "instructions": body.instructions,
+            "tools": described(body.tools),
+            "tool_choice": body.tool_choice.described(),
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "text": {"format": body.text.format.described()},
+            "reasoning": body.reasoning.model_dump(),
+            "temperature": 1 if body.temperature is None else body.temperature,
+            "top_p": 1 if body.top_p is None else body.top_p,
+            "presence_penalty": body.presence_penalty or 0,
+            "frequency_penalty": body.frequency_penalty or 0,
+            "top_logprobs": body.top_logprobs,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "truncation": "disabled",
+            "store": False,
+            "background": False,
+            "service_tier": "default",
+            **self.routed(),
+        }

@@ -1,0 +1,19 @@
+"""The Responses API's route."""
+
+from aiohttp import web
+
+from cluster.api.dialect import EVENTS, Route, post
+from cluster.api.responses.bodies import ResponsesBody
+from cluster.api.responses.replies import ResponseReply
+from cluster.pipeline.entry import Entry
+
+
+class Responses:
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def routes(self) -> list[Route]:
+        return [post("/v1/responses", ResponsesBody, self._respond, "Answer a chat, storing nothing", EVENTS)]
+
+    async def _respond(self, request: web.Request, body: ResponsesBody) -> web.StreamResponse:
+        return await ResponseReply(await self._entry.answer(body.request()), body).send(request, body.stream)
