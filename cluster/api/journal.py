@@ -67,7 +67,8 @@ class Journal:
     def _progress(self, model: Model, nodes: Sequence[NodeState], now: float) -> Iterator[Change]:
         running = deployments(nodes, model.name)
         if model.unloaded:
-            if not running and self._courses.pop(model.name, None):
+            if not running and model.name in self._courses:
+                del self._courses[model.name]
                 yield "unloaded", f"{_stem(model)} was {'removed' if model.removed else 'unloaded'}"
             return
         course = self._courses.setdefault(model.name, _Course())
