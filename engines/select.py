@@ -14,6 +14,7 @@ from engines.interface import Engine
 from engines.kernels.ggml import GGML_FORMATS
 from engines.native.config import read_config
 from engines.native.engine import NativeEngine
+from engines.sentence.engine import SentenceEngine, is_sentence_model
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,8 @@ def open_model(name: str, files: Files) -> Opened:
         raise ModelError("there is no config.json")
     config = read_json(files, "config.json")
     _refuse_quantized(name, config)
+    if is_sentence_model(config, files):
+        return Opened(SentenceEngine(config, files), files, is_gguf=False)
     return Opened(engine_for(config, Safetensors(files)), files, is_gguf=False)
 
 

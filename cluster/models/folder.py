@@ -2,14 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from engines.errors import ModelError
 
+_MODULE = r"\d+_\w+"  # a sentence model's subfolder, such as 1_Pooling
 _NEEDED = re.compile(
     r"(pytorch_)?model[\w.-]*\.safetensors(\.index\.json)?|chat_template\.(jinja|json)"
     r"|(config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
+    r"|(modules|config_sentence_transformers|sentence_[\w-]+_config)\.json"
+    rf"|{_MODULE}/(config\.json|model\.safetensors)"
 )
 SAMPLE_BYTES = 1 << 16
 
@@ -32,11 +35,18 @@ def read_range(path: Path, offset: int, length: int) -> bytearray:
     return data
 
 
+def _names(folder: Path) -> Iterator[str]:
+    for path in sorted(folder.iterdir()):
+        yield path.name
+        if re.fullmatch(_MODULE, path.name):
+            yield from (f"{path.name}/{inner.name}" for inner in sorted(path.glob("*")))
+
+
 class Folder:
     def __init__(self, path: Path, wanted: Callable[[str], bool] = is_needed) -> None:
         self._path = path
         try:
-            self._stats = {f.name: f.stat() for f in sorted(path.iterdir()) if wanted(f.name)}
+            self._stats = {name: (path / name).stat() for name in _names(path) if wanted(name)}
         except OSError as error:
             raise ModelError(f"can't read {error.filename}: {error.strerror}") from None
         self.sizes: Mapping[str, int] = {name: stat.st_size for name, stat in self._stats.items()}

@@ -1,0 +1,104 @@
+"""Which of a sentence model's tensors make each part."""
+
+from dataclasses import dataclass
+
+from engines.checkpoint import WEIGHTS, Checkpoint, Files, Safetensors, expect
+from engines.errors import ModelError
+from engines.interface import HEAD_PART
+from engines.native.weights import Source, Weight
+from engines.precision import Precision
+from engines.sentence.config import RELATIVE_BUCKETS, Config
+from engines.sentence.recipe import Dense, Recipe
+
+
+@dataclass(frozen=True)
+class Piece:
+    weight: Weight
+    checkpoint: Checkpoint  # a Dense module has its own
+
+
+class _Subfolder:
+    def __init__(self, files: Files, folder: str) -> None:
+        self._files, self._at = files, f"{folder}/"
+        if self._at + WEIGHTS not in files.sizes:
+            raise ModelError(f"there is no {self._at}{WEIGHTS}, and other formats can run code")
+        self.sizes = {WEIGHTS: files.sizes[self._at + WEIGHTS]}
+
+    def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
+        return self._files.read(self._at + name, offset, length, keep)
+
+
+class Parts:
+    def __init__(self, config: Config, recipe: Recipe, files: Files) -> None:
+        self._config, self._recipe = config, recipe
+        self._main = Safetensors(files)
+        self._dense = {
+            step: Safetensors(_Subfolder(files, step.folder))
+            for step in recipe.steps
+            if isinstance(step, Dense)
+        }
+        rooted = f"{config.family.root}embeddings.word_embeddings.weight" in self._main.entries
+        self._root = config.family.root if rooted else ""
+
+    @property
+    def stored_dtype(self) -> str:
+        return self._main.entries[f"{self._root}embeddings.word_embeddings.weight"].dtype
+
+    def of(self, part: str, precision: Precision) -> dict[str, Piece]:
+        """Raises ModelError unless each tensor is there, in its shape."""
+        return self._head(precision) if part == HEAD_PART else self._layer(part.rpartition("-")[2], precision)
+
+    def _head(self, precision: Precision) -> dict[str, Piece]:
+        config, at, width = self._config, f"{self._root}embeddings.", self._config.width
+
+        def table(name: str, rows: int, columns: int, form: Precision = Precision.F32) -> Piece:
+            return _piece(self._main, [f"{name}.weight"], (rows, columns), form)
+
+        words = Precision.Q8 if precision is Precision.Q4 else precision
+        pieces = {
+            "words": table(f"{at}word_embeddings", config.vocab_size, width, words),
+            "positions": table(f"{at}position_embeddings", config.positions, width),
+            "norm": self._norm(f"{at}LayerNorm"),
+        }
+        if config.token_types:
+            pieces["token_types"] = table(f"{at}token_type_embeddings", config.token_types, width)
+        if config.family.relative:
+            name = f"{self._root}encoder.relative_attention_bias"
+            pieces["relative"] = table(name, RELATIVE_BUCKETS, config.heads)
+        width *= len(self._recipe.poolings)
+        for step, checkpoint in self._dense.items():
+            pieces[step.folder] = _piece(checkpoint, ["linear.weight"], (step.outputs, width), Precision.F32)
+            if step.bias:
+                pieces[f"{step.folder}_bias"] = _piece(checkpoint, ["linear.bias"], (step.outputs,))
+            width = step.outputs
+        return pieces
+
+    def _layer(self, index: str, precision: Precision) -> dict[str, Piece]:
+        family, width, mlp = self._config.family, self._config.width, self._config.mlp_width
+        at = f"{self._root}{family.layer}.{index}."
+        pieces = {
+            "attention_norm": self._norm(at + family.attention_norm),
+            "mlp_norm": self._norm(at + family.mlp_norm),
+        }
+        for key, names, shape in (
+            ("qkv", family.qkv, (width, width)),
+            ("attention_out", (family.attention_out,), (width, width)),
+            ("up", (family.up,), (mlp, width)),
+            ("down", (family.down,), (width, mlp)),
+        ):
+            pieces[key] = _piece(self._main, [f"{at}{name}.weight" for name in names], shape, precision)
+            pieces[f"{key}_bias"] = _piece(self._main, [f"{at}{name}.bias" for name in names], shape[:1])
+        return pieces
+
+    def _norm(self, name: str) -> Piece:
+        """Its weight, then its bias."""
+        return _piece(self._main, [f"{name}.weight", f"{name}.bias"], (self._config.width,))
+
+
+def _piece(
+    checkpoint: Checkpoint, names: list[str], shape: tuple[int, ...], form: Precision | None = None
+) -> Piece:
+    """Those tensors, each of that shape, joined by row."""
+    for name in names:
+        expect(checkpoint, name, shape)
+    return Piece(Weight((tuple(Source(name, shape) for name in names),), form), checkpoint)
