@@ -1,8 +1,20 @@
 """Experts' patterns. Unlike `re`, the `regex` package can give up on time, and lets other threads run."""
 
+import asyncio
 import functools
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import regex
+
+from topology.state import Adapter
+
+log = logging.getLogger(__name__)
+
+SEARCH_SECONDS = 0.25  # for one pattern on one request. `regex` counts the whole process's processor time.
+THREADS = 4
 
 
 @functools.lru_cache(4096)
@@ -12,3 +24,37 @@ def compile_pattern(text: str) -> regex.Pattern[str]:
         return regex.compile(text, regex.MULTILINE)
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise ValueError(f"is not a regular expression: {error}") from None
+
+
+class Patterns:
+    """A pattern that runs out of time doesn't match."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "patterns")  # its own, so slow ones hold up nothing else
+        self._reported: set[str] = set()
+
+    async def matching(self, experts: Sequence[Adapter], texts: Sequence[str]) -> set[str]:
+        """The names of those with a pattern that is found in any of the texts."""
+
+        def search() -> set[str]:
+            return {e.name for e in experts if any(self._found(e, pattern, texts) for pattern in e.patterns)}
+
+        if not any(expert.patterns for expert in experts):
+            return set()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, search)
+
+    def _found(self, expert: Adapter, pattern: str, texts: Sequence[str]) -> bool:
+        try:
+            search, deadline = compile_pattern(pattern).search, time.monotonic() + SEARCH_SECONDS
+            return any(
+                search(text, concurrent=True, timeout=max(deadline - time.monotonic(), 1e-6))
+                for text in texts
+            )
+        except (TimeoutError, MemoryError):
+            problem = f"took over {SEARCH_SECONDS} s on a prompt; simplify it"
+        except ValueError as error:  # the node that read it has another version of the package
+            problem = str(error)
+        if pattern not in self._reported:
+            self._reported.add(pattern)
+            log.warning("The pattern %r of %s was passed over: it %s", pattern, expert.name, problem)
+        return False
