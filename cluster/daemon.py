@@ -9,13 +9,17 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from cluster import __version__
+from cluster.api.adapters import Adapters
 from cluster.api.app import build_app
 from cluster.api.dashboard import Dashboard
 from cluster.api.guard import Guard
 from cluster.api.models import Models
 from cluster.api.status import cluster_status
 from cluster.errors import SetupError
+from cluster.experts.register import Register
 from cluster.experts.router import Router
+from cluster.experts.shelf import Shelf
+from cluster.experts.supply import Supplier
 from cluster.hardware import open_workers
 from cluster.health import Machine
 from cluster.home import Home
@@ -58,12 +62,15 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
     """Runs until it is cancelled."""
     home, borrower = Home.at(settings.home), Borrower()
     library = Library(home.cache, borrower)
+    shelf = Shelf(home.cache, library, borrower)
     workers = open_workers(settings, settings.threads or usable_cores())
 
     async with contextlib.AsyncExitStack() as stack:
         node, number = stack.enter_context(home.identity())
         keeper = Keeper(home.data / f"models/{number}.json")
+        register = Register(home.data / f"adapters/{number}.json", settings, shelf)
         asked = await library.run(_describe_models, library, settings, keeper.stored)
+        await shelf.run(register.describe, asked)
         listener = stack.enter_context(
             bind("--port", settings.port, HTTP_PORT, lambda p: http_socket(settings.host, p))
         )
@@ -84,8 +91,9 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         own, problems = OwnAddresses(settings.host, peer_port), Problems()
         mesh = Mesh(roster, transport, problems, tasks)
         discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)
-        host = Host(workers, library, roster, tasks)
         coordinator, attempts = Coordinator(roster, keeper.last_plans), Attempts(roster)
+        supplier = Supplier(roster, shelf, attempts.claims)
+        host = Host(workers, library, roster, supplier, tasks)
         stockroom = Stockroom(library, roster, host.note_failure)
         machine = Machine(settings.devices, home.cache)
 
@@ -94,27 +102,38 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
                 state,
                 version=__version__,
                 addresses=own.addresses,
-                devices=host.devices(),
+                devices=supplier.counted(host.devices()),
                 holdings=host.holdings(),
                 failures=host.failures(),
                 stock=stockroom.stock(),
                 unplaced=coordinator.unplaced(),
                 awaited=attempts.awaited(),
+                claims=attempts.claims.claimed(),
+                fittings=supplier.fittings(),
+                shelved=supplier.shelved(),
                 disk_free=machine.disk_free,
-                warnings=(*machine.warnings, *stockroom.warnings(), *discovery.warnings() * settings.mdns),
+                warnings=(
+                    *machine.warnings,
+                    *stockroom.warnings(),
+                    *register.warnings(),
+                    *supplier.warnings(),
+                    *discovery.warnings() * settings.mdns,
+                ),
             )
 
         roster.open(host, describe)
         borrower.open(transport, roster.addresses)
         roster.catalog.add_aliases(Alias(*pair) for pair in settings.aliases)
         keeper.restore(roster, trust.fingerprint, asked)
-        Service(host, roster, mesh, Lender(library, roster.catalog)).add_to(server)
+        register.restore(roster.catalog, trust.fingerprint)
+        Service(host, roster, mesh, Lender(library, shelf, roster.catalog)).add_to(server)
         await server.start()
 
         embedder, dashboard = Embedder(roster, library, attempts), Dashboard(roster)
         router = Router(roster, library, embedder)
         entry = Entry(roster, library, attempts, router)
         routes = Models(roster, library, attempts, settings.placement).routes() + dashboard.routes()
+        routes += Adapters(roster, shelf, attempts.claims).routes()
         guard = Guard(
             settings.api_key or trust.api_token, settings.api_key is not None, settings.cors_origins
         )
@@ -133,6 +152,9 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             stockroom.run(),
             keeper.run(roster, asked),
             keeper.tidy(roster, library),
+            register.follow_flags(roster),
+            register.keep(roster),
+            supplier.stock(register.stored),
             own.watch(),
             machine.watch(),
             router.run(),

@@ -128,7 +128,7 @@ class Adapter:
     folder: str  # empty on the hub
     revision: str
     files: tuple[File, ...]
-    layer_bytes: int = 0  # in memory, for the largest layer
+    layer_bytes: int = 0  # in memory at 16 bits a weight, for the largest layer
     version: int = 0  # of this record: the highest wins
     removed: bool = False
     # From an experts file.
@@ -136,6 +136,7 @@ class Adapter:
     examples: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
     sampling: str = ""  # a JSON object, with the fields of `request.Options`
+    layers: tuple[int, ...] = ()  # those that it adapts
 
     @property
     def key(self) -> str:
@@ -222,6 +223,18 @@ class Holding:
 
 
 @dataclass(frozen=True)
+class Fitting:
+    """One adapter on one stage."""
+
+    plan: PlanId
+    stage: int
+    adapter: str  # its key
+    memory: int = 0
+    ready: bool = False
+    fault: str = ""
+
+
+@dataclass(frozen=True)
 class Note:
     model: str
     text: str
@@ -268,6 +281,9 @@ class NodeState:
     warnings: tuple[str, ...] = ()  # what it knows to be wrong with itself
     adapters: tuple[Adapter, ...] = ()
     aliases: tuple[Alias, ...] = ()
+    claims: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
+    fittings: tuple[Fitting, ...] = ()
+    shelved: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

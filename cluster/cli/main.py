@@ -20,8 +20,9 @@ from cluster.cli.terminal import explain_failure
 from cluster.cli.unload import unload
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, status, key, load, unload, models, rm, adapters, doctor, bench, demo):
+for command in (serve, status, key, load, unload, models, rm, doctor, bench, demo):
     app.command()(command)
+app.add_typer(adapters)
 
 
 def _print_version(asked: bool) -> None:

@@ -18,6 +18,7 @@ from cluster.models.store import FORMAT, PartStore
 from cluster.models.weights import Weights
 from cluster.storage import sweep
 from engines.errors import ModelError
+from engines.interface import Engine
 from engines.precision import AS_STORED, Choice, Precision
 from engines.select import Opened, open_model
 from topology.placement import CPU_FRAME_TOKENS, GPU_FRAME_TOKENS
@@ -83,6 +84,9 @@ class Library:
 
     def files(self, model: Model) -> ModelFiles:
         return self._book(model).files
+
+    def engine(self, model: Model) -> Engine:
+        return self._open(model).engine
 
     def language(self, model: Model) -> Language:
         book, opened = self._book(model), self._open(model)

@@ -290,6 +290,7 @@ class Adapter(_message.Message):
     EXAMPLES_FIELD_NUMBER: _builtins.int
     PATTERNS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model: _builtins.str
     source: _builtins.str
@@ -306,6 +307,8 @@ class Adapter(_message.Message):
     def examples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -322,10 +325,11 @@ class Adapter(_message.Message):
         examples: _abc.Iterable[_builtins.str] | None = ...,
         patterns: _abc.Iterable[_builtins.str] | None = ...,
         sampling: _builtins.str = ...,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "files", b"files", "folder", b"folder", "layer_bytes", b"layer_bytes", "model", b"model", "name", b"name", "patterns", b"patterns", "removed", b"removed", "revision", b"revision", "routed", b"routed", "sampling", b"sampling", "source", b"source", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "files", b"files", "folder", b"folder", "layer_bytes", b"layer_bytes", "layers", b"layers", "model", b"model", "name", b"name", "patterns", b"patterns", "removed", b"removed", "revision", b"revision", "routed", b"routed", "sampling", b"sampling", "source", b"source", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -521,6 +525,40 @@ class Holding(_message.Message):
 Global___Holding: _TypeAlias = Holding  # noqa: Y015
 
 @_typing.final
+class Fitting(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    plan: _builtins.str
+    stage: _builtins.int
+    adapter: _builtins.str
+    memory: _builtins.int
+    ready: _builtins.bool
+    fault: _builtins.str
+    def __init__(
+        self,
+        *,
+        plan: _builtins.str = ...,
+        stage: _builtins.int = ...,
+        adapter: _builtins.str = ...,
+        memory: _builtins.int = ...,
+        ready: _builtins.bool = ...,
+        fault: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "fault", b"fault", "memory", b"memory", "plan", b"plan", "ready", b"ready", "stage", b"stage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fitting: _TypeAlias = Fitting  # noqa: Y015
+
+@_typing.final
 class Note(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -623,6 +661,9 @@ class NodeState(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
+    CLAIMS_FIELD_NUMBER: _builtins.int
+    FITTINGS_FIELD_NUMBER: _builtins.int
+    SHELVED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
@@ -658,6 +699,12 @@ class NodeState(_message.Message):
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     @_builtins.property
     def aliases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alias]: ...
+    @_builtins.property
+    def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def fittings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fitting]: ...
+    @_builtins.property
+    def shelved(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -683,10 +730,13 @@ class NodeState(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
         aliases: _abc.Iterable[Global___Alias] | None = ...,
+        claims: _abc.Iterable[Global___Adapter] | None = ...,
+        fittings: _abc.Iterable[Global___Fitting] | None = ...,
+        shelved: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "claims", b"claims", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "fittings", b"fittings", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "shelved", b"shelved", "stock", b"stock", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1125,6 +1175,7 @@ class Range(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     revision: _builtins.str
     precision: _builtins.str
@@ -1134,6 +1185,8 @@ class Range(_message.Message):
     offset: _builtins.int
     length: _builtins.int
     keep: _builtins.bool
+    adapter: _builtins.bool
+    """the part is an adapter's, at that revision"""
     def __init__(
         self,
         *,
@@ -1144,10 +1197,11 @@ class Range(_message.Message):
         offset: _builtins.int = ...,
         length: _builtins.int = ...,
         keep: _builtins.bool = ...,
+        adapter: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "length", b"length", "model", b"model", "name", b"name", "offset", b"offset", "precision", b"precision", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "keep", b"keep", "length", b"length", "model", b"model", "name", b"name", "offset", b"offset", "precision", b"precision", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from cluster.errors import Unavailable
+from cluster.experts.shelf import Shelf
 from cluster.models.catalog import Catalog
 from cluster.models.folder import read_range
 from cluster.models.hub import Transient
@@ -46,13 +47,13 @@ class Borrower:
                 self._channels.pop(address).close()
 
     def read(self, model: Model, name: str, offset: int, length: int, keep: bool) -> bytearray:
-        faults = []
+        faults, which = [], {"model": model.name, "revision": model.revision, "name": name, "keep": keep}
         for address in self._peers():
             data = bytearray()
             try:
                 for at in range(offset, offset + length, CHUNK_BYTES):
                     size = min(CHUNK_BYTES, offset + length - at)
-                    data += self._call(address, model, name=name, offset=at, length=size, keep=keep).data
+                    data += self._call(address, **which, offset=at, length=size).data
             except ModelError as error:
                 faults.append(error)
             else:
@@ -62,11 +63,16 @@ class Borrower:
         raise next((fault for fault in faults if isinstance(fault, Transient)), ModelError())
 
     def copies(self, model: Model, part: str) -> Iterator[Iterator[bytes]]:
+        return self._copies(model=model.name, revision=model.revision, precision=model.precision, name=part)
+
+    def adapter_copies(self, revision: str, part: str) -> Iterator[Iterator[bytes]]:
+        return self._copies(adapter=True, revision=revision, name=part)
+
+    def _copies(self, **which: Any) -> Iterator[Iterator[bytes]]:
         def pieces(address: str) -> Iterator[bytes]:
             offset, size = 0, 1
             while offset < size:
-                fields = {"precision": model.precision, "name": part, "offset": offset, "length": CHUNK_BYTES}
-                reply = self._call(address, model, **fields)
+                reply = self._call(address, **which, offset=offset, length=CHUNK_BYTES)
                 offset, size = offset + CHUNK_BYTES, reply.size
                 yield reply.data
 
@@ -75,15 +81,13 @@ class Borrower:
     def _peers(self) -> list[str]:
         return sorted(self._addresses(), key=lambda address: address != self._helpful)
 
-    def _call(self, address: str, model: Model, **fields: Any) -> pb.Bytes:
+    def _call(self, address: str, **fields: Any) -> pb.Bytes:
         channel = self._channels.get(address) or self._channels.setdefault(
             address, self._transport.blocking_channel(address)
         )
         try:
             stub: Any = NodeStub(channel)
-            reply: pb.Bytes = stub.Read(
-                pb.Range(model=model.name, revision=model.revision, **fields), CHUNK_SECONDS
-            )
+            reply: pb.Bytes = stub.Read(pb.Range(**fields), CHUNK_SECONDS)
         except (grpc.RpcError, ValueError) as error:  # ValueError: the channel has been closed
             if isinstance(error, grpc.Call) and error.code() is grpc.StatusCode.FAILED_PRECONDITION:
                 raise ModelError(error.details()) from None
@@ -93,22 +97,32 @@ class Borrower:
 
 
 class Lender:
-    """Serves the files of the cluster's models, and no others."""
+    """Serves the files of the cluster's models and adapters, and no others."""
 
-    def __init__(self, library: Library, catalog: Catalog) -> None:
-        self._library, self._catalog = library, catalog
+    def __init__(self, library: Library, shelf: Shelf, catalog: Catalog) -> None:
+        self._library, self._shelf, self._catalog = library, shelf, catalog
         self._threads = ThreadPoolExecutor(LENDING_THREADS, "lender")
 
     async def read(self, asked: pb.Range) -> pb.Bytes:
+        if asked.adapter:
+            return await self._run(self._read_adapter, asked)
         for model in self._catalog.models():
             if (model.name, model.revision) == (asked.model, asked.revision):
-                try:
-                    return await asyncio.get_running_loop().run_in_executor(
-                        self._threads, self._read, model, asked
-                    )
-                except (ModelError, OSError) as error:
-                    raise Unavailable(str(error)) from None
+                return await self._run(self._read, model, asked)
         raise Unavailable(f"it does not know {asked.model}")
+
+    async def _run(self, read: Callable[..., pb.Bytes], *arguments: Any) -> pb.Bytes:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, read, *arguments)
+        except (ModelError, OSError) as error:
+            raise Unavailable(str(error)) from None
+
+    def _read_adapter(self, asked: pb.Range) -> pb.Bytes:
+        path = self._shelf.store(asked.revision).path(asked.name)
+        if not re.fullmatch(r"[\w-]+", asked.name) or asked.offset >= (size := path.stat().st_size):
+            raise ModelError(f"the adapter has no such bytes of {asked.name}")
+        length = min(asked.length, CHUNK_BYTES, size - asked.offset)
+        return pb.Bytes(data=bytes(read_range(path, asked.offset, length)), size=size)
 
     def _read(self, model: Model, asked: pb.Range) -> pb.Bytes:
         files, size, path = self._library.files(model), None, None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cluster.errors import Busy, Interrupted, Unavailable
+from cluster.experts.claims import Claims
 from cluster.peers.roster import Roster
 from cluster.pipeline.job import Job, Token
 from cluster.tasks import wait_at_most
@@ -26,6 +27,7 @@ SHUN_SECONDS = 0.5  # a plan that broke may still be listed. One that still is a
 class Attempts:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
+        self.claims = Claims(roster)
         self._awaited = Counter[str]()
         self._waiting: list[str] = []
         self._closed = False
@@ -50,7 +52,8 @@ class Attempts:
         """Each attempt is the same job with the tokens so far added, and draws what the last would have."""
         tokens, broken = list(job.tokens), dict[PlanId, float]()
         first = position = job.score_from or len(tokens)
-        with self._awaiting(model.name):
+        adapters = {share.adapter for share in job.mix}
+        with self._awaiting(model.name), self.claims.holding(adapters):
             while True:
                 plan = await self._wait_for(
                     model.name, lambda: self._ready_plan(model, broken), resuming=bool(broken)
@@ -64,6 +67,7 @@ class Attempts:
                     score_from=position if position < len(tokens) else 0,
                 )
                 try:
+                    await self.claims.fitted(plan, adapters, patient=bool(broken))
                     async with contextlib.aclosing(
                         self._roster.member(plan.head).generate(plan.id, attempt)
                     ) as new:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from llguidance import LLTokenizer
 
 from cluster.errors import Interrupted
+from cluster.experts.supply import Supplier
 from cluster.models.library import Library
 from cluster.models.weights import Weights
 from cluster.peers.roster import Roster
@@ -26,13 +27,15 @@ RESERVATION_SECONDS = 10
 
 
 class Deployment:
-    def __init__(self, plan: Plan, workers: Mapping[str, Worker], library: Library, roster: Roster) -> None:
+    def __init__(
+        self, plan: Plan, workers: Mapping[str, Worker], library: Library, roster: Roster, supplier: Supplier
+    ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
         self.reason = ""  # why it ended
         self._ended = asyncio.Event()
         self._fault: Exception | None = None
-        self._library, self._roster = library, roster
+        self._library, self._roster, self._supplier = library, roster, supplier
         own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
         self.head = Head(plan, own[0], self._ready, self._vocabulary) if 0 in own else None
         self.stages = {i: self.head if self.head and i == 0 else Stage(plan, i, w) for i, w in own.items()}
@@ -128,7 +131,10 @@ class Deployment:
                 log.exception("Loading %s failed", self.plan.model.name)
             raise NodeFault(str(error) or type(error).__name__) from None
         on_loaded()
-        await first_of(*(stage.run(shard, weights.engine.traits) for stage, shard in shards.items()))
+        supplies = [self._supplier.supply(self.plan, stage.index, shard) for stage, shard in shards.items()]
+        await first_of(
+            *supplies, *(stage.run(shard, weights.engine.traits) for stage, shard in shards.items())
+        )
 
     async def _load(self, stage: Stage, weights: Weights) -> Shard:
         model, place = self.plan.model, self.plan.stages[stage.index]

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 
 from cluster.errors import Interrupted
+from cluster.experts.supply import Supplier
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
 from cluster.pipeline.deployment import Deployment
@@ -41,10 +42,16 @@ class Host:
     """This node, as a `Member`."""
 
     def __init__(
-        self, workers: Sequence[Worker], library: Library, roster: Roster, tasks: asyncio.TaskGroup
+        self,
+        workers: Sequence[Worker],
+        library: Library,
+        roster: Roster,
+        supplier: Supplier,
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self._workers = {worker.device.name: worker for worker in workers}
         self._library, self._roster, self._tasks = library, roster, tasks
+        self._supplier = supplier
         self._deployments: dict[PlanId, Deployment] = {}
         self._failures: dict[str, _Failure] = {}
         self._shortages: dict[str, tuple[int, float]] = {}  # a device's lowered budget, and until when
@@ -90,7 +97,9 @@ class Host:
                 raise Interrupted(
                     f"{device.name} would need {show_bytes(needed[device.name])}, over its budget"
                 )
-        deployment = self._deployments[plan.id] = Deployment(plan, self._workers, self._library, self._roster)
+        deployment = self._deployments[plan.id] = Deployment(
+            plan, self._workers, self._library, self._roster, self._supplier
+        )
         self._tasks.create_task(self._keep(deployment))
 
     async def start(self, plan: PlanId) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from engines.batch import PAGE_TOKENS, Batch
 from engines.errors import ModelError
+from engines.kernels.low_rank import LowRank, Patch, Rows, held_dtype, rank_scales, strips
 from engines.kernels.matrix import GROUP, PANEL, Matrix, blocks_shape
 from engines.kernels.memory import zeros
 from engines.kernels.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
@@ -74,6 +76,27 @@ class CoreOps:
             return out
 
         return linear
+
+    def low_rank(self, patches: Sequence[Patch], outputs: int, exact: bool) -> LowRank:
+        if any(p.b.shape[1] != len(p.a) or not 0 <= p.first <= outputs - len(p.b) for p in patches):
+            raise ValueError(f"the patches don't make an update to {outputs} outputs")
+        down = torch.cat([patch.a.float() for patch in patches])
+        matrices = [down, *(patch.b for patch in patches)]
+        weights = torch.cat([strips(matrix.to(held_dtype(exact))) for matrix in matrices])
+        table = torch.tensor([(p.first, len(p.b), len(p.a)) for p in patches], dtype=torch.int32)  # of core.h
+        add, held, (rank, inputs) = (
+            self._c.low_rank,
+            (self._core, weights, rank_scales(patches), table),
+            down.shape,
+        )
+        form, count = FORMATS.index(Precision.F32 if exact else Precision.BF16), len(patches)
+
+        def low_rank(x: Tensor, y: Tensor, rows: Rows) -> None:
+            _expect(x, rows.total, inputs)
+            _expect(y, rows.total, outputs)
+            add(*held, rows.indices, rows.shares, x, y, form, count, rows.count, inputs, outputs, rank)
+
+        return low_rank
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = x.shape

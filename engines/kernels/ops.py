@@ -1,7 +1,7 @@
 """The operations that the decoder is written over. Activations are [rows, width] throughout."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engines.batch import Batch
+from engines.kernels.low_rank import LowRank, Patch
 from engines.kernels.matrix import Matrix
 
 
@@ -92,6 +93,9 @@ class Ops(Protocol):
         """One layer's KV pages. Their layout is this implementation's own."""
 
     def linear(self, matrix: Matrix) -> Linear: ...
+
+    def low_rank(self, patches: Sequence[Patch], outputs: int, exact: bool) -> LowRank:
+        """An update to a linear layer with that many outputs. Any thread may make one."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
 

@@ -1,5 +1,6 @@
 """The operations in plain torch. They run on any device, and are the oracle for the fast ones."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engines.batch import PAGE_TOKENS, Batch, Span
+from engines.kernels.low_rank import LowRank, Patch, Rows, held_dtype, rank_scales
 from engines.kernels.matrix import DENSE_DTYPES, Matrix
 from engines.kernels.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
 
@@ -75,6 +77,20 @@ class TorchOps:
             return plus(torch.cat([x @ matrix.rows(rows).to(x.dtype).T for rows in slices], dim=1), add)
 
         return linear
+
+    def low_rank(self, patches: Sequence[Patch], outputs: int, exact: bool) -> LowRank:
+        dtype = held_dtype(exact)
+        down = torch.cat([patch.a.to(self.device, dtype) for patch in patches])
+        ups = [(patch.first, patch.b.to(self.device, dtype, copy=True)) for patch in patches]
+        scales, ranks = rank_scales(patches).to(self.device), [len(patch.a) for patch in patches]
+
+        def low_rank(x: Tensor, y: Tensor, rows: Rows) -> None:
+            low = x.index_select(0, rows.indices) @ down.to(x.dtype).T
+            low = (low * (scales * rows.shares[:, None])).to(x.dtype)
+            for (first, up), some in zip(ups, low.split(ranks, dim=1), strict=True):
+                y[:, first : first + len(up)].index_add_(0, rows.indices, some @ up.to(x.dtype).T)
+
+        return low_rank
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)

@@ -10,7 +10,7 @@ from engines.kernels.matrix import Matrix
 from engines.kernels.ops import Experts, Linear, Mixture, Ops
 from engines.kernels.torch_ops import plus
 from engines.native.config import Config, LayerConfig
-from engines.native.decoder import Head, Layer
+from engines.native.decoder import Gated, Head, Layer
 from engines.native.weights import Weight
 
 
@@ -47,14 +47,12 @@ class Assembly:
             mlp_out_norm=self._norm("mlp_out_norm") if family.gemma else None,
         )
 
-    def _mlp(self, config: LayerConfig) -> Linear:
-        ops, gelu = self._ops, self._config.family.gemma
+    def _mlp(self, config: LayerConfig) -> Gated | Linear:
         if config.mixture:
             router = self._linear("router")
             experts = self._experts(config.mixture, self._matrix("gate_up.0"), self._matrix("down.0"))
             return lambda x, add=None: plus(experts(x, router(x.float())), add)
-        gate_up, down = self._linear("gate_up"), self._linear("down")
-        return lambda x, add=None: down(ops.gate(gate_up(x), gelu), add)
+        return Gated(self._linear("gate_up"), self._linear("down"))
 
     def _norm(self, name: str) -> Tensor:
         return self._part[name].to(self._ops.device) + int(self._config.family.gemma)

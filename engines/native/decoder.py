@@ -6,10 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from engines.adapters.rack import Mixer, Rack
 from engines.batch import Batch
 from engines.kernels.matrix import Matrix
 from engines.kernels.ops import Linear, Ops
 from engines.native.config import Attention, Config
+
+
+@dataclass(frozen=True)
+class Gated:
+    gate_up: Linear
+    down: Linear
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Layer:
     attention_out: Linear
     attention_out_norm: Tensor | None
     mlp_norm: Tensor
-    mlp: Linear  # gated, or a mixture of gated experts
+    mlp: Gated | Linear  # the second is a mixture of gated experts
     mlp_out_norm: Tensor | None
 
 
@@ -41,6 +48,7 @@ class Decoder:
     pages: int
     layers: dict[int, Layer]
     head: Head | None
+    adapters: Rack
 
     @property
     def vocab_size(self) -> int:
@@ -56,9 +64,10 @@ class Decoder:
         kinds = {layer.attention for layer in self.layers.values()}
         ropes = {kind: ops.rope(kind.heads, kind.rotary, batch) for kind in kinds if kind.rotary}
         attends = {kind: ops.attention(kind.heads, batch) for kind in kinds}
+        mixer = self.adapters.mixer((span.mix, span.count) for span in batch.spans)
 
         for index, layer in self.layers.items():
-            qkv = layer.qkv(ops.rms_norm(h, layer.attention_norm, epsilon))
+            qkv = mixer.adapted(index, "qkv", layer.qkv)(ops.rms_norm(h, layer.attention_norm, epsilon))
             if layer.head_norms is not None:
                 qkv = ops.norm_heads(qkv, layer.head_norms, epsilon)
             if rope := ropes.get(layer.attention):
@@ -69,8 +78,11 @@ class Decoder:
                 h, mixed = h[wanted], mixed[wanted]
                 if not wanted:
                     break
-            h = self._residual(h, layer.attention_out, mixed, layer.attention_out_norm)
-            h = self._residual(h, layer.mlp, ops.rms_norm(h, layer.mlp_norm, epsilon), layer.mlp_out_norm)
+                mixer = self.adapters.mixer((span.mix, span.wanted) for span in batch.spans)
+            attention_out = mixer.adapted(index, "attention_out", layer.attention_out)
+            h = self._residual(h, attention_out, mixed, layer.attention_out_norm)
+            mlp = self._gated(index, layer.mlp, mixer) if isinstance(layer.mlp, Gated) else layer.mlp
+            h = self._residual(h, mlp, ops.rms_norm(h, layer.mlp_norm, epsilon), layer.mlp_out_norm)
         return h
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -79,6 +91,10 @@ class Decoder:
         if config.logit_divisor != 1:
             logits *= 1 / config.logit_divisor
         return (self.ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits).cpu()
+
+    def _gated(self, index: int, mlp: Gated, mixer: Mixer) -> Linear:
+        gate_up, down = mixer.adapted(index, "gate_up", mlp.gate_up), mixer.adapted(index, "down", mlp.down)
+        return lambda x, add=None: down(self.ops.gate(gate_up(x), self.config.family.gemma), add)
 
     def _residual(self, h: Tensor, block: Linear, x: Tensor, norm: Tensor | None) -> Tensor:
         """h + scale * norm(block(x))"""

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from engines.adapters.rack import Rack
 from engines.batch import PAGE_TOKENS
 from engines.checkpoint import Checkpoint
 from engines.interface import HEAD_PART, Footprint, Part, Shard, layer_part, shard_parts
@@ -37,6 +38,10 @@ class NativeEngine:
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
             self._weights(part, Precision.F32)
+
+    @property
+    def config(self) -> Config:
+        return self._config
 
     def footprint(self, precision: Choice, rows: int, on_core: bool) -> Footprint:
         config, heads = self._config, self._config.heads
@@ -97,6 +102,7 @@ class NativeEngine:
             ops=ops,
             dtype=ops.activation_dtype(exact),
             pages=pages,
+            adapters=Rack(config, ops, exact),
             head=assembly(HEAD_PART).head() if layers.start == 0 else None,
             layers={i: assembly(layer_part(i)).layer(config.layers[i], pages, exact) for i in layers},
         )

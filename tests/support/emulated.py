@@ -23,6 +23,7 @@ FUNCTIONS = [
     "experts",
     "route",
     "mix",
+    "low_rank",
 ]
 
 

@@ -64,6 +64,22 @@ typedef struct {
     int normalize;  // the chosen ones' weights sum to 1
 } Experts;
 
+typedef struct { int32_t first_output, outputs, rank; } Patch;
+
+// out[row] += share * scale * B @ A @ x[row], for some rows. Each patch has its own A and B.
+typedef struct {
+    const uint8_t *weights;  // the stack of every A, and then each B, in strips
+    const float *scales;     // [rank]
+    const Patch *patches;
+    const int32_t *rows;  // each at most once
+    const float *shares;  // for each of those
+    const float *x;       // [any row][inputs]
+    float *out;           // [any row][outputs]
+    Format format;        // F32 or BF16
+    int patch_count, row_count, inputs, outputs;
+    int rank;  // of all the patches together
+} LowRank;
+
 typedef struct Core Core;  // an instruction set, threads and scratch space; one caller at a time
 
 const char *core_instruction_set(int rank);  // those this CPU runs, fastest first; then NULL
@@ -92,6 +108,7 @@ int core_experts(Core *core, const Experts *experts);
 void core_route(Core *core, float *logits, int32_t *choices, float *weights, int rows, int experts, int chosen,
                 int normalize);
 void core_mix(Core *core, const float *outputs, const float *weights, float *out, int rows, int chosen, int width);
+int core_low_rank(Core *core, const LowRank *low_rank);  // nonzero: out of memory
 // Stores the batch's keys and values in their pages, then attends causally.
 void core_attend(Core *core, const Attention *attention);
 // Quantizes weights[panels * PANEL][groups * GROUP] to Q8 or Q4 blocks.

@@ -38,7 +38,7 @@
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #endif
 
-enum { LANES = 16, CACHE_LINE = 64, ITEM_QUERIES = 32 };
+enum { LANES = 16, CACHE_LINE = 64, ITEM_QUERIES = 32, STRIP_ROWS = 4 };
 
 // GROUP activations. An offset cancels the bias that unsigned weights carry.
 typedef struct {
@@ -78,6 +78,18 @@ typedef struct {
     int rows, inputs, outputs;
 } Linear;
 
+// out += x @ weights.T, where the weights are [strips][inputs][LANES outputs].
+typedef struct {
+    Format format;  // F32 or BF16
+    const uint8_t *weights;
+    const float *x;
+    float *out;
+    const int32_t *x_rows, *out_rows;  // where each row lies; NULL if they lie in order
+    int x_width, out_width, inputs, outputs;
+} Strips;
+
+INLINE size_t strip_bytes(Format format, int inputs) { return (size_t)inputs * LANES * (format == F32 ? 4 : 2); }
+
 typedef struct {
     const char *name;
     void (*quantize_row)(const Linear *linear, int row);
@@ -92,6 +104,7 @@ typedef struct {
     // Up to ITEM_QUERIES of the queries that share a KV head, counted by row and then by head.
     void (*attend)(const Attention *attention, const Span *span, int kv_head, int first_query);
     void (*quantize_block)(Format format, const float *weights, size_t stride, uint8_t *block);
+    void (*add_strips)(const Strips *strips, int first_row, int end_row, int first_strip, int end_strip);
 } Isa;
 
 extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;

@@ -45,8 +45,9 @@ INLINE vec v_soft_cap(vec x, float cap) {
 #include "elementwise.h"
 #include "linear.h"
 #include "quantize.h"
+#include "strips.h"
 
 const Isa ISA = {
     ISA_NAME, quantize_row, multiply, rms_norm, gate, soft_cap, softmax, add_scaled, rope, store_kv, attend,
-    quantize_block,
+    quantize_block, add_strips,
 };

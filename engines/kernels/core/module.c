@@ -131,6 +131,21 @@ FUNCTION(mix) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(low_rank) {
+    Core *core;
+    void *weights, *scales, *patches, *rows, *shares, *x, *out;
+    int format, failed;
+    LowRank l;
+    PARSE("O&O&O&O&O&O&O&O&iiiiii", handle, &core, tensor, &weights, tensor, &scales, tensor, &patches, tensor, &rows,
+          tensor, &shares, tensor, &x, tensor, &out, &format, &l.patch_count, &l.row_count, &l.inputs, &l.outputs,
+          &l.rank);
+    l.weights = weights, l.scales = scales, l.patches = patches, l.rows = rows, l.shares = shares;
+    l.x = x, l.out = out, l.format = format;
+    WITHOUT_GIL(failed = core_low_rank(core, &l));
+    if (failed) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 FUNCTION(attend) {
     Core *core;
     void *qkv, *spans, *pages, *out;
@@ -155,7 +170,7 @@ FUNCTION(quantize) {
 static PyMethodDef methods[] = {
     METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap),
     METHOD(rotation), METHOD(rope), METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend),
-    METHOD(quantize), {NULL, NULL, 0, NULL},
+    METHOD(low_rank), METHOD(quantize), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1, .m_methods = methods};
 

@@ -1,4 +1,4 @@
-// What core.c and experts.c share.
+// What core.c, experts.c and low_rank.c share.
 #ifndef RINGLET_STATE_H
 #define RINGLET_STATE_H
 

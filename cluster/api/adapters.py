@@ -1,0 +1,138 @@
+"""The routes that list, load and unload adapters."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field
+
+from cluster.api.body import read_body
+from cluster.errors import Interrupted, InvalidRequest, NotFound, Unavailable
+from cluster.experts.claims import Claims
+from cluster.experts.register import check_name, publish, withdraw
+from cluster.experts.shelf import Shelf
+from cluster.peers.roster import Roster
+from engines.errors import ModelError
+from topology.adapters import held_bytes
+from topology.reconcile import deployments
+from topology.state import Adapter, NodeState
+
+Json = dict[str, Any]
+
+SPREAD_SECONDS = 30  # for every node to hear of a change. One that takes longer catches up by itself.
+
+
+class Named(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    name: str
+
+
+class Load(Named):
+    source: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
+    model: str = ""
+
+
+class Adapters:
+    def __init__(self, roster: Roster, shelf: Shelf, claims: Claims) -> None:
+        self._roster, self._catalog, self._shelf, self._claims = roster, roster.catalog, shelf, claims
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/cluster/adapters", self._list),
+            web.post("/cluster/adapters/load", self._load),
+            web.post("/cluster/adapters/unload", self._unload),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        adapters = sorted(self._catalog.adapters(), key=lambda adapter: adapter.name)
+        return web.json_response({"adapters": [self._summary(adapter) for adapter in adapters]})
+
+    async def _load(self, request: web.Request) -> web.Response:
+        """Answers once the ring holds the adapter. If it can't, the name keeps its old meaning."""
+        body, catalog = await read_body(request, Load), self._catalog
+        base = catalog.find(body.model)
+        try:
+            check_name(
+                body.name, [each.name for each in catalog.models()] + [a.name for a in catalog.aliases()]
+            )
+        except ModelError as error:
+            raise InvalidRequest(str(error), "name") from None
+        try:
+            adapter = await self._shelf.run(self._shelf.describe, body.name, body.source, base)
+        except ModelError as error:
+            raise InvalidRequest(str(error), "source") from None
+        old = next((known for known in catalog.adapters() if known.name == adapter.name), None)
+        if old and old.model == adapter.model:  # an expert keeps its place in the routing
+            adapter = replace(
+                adapter,
+                routed=old.routed,
+                examples=old.examples,
+                patterns=old.patterns,
+                sampling=old.sampling,
+            )
+        publish(catalog, adapter)
+        try:
+            await self._fitted(adapter)
+        except Unavailable:
+            if any(known.key == adapter.key for known in catalog.adapters()):
+                withdraw(catalog, adapter)
+                if old:
+                    publish(catalog, old)
+            raise
+        await self._spread(lambda node: adapter.revision in node.shelved and _lists(node, adapter))
+        return web.json_response(self._summary(adapter))
+
+    async def _unload(self, request: web.Request) -> web.Response:
+        name, known = (await read_body(request, Named)).name, {a.name: a for a in self._catalog.adapters()}
+        if (adapter := known.get(name)) is None:
+            raise NotFound(
+                f"there is no adapter {name[:200]!r}. Loaded: {', '.join(known) or 'none'}.", "name"
+            )
+        withdraw(self._catalog, adapter)
+        await self._spread(lambda node: not _lists(node, adapter))
+        return web.json_response({"name": adapter.name, "model": adapter.model})
+
+    async def _fitted(self, adapter: Adapter) -> None:
+        """A base that is not running takes its adapters when it starts."""
+        with self._claims.holding([adapter.key]):  # or an unload meanwhile would leave this waiting
+            while ready := [h.plan for h in deployments(self._roster.nodes(), adapter.model) if h.ready]:
+                with contextlib.suppress(Interrupted):
+                    await self._claims.fitted(ready[0], [adapter.key])
+                    return
+
+    async def _spread(self, has_heard: Callable[[NodeState], bool]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SPREAD_SECONDS):
+                while not all(map(has_heard, self._roster.nodes())):
+                    await self._roster.changed.next().wait()
+
+    def _summary(self, adapter: Adapter) -> Json:
+        nodes = self._roster.nodes()
+        plan = next((holding.plan for holding in deployments(nodes, adapter.model)), None)
+        found = [
+            (node, fitting)
+            for node in nodes
+            for fitting in node.fittings
+            if plan and (fitting.plan, fitting.adapter) == (plan.id, adapter.key)
+        ]
+        faults = [f"node {node.name}: {fitting.fault}" for node, fitting in found if fitting.fault]
+        ready = plan and sum(fitting.ready for _, fitting in found) == len(plan.stages)
+        precision = self._catalog.find(adapter.model).precision
+        return {
+            "name": adapter.name,
+            "model": adapter.model,
+            "source": adapter.source,
+            "revision": adapter.revision,
+            "routed": adapter.routed,
+            "state": "failed" if faults else "ready" if ready else "loading" if plan else "waiting",
+            "error": "; ".join(faults) or None,
+            "memory_bytes": held_bytes(adapter, precision) * len(adapter.layers),
+            "copies": sum(adapter.revision in node.shelved for node in nodes),
+        }
+
+
+def _lists(node: NodeState, adapter: Adapter) -> bool:
+    return any(known.key == adapter.key and not known.removed for known in node.adapters)

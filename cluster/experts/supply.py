@@ -1,0 +1,174 @@
+"""Keeps each stage supplied with its layers of every adapter, and this node's disk with all of them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from cluster.experts.claims import Claims
+from cluster.experts.shelf import Shelf
+from cluster.peers.roster import Roster
+from cluster.tasks import stop_all, wait_at_most
+from engines.adapters.rack import Rack
+from engines.errors import ModelError
+from engines.interface import Shard
+from engines.native.decoder import Decoder
+from topology.adapters import held_bytes, unreserved_bytes
+from topology.sizes import show_bytes
+from topology.state import Adapter, Device, Fitting, Plan, PlanId
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+RETRY_SECONDS = 3
+GRACE_SECONDS = 3  # a cancelled answer's last frame may still be on its way round
+
+
+class Supplier:
+    def __init__(self, roster: Roster, shelf: Shelf, claims: Claims) -> None:
+        self._roster, self._shelf, self._claims = roster, shelf, claims
+        self._plans: dict[tuple[PlanId, int], Plan] = {}
+        self._fittings: dict[tuple[PlanId, int], dict[str, Fitting]] = {}
+        self._shelved: set[str] = set()
+        self._faults: dict[str, str] = {}  # in copying, by revision
+
+    def fittings(self) -> tuple[Fitting, ...]:
+        return tuple(fitting for stage in self._fittings.values() for fitting in stage.values())
+
+    def shelved(self) -> tuple[str, ...]:
+        return tuple(sorted(self._shelved))
+
+    def warnings(self) -> list[str]:
+        unfit = {f.adapter.rpartition(" ")[0]: f.fault for f in self.fittings() if f.fault}
+        return [
+            *(f"It can't hold the adapter {n}: {fault}." for n, fault in unfit.items()),
+            *self._faults.values(),
+        ]
+
+    def counted(self, devices: Sequence[Device]) -> tuple[Device, ...]:
+        """With what adapters take beyond the plans' own reservations."""
+        extra = dict.fromkeys((device.name for device in devices), 0)
+        for (_, index), plan in self._plans.items():
+            extra[plan.stages[index].device] += unreserved_bytes(plan, index, self.fittings())
+        return tuple(replace(device, used=device.used + extra[device.name]) for device in devices)
+
+    async def supply(self, plan: Plan, index: int, shard: Shard) -> None:
+        """For as long as the stage runs. Each adapter has a task of its own, so a slow one delays no other."""
+        rack, place = shard.adapters if isinstance(shard, Decoder) else None, (plan.id, index)
+        self._plans[place], self._fittings[place] = plan, {}
+        tasks: dict[str, asyncio.Task[None]] = {}
+        wanted_at: dict[str, float] = {}
+        try:
+            while True:
+                changed, now = self._roster.changed.next(), time.monotonic()
+                for adapter in self._wanted():
+                    if adapter.model == plan.model.name:
+                        wanted_at[adapter.key] = now
+                        if adapter.key not in tasks:
+                            tasks[adapter.key] = asyncio.create_task(self._fit(plan, index, rack, adapter))
+                for key in [key for key, then in wanted_at.items() if now - then > GRACE_SECONDS]:
+                    await stop_all([tasks.pop(key)])
+                    del wanted_at[key]
+                await wait_at_most(changed, LOOK_SECONDS)
+        finally:
+            try:
+                await stop_all(list(tasks.values()))
+            finally:
+                del self._plans[place], self._fittings[place]
+
+    async def stock(self, stored: Iterable[Adapter]) -> None:
+        """Copies every adapter whole, so that any one node can supply it. Deletes those that nobody wants."""
+        wanted_at = {adapter.revision: time.monotonic() for adapter in stored}
+        tasks: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                changed, now = self._roster.changed.next(), time.monotonic()
+                for adapter in self._wanted():
+                    wanted_at[adapter.revision] = now
+                    if adapter.revision not in tasks:
+                        tasks[adapter.revision] = asyncio.create_task(self._copy(adapter))
+                for revision in [r for r, then in wanted_at.items() if now - then > 2 * GRACE_SECONDS]:
+                    await stop_all([tasks.pop(revision)] if revision in tasks else [])
+                    self._shelved.discard(revision)
+                    self._faults.pop(revision, None)
+                    del wanted_at[revision]
+                    await self._shelf.run(self._shelf.remove, revision)
+                await wait_at_most(changed, LOOK_SECONDS)
+        finally:
+            await stop_all(list(tasks.values()))
+
+    def _wanted(self) -> list[Adapter]:
+        """Those of running answers first. A peer that has not heard of an unload may still start one."""
+        peers = self._roster.peers()
+        claimed = [*self._claims.claimed(), *(adapter for peer in peers for adapter in peer.claims)]
+        listed = [*self._roster.catalog.adapter_records(), *(a for peer in peers for a in peer.adapters)]
+        return claimed + [adapter for adapter in listed if not adapter.removed]
+
+    async def _copy(self, adapter: Adapter) -> None:
+        while True:
+            try:
+                for layer in adapter.layers:
+                    await self._shelf.run(self._shelf.fetch, adapter, layer)
+            except Exception as error:  # whatever it is, the node itself is well
+                self._faults[adapter.revision] = (
+                    f"It can't keep a copy of the adapter {adapter.name}: {error}."
+                )
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                self._faults.pop(adapter.revision, None)
+                self._shelved.add(adapter.revision)
+                return self._roster.announce()
+
+    async def _fit(self, plan: Plan, index: int, rack: Rack | None, adapter: Adapter) -> None:
+        """Holds the adapter until it is cancelled."""
+        fittings, key, fault = self._fittings[plan.id, index], adapter.key, ""
+        bare = Fitting(plan.id, index, key)
+        fittings[key] = bare
+        try:
+            while True:
+                try:
+                    if rack is None:
+                        raise ModelError(f"the {plan.model.engine} engine takes no adapters")
+                    await self._load(plan, index, rack, adapter)
+                    break
+                except Exception as error:  # it costs this adapter, not the deployment
+                    if fault != (fault := str(error).partition("\n")[0] or type(error).__name__):
+                        log.warning("Can't hold the adapter %s: %s", adapter.name, fault)
+                    fittings[key] = replace(bare, fault=fault)
+                    self._roster.announce()
+                await asyncio.sleep(RETRY_SECONDS)
+            self._roster.announce()
+            await asyncio.Future()
+        finally:
+            del fittings[key]
+            if rack:
+                rack.drop(key)
+            self._roster.announce()
+
+    async def _load(self, plan: Plan, index: int, rack: Rack, adapter: Adapter) -> None:
+        fittings, stage, shelf = self._fittings[plan.id, index], plan.stages[index], self._shelf
+        layers = [layer for layer in adapter.layers if layer in stage.layers]
+        fitting = replace(
+            fittings[adapter.key], memory=held_bytes(adapter, plan.model.precision) * len(layers)
+        )
+        while short := self._shortfall(plan, index, fitting):
+            wanted = {each.key for each in self._wanted()}
+            if all(each.adapter in wanted for each in self.fittings()):  # otherwise some is about to be free
+                raise ModelError(
+                    f"its layers there take {show_bytes(fitting.memory)}, which is {show_bytes(short)} over the "
+                    f"budget of {stage.device}; unload another adapter, or raise --memory"
+                )
+            await asyncio.sleep(LOOK_SECONDS)
+        fittings[adapter.key] = fitting
+        for layer in layers:  # one at a time, so that an unload stops the download
+            await shelf.run(shelf.fetch, adapter, layer)
+        updates = await shelf.run(rack.prepare, ((layer, shelf.read(adapter, layer)) for layer in layers))
+        rack.hold(adapter.key, updates)
+        fittings[adapter.key] = replace(fitting, ready=True, fault="")
+
+    def _shortfall(self, plan: Plan, index: int, fitting: Fitting) -> int:
+        device = next(d for d in self._roster.own().devices if d.name == plan.stages[index].device)
+        now = self.fittings()
+        more = unreserved_bytes(plan, index, (*now, fitting)) - unreserved_bytes(plan, index, now)
+        return max(0, device.used + more - device.budget) if more else 0

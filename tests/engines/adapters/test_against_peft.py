@@ -1,0 +1,150 @@
+"""Shards with adapters give PEFT's logits, and a row's bits don't depend on its batch."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engines.adapters.peft import Peft
+from engines.batch import Share
+from engines.kernels.core_ops import CoreOps, instruction_sets
+from engines.kernels.device_ops import DeviceOps
+from engines.kernels.torch_ops import TorchOps
+from engines.precision import Precision
+from tests.support.adapters import adapted, edit_config, random_adapter
+from tests.support.families import family_model
+from tests.support.models import reference
+from tests.support.shards import Folder, Model, span
+
+CPU = torch.device("cpu")
+TOKENS = list(b"Adapters are never merged into the base.")
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+def core(threads=1):
+    return CoreOps(instruction_sets()[0], threads)
+
+
+def fit(ring, **folders):
+    for key, folder in folders.items():
+        peft = Peft(Folder(folder))
+        for shard in ring:
+            parts = [(layer, peft.part(layer)) for layer in peft.layers if layer in shard.layers]
+            shard.adapters.hold(key, shard.adapters.prepare(parts))
+    return ring
+
+
+def logits(ring, tokens=TOKENS, **weights):
+    mix = tuple(Share(*item) for item in weights.items())
+    return ring.run(tokens, replace(span(0, len(tokens)), mix=mix))
+
+
+def logits_of(model):
+    return model(torch.tensor([TOKENS])).logits[0]
+
+
+def check(base, adapter):
+    expected = logits_of(adapted(base, adapter))
+    assert (expected - logits_of(reference(base))).abs().max() > 0.05
+    ring = fit(Model(base, Precision.F32).ring(core(), TorchOps(CPU), cuts=[1, 2, 3]), it=adapter)
+    torch.testing.assert_close(logits(ring, it=1), expected, atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def three(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        "wide": random_adapter(tiny, folder / "wide", 1, r=19, lora_alpha=30),
+        "narrow": random_adapter(tiny, folder / "narrow", 2, r=3, target_modules=["v_proj", "up_proj"]),
+        "upper": random_adapter(tiny, folder / "upper", 3, target_modules=ATTENTION, layers_to_transform=[3]),
+    }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"r": 5, "lora_alpha": 3, "use_rslora": True, "target_modules": ["k_proj", "up_proj"]},
+        {  # the first key that matches wins, and a key must match from a dot
+            "rank_pattern": {"layers.1.mlp.down_proj": 2, "[qv]_proj": 17, "proj": 3},
+            "alpha_pattern": {r"^model.layers.[02].self_attn.q_proj": 1, "q_proj": 40, "_proj": 99},
+            "use_rslora": True,
+        },
+        {
+            "target_modules": ["q_proj", "down_proj"],
+            "layers_to_transform": [0, 3],
+            "layers_pattern": "layers",
+        },
+        {"target_modules": r".*\.[12]\..*_proj", "exclude_modules": ["gate_proj"]},
+    ],
+)
+def test_each_setting_gives_pefts_logits(tiny, tmp_path, settings):
+    check(tiny, random_adapter(tiny, tmp_path, **settings))
+
+
+@pytest.mark.filterwarnings("ignore:.*adapter keys")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layers_to_transform": 2},
+        {"target_modules": ["v_proj", "model.layers.0.self_attn.q_proj"], "layers_to_transform": [1]},
+        {"exclude_modules": r".*\.[01]\..*"},
+    ],
+)
+def test_weights_that_the_config_does_not_target_are_passed_over_as_by_peft(tiny, tmp_path, changes):
+    check(tiny, edit_config(random_adapter(tiny, tmp_path, target_modules=ATTENTION), **changes))
+
+
+@pytest.mark.parametrize(
+    "family", ["phi3", "qwen2", "qwen3", "gemma2", "granite", "llama odd sizes", "mixtral"]
+)
+def test_each_family_gives_pefts_logits(tmp_path, family):
+    base = family_model(tmp_path / "base", family)
+    check(
+        base,
+        random_adapter(
+            base, tmp_path / "it", **({"target_modules": ATTENTION} if family == "mixtral" else {})
+        ),
+    )
+
+
+@pytest.mark.parametrize("ops", [core(), TorchOps(CPU), DeviceOps(CPU)], ids=["core", "torch", "device"])
+def test_a_mix_is_pefts_cat_merge(tiny, three, ops):
+    ring = fit(Model(tiny, Precision.F32).ring(ops, cuts=[2]), **three)
+    expected = logits_of(adapted(tiny, *three.values(), weights=[0.5, 0.3, 0.2]))
+    torch.testing.assert_close(logits(ring, wide=0.5, narrow=0.3, upper=0.2), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("precision", [Precision.BF16, Precision.Q8])
+@pytest.mark.parametrize("ops", [core(), DeviceOps(CPU)], ids=["core", "device"])
+def test_other_precisions_stay_close(tiny, three, ops, precision):
+    ring, expected = fit(Model(tiny, precision).ring(ops), **three), logits_of(adapted(tiny, three["wide"]))
+    assert (logits(ring, wide=1) - expected).norm() < 0.15 * (logits(ring) - expected).norm()
+
+
+@pytest.mark.parametrize("precision", [Precision.F32, Precision.Q4])
+def test_a_sequences_bits_do_not_depend_on_its_batch_the_split_or_the_threads(tiny, three, precision):
+    model, draw = Model(tiny, precision), random.Random(0)
+    whole, split = fit(model.ring(core()), **three), fit(model.ring(core(3), cuts=[1, 3]), **three)
+    for _ in range(10):
+        tokens, spans, expected = [], [], []
+        for slot in range(6):
+            own = draw.choices(range(256), k=draw.choice([1, 2, 7, 30]))
+            weights = {key: draw.random() for key in draw.sample(list(three), draw.randint(0, 3))}
+            wanted = draw.randint(slot == 0, len(own))
+            mix = tuple(Share(*item) for item in reversed(weights.items()))
+            spans.append(replace(span(0, len(own), range(2 * slot, 64), wanted, slot), mix=mix))
+            expected.append(logits(whole, own, **weights)[len(own) - wanted :])
+            tokens += own
+        assert torch.equal(split.run(tokens, *spans), torch.cat(expected))
+
+
+def test_the_base_is_untouched_and_a_dropped_adapter_is_an_error(tiny, three):
+    ring = Model(tiny, Precision.Q8).ring(core())
+    before = logits(ring)
+    assert not torch.equal(logits(fit(ring, **three), wide=1), before)
+    assert torch.equal(logits(ring), before)
+    ring[0].adapters.drop("wide")
+    with pytest.raises(ValueError, match="does not hold the adapter wide"):
+        logits(ring, wide=1)

@@ -1,0 +1,55 @@
+"""The low-rank update on every instruction set, against plain arithmetic."""
+
+import pytest
+import torch
+
+from engines.kernels.core_ops import CoreOps, instruction_sets
+from engines.kernels.low_rank import Patch, Rows, held_dtype
+from engines.kernels.torch_ops import TorchOps
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    ("inputs", "pieces"),
+    [(64, [(0, 64, 16)]), (33, [(3, 17, 1), (20, 5, 7), (40, 50, 18)]), (1100, [(0, 2100, 33)])],
+)
+def test_it_adds_to_its_own_rows_and_outputs_with_the_same_bits_in_any_batch(
+    open_core, inputs, pieces, exact
+):
+    torch.manual_seed(0)
+    patches = [Patch(at, torch.randn(r, inputs), torch.randn(n, r), 1 / r) for at, n, r in pieces]
+    outputs, shares = pieces[-1][0] + pieces[-1][1] + 2, {row: row / 9 - 1 for row in range(25) if row % 4}
+    x, start = torch.randn(25, inputs), torch.randn(25, outputs)
+    update = torch.zeros(outputs, inputs, dtype=torch.float64)
+    for patch in patches:
+        a, b = (matrix.to(held_dtype(exact)).double() for matrix in (patch.a, patch.b))
+        update[patch.first : patch.first + len(b)] = patch.scale * b @ a
+    expected = start + torch.tensor([shares.get(row, 0) for row in range(25)])[:, None] * (
+        x.double() @ update.T
+    )
+
+    def run(ops, *batches):
+        y, low_rank = start.clone(), ops.low_rank(patches, outputs, exact)
+        for batch in batches:
+            low_rank(x, y, Rows.of(batch, 25, CPU))
+        return y
+
+    y = run(open_core(3), shares)
+    for result in (y, run(TorchOps(CPU), shares)):
+        torch.testing.assert_close(result, expected.float(), atol=1e-4, rtol=1e-5)
+    assert torch.equal(y, run(open_core(), *({row: share} for row, share in shares.items())))
+    assert torch.equal(y[::4], start[::4]) and torch.equal(y[:, -2:], start[:, -2:])
+    if "portable" not in (open_core().name, instruction_sets()[0]):
+        assert torch.equal(y, run(CoreOps(instruction_sets()[0], 1), shares))
+
+
+def test_nothing_out_of_bounds_reaches_the_core():
+    ops, patch = CoreOps(instruction_sets()[0], 1), Patch(4, torch.ones(2, 8), torch.ones(8, 2), 1)
+    with pytest.raises(ValueError, match="11 outputs"):
+        ops.low_rank([patch], 11, True)
+    with pytest.raises(ValueError, match="some of 2 rows"):
+        Rows.of({2: 1}, 2, CPU)
+    with pytest.raises(ValueError, match="expected contiguous"):
+        ops.low_rank([patch], 12, True)(torch.ones(2, 8), torch.ones(2, 12), Rows.of({2: 1}, 3, CPU))
