@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -53,39 +53,46 @@ def special_tokens(files: Files) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _source(files: Files) -> str | None:
+def _sources(files: Files) -> dict[str, str]:
+    """By name. Some models have one called `tool_use` beside the `default`."""
     if files.sizes.get("chat_template.jinja"):
-        return read_file(files, "chat_template.jinja").decode("utf-8-sig", "replace")
+        return {"default": read_file(files, "chat_template.jinja").decode("utf-8-sig", "replace")}
     for name in ("tokenizer_config.json", "chat_template.json"):
         match read_json(files, name).get("chat_template"):
             case str(source):
-                return source
+                return {"default": source}
             case list(named):
-                for entry in named:
-                    if isinstance(entry, dict) and entry.get("name") == "default":
-                        return str(entry.get("template"))
-    return None
+                return {str(e.get("name")): str(e.get("template")) for e in named if isinstance(e, dict)}
+    return {}
+
+
+def _compile(source: str) -> Template | str:
+    """The template, or why there is none."""
+    if not source:
+        return "this model has no chat template"
+    try:
+        return _environment().from_string(source)
+    except TemplateError as error:
+        return f"this model's chat template is broken ({error})"
 
 
 class ChatTemplate:
     def __init__(self, files: Files, replacement: str = "") -> None:
         self._tokens = special_tokens(files)
-        self.source = replacement or _source(files) or ""
-        self._template, self._fault = None, "this model has no chat template"
-        if self.source:
-            try:
-                self._template = _environment().from_string(self.source)
-            except TemplateError as error:
-                self._fault = f"this model's chat template is broken ({error})"
+        sources = {"default": replacement} if replacement else _sources(files)
+        self.source = sources.get("default", "")
+        self._plain = _compile(self.source)
+        self._with_tools = _compile(sources["tool_use"]) if "tool_use" in sources else self._plain
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        if self._template is None:
-            raise InvalidRequest(f"{self._fault}; use /v1/completions", "messages")
+        template = self._with_tools if variables.get("tools") else self._plain
+        if isinstance(template, str):
+            raise InvalidRequest(
+                f"{template}; use /v1/completions, or serve it with --chat-template", "messages"
+            )
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
-                {**self._tokens, **defaults, **variables, "messages": list(messages)}
-            )
+            return template.render({**self._tokens, **defaults, **variables, "messages": list(messages)})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
                 f"the model's chat template refused `messages`: {error}", "messages"

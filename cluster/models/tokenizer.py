@@ -1,7 +1,8 @@
 """Text to tokens and back."""
 
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 import llguidance
 import tokenizers
@@ -14,6 +15,12 @@ PIECE_CHARACTERS = 1 << 18
 BROKEN = "\ufffd"  # what bytes decode to while they make no character
 MAX_HELD_TOKENS = 16
 LOOK_BACK = 4  # tokens: a character has at most four bytes
+
+# A byte-level vocabulary spells a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
+}
 
 
 class Tokenizer:
@@ -29,6 +36,8 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: number for number, token in added.items()}
+        self._decoder = repr(self._tokenizer.decoder)
         self.special_tokens = frozenset(number for number, token in added.items() if token.special)
         self.stop_tokens = self._stop_tokens(files)
         self._vocab_size = max(vocab_size, self._tokenizer.get_vocab_size())
@@ -47,7 +56,12 @@ class Tokenizer:
         for name in ("generation_config.json", "config.json"):
             value = read_json(files, name).get("eos_token_id")
             found += value if isinstance(value, list) else [value]
-        return tuple(sorted({token for token in found if isinstance(token, int) and token >= 0}))
+        stops = {token for token in found if isinstance(token, int) and token >= 0}
+        added = self.added_tokens
+        if {"<|channel|>", "<|call|>", "<|return|>", "<|end|>"} <= added.keys():
+            # In gpt-oss a call ends the turn too, and <|end|> doesn't. Its files often have one of them wrong.
+            stops = (stops | {added["<|call|>"], added["<|return|>"]}) - {added["<|end|>"]}
+        return tuple(sorted(stops))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
@@ -67,8 +81,20 @@ class Tokenizer:
                 return count
         return None
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not special))
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
+        name: str = self._tokenizer.id_to_token(token) or ""  # a padded row has none
+        if self.added_tokens.get(name) == token:
+            return name.encode()
+        if "ByteLevel" in self._decoder and all(character in _BYTES for character in name):
+            return bytes(_BYTES[character] for character in name)
+        if "ByteFallback" in self._decoder and re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        # A decoder may strip the first token's space.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()
 
 
 class Detokenizer:
@@ -77,8 +103,10 @@ class Detokenizer:
     A token's text depends on what precedes it, so each is decoded behind the last text given out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        self._decode, self._special = tokenizer.decode, tokenizer.special_tokens
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), shown: Collection[str] = ()) -> None:
+        """Special tokens have no text, except those in `shown`."""
+        self._decode = functools.partial(tokenizer.decode, special=True)
+        self._special = tokenizer.special_tokens - {tokenizer.added_tokens.get(text) for text in shown}
         self._window = [token for token in prompt[-LOOK_BACK:] if token not in self._special]
         while self._decode(self._window).startswith(BROKEN):  # it would spoil the bytes that follow
             del self._window[0]

@@ -5,19 +5,22 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 
-from cluster.errors import ContextExceeded, InvalidRequest, Unavailable
+from cluster.errors import InvalidRequest, Unavailable
 from cluster.experts.router import Router
 from cluster.models.language import Language
 from cluster.models.library import Library
-from cluster.models.tokenizer import Detokenizer
 from cluster.peers.roster import Roster
+from cluster.pipeline.answer import Answer
 from cluster.pipeline.attempts import Attempts
-from cluster.pipeline.events import Answers, Done, Event, Text
-from cluster.pipeline.job import Job, Sampling
-from cluster.pipeline.request import Chat, Options, Prompt, Request
-from cluster.pipeline.stops import StopFilter
+from cluster.pipeline.events import Answers, Event
+from cluster.pipeline.job import Bias, Job, Sampling
+from cluster.pipeline.prompts import check_tokens, prepare, tokenize
+from cluster.pipeline.request import Chat, Options, Request
 from engines.errors import ModelError
+from engines.traits import MAX_SLOTS
 from topology.state import Model
+
+MAX_JOBS = MAX_SLOTS  # of one request, at once. More could only fill the head's queue.
 
 
 class Entry:
@@ -27,6 +30,10 @@ class Entry:
     async def answer(self, request: Request) -> Answers:
         """Raises here for a fault in the request itself, before any work is queued."""
         route = await self._router.choose(request)
+        if (found := self._roster.catalog.find(route.model)).embeds:
+            raise InvalidRequest(
+                f"{found.name} is a sentence model, which writes no text; use it with /v1/embeddings", "model"
+            )
         model, language = await self._open(route.model)
         given = (
             request.options.over(route.options)
@@ -35,91 +42,63 @@ class Entry:
         )
         settings = {name: value for name, value in vars(given).items() if value is not None}
         limit = settings.pop("max_tokens", model.context)
-        prompts, streams = [], []
-        for prompt in request.prompts:
-            prompts.append(tokens := await asyncio.to_thread(_tokenize, prompt, language, model.context))
-            continues = language.continues_prompt and not isinstance(prompt, Chat)
+        settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
+        prompts = await asyncio.to_thread(prepare, request, language, model.context, limit > 0)
+        scores = request.echo and request.logprobs is not None
+        places, streams = asyncio.Semaphore(MAX_JOBS), []
+        for prompt in prompts:
+            endless = (
+                request.ignore_eos and not prompt.grammar
+            )  # only a stop token can follow a grammar's end
             for sample in range(request.samples):
                 job = Job(
-                    tokens=tokens,
-                    max_tokens=min(model.context - len(tokens), limit),
-                    stop_tokens=() if request.ignore_eos else language.tokenizer.stop_tokens,
+                    tokens=prompt.tokens,
+                    max_tokens=min(model.context - len(prompt.tokens), limit),
+                    stop_tokens=() if endless else language.tokenizer.stop_tokens,
                     sampling=Sampling(**settings | {"seed": (settings["seed"] + sample) % 2**64}),
+                    grammar=prompt.grammar,
+                    logprobs=request.logprobs is not None,
+                    alternatives=request.logprobs or 0,
+                    score_from=int(scores and len(prompt.tokens) > 1),
                     mix=route.mix,
                 )
-                detokenizer = Detokenizer(language.tokenizer, tokens if continues else ())
-                streams.append(self._events(model, job, detokenizer, StopFilter(request.stop)))
-        return Answers(route.name, tuple(prompts), streams, route.routing)
+                streams.append(self._events(model, job, Answer(request, prompt, language.tokenizer), places))
+        return Answers(route.name, tuple(prompt.tokens for prompt in prompts), streams, route.routing)
 
     async def tokenize(self, model: str, prompt: Chat | str) -> tuple[int, ...]:
         """As `answer` would, but an empty prompt or one beyond the context is no fault."""
-        return await asyncio.to_thread(_tokenize, prompt, (await self._open(model))[1], 2**31)
+        return await asyncio.to_thread(tokenize, prompt, (await self._open(model))[1])
 
     async def decode(self, model: str, tokens: Sequence[int]) -> str:
-        return (await self._open(model))[1].tokenizer.decode(tokens)
+        _, language = await self._open(model)
+        check_tokens(tokens, language, "tokens")
+        return await asyncio.to_thread(language.tokenizer.decode, tokens)
 
     async def template(self, model: str) -> str:
         """The source of the model's chat template; empty if it has none. It loads no weights."""
-        return (
-            await self._library.run(self._library.language, self._roster.catalog.find(model))
-        ).template.source
+        return (await self._language(self._roster.catalog.find(model))).template.source
 
     async def _open(self, name: str) -> tuple[Model, Language]:
-        library, model = self._library, await self._attempts.settled(self._roster.catalog.find(name).name)
+        model = await self._attempts.settled(self._roster.catalog.find(name).name)
         self._roster.catalog.find(name)  # only now is its precision known
+        return model, await self._language(model)
+
+    async def _language(self, model: Model) -> Language:
+        library = self._library
         try:
-            return model, library.opened_language(model) or await library.run(library.language, model)
+            return library.opened_language(model) or await library.run(library.language, model)
         except (ModelError, OSError) as error:
             raise Unavailable(f"node {self._roster.name} can't read {model.name}: {error}") from None
 
     async def _events(
-        self, model: Model, job: Job, detokenizer: Detokenizer, stops: StopFilter
+        self, model: Model, job: Job, answer: Answer, places: asyncio.Semaphore
     ) -> AsyncGenerator[Event, None]:
-        count, cached, reason = 0, 0, "length"
-        if job.max_tokens:
-            async with contextlib.aclosing(self._attempts.tokens(model, job)) as tokens:
+        if job.max_tokens or job.score_from:
+            async with places, contextlib.aclosing(self._attempts.tokens(model, job)) as tokens:
                 async for token in tokens:
-                    count, cached, reason = count + 1, cached if count else token.cached, token.finish
-                    text = "" if token.finish == "stop" else stops.add(detokenizer.add(token.id))
-                    if text or count == 1:  # the first shows that the answer has begun
-                        yield Text(text)
-                    if stops.stopped:
+                    for event in answer.add(token):
+                        yield event
+                    if answer.over:
                         break
-        if text := stops.add(detokenizer.flush()) + stops.flush():
-            yield Text(text)
-        yield Done("stop" if stops.stopped or reason == "stop" else "length", len(job.tokens), cached, count)
-
-
-def _tokenize(prompt: Prompt, language: Language, context: int) -> tuple[int, ...]:
-    param = "messages" if isinstance(prompt, Chat) else "prompt"
-
-    def too_long(count: str) -> ContextExceeded:
-        return ContextExceeded(
-            f"This model's maximum context length is {context} tokens, but the prompt has {count} tokens, "
-            "which leaves no room for an answer. Shorten it, or serve the model with a larger --context.",
-            param,
-        )
-
-    if isinstance(prompt, tuple):
-        tokens = prompt
-    else:
-        text = (
-            language.template.render(
-                [{"role": m.role, "content": m.content} for m in prompt.messages], prompt.variables
-            )
-            if isinstance(prompt, Chat)
-            else prompt
-        )
-        if count := language.tokenizer.count_beyond(text, context):
-            raise too_long(f"at least {count}")
-        # A template writes the special tokens itself.
-        tokens = tuple(language.tokenizer.encode(text, add_special_tokens=not isinstance(prompt, Chat)))
-    if not tokens:
-        raise InvalidRequest(f"`{param}` is empty", param)
-    if len(tokens) >= context:
-        raise too_long(str(len(tokens)))
-    if max(tokens) >= language.vocab_size:
-        raise InvalidRequest(
-            f"`{param}` has token {max(tokens)}, but the vocabulary has {language.vocab_size}", param
-        )
-    return tokens
+        for event in answer.end():
+            yield event

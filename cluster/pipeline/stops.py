@@ -9,7 +9,12 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
+        self.dropped = ""  # the stop string, and what came with it
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, text: str) -> str:
         if self.stopped:
@@ -17,8 +22,9 @@ class StopFilter:
         text = self._held + text
         # The match that completes first, so the result doesn't depend on how the text was divided.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found, self.dropped, self._held = text[start:end], text[start:], ""
+            return text[:start]
         undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         keep = next(undecided, len(text))
         self._held = text[keep:]

@@ -1,0 +1,117 @@
+"""Rewrites a chat's messages into those that its template can express. What it can express stays as it is."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cluster.chat.formats.harmony import Harmony
+from cluster.chat.style import Style
+from cluster.chat.values import parse_object
+from cluster.pipeline.request import Call, Message
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
+
+
+def for_template(messages: Sequence[Message], style: Style, instructions: str = "") -> list[dict[str, Any]]:
+    """`instructions` are added to the system message."""
+    history = list(_linked(messages, style))
+    if instructions:
+        first = history.pop(0).content if history and history[0].role == "system" else ""
+        history.insert(0, Message("system", _joined(first, instructions)))
+    if style.writes_calls and not style.writes_many_calls:
+        history = list(_one_call_each(history))
+    merged: list[Message] = []
+    rewritten = False
+    for given in history:
+        message = _expressible(given, style, leading=all(m.role == "system" for m in merged))
+        # Turns that we made of other roles join their neighbours, as do any that the template would refuse.
+        joins = rewritten or message.role != given.role or not style.repeated_roles
+        joins |= message.role == "system" and not style.late_system
+        if joins and merged and merged[-1].role == message.role != "tool" and not merged[-1].calls:
+            last = merged.pop()
+            content, reasoning = _joined(last.content, message.content), last.reasoning + message.reasoning
+            message = replace(message, content=content, reasoning=reasoning)
+        merged.append(message)
+        rewritten = message.role != given.role
+    return [_fields(message, style) for message in merged]
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _linked(messages: Sequence[Message], style: Style) -> Iterator[Message]:
+    """Gives each call an id, and each result its call's id and name. Dialects leave out one or the other."""
+    waiting: list[Call] = []
+    for position, message in enumerate(messages):
+        if message.calls:
+            waiting = [
+                Call(
+                    style.format.call_id(call.id or f"call_{position}_{n}"),
+                    call.name,
+                    call.arguments.strip() or "{}",
+                )
+                for n, call in enumerate(message.calls)
+            ]
+            message = replace(message, calls=tuple(waiting))
+        elif message.role == "tool":
+            wanted = style.format.call_id(message.call_id or f"call_{position}")
+            fits = (
+                c for c in waiting if (c.id == wanted if message.call_id else message.name in ("", c.name))
+            )
+            if call := next(fits, None):
+                waiting.remove(call)
+                message = replace(message, call_id=call.id, name=message.name or call.name)
+            else:
+                message = replace(message, call_id=wanted)
+        yield message
+
+
+def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
+    """Calls made together become a run of turns, each with its result."""
+    left = list(reversed(messages))
+    while left:
+        message = left.pop()
+        if len(message.calls) < 2:
+            yield message
+            continue
+        results = []
+        while left and left[-1].role == "tool":
+            results.append(left.pop())
+        for n, call in enumerate(message.calls):
+            yield replace(Message("assistant") if n else message, calls=(call,))
+            yield from (result for result in results if result.call_id == call.id)
+            results = [result for result in results if result.call_id != call.id]
+        yield from results
+
+
+def _expressible(message: Message, style: Style, leading: bool) -> Message:
+    if message.role == "system" and not (style.system and (leading or style.late_system)):
+        return Message("user", message.content)
+    if message.role == "tool" and not style.writes_results:
+        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+    if message.calls and not style.writes_calls:
+        return replace(message, content=_joined(message.content, style.format.write(message.calls)), calls=())
+    if message.calls and message.reasoning and isinstance(style.format, Harmony):  # it refuses to have both
+        return replace(message, content="", reasoning=_joined(message.reasoning, message.content))
+    return message
+
+
+def _fields(message: Message, style: Style) -> dict[str, Any]:
+    """Templates ask whether a key is there, so an empty one is left out."""
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _arguments(c, style)}}
+        for c in message.calls
+    ]
+    optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
+    optional |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
+    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+
+
+def _arguments(call: Call, style: Style) -> dict[str, Any] | str:
+    """A client sends a model's malformed call back as it got it. Refusing that would end the conversation."""
+    value = parse_object(call.arguments)
+    if not style.object_arguments:
+        return call.arguments if value is not None else json.dumps({"arguments": call.arguments})
+    return value if value is not None else {"arguments": call.arguments}

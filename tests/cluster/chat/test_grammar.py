@@ -1,0 +1,160 @@
+"""Random walks through each grammar, read back and checked by jsonschema."""
+
+import json
+import random
+
+import jsonschema
+import numpy
+import pytest
+from llguidance import LLMatcher
+
+from cluster.errors import InvalidRequest
+from cluster.pipeline.prompts import prepare
+from cluster.pipeline.request import Call, Chat, Message, Request, Tool
+from tests.support.chats import CLOCK, QUESTION, TEMPLATES, WEATHER, asking, calls_in, events_of, joined
+
+POINT = {
+    "type": "object",
+    "properties": {"x": {"type": "integer", "minimum": -9, "maximum": 9}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+DRAW = Tool(
+    "weather_map",
+    parameters={
+        "type": "object",
+        "properties": {
+            "at": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+            "unit": {"enum": ["c", "cm", 'a "b"']},
+            "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+            "filled": {"type": "boolean"},
+        },
+        "required": ["at", "unit"],
+        "$defs": {"point": POINT},
+    },
+)
+TOOLS = (WEATHER, CLOCK, DRAW)
+EVERY_LANGUAGE = pytest.mark.parametrize(("name", "special"), [(n, s) for n in TEMPLATES for s in (True, False)])
+
+
+def matcher_for(language, request):
+    (prompt,) = prepare(request, language, 10**6, True)
+    return LLMatcher(language.tokenizer.for_grammars, prompt.grammar, log_level=0)
+
+
+def accepts(language, request, reply):
+    matcher, tokens = matcher_for(language, request), language.tokenizer.encode(reply, False)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def walks(language, request, count=8):
+    """The events of replies that pick any allowed token. Now and then one tries to end its reasoning."""
+    rng, start, tokenizer = random.Random(0), matcher_for(language, request), language.tokenizer
+    endings = [tokenizer.encode(ending, False) for ending in ("</think>", "<|end|>")]
+    for _ in range(count):
+        matcher, tokens = start.deep_copy(), []
+        while True:
+            allowed = numpy.flatnonzero(numpy.frombuffer(matcher.compute_logit_bias(), numpy.uint8))
+            step = [int(rng.choice(allowed))]
+            if step[0] in tokenizer.stop_tokens:
+                break
+            if rng.random() < 0.3 and matcher.validate_tokens(ending := rng.choice(endings)) == len(ending):
+                step = ending
+            assert matcher.consume_tokens(step), matcher.get_error()
+            tokens += step
+        assert not matcher.is_error(), matcher.get_error()
+        yield events_of(language, request, tokens)
+
+
+def texts(events):
+    return [item for item in joined(events) if isinstance(item, str)]
+
+
+@EVERY_LANGUAGE
+def test_a_required_call_is_always_a_valid_one(speaking, name, special):
+    for events in walks(speaking(name, special), asking(TOOLS, tool_choice="required")):
+        assert (events[-1].reason, texts(events)) == ("tool_calls", [])
+        for called, arguments in calls_in(events):
+            schema = next(tool.parameters for tool in TOOLS if tool.name == called)
+            jsonschema.validate(arguments, {**schema, "additionalProperties": False})
+
+
+@EVERY_LANGUAGE
+def test_a_named_tool_is_called_once(speaking, name, special):
+    for events in walks(speaking(name, special), asking(TOOLS, tool_choice="required", tool_name="weather"), 3):
+        assert [called for called, _ in calls_in(events)] == ["weather"]
+
+
+@EVERY_LANGUAGE
+def test_beside_tools_a_schema_gives_an_answer_or_calls(speaking, name, special):
+    reasons = set()
+    for events in walks(speaking(name, special), asking(schema=POINT), 14):
+        reasons.add(events[-1].reason)
+        if calls_in(events):
+            assert not texts(events)
+        else:
+            jsonschema.validate(json.loads("".join(texts(events))), POINT)
+    assert reasons == {"stop", "tool_calls"}
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "mistral", "mistral-args", "granite"])
+def test_a_second_call_needs_parallel_calls(speaking, name):
+    language = speaking(name)
+    two = language.style.format.write([Call("", "clock", "{}")] * 2)
+    assert accepts(language, asking(tool_choice="required"), two)
+    assert not accepts(language, asking(tool_choice="required", parallel_calls=False), two)
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    ("name", "thinking", "reply", "allowed"),
+    [
+        ("switches-think", None, "<think>\n{ Hm.\n</think>\n\n{}", True),
+        ("switches-think", None, "{}", True),
+        ("switches-think", False, "<think>Hm.</think>{}", False),
+        ("opens-think", None, "Hm.</think>\n\n{}", True),
+        ("opens-think", None, "{}", False),
+        ("opens-think", None, "Hm.</think>Yes</think>{}", False),
+        ("opens-think", False, "{}", True),
+        ("generic", None, "<think>Hm.</think>{}", False),
+        ("generic", None, '{\n    "a": [\n\t1,2 ]\n}', True),
+        ("generic", None, "{" + " " * 40 + "}", False),
+        ("generic", None, "{\n\n\n}", False),
+    ],
+)
+def test_reasoning_is_free_and_white_space_is_bounded(speaking, special, name, thinking, reply, allowed):
+    request = asking((), schema={"type": "object"}, thinking=thinking)
+    assert accepts(speaking(name, special), request, reply) == allowed
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, 'Unimplemented keys: ["uniqueItems"]'),
+        ({"not": {}, "x-guidance": {"lenient": True}}, 'Unimplemented keys: ["not"]'),
+        ({"type": "strin"}, "Invalid type: strin"),
+        ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum (3) is greater than maximum (1)"),
+        ({"$ref": "#/$defs/missing"}, "/$defs/missing"),
+        ({"oneOf": [{"type": "object"}, {"required": ["a"]}]}, "oneOf constraints are not supported"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(speaking, schema, cause):
+    with pytest.raises(InvalidRequest) as refusal:
+        prepare(Request(("text",), schema=schema), speaking("generic"), 100, True)
+    assert cause in str(refusal.value)
+    assert "guidance" not in str(refusal.value)
+    assert refusal.value.param == "response_format"
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_a_tool_is_not_refused_for_a_keyword_that_cannot_be_enforced(speaking, name):
+    tags = {"type": "array", "uniqueItems": True, "maxItems": 1, "items": {"type": "boolean"}}
+    tool = Tool("f", parameters={"properties": {"tags": tags}, "required": ["tags"]})
+    (events,) = walks(speaking(name), asking((tool,), tool_choice="required"), 1)
+    assert isinstance(calls_in(events)[0][1]["tags"], list)
+
+
+def test_a_continued_answer_cannot_have_a_schema(speaking):
+    chat = Chat((QUESTION, Message("assistant", "{")), continues=True)
+    with pytest.raises(InvalidRequest, match="continues"):
+        prepare(Request((chat,), schema={}), speaking("hermes"), 100, True)
