@@ -7,6 +7,8 @@ from dataclasses import replace
 from cluster.pipeline.events import CallArguments, CallStart, Event, Reasoning, Text
 from cluster.pipeline.request import Tool
 
+DISARMED = "\ud800"  # stands for a "<" that starts no marker. No decoded text holds a lone surrogate.
+
 
 class Output:
     def __init__(self, tools: Sequence[Tool]) -> None:
@@ -35,6 +37,7 @@ class Output:
         return events
 
     def _add(self, event: Text | Reasoning | CallArguments) -> None:
+        event = replace(event, text=event.text.replace(DISARMED, "<"))
         if self._events and isinstance(last := self._events[-1], type(event)):
             self._events[-1] = replace(last, text=last.text + event.text)
         elif event.text:

@@ -1,7 +1,7 @@
 """Splits a reply's text, as it arrives, into reasoning, the answer and tool calls."""
 
 from cluster.chat.formats.harmony import Harmony
-from cluster.chat.output import Output
+from cluster.chat.output import DISARMED, Output
 from cluster.chat.prompt import Opening, Turn
 from cluster.chat.scanner import Scanner, Step
 from cluster.pipeline.events import Event
@@ -21,8 +21,9 @@ class Reader:
     def thinking(self) -> bool:
         return self._output.thinking
 
-    def add(self, text: str) -> list[Event]:
-        self._scanner.text += text
+    def add(self, text: str, disarm: bool = False) -> list[Event]:
+        """With `disarm`, a marker that the text spells out is only text."""
+        self._scanner.text += text.replace("<", DISARMED) if disarm else text
         next(self._steps, None)
         return self._output.drain()
 

@@ -21,6 +21,10 @@ class Answer:
             tokenizer, prompt.tokens if prompt.continued else (), turn.markers if turn else ()
         )
         self._reader = Reader(turn, is_json=request.schema is not None and not (turn and turn.must_call))
+        exact = turn.markers if turn and turn.style.format.exact else ()
+        self._marker_tokens = {
+            tokenizer.added_tokens[text] for text in exact if text in tokenizer.added_tokens
+        }
         self._stops = StopFilter(request.stop)
         self._many_calls = turn is None or turn.many_calls
         self._logprobs, self._echo_due = request.logprobs is not None, request.echo
@@ -44,7 +48,8 @@ class Answer:
         if token.finish != "stop":
             if self._logprobs:
                 self._pieces.append(self._piece(token))
-            found = self._reader.add(self._detokenizer.add(token.id))
+            quoting = bool(self._marker_tokens) and token.id not in self._marker_tokens
+            found = self._reader.add(self._detokenizer.add(token.id), disarm=quoting)
         if was_thinking or self._reader.thinking:
             self._reasoning_count = self._count
         events = self._pass(found)

@@ -118,7 +118,9 @@ def events_of(language, request, reply, finish="stop"):
     answer, events = Answer(request, prompt, language.tokenizer), []
     for n, token in enumerate(ids):
         if not answer.over:
-            events += answer.add(Token(token, len(prompt.tokens) + n, finish * (n == len(ids) - 1), logprob=-1))
+            events += answer.add(
+                Token(token, len(prompt.tokens) + n, finish * (n == len(ids) - 1), logprob=-1)
+            )
     return events + answer.end()
 
 

@@ -25,6 +25,7 @@ class Format(ABC):
     openers: tuple[str, ...]  # each may start a call, anywhere in the answer
     markers: tuple[str, ...]  # all that may be special tokens
     unmarked: tuple[str, ...] = ()  # each may start a call too, but only as the answer's first text
+    exact = False  # its models never spell out a marker that has a token, unless they are quoting it
 
     @abstractmethod
     def read(self, scanner: Scanner, output: Output) -> Step[None]:

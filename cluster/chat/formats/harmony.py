@@ -25,6 +25,7 @@ class Harmony(Format):
     openers = (START, CHANNEL)
     unmarked = ("to=",)  # the prompt ends inside the first header
     markers = (*openers, CONSTRAIN, MESSAGE, *ENDS)
+    exact = True
 
     def read(self, scanner: Scanner, output: Output) -> Step[None]:
         """Reads the whole reply: reasoning and text too."""

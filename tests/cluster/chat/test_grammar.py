@@ -34,7 +34,9 @@ DRAW = Tool(
     },
 )
 TOOLS = (WEATHER, CLOCK, DRAW)
-EVERY_LANGUAGE = pytest.mark.parametrize(("name", "special"), [(n, s) for n in TEMPLATES for s in (True, False)])
+EVERY_LANGUAGE = pytest.mark.parametrize(
+    ("name", "special"), [(n, s) for n in TEMPLATES for s in (True, False) if s or n != "harmony"]
+)
 
 
 def matcher_for(language, request):
@@ -50,7 +52,7 @@ def accepts(language, request, reply):
 def walks(language, request, count=8):
     """The events of replies that pick any allowed token. Now and then one tries to end its reasoning."""
     rng, start, tokenizer = random.Random(0), matcher_for(language, request), language.tokenizer
-    endings = [tokenizer.encode(ending, False) for ending in ("</think>", "<|end|>")]
+    ending = tokenizer.encode("<|end|>" if language.style.format.exact else "</think>", False)
     for _ in range(count):
         matcher, tokens = start.deep_copy(), []
         while True:
@@ -58,7 +60,7 @@ def walks(language, request, count=8):
             step = [int(rng.choice(allowed))]
             if step[0] in tokenizer.stop_tokens:
                 break
-            if rng.random() < 0.3 and matcher.validate_tokens(ending := rng.choice(endings)) == len(ending):
+            if rng.random() < 0.3 and matcher.validate_tokens(ending) == len(ending):
                 step = ending
             assert matcher.consume_tokens(step), matcher.get_error()
             tokens += step
@@ -81,7 +83,9 @@ def test_a_required_call_is_always_a_valid_one(speaking, name, special):
 
 @EVERY_LANGUAGE
 def test_a_named_tool_is_called_once(speaking, name, special):
-    for events in walks(speaking(name, special), asking(TOOLS, tool_choice="required", tool_name="weather"), 3):
+    for events in walks(
+        speaking(name, special), asking(TOOLS, tool_choice="required", tool_name="weather"), 3
+    ):
         assert [called for called, _ in calls_in(events)] == ["weather"]
 
 

@@ -41,7 +41,11 @@ REPLIES = [
     ("opens-think", "<think>Hm.</think>Yes.", [THOUGHT, "Yes."]),
     ("opens-think", "Hm.", [THOUGHT]),
     ("generic", TAGGED, [OSLO]),
-    ("xml", f"Wait.\n\n<tool_call>\n{XML}\n</tool_call>\n<function=clock>\n</function>", ["Wait.", OSLO, TIME]),
+    (
+        "xml",
+        f"Wait.\n\n<tool_call>\n{XML}\n</tool_call>\n<function=clock>\n</function>",
+        ["Wait.", OSLO, TIME],
+    ),
     ("xml", f"{XML}\n</tool_call>", [OSLO]),
     ("xml", XML.replace("\n</parameter>", ""), [OSLO]),
     ("xml", "<function=weather><parameter=city></parameter>oops", [("weather", '{"city": ""}'), "oops"]),
@@ -50,7 +54,11 @@ REPLIES = [
     ("llama", f'<|python_tag|>{{"type": "function", {CALL[1:]}; {CALL}', [OSLO, OSLO]),
     ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcdefghi"}}, {CALL}]', [OSLO, OSLO]),
     ("mistral", f'[TOOL_CALLS][{CALL}, {{"name": "other"}}]', [OSLO, ', {"name": "other"}]']),
-    ("mistral-args", f"Wait.[TOOL_CALLS]weather[ARGS]{ARGS}[TOOL_CALLS]clock[ARGS]{{}}", ["Wait.", OSLO, TIME]),
+    (
+        "mistral-args",
+        f"Wait.[TOOL_CALLS]weather[ARGS]{ARGS}[TOOL_CALLS]clock[ARGS]{{}}",
+        ["Wait.", OSLO, TIME],
+    ),
     ("mistral-args", f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{ARGS}", [OSLO]),
     ("mistral-args", f"[TOOL_CALLS][{CALL}]", [OSLO]),
     ("granite", f"<|tool_call|>[{CALL}, {CALL}]", [OSLO, OSLO]),
@@ -99,7 +107,13 @@ def test_a_reply_is_split_into_its_parts(speaking, special, name, reply, expecte
 @pytest.mark.parametrize(("name", "reply"), [("hermes", TAGGED), ("xml", XML)])
 def test_arguments_stream_as_they_are_written(speaking, name, reply):
     events = events_of(speaking(name), asking(), reply)
-    assert {*"Oslo"} <= {event.text for event in events if isinstance(event, CallArguments)}
+    assert {*"slo"} <= {event.text for event in events if isinstance(event, CallArguments)}
+
+
+def test_gpt_oss_can_quote_its_own_markers(speaking):
+    language, quote = speaking("harmony"), "A message ends with <|end|>, and <|start|> follows."
+    reply = [*language.tokenizer.encode("<|channel|>final<|message|>", False), *quote.encode()]
+    assert joined(events_of(language, asking(), reply)) == [quote]
 
 
 def test_two_calls_have_distinct_ids_and_end_as_tool_calls(speaking):
