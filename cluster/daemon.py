@@ -178,6 +178,8 @@ def _describe_models(library: Library, settings: Settings, remembered: dict[str,
         )
         if rank == 0:
             model = replace(model, ask=replace(model.ask, template=settings.chat_template))
+        if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):
+            model = library.with_draft(model, settings.draft, remembered)
         if models.setdefault(model.name, model) is not model:
             raise SetupError(f"--model names {model.name} twice; a cluster serves a model at one precision")
     return list(models.values())

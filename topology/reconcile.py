@@ -91,6 +91,8 @@ def decide(
 
 
 def improves(plan: Plan, current: Plan) -> bool:
+    if (plan.model.ask.draft, plan.model.drafts) != (current.model.ask.draft, current.model.drafts):
+        return True
     if (current.reduced and plan.pages > current.pages) or (current.offloaded and not plan.offloaded):
         return True
     old, new = (

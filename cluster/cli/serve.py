@@ -74,7 +74,7 @@ def serve(
         str | None,
         flag(
             "draft",
-            "Where guesses come from: ngram, off, or a small model.",
+            "Where guesses come from: ngram, off, or a small model for the first --model.",
             metavar="NAME",
             show_default="ngram",
         ),

@@ -21,6 +21,7 @@ from engines.errors import ModelError
 from engines.interface import Engine
 from engines.precision import AS_STORED, Choice, Precision
 from engines.select import Opened, open_model
+from topology.drafts import set_draft
 from topology.placement import CPU_FRAME_TOKENS, GPU_FRAME_TOKENS
 from topology.state import Ask, Cost, File, Model
 
@@ -55,7 +56,12 @@ class Library:
         )
 
     def describe(
-        self, text: str, context: int = 0, placement: str = "auto", remembered: dict[str, Model] | None = None
+        self,
+        text: str,
+        context: int = 0,
+        placement: str = "auto",
+        remembered: dict[str, Model] | None = None,
+        draft: str = "",
     ) -> Model:
         """From a name that the user typed. Reads the model's small files and headers, but no weights."""
         try:
@@ -70,7 +76,7 @@ class Library:
             self.language(bare)
         except ModelError as error:
             raise ModelError(f"can't serve {text}: {error}") from None
-        return replace(
+        model = replace(
             bare,
             engine=opened.engine.name,
             layers=opened.engine.layers,
@@ -81,6 +87,20 @@ class Library:
             unsplittable=opened.engine.traits.unsplittable,
             embeds=opened.engine.traits.embeds,
         )
+        return self.with_draft(model, draft, remembered) if draft else model
+
+    def with_draft(self, model: Model, text: str, remembered: dict[str, Model] | None = None) -> Model:
+        """`text` is a `--draft`."""
+        if text in ("ngram", "off"):
+            return set_draft(model, text, None)
+        drafts = {draft.name: draft for known in (remembered or {}).values() for draft in known.drafts}
+        draft = self.describe(text, remembered=drafts | (remembered or {}))
+        for each in (model, draft):
+            if not self._open(each).engine.traits.paged:
+                raise ModelError(f"--draft {text} needs the native engine, which doesn't run {each.name}")
+        if difference := self.language(draft).tokenizer.differs_from(self.language(model).tokenizer):
+            raise ModelError(f"--draft {text} has another vocabulary than {model.name}: {difference}")
+        return set_draft(model, text, draft)
 
     def files(self, model: Model) -> ModelFiles:
         return self._book(model).files

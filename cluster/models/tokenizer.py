@@ -63,6 +63,15 @@ class Tokenizer:
             stops = (stops | {added["<|call|>"], added["<|return|>"]}) - {added["<|end|>"]}
         return tuple(sorted(stops))
 
+    def differs_from(self, other: "Tokenizer") -> str:
+        """How the vocabularies differ; empty if they don't. Added tokens are renamed between releases, and may."""
+        added = {*self._tokenizer.get_added_tokens_decoder(), *other._tokenizer.get_added_tokens_decoder()}
+        for token in range(max(self._tokenizer.get_vocab_size(), other._tokenizer.get_vocab_size())):
+            mine, theirs = self._tokenizer.id_to_token(token), other._tokenizer.id_to_token(token)
+            if mine != theirs and token not in added:
+                return f"token {token} is {mine!r}, not {theirs!r}"
+        return ""
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)

@@ -75,7 +75,9 @@ def encode_frame(frame: Frame) -> pb.Frame:
         )
         for s in frame.batch.spans
     ]
-    message = pb.Frame(plan=frame.plan, number=frame.number, spans=spans, error=frame.error)
+    message = pb.Frame(
+        plan=frame.plan, number=frame.number, spans=spans, seconds=frame.seconds, error=frame.error
+    )
     if frame.hidden is not None and len(frame.hidden):
         message.dtype = next(name for name, dtype in DTYPES.items() if dtype is frame.hidden.dtype)
         message.width = frame.hidden.shape[1]
@@ -106,4 +108,4 @@ def decode_frame(message: pb.Frame) -> Frame:
         if dtype is None or not message.width or len(data) % (message.width * dtype.itemsize):
             raise Interrupted("a frame's hidden states are malformed")
         hidden = torch.frombuffer(data, dtype=dtype).view(-1, message.width)
-    return Frame(PlanId(message.plan), message.number, Batch(spans), hidden, message.error)
+    return Frame(PlanId(message.plan), message.number, Batch(spans), hidden, message.seconds, message.error)

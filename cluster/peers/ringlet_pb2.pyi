@@ -868,6 +868,7 @@ class Frame(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     plan: _builtins.str
     number: _builtins.int
     dtype: _builtins.str
@@ -875,6 +876,7 @@ class Frame(_message.Message):
     hidden: _builtins.bytes
     """[rows, width], little-endian"""
     error: _builtins.str
+    seconds: _builtins.float
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
     def __init__(
@@ -887,10 +889,11 @@ class Frame(_message.Message):
         width: _builtins.int = ...,
         hidden: _builtins.bytes = ...,
         error: _builtins.str = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "number", b"number", "plan", b"plan", "spans", b"spans", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

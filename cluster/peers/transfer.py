@@ -106,7 +106,7 @@ class Lender:
     async def read(self, asked: pb.Range) -> pb.Bytes:
         if asked.adapter:
             return await self._run(self._read_adapter, asked)
-        for model in self._catalog.models():
+        for model in (each for known in self._catalog.models() for each in (known, *known.drafts)):
             if (model.name, model.revision) == (asked.model, asked.revision):
                 return await self._run(self._read, model, asked)
         raise Unavailable(f"it does not know {asked.model}")

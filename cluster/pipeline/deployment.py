@@ -13,6 +13,7 @@ from cluster.models.weights import Weights
 from cluster.peers.roster import Roster
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
+from cluster.pipeline.speculation.loading import load_draft
 from cluster.pipeline.stage import NodeFault, OutOfMemory, Stage
 from cluster.pipeline.worker import Worker
 from cluster.tasks import drain, first_of
@@ -33,7 +34,7 @@ class Deployment:
         self.plan = plan
         self.started = asyncio.Event()
         self.reason = ""  # why it ended
-        self._ended = asyncio.Event()
+        self._ended, self._serving = asyncio.Event(), asyncio.Event()
         self._fault: Exception | None = None
         self._library, self._roster, self._supplier = library, roster, supplier
         own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
@@ -44,7 +45,7 @@ class Deployment:
         reports = tuple(stage.report() for stage in self.stages.values())
         if self.head is None:
             return Holding(self.plan, reports)
-        pool = self.head.scheduler.pool
+        pool, speculator = self.head.scheduler.pool, self.head.speculator
         return Holding(
             self.plan,
             reports,
@@ -53,6 +54,10 @@ class Deployment:
             pool.used,
             pool.idle,
             self.head.idle_seconds,
+            len(self.head.scheduler.waiting),
+            speculator.lap_seconds,
+            speculator.guessed,
+            speculator.accepted,
         )
 
     def end(self, reason: str) -> None:
@@ -66,7 +71,9 @@ class Deployment:
     async def run(self, on_loaded: Callable[[], None]) -> None:
         """Raises Interrupted, NodeFault or OutOfMemory, and never returns."""
         try:
-            await first_of(self._until_ended(), self._watch_members(), self._work(on_loaded))
+            await first_of(
+                self._until_ended(), self._watch_members(), self._work(on_loaded), self._add_draft()
+            )
         except Interrupted as error:
             raise self._fault or error from None  # a fault closes the links, which may be noticed first
 
@@ -161,10 +168,21 @@ class Deployment:
         stage.loaded = 1
         return shard
 
+    async def _add_draft(self) -> None:
+        """Once the ring serves, so that neither a recovery nor an answer depends on the draft model."""
+        await self._serving.wait()
+        assert self.head
+        if self.plan.model.drafts:
+            self.head.speculator.guesser.draft = await load_draft(
+                self._library, self.plan.model, self.head.worker
+            )
+        await asyncio.Future()
+
     def _vocabulary(self) -> LLTokenizer:
         return self._library.language(self.plan.model).tokenizer.for_grammars
 
     def _ready(self) -> None:
         model, count = self.plan.model, len(self.plan.stages)
         log.info("%s:%s is ready on %d stage%s", model.name, model.precision, count, "s" * (count > 1))
+        self._serving.set()
         self._roster.announce()

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 
@@ -13,6 +14,7 @@ from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
 from cluster.pipeline.scheduler import Scheduler
 from cluster.pipeline.sequence import Sequence
+from cluster.pipeline.speculation.speculator import Speculator
 from cluster.pipeline.stage import Stage
 from cluster.pipeline.verdict import Verdict, judge
 from cluster.pipeline.worker import Worker
@@ -22,6 +24,8 @@ from engines.errors import ModelError
 from engines.interface import Shard
 from engines.traits import Traits
 from topology.state import Plan
+
+log = logging.getLogger(__name__)
 
 MAX_WAITING = 256
 STALL_SECONDS = 300  # with frames out and none back. A slow disk can hold up a stage for minutes.
@@ -34,6 +38,7 @@ class Head(Stage):
         """`vocabulary` may block, and is called only for a job with a grammar."""
         super().__init__(plan, 0, worker)
         self.scheduler = Scheduler(plan.pages, len(plan.stages), plan.frame_tokens, Traits())
+        self.speculator = Speculator(self.scheduler, enabled=False)
         self._room = plan.pages * PAGE_TOKENS  # less than the context only after a loss
         self._used_at = time.monotonic()
         self.ready = False
@@ -73,6 +78,7 @@ class Head(Stage):
         finally:
             self._listeners.pop(sequence, None)
             del self._choosers[sequence]
+            self.speculator.guesser.forget(sequence)
             self.scheduler.cancel(sequence)
             self._used_at = time.monotonic()
             self._work.set()
@@ -84,10 +90,13 @@ class Head(Stage):
 
     def receive(self, frame: Frame) -> None:
         super().receive(frame)
+        self.speculator.arrived(time.monotonic())
         self._work.set()
 
     async def run(self, shard: Shard, traits: Traits) -> None:
         self.scheduler = Scheduler(self.plan.pages, len(self.plan.stages), self.plan.frame_tokens, traits)
+        # Without pages, an engine can't go back to before a wrong guess.
+        self.speculator = Speculator(self.scheduler, traits.paged and self.plan.model.ask.draft != "off")
         await self.outbox.put(Frame(self.plan.id, next(self._numbers), Batch(())))
         await self.inbox.get()
         self.ready, self._vocab_size, self._traits = True, shard.vocab_size, traits
@@ -101,10 +110,32 @@ class Head(Stage):
             returned = not self.inbox.empty()
             if returned:
                 await self._record(shard, self.inbox.get_nowait())
-            if step := self.scheduler.schedule():
+            if sequence := self.speculator.plan(time.monotonic()):
+                await self._draft(sequence)
+            elif step := self.scheduler.schedule():
+                began = time.monotonic()
                 await self._pass_on(shard, Frame(self.plan.id, next(self._numbers), step.batch), step.tokens)
+                self.speculator.sent(step, began, time.monotonic())
             elif not returned:
                 await self._work.wait()
+
+    async def _draft(self, sequence: Sequence) -> None:
+        guesser, line, began = self.speculator.guesser, sequence.line(), time.monotonic()
+        draft = guesser.draft
+        assert draft
+        typical = draft.behind(line) <= 2
+        try:
+            guess = await self._compute(lambda: draft.step(line, sequence.job.sampling))
+        except Exception as error:  # answers don't depend on it
+            log.warning(
+                "The draft model of %s failed, and is no longer used: %s", self.plan.model.name, error
+            )
+            guesser.draft = None
+            return
+        if typical:
+            guesser.draft_seconds.add(time.monotonic() - began)
+        if guess:
+            guesser.add_drafted(sequence, guess)
 
     def _check_open(self) -> None:
         if not self.ready:
@@ -148,7 +179,7 @@ class Head(Stage):
                 raise Interrupted(f"no frame has returned for {STALL_SECONDS} s")
 
     async def _record(self, shard: Shard, frame: Frame) -> None:
-        spans = list(self.scheduler.in_flight[0].live())
+        spans, began = list(self.scheduler.in_flight[0].live()), time.monotonic()
         verdicts = {
             s: Verdict(self._choosers[s], range(row, row + span.wanted), s.told, s.line(s.told, span.end))
             for s, span, row in spans
@@ -156,7 +187,9 @@ class Head(Stage):
         }
         if verdicts:
             await self._compute(lambda: judge(shard, frame.hidden, list(verdicts.values())))
-        results = {sequence: verdict.tokens for sequence, verdict in verdicts.items()}
+        results = {sequence: verdict.tokens for sequence, verdict in verdicts.items() if not sequence.ended}
+        now = time.monotonic()
+        self.speculator.returned(results, frame.seconds, now - began, now)
         for sequence, token in self.scheduler.record(results, failed=bool(frame.error)):
             self._tell(sequence, token)
         for sequence, _, _ in spans:

@@ -40,7 +40,9 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[Step] = deque()
-        self._stages, self._frame_tokens = stages, frame_tokens
+        self.stages, self._frame_tokens = stages, frame_tokens
+        # The extra frame covers the time on the links, of which a ring of one has none.
+        self.most_in_flight = stages + (stages > 1)
         self._traits = traits
         self._slots = list(reversed(range(traits.slots)))
         self._oldest_first = False
@@ -59,8 +61,16 @@ class Scheduler:
 
     @property
     def full(self) -> bool:
-        # The extra frame covers the time on the links, of which a ring of one has none.
-        return len(self.in_flight) >= self._stages + (self._stages > 1)
+        return len(self.in_flight) >= self.most_in_flight
+
+    def next_group(self) -> list[Sequence]:
+        """Streams travel in as many groups as there are stages. With fewer, a stage would idle; with
+        more, each stage would read its weights more often for the same tokens."""
+        if sum(step.decodes for step in self.in_flight) >= self.stages:
+            return []
+        streams = [sequence for sequence in self._active() if sequence.decoding]
+        size = min(-(-len(streams) // self.stages), self._frame_tokens)
+        return [sequence for sequence in streams if not sequence.in_flight][:size]
 
     def schedule(self) -> Step | None:
         if self.full:
@@ -146,15 +156,9 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
 
     def _decodes(self) -> list[Sequence]:
-        """Streams travel in as many groups as there are stages. With fewer, a stage would idle; with
-        more, each stage would read its weights more often for the same tokens."""
-        if sum(step.decodes for step in self.in_flight) >= self._stages:
-            return []
-        streams = [sequence for sequence in self._active() if sequence.decoding]
-        size = min(-(-len(streams) // self._stages), self._frame_tokens)
         chosen: list[Sequence] = []
-        for sequence in streams:
-            if len(chosen) < size and sequence.slot is not None and not sequence.in_flight:
+        for sequence in self.next_group():
+            if sequence.slot is not None:
                 if self._grow(sequence):
                     chosen.append(sequence)
                 elif sequence.slot is not None:
@@ -220,10 +224,10 @@ class Scheduler:
         least = max(1, self._frame_tokens // 8)
         if any(sequence.decoding for sequence in self.running):
             return 2 * least
-        if self._stages == 1:
+        if self.stages == 1:
             return self._frame_tokens
         tokens = sum(len(sequence.tokens) - (sequence.cached or 0) for sequence in prompts)
-        return max(1, tokens // (CHUNKS_PER_STAGE * self._stages * least)) * least
+        return max(1, tokens // (CHUNKS_PER_STAGE * self.stages * least)) * least
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

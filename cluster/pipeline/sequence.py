@@ -1,6 +1,5 @@
 """The head's record of one job."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +12,8 @@ from engines.batch import PAGE_TOKENS, Span, pages_for
 @dataclass(frozen=True)
 class Guess:
     token: int
-    kind: Hashable  # guesses of one kind are right about equally often
+    source: str
+    estimate: float  # its source's own idea of its chance, if those before it hold
 
 
 class Sequence:

@@ -86,6 +86,8 @@ class Stage:
                 frame, self._failed = await self._compute(forward), 0
                 if frame.batch.rows == 1:
                     self.token_seconds.add(self._busy - before)
+                if self.index:
+                    frame = replace(frame, seconds=frame.seconds + self._busy - before)
             except OutOfMemory:
                 raise
             except Exception as error:  # the frame must return, whatever went wrong

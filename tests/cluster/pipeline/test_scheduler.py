@@ -44,7 +44,7 @@ class Ring:
             if sequence.decoding:
                 for _ in range(rng.randint(0, 12) * (len(sequence.guesses) < 40)):
                     token = next_token(sequence.line()) if rng.random() < 0.9 else rng.randrange(200)
-                    sequence.guesses.append(Guess(token, "any"))
+                    sequence.guesses.append(Guess(token, "any", 0.5))
                 sequence.run = rng.randint(0, 20)
 
     def launch(self, fail=False):
@@ -226,7 +226,7 @@ def test_runs_follow_each_other_round_the_ring_and_those_behind_a_wrong_guess_ar
     ring, truth = Ring(), solo([1], 20)
     sequence = ring.add([1], 20)
     ring.turn()
-    sequence.guesses = [Guess(token + (at == 7), "any") for at, token in enumerate(truth)][2:]
+    sequence.guesses = [Guess(token + (at == 7), "any", 0.5) for at, token in enumerate(truth)][2:]
     for _ in range(3):
         sequence.run = 4
         assert ring.launch()
@@ -241,6 +241,6 @@ def test_a_guess_that_breaks_a_stage_costs_the_sequence_nothing():
     ring = Ring()
     sequence = ring.add([1], 9)
     ring.turn()
-    sequence.guesses, sequence.run = [Guess(POISON, "any")], 2
+    sequence.guesses, sequence.run = [Guess(POISON, "any", 0.5)], 2
     ring.finish()
     assert sequence.tokens == solo([1], 9)
