@@ -51,7 +51,7 @@ def _reply(lark: Lark, turn: Turn, schema: Schema | None) -> str:
         answers.append(format.expression(lark, Demand(turn.tools, turn.many_calls, marked=bool(answers))))
     if isinstance(format, Harmony):
         thought = f"({format.thought(lark)})?"
-    elif turn.opening is Opening.THINKING:
+    elif turn.opening in (Opening.THINKING, Opening.CONTINUING_THOUGHT):
         thought = f"{lark.through(closer)} {SPACE}"
     elif turn.opening is Opening.FREE and turn.style.thinks:
         thought = f"({lark.literal(opener)} {lark.through(closer)} {SPACE})?"

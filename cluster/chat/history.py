@@ -32,6 +32,8 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
             last = merged.pop()
             content, reasoning = _joined(last.content, message.content), last.reasoning + message.reasoning
             message = replace(message, content=content, reasoning=reasoning)
+        if merged and (merged[-1].role, message.role) == ("tool", "user") and not style.user_after_result:
+            merged.append(Message("assistant"))
         merged.append(message)
         rewritten = message.role != given.role
     return [_fields(message, style) for message in merged]

@@ -31,6 +31,7 @@ class Opening(Enum):
     THINKING = auto()  # inside its reasoning
     ANSWERING = auto()  # its reasoning is closed
     CONTINUING = auto()  # in the middle of its answer
+    CONTINUING_THOUGHT = auto()  # in the middle of its reasoning
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
         text = template.render(for_template(messages, style, instructions), variables)
 
     opening = _opening(text, start, style)
-    if opening is Opening.THINKING and chat.thinking is False and not start:  # the template has no switch
+    if opening is Opening.THINKING and chat.thinking is False:  # the template has no switch
         text, opening = f"{text}\n{style.think_tags[1]}\n\n", Opening.ANSWERING
     return text, Turn(style, opening, callable_, must_call, chat.parallel_calls and not named)
 
@@ -118,7 +119,7 @@ def _opening(prompt: str, start: str, style: Style) -> Opening:
     opener, closer = style.think_tags
     if start:
         inside = start.lstrip().startswith(opener) and closer not in start
-        return Opening.THINKING if inside else Opening.CONTINUING
+        return Opening.CONTINUING_THOUGHT if inside else Opening.CONTINUING
     end = prompt.rstrip()
     if end.endswith(opener):
         return Opening.THINKING

@@ -44,14 +44,17 @@ class Reader:
         scanner, output, (opener, closer) = self._scanner, self._output, turn.style.think_tags
         if turn.opening is Opening.CONTINUING:
             return
-        output.thinking = turn.opening is Opening.THINKING
-        if (yield from scanner.token(opener)) or output.thinking:
+        if turn.opening is not Opening.CONTINUING_THOUGHT:
+            output.thinking = turn.opening is Opening.THINKING
+            if not (yield from scanner.token(opener)) and not output.thinking:
+                return
             output.thinking = True
             yield from scanner.skip_space()
-            yield from scanner.until((closer,), output.reasoning, trim=True)
-            yield from scanner.token(closer)
-            output.thinking = False
-            yield from scanner.skip_space()
+        output.thinking = True
+        yield from scanner.until((closer,), output.reasoning, trim=True)
+        yield from scanner.token(closer)
+        output.thinking = False
+        yield from scanner.skip_space()
 
     def _read_answer(self, turn: Turn, is_json: bool) -> Step[None]:
         scanner, output, format = self._scanner, self._output, turn.style.format

@@ -36,6 +36,7 @@ class Style:
     writes_calls: bool = False
     writes_many_calls: bool = False  # in one message
     writes_results: bool = False
+    user_after_result: bool = True  # with no turn of the assistant's between them
     object_arguments: bool = True  # rather than a string of JSON
     system: bool = True
     late_system: bool = True  # a system message that is not the first message
@@ -59,7 +60,7 @@ def style_of(template: ChatTemplate) -> Style:
     style = replace(
         style,
         system="probe_rule" in render(_SYSTEM, _USER),
-        late_system="probe_rule" in render(_USER, _ASSISTANT, _SYSTEM, _USER),
+        late_system=render(_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER).count("probe_rule") > 1,
         repeated_roles=render(_USER, _USER).count("probe_question") > 1,
         efforts=tuple(effort for effort in EFFORTS if render(_USER, reasoning_effort=effort)),
     )
@@ -82,6 +83,7 @@ def style_of(template: ChatTemplate) -> Style:
         writes_calls="probe_value_0" in history,
         writes_many_calls="probe_value_1" in render(*_round_trip(2, objects), tools=[_TOOL]),
         writes_results="probe_result" in history,
+        user_after_result=bool(render(*_round_trip(1, objects), _USER, tools=[_TOOL])),
         object_arguments=objects,
     )
 

@@ -83,7 +83,7 @@ class Answer:
                 text = self._stops.add(event.text)
                 if self._stops.stopped:
                     self.over = True
-                    self._drop_pieces(self._stops.dropped)
+                    del self._pieces[self._count_before(self._stops.dropped) :]
             else:
                 text = self._stops.flush()
                 self.over = isinstance(event, CallStart) and event.index > 0 and not self._many_calls
@@ -97,14 +97,16 @@ class Answer:
         return events
 
     def _text(self, text: str) -> Text:
-        pieces, self._pieces = self._pieces, []
+        count = self._count_before(self._stops.held)
+        pieces, self._pieces = self._pieces[:count], self._pieces[count:]
         return Text(text, tuple(pieces))
 
-    def _drop_pieces(self, dropped: str) -> None:
-        """Those of the tokens that wrote nothing but the stop string and what followed it."""
-        left = len(dropped.encode())
-        while self._pieces and (left := left - len(self._pieces[-1].data)) >= 0:
-            self._pieces.pop()
+    def _count_before(self, ending: str) -> int:
+        """How many of the waiting pieces wrote more than a part of this last text."""
+        count, left = len(self._pieces), len(ending.encode())
+        while count and left and (left := left - len(self._pieces[count - 1].data)) >= 0:
+            count -= 1
+        return count
 
     def _piece(self, token: Token) -> Piece:
         bytes_of = self._tokenizer.bytes_of

@@ -8,7 +8,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
-        self._held = ""
+        self.held = ""
         self.found: str | None = None
         self.dropped = ""  # the stop string, and what came with it
 
@@ -19,17 +19,17 @@ class StopFilter:
     def add(self, text: str) -> str:
         if self.stopped:
             return ""
-        text = self._held + text
+        text = self.held + text
         # The match that completes first, so the result doesn't depend on how the text was divided.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(matches)
-            self.found, self.dropped, self._held = text[start:end], text[start:], ""
+            self.found, self.dropped, self.held = text[start:end], text[start:], ""
             return text[:start]
         undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         keep = next(undecided, len(text))
-        self._held = text[keep:]
+        self.held = text[keep:]
         return text[:keep]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held

@@ -34,9 +34,9 @@ DRAW = Tool(
     },
 )
 TOOLS = (WEATHER, CLOCK, DRAW)
-EVERY_LANGUAGE = pytest.mark.parametrize(
-    ("name", "special"), [(n, s) for n in TEMPLATES for s in (True, False) if s or n != "harmony"]
-)
+# Markers as special tokens, and spelled out. gpt-oss has tokens for all of its own.
+LANGUAGES = [(name, True) for name in TEMPLATES] + [(name, False) for name in TEMPLATES if name != "harmony"]
+EVERY_LANGUAGE = pytest.mark.parametrize(("name", "special"), LANGUAGES)
 
 
 def matcher_for(language, request):

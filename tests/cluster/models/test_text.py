@@ -12,6 +12,7 @@ from cluster.errors import InvalidRequest
 from cluster.models.folder import Folder
 from cluster.models.template import ChatTemplate
 from cluster.models.tokenizer import Detokenizer, Tokenizer
+from tests.support.chats import language_in
 from tests.support.models import END, VOCAB, text_of, write_tokenizer
 
 MESSAGES = [
@@ -110,3 +111,30 @@ def test_stop_tokens_come_from_every_file(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 3}))
     assert Tokenizer(Folder(tmp_path)).stop_tokens == (3, 7, 9, END)
+
+
+def test_gpt_oss_stops_at_a_call_and_not_at_the_end_of_a_message(tmp_path):
+    added = language_in(tmp_path, "").tokenizer.added_tokens
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [added["<|end|>"]]}))
+    assert {*Tokenizer(Folder(tmp_path)).stop_tokens} == {END, added["<|call|>"], added["<|return|>"]}
+
+
+def test_a_byte_level_tokens_bytes_are_llguidances(smol):
+    tokenizer = Tokenizer(Folder(smol), 49160)
+    theirs = [tokenizer.for_grammars.decode_bytes([token]) for token in range(49152)]
+    # llguidance marks a special token with a first byte of 0xFF, so it can't give that byte.
+    assert all(
+        tokenizer.bytes_of(n) == data for n, data in enumerate(theirs) if tokenizer.bytes_of(n) != b"\xff"
+    )
+    assert tokenizer.bytes_of(49159) == b""
+
+
+def test_a_sentencepiece_tokens_bytes_keep_its_space_and_its_fallback(tmp_path):
+    vocab = {"▁a": 0, "b": 1, "▁": 2, "<0xC3>": 3, "<0xA9>": 4}
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    steps = tokenizers.decoders
+    library.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
+    )
+    library.save(str(tmp_path / "tokenizer.json"))
+    assert list(map(Tokenizer(Folder(tmp_path)).bytes_of, range(5))) == [b" a", b"b", b" ", b"\xc3", b"\xa9"]
