@@ -20,6 +20,7 @@ from cluster.experts.register import Register
 from cluster.experts.router import Router
 from cluster.experts.shelf import Shelf
 from cluster.experts.supply import Supplier
+from cluster.gauge import Gauge
 from cluster.hardware import open_workers
 from cluster.health import Machine
 from cluster.home import Home
@@ -64,6 +65,9 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
     library = Library(home.cache, borrower)
     shelf = Shelf(home.cache, library, borrower)
     workers = open_workers(settings, settings.threads or usable_cores())
+    gauges = [Gauge(worker) for worker in workers]
+    for gauge in gauges:
+        await gauge.read()
 
     async with contextlib.AsyncExitStack() as stack:
         node, number = stack.enter_context(home.identity())
@@ -137,7 +141,14 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         guard = Guard(
             settings.api_key or trust.api_token, settings.api_key is not None, settings.cors_origins
         )
-        app = build_app(entry, embedder, roster, routes, lambda: cluster_status(roster, problems), guard)
+        app = build_app(
+            entry,
+            embedder,
+            roster,
+            routes,
+            lambda: cluster_status(roster, problems, stockroom.covered),
+            guard,
+        )
         # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
         await runner.setup()
@@ -157,6 +168,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             supplier.stock(register.stored),
             own.watch(),
             machine.watch(),
+            *(gauge.run(roster.nodes) for gauge in gauges),
             router.run(),
             dashboard.run(),
         ]

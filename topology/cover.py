@@ -1,25 +1,35 @@
 """What nodes keep on disk so that the next plan needs no download."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from topology.reconcile import improves, stocked, target
+from topology.reconcile import stocked, successor, target
 from topology.state import NodeId, NodeState, Plan
 
 
-def fallbacks(nodes: Sequence[NodeState], plan: Plan) -> list[Plan | None]:
-    """For each of the plan's nodes, the plan that would follow its loss."""
-    return [target([node for node in nodes if node.id != lost], plan.model, plan) for lost in plan.nodes]
+@dataclass(frozen=True)
+class Outlook:
+    """The plans that may follow a working one."""
+
+    better: Plan | None
+    fallbacks: tuple[Plan | None, ...]  # for each of its nodes, the plan that would follow that one's loss
+
+    def covered(self, nodes: Sequence[NodeState]) -> bool:
+        return all(fallback and stocked(nodes, fallback) for fallback in self.fallbacks)
+
+    def layers_to_keep(self, node: NodeId) -> tuple[list[int], list[int]]:
+        """The node's layers in a better plan that waits for them, and those that it may inherit."""
+
+        def layers(*plans: Plan | None) -> list[int]:
+            return sorted(
+                {i for each in plans if each for s in each.stages if s.node == node for i in s.layers}
+            )
+
+        return layers(self.better), layers(*self.fallbacks)
 
 
-def covered(nodes: Sequence[NodeState], plan: Plan) -> bool:
-    return all(fallback and stocked(nodes, fallback) for fallback in fallbacks(nodes, plan))
-
-
-def layers_to_keep(node: NodeId, nodes: Sequence[NodeState], plan: Plan) -> tuple[list[int], list[int]]:
-    """The node's layers in a better plan that waits for them, and those that it may inherit."""
-
-    def layers(*plans: Plan | None) -> list[int]:
-        return sorted({i for each in plans if each for s in each.stages if s.node == node for i in s.layers})
-
-    better = target(nodes, plan.model, plan)
-    return layers(better if better and improves(better, plan) else None), layers(*fallbacks(nodes, plan))
+def look_ahead(nodes: Sequence[NodeState], plan: Plan) -> Outlook:
+    """It plans once for each node, which on a large ring is too slow for an event loop."""
+    step = successor(nodes, plan)
+    fallbacks = (target([node for node in nodes if node.id != lost], plan.model, plan) for lost in plan.nodes)
+    return Outlook(step.plan if step else None, tuple(fallbacks))

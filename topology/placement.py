@@ -23,6 +23,9 @@ class Offer:
     free: int
     round_trips: Mapping[NodeId, float] = field(default_factory=dict, compare=False)  # from its node
 
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     @property
     def key(self) -> tuple[NodeId, str]:
         return self.node, self.device.name
@@ -59,18 +62,23 @@ def digest(offered: Sequence[Offer]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
+def least_pages(model: Model) -> int:
+    """For one full context."""
+    return -(-model.context // PAGE_TOKENS)
+
+
 def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | DoesNotFit:
     """A plan for a settled model, without its id. The order of `offered` doesn't matter."""
-    pages = -(-model.context // PAGE_TOKENS)
+    pages = least_pages(model)
     main = [offer for offer in offered if not offer.device.spare]
     for devices in (main, offered):
-        if sum(_room(offer, model, pages, head=False) for offer in devices) < model.layers:
+        if sum(room_for(offer, model, pages, head=False) for offer in devices) < model.layers:
             continue
-        ring = _ring_order(devices, previous)
+        ring = ring_order(devices, previous)
         for head in ring:
             others = [] if model.unsplittable else [offer for offer in ring if offer is not head]
-            if counts := _share_layers([head, *others], model, pages):
-                return _plan(counts, model, pages, digest(offered))
+            if counts := share_layers([head, *others], model, pages):
+                return build(counts, model, pages, digest(offered))
     on_core = all(offer.device.on_core for offer in offered)
     cost = model.cost(on_core)
     needed = cost.head + cost.working * max(1, len(offered)) + model.layers * (cost.layer + pages * cost.page)
@@ -89,7 +97,7 @@ def place_reduced(offered: Sequence[Offer], model: Model, previous: Plan | None 
     return None
 
 
-def _ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
+def ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
     """Stages keep their order, so that most layers stay put. A node's devices stand together."""
     places = {(stage.node, stage.device): i for i, stage in enumerate(previous.stages if previous else ())}
     totals: dict[NodeId, int] = {}
@@ -113,18 +121,21 @@ def _bytes(offer: Offer, model: Model, layers: float, pages: int, head: bool) ->
     return cost.working + head * cost.head + int(layers * (cost.layer + pages * cost.page))
 
 
-def _room(offer: Offer, model: Model, pages: int, head: bool) -> int:
+def room_for(offer: Offer, model: Model, pages: int, head: bool) -> int:
     """In layers."""
     fixed = _bytes(offer, model, 0, pages, head)
     return max(0, offer.free - fixed) // (_bytes(offer, model, 1, pages, head) - fixed)
 
 
-def _share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, int] | None:
+def share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, int] | None:
     """Every device that can hold a layer gets one. Each further layer goes to the device that is least
     full with half of it added, which is the rounding that favours neither large nor small."""
 
+    fixed = [_bytes(offer, model, 0, pages, index == 0) for index, offer in enumerate(ring)]
+    each = [_bytes(offer, model, 1, pages, index == 0) - fixed[index] for index, offer in enumerate(ring)]
+
     def fullness(index: int, layers: float) -> float:
-        return _bytes(ring[index], model, layers, pages, index == 0) / max(ring[index].free, 1e-9)
+        return (fixed[index] + int(layers * each[index])) / (ring[index].free or 1e-9)
 
     if fullness(0, 1) > 1:
         return None
@@ -144,12 +155,12 @@ def _share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, in
     return None if left else {ring[index]: count for index, count in counts.items()}
 
 
-def _plan(counts: dict[Offer, int], model: Model, least_pages: int, offered: str) -> Plan:
-    pages = MAX_CONTEXTS * least_pages
+def build(counts: dict[Offer, int], model: Model, least: int, offered: str) -> Plan:
+    pages = MAX_CONTEXTS * least
     for index, (offer, layers) in enumerate(counts.items()):
         # KV beyond one context takes half of what the weights leave. The rest is for other models.
         room = (offer.free - _bytes(offer, model, layers, 0, index == 0)) // 2
-        pages = min(pages, max(least_pages, room // max(1, layers * model.cost(offer.device.on_core).page)))
+        pages = min(pages, max(least, room // max(1, layers * model.cost(offer.device.on_core).page)))
     stages, start = [], 0
     for offer, layers in counts.items():
         memory = _bytes(offer, model, layers, pages, start == 0)

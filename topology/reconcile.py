@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from topology.auto import by_speed, choose, gains
 from topology.offload import place_offloaded
 from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
 from topology.state import Holding, Model, NodeState, Plan
+
+HOLD_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Deploy:
     plan: Plan
     replaces: Plan | None
+    held: bool = False  # it is only faster: carry it out once that has been so for HOLD_SECONDS
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> P
     trusted = [node for node in nodes if node.id not in doubted or (node.id, node.incarnation) in proven]
     for pool in (trusted, nodes):
         offered = offers(pool, model.name)
-        if isinstance(plan := place(offered, settle(offered, model), previous), Plan):
+        if isinstance(plan := choose(offered, settle(offered, model), previous), Plan):
             return plan
     if _fits_instead_of(nodes, model, deployments(group)):
         return None
@@ -76,10 +80,19 @@ def decide(
     current = running[0] if running else None
     plan = target(group, model, current.plan if current else last)
     if current and current.plan.model.serves_like(model):
-        # The old plan serves until the new one's nodes have fetched their layers.
-        if plan and improves(plan, current.plan) and (stocked(group, plan) or not current.ready):
+        old = current.plan.model
+        if plan and (model.ask.draft, model.drafts) != (old.ask.draft, old.drafts):
             return Deploy(plan, current.plan)
-        return None
+        # The old plan serves until the new one's nodes have fetched their layers.
+        step = _replacement(group, plan, current.plan)
+        if step and not current.ready:
+            # It has no cache to lose, but figures taken while nodes load are no reason to start again.
+            return (
+                Deploy(step.plan, current.plan)
+                if not step.held or step.plan.offered != current.plan.offered
+                else None
+            )
+        return step if step and stocked(group, step.plan) else None
     if plan:
         awaited = _awaited(group)
         unserved = awaited - {holding.plan.model.name for holding in deployments(group)}
@@ -90,15 +103,27 @@ def decide(
     return Retire(current.plan) if current else _make_room(group, model)
 
 
-def improves(plan: Plan, current: Plan) -> bool:
-    if (plan.model.ask.draft, plan.model.drafts) != (current.model.ask.draft, current.model.drafts):
-        return True
+def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
+    """What will replace a working plan, once its nodes have their layers."""
+    return _replacement(group, target(group, current.model, current), current)
+
+
+def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -> Deploy | None:
+    if plan is None:
+        return None
     if (current.reduced and plan.pages > current.pages) or (current.offloaded and not plan.offloaded):
-        return True
+        return Deploy(plan, current)
     old, new = (
         [(s.node, s.incarnation, s.device, s.layers) for s in each.stages] for each in (current, plan)
     )
-    return plan.offered != current.offered and new != old
+    if new == old:
+        return None
+    offered = offers(group, current.model.name)
+    free = {offer.key: offer.free for offer in offered}
+    over_budget = any(stage.memory > free.get((stage.node, stage.device), 0) for stage in current.stages)
+    if over_budget or plan.reduced or plan.offloaded or not by_speed(offered, plan.model):
+        return Deploy(plan, current) if plan.offered != current.offered else None
+    return Deploy(plan, current, held=True) if gains(offered, plan, current) else None
 
 
 def _awaited(group: Sequence[NodeState]) -> set[str]:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from topology.auto import by_speed, choose
 from topology.placement import DoesNotFit, Offer, place
 from topology.sizes import show_bytes
-from topology.state import PAGE_TOKENS, Model
+from topology.state import PAGE_TOKENS, Model, Plan
 
 LEAST_CONTEXT = 4096
 CONTEXT_STEP = 256
@@ -58,10 +59,12 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
     if model.ask.context:
         return replace(model, context=model.ask.context)
     least = replace(model, context=min(model.max_context, LEAST_CONTEXT))
-    # A longer context is no reason to spill onto a spare device.
+    # A longer context is no reason to spill onto a spare device, or onto a slow one.
     main = [offer for offer in offered if not offer.device.spare]
     devices = main if _fits(main, least) else offered
-    if model.unsplittable:
+    if by_speed(offered, model) and isinstance(plan := choose(offered, least), Plan):
+        devices = _fast_enough(offered, plan)
+    elif model.unsplittable:
         devices = sorted(devices, key=lambda offer: offer.free)[-1:]
     cost = model.cost(all(offer.device.on_core for offer in devices))
     left = sum(offer.free - cost.working for offer in devices) - cost.head - model.layers * cost.layer
@@ -69,3 +72,13 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
     context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
     longer = replace(model, context=context)
     return longer if context > least.context and _fits(devices, longer) else least
+
+
+def _fast_enough(offered: Sequence[Offer], plan: Plan) -> list[Offer]:
+    """The plan's devices. One that speed has left with few layers counts for only that much of its memory."""
+    known = {offer.key: offer for offer in offered}
+    shares = {known[stage.node, stage.device]: stage.memory for stage in plan.stages}
+    fullest = max(memory / offer.free for offer, memory in shares.items())
+    return [
+        replace(offer, free=min(offer.free, int(2 * memory / fullest))) for offer, memory in shares.items()
+    ]

@@ -7,16 +7,19 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from cluster.api.body import read_body
+from cluster.api.status import per_second
 from cluster.errors import InvalidRequest, Unavailable
 from cluster.models.library import Library
 from cluster.models.names import split_precision
 from cluster.peers.roster import Roster
 from cluster.pipeline.attempts import Attempts
 from engines.errors import ModelError
+from topology.auto import choose
+from topology.cost import predict
 from topology.placement import DoesNotFit, offers, place
 from topology.reconcile import deployments
 from topology.settling import explain, settle
-from topology.state import Ask, Model, NodeState
+from topology.state import Model, NodeState
 
 Json = dict[str, Any]
 
@@ -83,7 +86,9 @@ class Models:
                 raise InvalidRequest(
                     f"--context {body.context} is over the model's limit of {model.max_context}", "context"
                 )
-            ask = Ask(precision or model.precision, body.context or model.ask.context, model.ask.placement)
+            ask = replace(
+                model.ask, precision=precision or model.precision, context=body.context or model.ask.context
+            )
             return replace(model, ask=ask, precision="", context=0, unloaded=False)
         try:
             return await self._library.run(
@@ -100,7 +105,7 @@ class Models:
             for leaving in ([], others):
                 offered = offers(nodes, model.name, *leaving)
                 settled = settle(offered, replace(model, ask=replace(model.ask, precision=precision)))
-                if not isinstance(plan := place(offered, settled), DoesNotFit):
+                if not isinstance(plan := choose(offered, settled), DoesNotFit):
                     break
             cost, fits = settled.cost(on_core=True), not isinstance(plan, DoesNotFit)
             option = {
@@ -109,6 +114,9 @@ class Models:
                 "download_bytes": 0 if local else _download_bytes(settled, nodes),
                 "disk_bytes": cost.head + model.layers * cost.layer,
                 "unloads": [name for name in leaving if name != model.name and fits],
+                "predicted_tokens_per_second": None
+                if isinstance(plan, DoesNotFit)
+                else per_second(predict(nodes, plan)),
             }
             if isinstance(plan, DoesNotFit):
                 options.append({**option, "stages": [], "memory": plan.needed, "available": plan.available})

@@ -1,27 +1,29 @@
 """The JSON of `/cluster/status`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from cluster.peers.problems import Problem, Problems
 from cluster.peers.roster import Roster
 from topology.cost import predict
-from topology.cover import covered
 from topology.left_out import left_out
 from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import Adapter, Holding, Model, NodeState, StageReport
+from topology.state import Adapter, Holding, Model, NodeState, Plan, StageReport
 
 Json = dict[str, Any]
+Covered = Callable[[Sequence[NodeState], Plan], bool]
 
 
-def cluster_status(roster: Roster, problems: Problems) -> Json:
+def cluster_status(roster: Roster, problems: Problems, covered: Covered) -> Json:
     nodes = roster.nodes()
     states = [(node, "alive") for node in nodes] + [(node, "lost") for node in roster.lost()]
     listed = []
     for model in roster.catalog.records():
-        if running := [_deployment(holding, nodes, roster) for holding in deployments(nodes, model.name)]:
+        if running := [
+            _deployment(holding, nodes, roster, covered) for holding in deployments(nodes, model.name)
+        ]:
             listed += running
         elif note := roster.unplaced(model.name):
             listed.append(_model(model, "standby" if note.standby else "waiting", note.text))
@@ -112,7 +114,7 @@ def _model(model: Model, state: str, reason: str) -> Json:
     }
 
 
-def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster) -> Json:
+def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster, covered: Covered) -> Json:
     plan, group = head.plan, group_of(nodes[0].follows, nodes)
     reports = {r.index: r for node in nodes for h in node.holdings if h.plan.id == plan.id for r in h.stages}
     stages = [

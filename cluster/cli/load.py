@@ -25,7 +25,7 @@ def load(
     ],
     context: Annotated[int | None, flag("context", "The longest sequence.", min=2, metavar="N")] = None,
     dry_run: Annotated[
-        bool, flag("dry-run", "Show what each precision would take, and load nothing.")
+        bool, flag("dry-run", "Show what each precision would take and give, and load nothing.")
     ] = False,
     url: UrlFlag = DEFAULT_URL,
     api_key: TokenFlag = None,
@@ -80,7 +80,7 @@ def _with_progress(client: Client, body: Json) -> Json:
 
 
 def _options(reply: Json) -> Table:
-    headings = ("Precision", "Context", "Memory", "Download", "Disk", "Placement")
+    headings = ("Precision", "Context", "Memory", "Download", "Disk", "Tokens/s", "Placement")
     table = Table(
         *headings, title=Text(plain(reply["model"])), title_justify="left", box=None, pad_edge=False
     )
@@ -90,7 +90,7 @@ def _options(reply: Json) -> Table:
         if option["unloads"]:
             placement += f", in place of {', '.join(option['unloads'])}"
         sizes = (show_bytes(option[key]) for key in ("memory", "download_bytes", "disk_bytes"))
-        table.add_row(
-            *(Text(plain(cell)) for cell in (option["precision"], option["context"], *sizes, placement))
-        )
+        speed = f"{predicted:.1f}" if (predicted := option.get("predicted_tokens_per_second")) else "-"
+        cells = (option["precision"], option["context"], *sizes, speed, placement)
+        table.add_row(*(Text(plain(cell)) for cell in cells))
     return table

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from cluster.errors import Interrupted
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import STATUSES, decode, encode, encode_frame
 from cluster.peers.ringlet_pb2_grpc import NodeStub
+from cluster.peers.round_trip import RoundTrip
 from cluster.peers.transport import Transport
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
@@ -18,6 +20,7 @@ from cluster.tasks import first_of
 from topology.state import NodeState, Plan, PlanId
 
 CALL_SECONDS = 4  # a peer that takes longer over a heartbeat is lost
+HANDLING = "handling-seconds"  # in a heartbeat's trailer: the part of its time that was not the link's
 
 
 class Connection:
@@ -25,6 +28,8 @@ class Connection:
 
     def __init__(self, transport: Transport, address: str, on_state: Callable[[NodeState], None]) -> None:
         self.address = address
+        self.round_trip = RoundTrip()
+        self._connected = False
         self._transport, self._on_state = transport, on_state
         self._name = address
         self._channel = transport.channel(address)
@@ -35,11 +40,15 @@ class Connection:
         await self._channel.close()
 
     async def heartbeat(self, own: NodeState) -> NodeState:
+        message = encode(own, pb.NodeState)
         with self._translated():
-            state = decode(
-                await self._stub.Heartbeat(encode(own, pb.NodeState), timeout=CALL_SECONDS), NodeState
-            )
-        self._name = state.name
+            sent, call = time.perf_counter(), self._stub.Heartbeat(message, timeout=CALL_SECONDS)
+            answer, seconds = await call, time.perf_counter() - sent
+            handling = float((await call.trailing_metadata()).get(HANDLING, 0))
+        if self._connected and seconds > handling:  # the first call's time has the TLS handshake in it
+            self.round_trip.add(seconds - handling, time.monotonic())
+        state = decode(answer, NodeState)
+        self._name, self._connected = state.name, True
         return state
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:

@@ -163,6 +163,7 @@ class Mesh:
                 state = await connection.heartbeat(self._roster.own())
                 if (state.id, state.incarnation) != (first.id, first.incarnation):
                     raise Interrupted("another daemon has its address")
+                self._roster.time_link(first.id, connection.round_trip.seconds)
                 self.hear(state)
                 await wait_at_most(announced, HEARTBEAT_SECONDS)
         except RequestError:

@@ -27,6 +27,7 @@ class _Peer:
     address: str
     since: float
     losses: list[float]
+    round_trip: float = 0
 
 
 class Roster:
@@ -50,7 +51,7 @@ class Roster:
             incarnation=self.incarnation,
             serial=next(self._serials),
             name=self.name,
-            peers=tuple(Contact(peer.id, peer.addresses) for peer in peers),
+            peers=tuple(Contact(peer.id, peer.addresses, self._peers[peer.id].round_trip) for peer in peers),
             follows=coordinator_of(self.id, peers),
             models=self.catalog.records(),
             doubts=self._doubts(),
@@ -126,6 +127,9 @@ class Roster:
             self.changed.fire()
             if coordinator_of(self.id, self.peers()) != followed:
                 self.announce()
+
+    def time_link(self, node: NodeId, round_trip: float) -> None:
+        self._peers[node].round_trip = round_trip
 
     def lose(self, node: NodeId) -> None:
         log.warning("Node %s was lost", self.name_of(node))

@@ -1,6 +1,7 @@
 """Answers peers' calls. TLS has already shown that the caller holds the cluster key."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import grpc
 from cluster.errors import Interrupted, RequestError
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import STATUSES, decode, decode_frame, encode
+from cluster.peers.connection import HANDLING
 from cluster.peers.mesh import Mesh
 from cluster.peers.ringlet_pb2_grpc import add_NodeServicer_to_server
 from cluster.peers.roster import Roster
@@ -43,8 +45,11 @@ class Service:
         return encode(self._roster.own(), pb.NodeState)
 
     async def Heartbeat(self, request: pb.NodeState, context: Context) -> pb.NodeState:
+        start = time.perf_counter()
         self._mesh.hear(decode(request, NodeState))
-        return self._state()
+        state = self._state()
+        context.set_trailing_metadata(((HANDLING, f"{time.perf_counter() - start:.6f}"),))
+        return state
 
     async def Reserve(self, request: pb.Reservation, context: Context) -> pb.NodeState:
         async with _reporting(context):

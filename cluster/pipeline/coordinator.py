@@ -12,13 +12,14 @@ from cluster.peers.roster import Roster
 from cluster.pipeline.member import Member
 from cluster.tasks import wait_at_most
 from topology.membership import group_of
-from topology.reconcile import Deploy, Retire, Unplaced, decide, deployments
+from topology.reconcile import HOLD_SECONDS, Deploy, Retire, Unplaced, decide, deployments
 from topology.state import Model, NodeState, Note, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 REST_SECONDS = 0.02  # changes come in bursts
+PLANNING_SHARE = 0.1  # of the time, at most, while nothing needs to change
 PATIENCE_SECONDS = 6  # for peers to agree on who is alive. It outlasts a heartbeat's timeout.
 DRAIN_SECONDS = 10  # a change waits this long for an idle moment; then requests resume across it
 
@@ -28,7 +29,8 @@ class Coordinator:
         """`last_plans` is kept up to date, and may start with those from before a restart."""
         self._roster = roster
         self._unplaced: tuple[Note, ...] = ()
-        self._wanted_since: dict[str, float] = {}
+        self._wanted_since: dict[str, tuple[object, float]] = {}  # for each model, a change and since when
+        self._pondered = 0.0  # seconds of this round that led to no change
         self._last_plans = last_plans
         self._seen_running: set[str] = set()
         self._agreed_at = time.monotonic()
@@ -39,7 +41,7 @@ class Coordinator:
     async def run(self) -> None:
         while True:
             changed = self._roster.changed.next()
-            notes = []
+            notes, self._pondered = [], 0
             for model in self._roster.catalog.records():
                 try:
                     if verdict := await self._reconcile(model):
@@ -52,7 +54,7 @@ class Coordinator:
                     log.warning("%s", note.text)
                 self._unplaced = tuple(notes)
                 self._roster.announce()
-            await asyncio.sleep(REST_SECONDS)
+            await asyncio.sleep(min(max(REST_SECONDS, self._pondered / PLANNING_SHARE), 2 * TICK_SECONDS))
             await wait_at_most(changed, TICK_SECONDS)
 
     def _group(self, nodes: list[NodeState], first_placement: bool) -> list[NodeState] | None:
@@ -76,12 +78,13 @@ class Coordinator:
             self._seen_running.add(model.name)
         last = self._last_plans.get(model.name)
         group = self._group(nodes, first_placement=model.name not in self._seen_running)
+        start = time.thread_time()
         step = decide(group, model, last) if group else None
-        since = self._wanted_since.pop(model.name, time.monotonic())
-        if not isinstance(step, Deploy | Retire):
-            return step
-        self._wanted_since[model.name] = since
-        overdue = time.monotonic() - since > DRAIN_SECONDS
+        waited = self._waited(model, step)
+        if not isinstance(step, Deploy | Retire) or waited < 0:
+            self._pondered += time.thread_time() - start
+            return step if isinstance(step, Unplaced) else None
+        overdue = waited > DRAIN_SECONDS
         if isinstance(step, Retire):
             if self._may_end(step.plan, nodes, force := overdue and step.resumable):
                 await self._roster.member(step.plan.head).release(step.plan.id, only_if_idle=not force)
@@ -91,6 +94,17 @@ class Coordinator:
         elif self._may_end(step.replaces, nodes, force := overdue and step.replaces.model.serves_like(model)):
             await self._deploy(step.plan, step.replaces, force)
         return None
+
+    def _waited(self, model: Model, step: Deploy | Retire | Unplaced | None) -> float:
+        """Seconds since the step was due, which is negative while it is held. Any break starts it again."""
+        now, wanted = time.monotonic(), self._wanted_since.pop(model.name, None)
+        if not isinstance(step, Deploy | Retire):
+            return 0
+        ending, held = (step.replaces, step.held) if isinstance(step, Deploy) else (step.plan, False)
+        change = (ending and ending.id, held)
+        since = wanted[1] if wanted and wanted[0] == change else now
+        self._wanted_since[model.name] = change, since
+        return now - since - HOLD_SECONDS * held
 
     def _may_end(self, plan: Plan, nodes: list[NodeState], force: bool) -> bool:
         return force or not any(h.active_requests for h in deployments(nodes) if h.plan.id == plan.id)

@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
 from engines.errors import ModelError
 from engines.interface import shard_parts
-from topology.cover import layers_to_keep
+from topology.cover import Outlook, look_ahead
 from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import Plan, Stock
+from topology.state import NodeState, Plan, PlanId, Stock
 
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
+LINKS_SECONDS = 5  # in a large cluster some round trip has always just changed
 RETRY_SECONDS = 10
 SPARE_DISK_BYTES = 1 << 30  # a copy that may never be used doesn't take the last of the disk
 
@@ -25,16 +26,23 @@ class Stockroom:
     def __init__(self, library: Library, roster: Roster, on_failure: Callable[[str, str], None]) -> None:
         self._library, self._roster, self._on_failure = library, roster, on_failure
         self._stock: dict[str, Stock] = {}
-        self._done: dict[str, object] = {}  # the circumstances for which a model's stock is complete
+        self._outlooks: dict[PlanId, tuple[object, Outlook]] = {}  # and the circumstances that each is for
+        self._done: dict[str, Outlook] = {}  # for which a model's stock is complete
         self._faults: dict[str, tuple[str, float]] = {}
 
     def stock(self) -> tuple[Stock, ...]:
         return tuple(self._stock.values())
 
+    def covered(self, nodes: Sequence[NodeState], plan: Plan) -> bool:
+        """Whether the plan would survive any single loss without a download."""
+        return plan.id in self._outlooks and self._outlooks[plan.id][1].covered(nodes)
+
     def warnings(self) -> list[str]:
         return [f"It can't keep spare layers of {name}: {text}." for name, (text, _) in self._faults.items()]
 
     async def run(self) -> None:
+        links: object = None
+        links_due = 0.0
         while True:
             nodes = self._roster.nodes()
             group = group_of(nodes[0].follows, nodes)
@@ -45,19 +53,23 @@ class Stockroom:
             for known in (self._stock, self._done, self._faults):
                 for name in known.keys() - holdings.keys():
                     del known[name]
-            circumstances = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group]
+            for ended in self._outlooks.keys() - {holding.plan.id for holding in holdings.values()}:
+                del self._outlooks[ended]
+            if time.monotonic() > links_due:
+                links, links_due = [node.peers for node in group], time.monotonic() + LINKS_SECONDS
+            circumstances = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group], links
             busy = False
             for name, holding in holdings.items():
-                due = self._faults.get(name, ("", 0))[1] < time.monotonic()
-                # Until it is ready, a plan's own downloads have the network to themselves.
-                if holding.ready and due and self._done.get(name) != (holding.plan.id, circumstances):
-                    needed, spare = await asyncio.to_thread(
-                        layers_to_keep, self._roster.id, group, holding.plan
-                    )
-                    if await self._fetch_one(holding.plan, needed, spare):
+                if not holding.ready:  # until then, a plan's own downloads have the network to themselves
+                    continue
+                plan, due = holding.plan, self._faults.get(name, ("", 0))[1] < time.monotonic()
+                if plan.id not in self._outlooks or self._outlooks[plan.id][0] != circumstances:
+                    self._outlooks[plan.id] = circumstances, await asyncio.to_thread(look_ahead, group, plan)
+                if due and self._done.get(name) is not (outlook := self._outlooks[plan.id][1]):
+                    if await self._fetch_one(plan, *outlook.layers_to_keep(self._roster.id)):
                         busy = True
                     elif name not in self._faults:
-                        self._done[name] = (holding.plan.id, circumstances)
+                        self._done[name] = outlook
             await asyncio.sleep(0 if busy else LOOK_SECONDS)
 
     async def _fetch_one(self, plan: Plan, needed: list[int], spare: list[int]) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from topology.placement import offers
-from topology.state import Ask, Contact, Cost, Device, Holding, Model, NodeState
+from topology.state import Ask, Contact, Cost, Device, Holding, Model, NodeState, Speed
 
 MIB = 1 << 20
 BITS = {"f32": 32, "bf16": 16, "q8": 8, "q4": 4}
@@ -43,6 +43,25 @@ def nodes(*budgets):
             follows="n0",
         )
         for own, budget in zip(ids, budgets, strict=True)
+    ]
+
+
+def speed(gigabytes):
+    """A device that reads that many a second."""
+    return Speed(*[gigabytes * 1e9] * 3, prompt=6e9 * gigabytes, layer_seconds=0.003 / gigabytes)
+
+
+def timed(states, speeds=30, round_trip=lambda one, other: 0.0005):
+    """The same nodes, once they have measured. `speeds` are in GB/s, and `round_trip` takes two indexes."""
+    speeds = speeds if isinstance(speeds, list | tuple) else [speeds] * len(states)
+    index = {node.id: i for i, node in enumerate(states)}
+    return [
+        replace(
+            node,
+            devices=tuple(d if d.speed.q4 else replace(d, speed=speed(own)) for d in node.devices),
+            peers=tuple(replace(p, round_trip=round_trip(index[node.id], index[p.id])) for p in node.peers),
+        )
+        for node, own in zip(states, speeds, strict=True)
     ]
 
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from tests.support.states import model, nodes, running
-from topology.cover import covered, layers_to_keep
+from topology.cover import look_ahead
 from topology.membership import coordinator_of, group_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide
 from topology.state import Holding, Note, Stock
@@ -23,7 +23,7 @@ def test_a_deployment_spreads_to_a_newcomer_once_that_has_its_layers():
     plan = deployed(2000)
     states = running(nodes(2000, 2000), plan)
     assert decide(states, model()) is None
-    needed, _ = layers_to_keep("n1", states, plan)
+    needed, _ = look_ahead(states, plan).layers_to_keep("n1")
     step = decide([holding(states[0], range(24)), holding(states[1], needed)], model())
     assert step.replaces == plan and [list(stage.layers) for stage in step.plan.stages][1:] == [needed]
 
@@ -103,7 +103,7 @@ def test_a_one_way_link_joins_nobody():
 def test_covered_needs_room_and_weights_for_every_single_loss():
     def is_covered(budget, layers):
         states = running(nodes(budget, budget), plan := deployed(budget, budget))
-        return covered([holding(node, layers) for node in states], plan)
+        return look_ahead(states, plan).covered([holding(node, layers) for node in states])
 
     assert is_covered(2000, range(24))
     assert not is_covered(2000, range(23))

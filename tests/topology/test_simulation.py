@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.states import MIB, model, running
-from topology.cover import layers_to_keep
+from tests.support.states import MIB, model, running, speed
+from topology.cover import look_ahead
 from topology.membership import coordinator_of, group_of, probation
-from topology.reconcile import Deploy, Retire, decide, improves, target
-from topology.state import Contact, Device, NodeState, Stock
+from topology.reconcile import Deploy, Retire, decide, successor
+from topology.state import Contact, Device, NodeState, Speed, Stock
 
 
 class World:
     """One tick is a second, in which every heartbeat arrives and every download finishes."""
 
-    def __init__(self, models):
+    def __init__(self, models, speeds=None):
+        """With `speeds`, in GB/s for each node, placement is `auto`."""
+        self.speeds = speeds or {}
         self.models, self.now, self.deploys = models, 0, 0
         self.budgets, self.sides, self.born, self.losses, self.stock = {}, {}, {}, {}, {}
         self.plans, self.last = [], {}
@@ -43,7 +45,7 @@ class World:
                 NodeState(
                     node,
                     str(self.born[node]),
-                    devices=(Device("cpu", self.budgets[node] * MIB),),
+                    devices=(Device("cpu", self.budgets[node] * MIB, speed=self._speed(node)),),
                     peers=contacts,
                     doubts=doubts,
                     stock=tuple(
@@ -57,6 +59,9 @@ class World:
             for plan in self.plans:
                 states = running(states, plan)
             yield group_of(leader, states)
+
+    def _speed(self, node):
+        return speed(self.speeds.get(node, 30)) if self.speeds else Speed()
 
     def tick(self):
         """Whether anything changed."""
@@ -81,8 +86,8 @@ class World:
         return isinstance(step, Deploy | Retire)
 
     def _fetch(self, group, plan):
-        better = target(group, plan.model, plan)
-        return bool(better and improves(better, plan) and self._store(better))
+        better = successor(group, plan)
+        return bool(better and self._store(better.plan))
 
     def _store(self, plan):
         shelves = [(self.stock[stage.node][plan.model.weights], set(stage.layers)) for stage in plan.stages]
@@ -109,8 +114,9 @@ class World:
 @pytest.mark.parametrize(("seed", "size"), [*((seed, 2 + seed) for seed in range(16)), (0, 64), (1, 64)])
 def test_nobody_is_over_budget_every_layer_is_placed_once_and_the_plan_settles(seed, size):
     rng = random.Random(seed)
-    world = World([model(layers=80, layer=20 * MIB), replace(model(layers=12), name="small")])
     names = [f"n{index:02}" for index in range(size)]
+    speeds = {node: rng.choice([5, 30, 35, 200]) for node in names if seed % 2}
+    world = World([model(layers=80, layer=20 * MIB), replace(model(layers=12), name="small")], speeds)
     for node in names:
         world.join(node, rng.choice([30, 300, 1000, 4000]))
     for _ in range(40):
@@ -147,14 +153,15 @@ def test_a_flapping_node_soon_stops_causing_reloads():
 
 
 @pytest.mark.parametrize("lost", ["a", "b", "c", "d"])
-def test_after_a_loss_the_survivors_need_only_the_layers_that_they_kept_for_it(lost):
-    world = World([model()])
+@pytest.mark.parametrize("speeds", [None, {"a": 10, "b": 10, "c": 11, "d": 10}])
+def test_after_a_loss_the_survivors_need_only_the_layers_that_they_kept_for_it(lost, speeds):
+    world = World([model()], speeds)
     for node, budget in zip("abcd", [900, 2000, 700, 1500], strict=True):
         world.join(node, budget)
     world.settle()
     (group,), (before,) = world.views(), world.plans
-    kept = {node: layers_to_keep(node, group, before)[1] for node in "abcd"}
+    kept = {node: look_ahead(group, before).layers_to_keep(node)[1] for node in "abcd"}
     world.crash(lost)
     world.tick()
-    assert world.plans[0].nodes == [node for node in before.nodes if node != lost]
+    assert speeds or world.plans[0].nodes == [node for node in before.nodes if node != lost]
     assert all(set(stage.layers) <= set(kept[stage.node]) for stage in world.plans[0].stages)

@@ -51,3 +51,11 @@ if "impatience" in WANTED:
     from cluster.pipeline import attempts, coordinator
 
     attempts.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5
+
+if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain need last only 3 s
+    from cluster import probe
+    from topology import reconcile, state
+
+    rate = float(os.environ["SPEED"])
+    probe.probe = lambda ops: probe.Reading(state.Speed(rate, rate, rate, rate), disturbed=False)
+    reconcile.HOLD_SECONDS = 3

@@ -1,0 +1,34 @@
+"""`--placement auto` on real daemons, whose devices claim chosen speeds. They are so low that links cost nothing."""
+
+from tests.support.cluster import patched, ringlet
+
+
+def test_a_slow_node_is_left_out_an_equal_one_is_taken_in_and_the_slow_one_serves_last(cluster, tiny):
+    def start(name, speed, *flags):
+        environment = patched("speed", SPEED=str(speed))
+        flags = ("--placement", "auto", "--memory", "1G", *flags)
+        return cluster.start(name, *flags, join=name != "a" and "a", environment=environment)
+
+    def reason(name):
+        return {each["node"]: each["reason"] for each in a.deployment()["left_out"]}.get(name, "")
+
+    a, slow = start("a", 1e5, "--model", tiny), start("slow", 2.5e4)
+    a.wait(lambda: "4.0 times as long" in reason("slow"), "the slow node's reason")
+    alone, text = a.wait_covered(1), slow.complete("Hello", 12).choices[0].text
+    assert [stage["node"] for stage in alone["stages"]] == ["a"]
+    assert 0 < a.deployment()["stages"][0]["token_ms"] < 10_000
+    for node in a.status()["nodes"]:
+        assert 0 < node["links"][0]["round_trip_ms"] < 4000
+
+    _, dry = a.call("/cluster/load", {"model": "tiny", "dry_run": True})
+    (option,) = (each for each in dry["options"] if each["precision"] == alone["precision"])
+    assert option["predicted_tokens_per_second"] == alone["predicted_tokens_per_second"]
+    table = ringlet("load", "tiny", "--dry-run", "--url", a.url, COLUMNS="200").stdout
+    assert "Tokens/s" in table and f"{option['predicted_tokens_per_second']:.1f}" in table
+
+    equal = start("equal", 1e5)
+    a.wait(lambda: "has lasted 3 s" in reason("equal"), "the gain to be held")
+    assert {stage["node"] for stage in a.wait_covered(2)["stages"]} == {"a", "equal"}
+
+    a.stop(), equal.stop()
+    assert slow.complete("Hello", 12).choices[0].text == text

@@ -1,0 +1,146 @@
+"""Finds the ring that is fastest for a single stream.
+
+That is a travelling salesman who also picks his towns, so it is a heuristic: grow rings from several
+seeds, then improve the best by single changes. Its effort is counted, not timed, so every node finds
+the same ring. A device is an index into `offered`, and a ring is a list of them with its head first.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from topology.cost import head_seconds, hop_seconds, layer_seconds
+from topology.placement import Offer, least_pages, room_for
+from topology.state import Model
+from topology.tours import NOTHING, detour, inserted, length, untangled
+
+SEEDING_EFFORT = 96  # devices, over all the rings that are grown
+IMPROVING_EFFORT = 24  # the same, over those that are improved
+CHOICES = 4  # of devices to take in, and of devices to drop, in one step
+
+
+class Search:
+    def __init__(self, offered: Sequence[Offer], model: Model) -> None:
+        pages = least_pages(model)
+        self.offered = [offer for offer in offered if room_for(offer, model, pages, head=False)]
+        self.layers = model.layers
+        self.most_stages = 1 if model.unsplittable else model.layers
+        self.layer = [layer_seconds(offer, model) for offer in self.offered]
+        self.head = [head_seconds(offer, model) for offer in self.offered]
+        self.room = [room_for(offer, model, pages, head=False) for offer in self.offered]
+        self.head_room = [room_for(offer, model, pages, head=True) for offer in self.offered]
+        self.hops = [[0.0] * len(self.offered) for _ in self.offered]
+        for i, one in enumerate(self.offered):
+            for j, other in enumerate(self.offered[:i]):
+                self.hops[i][j] = self.hops[j][i] = hop_seconds(one, other)
+
+    def seconds(self, ring: Sequence[int]) -> float:
+        """A token's time with the best split of layers, or infinity if the ring can't hold them."""
+        return self._computing(ring, ring[:1])[0] + length(self.hops, ring)
+
+    def fastest(self) -> list[int] | None:
+        grown: dict[frozenset[int], list[int]] = {}
+        effort = 0
+        for seed in sorted(range(len(self.offered)), key=lambda i: self.layer[i]):
+            # Once effort runs short, it goes to the parts of the network that no ring has reached.
+            if effort > SEEDING_EFFORT / 4 and any(seed in members for members in grown):
+                continue
+            if effort > SEEDING_EFFORT and grown:
+                break
+            if ring := self.grown([seed]):
+                grown.setdefault(frozenset(ring), ring)
+                effort += len(ring)
+        improved, effort = [], 0
+        for ring in sorted((self.headed(ring) for ring in grown.values()), key=self.seconds):
+            if effort < IMPROVING_EFFORT:
+                improved.append(self._improved(ring))
+                effort += len(ring) + CHOICES
+        return min(improved, key=self.seconds, default=None)
+
+    def grown(self, ring: list[int]) -> list[int] | None:
+        """With the devices that hold the missing layers most cheaply, until it holds them all."""
+        near = {i: min(row[member] for member in ring) for i, row in enumerate(self.hops) if i not in ring}
+        while (missing := self.layers - self._capacity(ring)) > 0:
+            if not near or len(ring) == self.most_stages:
+                return None
+            if len(ring) + 1 == self.most_stages:  # the last must hold all that is missing
+                near = {
+                    i: hop for i, hop in near.items() if self._capacity([*ring, i]) >= self.layers
+                } or near
+            best = min(near, key=lambda i: self.layer[i] + near[i] / min(self.room[i], missing))
+            ring, row = inserted(self.hops, ring, best), self.hops[best]
+            near = {i: min(hop, row[i]) for i, hop in near.items() if i != best}
+        return ring
+
+    def headed(self, ring: list[int]) -> list[int]:
+        """Turned so that its best head is first."""
+        place = ring.index(self._computing(ring, ring)[1])
+        return ring[place:] + ring[:place]
+
+    def _capacity(self, ring: Sequence[int]) -> int:
+        lost = [self.room[i] - self.head_room[i] for i in ring if self.head_room[i]]
+        return sum(self.room[i] for i in ring) - min(lost) if lost else 0
+
+    def _computing(self, ring: Sequence[int], heads: Sequence[int]) -> tuple[float, int]:
+        """The least time without links, and which of `heads` gives it. Each device has at least a layer."""
+        layer, left, counts, vacant, seconds = self.layer, self.layers - len(ring), {}, [], 0.0
+        for i in sorted(ring, key=layer.__getitem__):
+            counts[i] = count = min(self.room[i], left + 1)
+            left -= count - 1
+            seconds += count * layer[i]
+            if count < self.room[i]:
+                vacant.append((i, self.room[i] - count))
+        best = math.inf, heads[0]
+        for head in heads if not left and len(ring) <= self.most_stages else ():
+            total, displaced = seconds + self.head[head], counts[head] - self.head_room[head]
+            if total >= best[0] or not self.head_room[head]:
+                continue
+            for i, space in vacant:
+                if displaced <= 0:
+                    break
+                if i != head:
+                    total += min(space, displaced) * (layer[i] - layer[head])
+                    displaced -= space
+            if displaced <= 0 and total < best[0]:
+                best = total, head
+        return best
+
+    def _improved(self, ring: list[int]) -> list[int]:
+        def seconds(ring: list[int]) -> float:
+            return self._computing(ring, ring)[0] + length(self.hops, ring)
+
+        ring = untangled(self.hops, ring)
+        for _ in range(2 * CHOICES):
+            better = min(self._changes(ring), key=seconds, default=ring)
+            if seconds(better) > seconds(ring) - NOTHING:
+                break
+            ring = better
+        return self.headed(untangled(self.hops, ring))
+
+    def _changes(self, ring: list[int]) -> Iterator[list[int]]:
+        """The likeliest rings with a device less, one more, or one in place of one or two."""
+        hops, slowest = self.hops, max(self.layer[i] for i in ring)
+
+        def worth(i: int) -> float:
+            return min(self.room[i], self.layers) * (slowest - self.layer[i]) - self.head[i]
+
+        def saved(place: int) -> float:
+            before, i, after = ring[place - 1], ring[place], ring[(place + 1) % len(ring)]
+            return hops[before][i] + hops[i][after] - hops[before][after] - worth(i)
+
+        leaving = [ring[place] for place in sorted(range(len(ring)), key=saved, reverse=True)[:CHOICES]]
+        outside = [i for i in range(len(hops)) if i not in ring]
+        coming = sorted(outside, key=lambda i: 2 * min(map(hops[i].__getitem__, ring)) - worth(i))[:CHOICES]
+        groups = [(), *((i,) for i in leaving), *pairwise(leaving)]
+        for gone in groups:
+            if rest := [i for i in ring if i not in gone]:
+                yield rest
+            for i in coming:
+                yield inserted(hops, rest, i) if rest else [i]
+
+    def cost_of_joining(self, ring: Sequence[int], device: int) -> float:
+        """What it would add to a token's time, with an equal share of the layers."""
+        usual = sum(self.layer[i] for i in ring) / len(ring)
+        return detour(self.hops, ring, device)[0] + (self.layer[device] - usual) * self.layers / (
+            len(ring) + 1
+        )
