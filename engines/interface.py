@@ -1,20 +1,31 @@
 """What the cluster asks of an engine. Its law: any contiguous split gives the whole model's output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
 from engines.batch import Batch
 from engines.kernels.ops import Ops
 from engines.offload.cache import ExpertCache
+from engines.offload.paging import drop
+from engines.pieces import Pieces
 from engines.precision import Choice, Precision
 from engines.traits import Traits
 
 # Weights are converted, stored and loaded in parts: one for each layer, and one for the head.
 Part = dict[str, Tensor]
 HEAD_PART = "head"
+
+
+class MappedPart(Part):
+    """Its tensors are views of a mapped file, so their pages can be dropped and read again."""
+
+    def shed(self) -> None:
+        """Takes all of it out of memory, until it is read."""
+        for tensor in self.values():
+            drop(tensor)
 
 
 def layer_part(index: int) -> str:
@@ -29,14 +40,14 @@ def shard_parts(layers: range) -> list[str]:
 class Footprint:
     """Bytes that a model takes on a device."""
 
-    layer: int  # the largest
+    layer: int  # the largest or, in a model that can't be split, the mean
     head: int
     page: int  # one page of KV for one layer
     working: int
     # What one token reads, which sets its speed: only the routed experts, and no embedding table.
     layer_read: int = 0  # the mean of the layers
     head_read: int = 0
-    experts: int = 0  # the bytes of `layer` that can stay on disk
+    experts: int = 0  # the bytes that `layer` loses when the experts stay on disk
     least_cache: int = 0  # that a shard then needs for the experts in use
 
 
@@ -94,4 +105,13 @@ class Engine(Protocol):
         pages: int,
         ops: Ops,
         cache: ExpertCache | None = None,
-    ) -> Shard: ...
+    ) -> Shard:
+        """With a `cache`, the experts stay where `read` left them, and come to the device through it."""
+
+
+@runtime_checkable
+class Streaming(Protocol):
+    """An engine whose parts may be larger than memory."""
+
+    def stream(self, part: str, precision: Choice) -> Mapping[str, Tensor | Pieces]:
+        """Like `convert`, but the experts are read only as their pieces are asked for."""

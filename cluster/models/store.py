@@ -1,22 +1,28 @@
 """The weight cache: one safetensors file a part, converted and ready to map (see docs/storage.md)."""
 
+import contextlib
 import errno
 import json
 import mmap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import torch
+from torch import Tensor
 
 from cluster.storage import free_bytes, replacing
-from engines.checkpoint import DTYPES, read_header
+from engines.checkpoint import DTYPES, Entry, read_header
 from engines.errors import ModelError
-from engines.interface import Part
+from engines.interface import MappedPart, Part
 from engines.kernels.memory import prefer_huge_pages
+from engines.offload.paging import drop
+from engines.pieces import Pieces
 
 FORMAT = 1
 ALIGNMENT = 64  # a cache line, which the `safetensors` package's own writer doesn't give
+CHUNK = 2 << 20  # a huge page. Linux caches a file in those only if it was written in whole ones.
 
 
 class Damaged(ModelError):
@@ -36,23 +42,44 @@ class PartStore:
     def has(self, part: str) -> bool:
         return self.path(part).is_file()
 
-    def write(self, part: str, tensors: Part) -> None:
+    def write(self, part: str, tensors: Mapping[str, Tensor | Pieces]) -> None:
+        """It holds one piece at a time. The header goes in last, once the checksum is known."""
+        ordered = sorted(tensors.items(), key=lambda item: _order(*item))
         names = {dtype: name for name, dtype in DTYPES.items()}
-        entries, pieces, offset, checksum = {}, [], 0, 0
-        for name, tensor in sorted(tensors.items(), key=lambda item: _order(*item)):
-            pieces.append(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-            span = [offset, offset := offset + tensor.nbytes]
+        entries, starts, offset, checksum = {}, {}, 0, 0
+        for name, tensor in ordered:
+            starts[name], span = offset, [offset, offset := offset + tensor.nbytes]
             entries[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-            checksum = zlib.crc32(pieces[-1], zlib.crc32(_label(name, span[0], tensor.shape), checksum))
-        metadata = {"ringlet_format": str(FORMAT), "crc32": str(checksum)}
-        header = json.dumps({"__metadata__": metadata, **entries}).encode()
-        header += b" " * (-(8 + len(header)) % ALIGNMENT)
-        self.write_file(part, [len(header).to_bytes(8, "little"), header, *pieces])
+
+        def header(checksum: int) -> bytes:
+            metadata = {"ringlet_format": str(FORMAT), "crc32": str(checksum)}
+            return json.dumps({"__metadata__": metadata, **entries}).encode()
+
+        length = len(header(0xFFFFFFFF))
+        length += -(8 + length) % ALIGNMENT
+        with self._writing(part) as file:
+            pending = bytearray(8 + length)
+            for name, tensor in ordered:
+                checksum = zlib.crc32(_label(name, starts[name], tensor.shape), checksum)
+                for data in _chunks(tensor):
+                    checksum = zlib.crc32(data, checksum)
+                    pending += data
+                    if len(pending) >= CHUNK:
+                        file.write(memoryview(pending)[:CHUNK])
+                        del pending[:CHUNK]
+            file.write(pending)
+            file.seek(0)
+            file.write(length.to_bytes(8, "little") + header(checksum).ljust(length))
 
     def write_file(self, part: str, pieces: Iterable[bytes | memoryview]) -> None:
+        with self._writing(part) as file:
+            file.writelines(pieces)
+
+    @contextlib.contextmanager
+    def _writing(self, part: str) -> Iterator[IO[bytes]]:
         try:
             with replacing(self.path(part)) as file:
-                file.writelines(pieces)
+                yield file
         except OSError as error:
             raise ModelError(f"can't store weights in {self._folder}: {error.strerror}") from None
 
@@ -79,7 +106,13 @@ class PartStore:
         raise Damaged(f"{path} was damaged ({fault})")
 
 
-def _order(name: str, tensor: torch.Tensor) -> tuple[bool, int, str]:
+def _chunks(tensor: Tensor | Pieces) -> Iterator[memoryview]:
+    for piece in [tensor] if isinstance(tensor, Tensor) else tensor.pieces:
+        for chunk in piece.contiguous().view(-1).view(torch.uint8).split(CHUNK):
+            yield chunk.numpy().data
+
+
+def _order(name: str, tensor: Tensor | Pieces) -> tuple[bool, int, str]:
     """Tensors of whole cache lines go first, so that each starts on one."""
     return tensor.nbytes % ALIGNMENT > 0, -tensor.itemsize, name
 
@@ -96,12 +129,22 @@ def _tensors(path: Path, verify: bool) -> Part:
     entries, metadata = read_header(path.name, len(region), lambda at, length: region[at : at + length])
     if metadata["ringlet_format"] != str(FORMAT):
         raise ValueError(f"its format is {metadata['ringlet_format']}")
-    tensors, checksum, first = {}, 0, min(entry.offset for entry in entries.values())
+    tensors = MappedPart()
     for key, entry in entries.items():
         data = memoryview(region)[entry.offset : entry.offset + entry.length]
         tensors[key] = torch.frombuffer(data, dtype=DTYPES[entry.dtype]).view(entry.shape)
-        if verify:
-            checksum = zlib.crc32(data, zlib.crc32(_label(key, entry.offset - first, entry.shape), checksum))
-    if verify and str(checksum) != metadata["crc32"]:
+    if verify and str(_checksum(region, entries)) != metadata["crc32"]:
         raise ValueError("its checksum is wrong")
     return tensors
+
+
+def _checksum(region: mmap.mmap, entries: Mapping[str, Entry]) -> int:
+    """It keeps little of the file in memory at once, since all of it may not fit."""
+    data, checksum = torch.frombuffer(region, dtype=torch.uint8), 0
+    first = min(entry.offset for entry in entries.values())
+    for key, entry in entries.items():
+        checksum = zlib.crc32(_label(key, entry.offset - first, entry.shape), checksum)
+        for at in range(entry.offset, end := entry.offset + entry.length, CHUNK):
+            checksum = zlib.crc32(memoryview(region)[at : min(at + CHUNK, end)], checksum)
+            drop(data[max(0, at - CHUNK) : at + CHUNK])  # a fault may map the pages behind it again
+    return checksum

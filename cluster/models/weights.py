@@ -8,7 +8,7 @@ from collections import defaultdict
 from cluster.models.files import ModelFiles, Peers
 from cluster.models.store import Damaged, PartStore
 from engines.errors import ModelError
-from engines.interface import Engine, Part, Shard, shard_parts
+from engines.interface import Engine, Part, Shard, Streaming, shard_parts
 from engines.kernels.ops import Ops
 from engines.offload.cache import ExpertCache
 from engines.precision import AS_STORED, Choice, Precision
@@ -30,7 +30,8 @@ class Weights:
         """A peer's converted copy is smaller than the checkpoint's tensors, and spares the hub."""
         with self._locks[part]:
             if not self.store.has(part) and (self._files.is_local or not self._copy(part)):
-                self.store.write(part, self.engine.convert(part, self._precision))
+                convert = self.engine.stream if isinstance(self.engine, Streaming) else self.engine.convert
+                self.store.write(part, convert(part, self._precision))
 
     def read(self, part: str) -> Part:
         self.fetch(part)

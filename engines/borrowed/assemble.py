@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from engines.borrowed.architecture import Architecture, refusing
+from engines.borrowed.experts import Place
+from engines.borrowed.offloading import Offloading
 from engines.borrowed.stand_ins import Product, StoredWeight, product, routed_experts, with_bias, zero_product
 from engines.borrowed.weights import Kind, Weight, part_of
 from engines.errors import ModelError
@@ -22,10 +24,24 @@ def assemble(
     stored: Mapping[str, Tensor],
     precision: Precision,
     ops: Ops,
+    offloading: Offloading | None = None,
 ) -> Any:
     """Those parts can run, in f32. A weight of theirs that isn't in `stored` is zero, and takes no memory."""
     model = architecture.build()
     _compute_buffers(model, architecture.layer_names(model), parts, ops.device)
+    exact = precision is Precision.F32
+
+    def matrix_at(place: Place) -> Matrix:
+        name, expert = place
+        return _matrix(weights[name], stored[name] if expert is None else stored[name][expert], precision)
+
+    cached = offloading.attach(model, matrix_at, ops, exact) if offloading else {}
+
+    def product_at(place: Place, matrix: Matrix | None, outputs: int) -> Product:
+        if matrix is None:
+            return zero_product(outputs)
+        return cached.get(place) or product(ops.linear(matrix), outputs, ops, exact)
+
     products: dict[str, list[Product]] = {}
     for name, weight in weights.items():
         if weight.part not in parts:
@@ -38,8 +54,8 @@ def assemble(
         matrices = _matrices(weight, data, precision)
         if weight.kind is not Kind.TABLE:
             products[name] = [
-                product(matrix, ops, precision is Precision.F32) if matrix else zero_product(weight.outputs)
-                for matrix in matrices
+                product_at((name, index if weight.kind is Kind.EXPERTS else None), matrix, weight.outputs)
+                for index, matrix in enumerate(matrices)
             ]
         if weight.kind is Kind.EXPERTS:
             _replace(model, name, None)
@@ -63,7 +79,11 @@ def _matrices(weight: Weight, data: Tensor | None, chosen: Precision) -> Sequenc
     if data is None:
         return [None] * (weight.shape[0] if weight.kind is Kind.EXPERTS else 1)
     each = data.unbind() if weight.kind is Kind.EXPERTS else (data,)
-    return [Matrix(weight.precision(chosen), weight.outputs, weight.inputs, blocks) for blocks in each]
+    return [_matrix(weight, blocks, chosen) for blocks in each]
+
+
+def _matrix(weight: Weight, blocks: Tensor, chosen: Precision) -> Matrix:
+    return Matrix(weight.precision(chosen), weight.outputs, weight.inputs, blocks)
 
 
 def _biased(experts: Any, projection: str, products: list[Product]) -> list[Product]:

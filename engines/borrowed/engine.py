@@ -2,16 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from engines.batch import PAGE_TOKENS
 from engines.borrowed import families
 from engines.borrowed.architecture import Architecture, refusing
 from engines.borrowed.assemble import assemble
-from engines.borrowed.experts import chosen_experts, find_experts
+from engines.borrowed.experts import Place, chosen_experts, find_experts
+from engines.borrowed.offloading import Offloading
 from engines.borrowed.probe import check_state, measure
 from engines.borrowed.runners import SCORE_PAIRS, Causal, EncoderDecoder, Runner
 from engines.borrowed.shard import BorrowedShard
@@ -20,10 +23,12 @@ from engines.borrowed.sources import find_sources
 from engines.borrowed.split import Split
 from engines.borrowed.weights import Kind, convert, list_weights, part_of
 from engines.checkpoint import Checkpoint
-from engines.interface import HEAD_PART, Footprint, Part, Shard, shard_parts
+from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, shard_parts
 from engines.kernels.ops import Ops
 from engines.kernels.torch_ops import TorchOps
 from engines.offload.cache import ExpertCache
+from engines.offload.sizes import ExpertBytes, scratch_bytes
+from engines.pieces import Pieces, whole
 from engines.precision import Choice, Precision
 from engines.traits import Traits
 
@@ -69,20 +74,27 @@ class BorrowedEngine:
             if weight.stored_as == name or (not on_core and weight.kind is not Kind.TABLE):
                 sizes[weight.part] += weight.size(precision, on_core)
         head = sizes.pop(HEAD_PART)
-        values = self._measures.token_values
-        # A split may put the layers with the most KV together.
-        token_values = math.ceil(sum(values) / self.layers) if self.traits.unsplittable else max(values)
+        token_values = self._per_layer(self._measures.token_values)
         reads = self._read_bytes(precision, on_core)
+        experts = [self._expert_bytes(each, precision, on_core) for each in self._experts.values()]
+        dense = sizes.copy()
+        for path, each in zip(self._experts, experts, strict=True):
+            dense[self._part_of(path)] -= each.total
         return Footprint(
-            layer=max(sizes.values()),
+            layer=self._per_layer(sizes.values()),
             head=head,
             page=PAGE_TOKENS * max(1, token_values) * self._kv_dtype(precision).itemsize,
             working=self._working_bytes(rows),
             layer_read=(reads.total() - reads[HEAD_PART]) // self.layers,
             head_read=reads[HEAD_PART],
+            experts=self._per_layer(sizes.values()) - self._per_layer(dense.values()),
+            least_cache=max((each.least_cache for each in experts), default=0),
         )
 
     def convert(self, part: str, precision: Choice) -> Part:
+        return {name: whole(tensor) for name, tensor in self.stream(part, precision).items()}
+
+    def stream(self, part: str, precision: Choice) -> dict[str, Tensor | Pieces]:
         precision = Precision(precision)
         return {
             name: convert(name, weight, self._sources[name], precision)
@@ -103,12 +115,18 @@ class BorrowedEngine:
         architecture, parts = self._architecture, shard_parts(layers)
         if self.traits.unsplittable and layers != range(self.layers):
             raise ValueError(f"the model can't be split: {self.traits.unsplittable}")
-        stored = {name: tensor for part in parts for name, tensor in read(part).items()}
+        read_parts = [read(part) for part in parts]
+        stored = {name: tensor for part in read_parts for name, tensor in part.items()}
         for name, weight in self._weights.items():
             if weight.part in parts and weight.stored_as not in stored:
                 raise ValueError(f"the stored {weight.part} has no {name}")
+        mapped = [part for part in read_parts if isinstance(part, MappedPart)]
+        modules = {path: each for path, each in self._experts.items() if self._part_of(path) in parts}
+        offloading = Offloading(cache, modules, len(mapped) == len(parts)) if cache else None
         # Every stage runs what precedes layer 0, though only the head has its weights.
-        model = assemble(architecture, self._weights, {HEAD_PART, *parts}, stored, precision, ops)
+        model = assemble(architecture, self._weights, {HEAD_PART, *parts}, stored, precision, ops, offloading)
+        for each in mapped if cache else ():  # the experts keep it mapped, with what was copied
+            each.shed()
         if self.traits.unsplittable:
             runner = self._whole(model)
         else:
@@ -125,6 +143,24 @@ class BorrowedEngine:
             vocab_size=self.vocab_size,
             first=layers.start == 0,
             last=layers.stop == self.layers,
+        )
+
+    def _per_layer(self, sizes: Collection[int]) -> int:
+        """A split may put the largest layers together."""
+        return math.ceil(sum(sizes) / self.layers) if self.traits.unsplittable else max(sizes)
+
+    def _part_of(self, experts: str) -> str:
+        return self._weights[self._experts[experts][0][0][0]].part
+
+    def _expert_bytes(self, experts: list[list[Place]], precision: Precision, on_core: bool) -> ExpertBytes:
+        matrices = [replace(w := self._weights[name], shape=w.shape[-2:]) for name, _ in experts[0]]
+        return ExpertBytes(
+            each=sum(w.size(precision, on_core) for w in matrices),
+            count=len(experts),
+            chosen=chosen_experts(self._architecture.text),
+            scratch=max(
+                scratch_bytes(w.size(precision, True), math.prod(w.shape), on_core) for w in matrices
+            ),
         )
 
     def _read_bytes(self, precision: Precision, on_core: bool) -> Counter[str]:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.borrowed.weights import Kind, Weight
+from engines.interface import HEAD_PART
 
 # Switch Transformers has a module for each expert, where most families have one stack for all.
-_OWN_MODULE = re.compile(r"(.+\.experts)\.(?:expert_)?(\d+)\..+")
+_OWN_MODULE = re.compile(r"(.+\.experts)\.expert_(\d+)\..+")
 _CHOSEN_SETTINGS = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 # A stored matrix: a weight's name and, in a stack, its index.
@@ -19,7 +20,7 @@ def find_experts(weights: Mapping[str, Weight]) -> dict[str, list[list[Place]]]:
     """For each module of experts, in the model's order, the matrices of each expert."""
     found: dict[str, dict[int, list[Place]]] = defaultdict(lambda: defaultdict(list))
     for name, weight in weights.items():
-        if weight.stored_as != name:
+        if weight.stored_as != name or weight.part == HEAD_PART:
             continue
         if weight.kind is Kind.EXPERTS:
             for expert in range(weight.shape[0]):

@@ -59,13 +59,13 @@ class StoredWeight(Tensor):
         return values.T.contiguous() if self.transposed else values
 
 
-def product(matrix: Matrix, ops: Ops, exact: bool) -> Product:
-    multiply, dtype = ops.linear(matrix), ops.activation_dtype(exact)
+def product(multiply: Callable[[Tensor], Tensor], outputs: int, ops: Ops, exact: bool) -> Product:
+    dtype = ops.activation_dtype(exact)
 
     def forward(x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
-        y = multiply(rows) if len(rows) else rows.new_empty(0, matrix.outputs)
-        return y.float().contiguous().view(*x.shape[:-1], matrix.outputs)
+        y = multiply(rows) if len(rows) else rows.new_empty(0, outputs)
+        return y.float().contiguous().view(*x.shape[:-1], outputs)
 
     return forward
 

@@ -16,6 +16,7 @@ from engines.interface import HEAD_PART, layer_part
 from engines.kernels.matrix import GROUP, PANEL, blocks_shape
 from engines.kernels.packed_linear import packed_bytes
 from engines.kernels.quantize import to_blocks
+from engines.pieces import Pieces
 from engines.precision import Precision
 
 READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
@@ -117,7 +118,9 @@ def _only_multiplies(module: nn.Module) -> bool:
     return kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__ == "FalconLinear"
 
 
-def convert(name: str, weight: Weight, source: Source, chosen: Precision) -> Tensor:
+def convert(name: str, weight: Weight, source: Source, chosen: Precision) -> Tensor | Pieces:
+    """A matrix is read only as its pieces are asked for."""
+
     def slices(step: int) -> Iterator[Tensor]:
         for some in source(step):
             total = (rows := some.float()).sum()
@@ -132,16 +135,22 @@ def convert(name: str, weight: Weight, source: Source, chosen: Precision) -> Ten
 
     precision = weight.precision(chosen)
     shape = (*weight.shape[:-2], *blocks_shape(precision, weight.outputs, weight.inputs))
-    blocks = torch.empty(shape, dtype=torch.uint8)
-    if weight.kind is Kind.EXPERTS:
-        for expert, (matrix,) in zip(blocks, slices(1), strict=True):
-            _fill(expert, precision, matrix.T if weight.transposed else matrix)
-        return blocks
-    dimension, edge = (1, GROUP) if weight.transposed else (0, PANEL)
-    count = max(1, step // edge)
-    for some, rows in zip(blocks.split(count, dimension), slices(count * edge), strict=True):
-        _fill(some, precision, rows.T if weight.transposed else rows)
-    return blocks
+
+    def experts() -> Iterator[Tensor]:
+        for (matrix,) in slices(1):
+            blocks = torch.empty(shape[1:], dtype=torch.uint8)
+            _fill(blocks, precision, matrix.T if weight.transposed else matrix)
+            yield blocks
+
+    def single() -> Iterator[Tensor]:
+        blocks = torch.empty(shape, dtype=torch.uint8)
+        dimension, edge = (1, GROUP) if weight.transposed else (0, PANEL)
+        count = max(1, step // edge)
+        for some, rows in zip(blocks.split(count, dimension), slices(count * edge), strict=True):
+            _fill(some, precision, rows.T if weight.transposed else rows)
+        yield blocks
+
+    return Pieces(shape, experts() if weight.kind is Kind.EXPERTS else single())
 
 
 def _fill(blocks: Tensor, precision: Precision, matrix: Tensor) -> None:

@@ -21,10 +21,12 @@ class Assembly:
         part: Part,
         weights: dict[str, Weight],
         ops: Ops,
-        experts: Callable[[Mixture, Matrix, Matrix], Experts],
+        experts: Callable[[Mixture, Linear, Matrix, Matrix], Experts] | None = None,
     ) -> None:
         self._config, self._part, self._weights, self._ops = config, part, weights, ops
-        self._experts = experts
+        self._experts = experts or (
+            lambda mixture, router, gate_up, down: ops.experts(mixture, gate_up, down)
+        )
 
     def head(self) -> Head:
         output = self._linear("embedding" if self._config.tied else "output")
@@ -50,7 +52,7 @@ class Assembly:
     def _mlp(self, config: LayerConfig) -> Gated | Linear:
         if config.mixture:
             router = self._linear("router")
-            experts = self._experts(config.mixture, self._matrix("gate_up.0"), self._matrix("down.0"))
+            experts = self._experts(config.mixture, router, self._matrix("gate_up.0"), self._matrix("down.0"))
             return lambda x, add=None: plus(experts(x, router(x.float())), add)
         return Gated(self._linear("gate_up"), self._linear("down"))
 

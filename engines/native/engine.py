@@ -3,19 +3,24 @@
 import functools
 from collections.abc import Callable
 
+from torch import Tensor
+
 from engines.adapters.rack import Rack
 from engines.batch import PAGE_TOKENS
 from engines.checkpoint import Checkpoint
-from engines.interface import HEAD_PART, Footprint, Part, Shard, layer_part, shard_parts
+from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, layer_part, shard_parts
 from engines.kernels.batched_attention import GATHER_TOKENS, SCORE_PAIRS
 from engines.kernels.core_ops import padded_dim
 from engines.kernels.ops import Ops
 from engines.native.assembly import Assembly
 from engines.native.config import Config
-from engines.native.decoder import Decoder
+from engines.native.decoder import Decoder, Head, Layer
 from engines.native.parts import Parts
 from engines.native.weights import Weight, convert
 from engines.offload.cache import ExpertCache
+from engines.offload.mixture import Mixtures
+from engines.offload.sizes import ExpertBytes, scratch_bytes
+from engines.pieces import Pieces, whole
 from engines.precision import Choice, Precision
 from engines.traits import Traits
 
@@ -64,21 +69,22 @@ class NativeEngine:
                 2 * max(GATHER_TOKENS, config.max_context) * kv_token + 12 * SCORE_PAIRS * heads.queries
             )
         table = self._weights(HEAD_PART, precision)["embedding.0"]
-        unread = (
-            self._stack_bytes(index, precision, on_core) // m.experts * (m.experts - m.chosen)
-            for index, m in enumerate(mixtures)
-            if m
-        )
+        experts = [self._expert_bytes(index, precision, on_core) for index in range(self.layers)]
         return Footprint(
             layer=max(layers),
             head=head,
             page=PAGE_TOKENS * kv_token,
             working=working,
-            layer_read=(sum(layers) - sum(unread)) // self.layers,
+            layer_read=(sum(layers) - sum(each.unread for each in experts)) // self.layers,
             head_read=head - (0 if config.tied else table.size(on_core)),
+            experts=max(layers) - max(size - each.total for size, each in zip(layers, experts, strict=True)),
+            least_cache=max(each.least_cache for each in experts),
         )
 
     def convert(self, part: str, precision: Choice) -> Part:
+        return {name: whole(tensor) for name, tensor in self.stream(part, precision).items()}
+
+    def stream(self, part: str, precision: Choice) -> dict[str, Tensor | Pieces]:
         return {
             name: convert(weight, self._checkpoint) for name, weight in self._weights(part, precision).items()
         }
@@ -94,8 +100,19 @@ class NativeEngine:
     ) -> Shard:
         config, exact = self._config, precision is Precision.F32
 
-        def assembly(part: str) -> Assembly:
-            return Assembly(config, read(part), self._weights(part, precision), ops, ops.experts)
+        mixtures = Mixtures(cache, ops) if cache else None
+
+        def layer(index: int) -> Layer:
+            part, weights = read(layer_part(index)), self._weights(layer_part(index), precision)
+            mapped = isinstance(part, MappedPart)
+            experts = functools.partial(mixtures.add, mapped) if mixtures else None
+            made = Assembly(config, part, weights, ops, experts).layer(config.layers[index], pages, exact)
+            if mixtures and isinstance(part, MappedPart):  # the experts keep it mapped, with what was copied
+                part.shed()
+            return made
+
+        def head() -> Head:
+            return Assembly(config, read(HEAD_PART), self._weights(HEAD_PART, precision), ops).head()
 
         return Decoder(
             config=config,
@@ -103,14 +120,19 @@ class NativeEngine:
             dtype=ops.activation_dtype(exact),
             pages=pages,
             adapters=Rack(config, ops, exact),
-            head=assembly(HEAD_PART).head() if layers.start == 0 else None,
-            layers={i: assembly(layer_part(i)).layer(config.layers[i], pages, exact) for i in layers},
+            head=head() if layers.start == 0 else None,
+            layers={index: layer(index) for index in layers},
         )
 
-    def _stack_bytes(self, layer: int, precision: Choice, on_core: bool) -> int:
-        """Of all the experts of a layer that has some."""
-        weights = self._weights(layer_part(layer), precision)
-        return weights["gate_up.0"].size(on_core) + weights["down.0"].size(on_core)
+    def _expert_bytes(self, layer: int, precision: Choice, on_core: bool) -> ExpertBytes:
+        if (mixture := self._config.layers[layer].mixture) is None:
+            return ExpertBytes()
+        count, weights = mixture.experts, self._weights(layer_part(layer), precision)
+        stacks = weights["gate_up.0"], weights["down.0"]
+        scratch = max(
+            scratch_bytes(w.size(True) // count, w.outputs * w.inputs // count, on_core) for w in stacks
+        )
+        return ExpertBytes(sum(w.size(on_core) for w in stacks) // count, count, mixture.chosen, scratch)
 
     def _list_weights(self, part: str, precision: Choice) -> dict[str, Weight]:
         parts = Parts(self._config, self._checkpoint, precision)

@@ -12,9 +12,9 @@ from engines.checkpoint import Checkpoint
 from engines.errors import ModelError
 from engines.kernels.ggml import GGML_FORMATS, from_ggml
 from engines.kernels.matrix import PANEL, blocks_shape
-from engines.kernels.memory import zeros
 from engines.kernels.packed_linear import packed_bytes
 from engines.kernels.quantize import to_blocks
+from engines.pieces import Pieces
 from engines.precision import Format, Precision
 
 READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
@@ -72,18 +72,19 @@ def stored_format(dtype: str) -> Format:
     }.get(dtype, Precision.Q8)
 
 
-def convert(weight: Weight, checkpoint: Checkpoint) -> Tensor:
+def convert(weight: Weight, checkpoint: Checkpoint) -> Tensor | Pieces:
     if weight.form is None:
         return torch.cat([rows for source in weight.sources for rows in _slices(source, checkpoint, False)])
-    out, panel = zeros(blocks_shape(weight.form, weight.outputs, weight.inputs), torch.uint8), 0
+    shape = blocks_shape(weight.form, weight.outputs, weight.inputs)
+    return Pieces(shape, _blocks(weight, weight.form, checkpoint))
+
+
+def _blocks(weight: Weight, form: Format, checkpoint: Checkpoint) -> Iterator[Tensor]:
     for pile in weight.piles:
         for rows in _whole_panels(
             rows for source in pile for rows in _slices(source, checkpoint, weight.kept)
         ):
-            blocks = from_ggml(weight.form, rows) if weight.kept else to_blocks(Precision(weight.form), rows)
-            out[panel : panel + len(blocks)] = blocks
-            panel += len(blocks)
-    return out
+            yield from_ggml(form, rows) if weight.kept else to_blocks(Precision(form), rows)
 
 
 def _slices(source: Source, checkpoint: Checkpoint, raw: bool) -> Iterator[Tensor]:

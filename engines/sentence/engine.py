@@ -57,7 +57,7 @@ class SentenceEngine:
 
     def convert(self, part: str, precision: Choice) -> Part:
         pieces = self._parts.of(part, Precision(precision))
-        return {key: convert(piece.weight, piece.checkpoint) for key, piece in pieces.items()}
+        return {key: whole(convert(piece.weight, piece.checkpoint)) for key, piece in pieces.items()}
 
     def load(
         self,

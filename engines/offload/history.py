@@ -1,0 +1,75 @@
+"""What the routers have chosen so far, and what that says about their next choices."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Choices = NDArray[np.integer]  # [rows, chosen]: experts of one layer
+
+# An expert's chance of being chosen is a blend of its share of the last few tokens and of the last
+# few dozen. Each pair is a weight in the blend, and what a token leaves of the share before it.
+MEMORIES = ((0.3, 0.6), (0.7, 0.97))
+LEAST_CHANCE = 1e-3
+SUCCESSOR_DECAY = 0.98
+LIKELY = 0.4  # a guess that is less likely isn't worth the disk's time
+
+
+class Usage:
+    """Experts are numbered across layers, in the order in which the layers were added."""
+
+    def __init__(self) -> None:
+        self._weights, self._decays = np.array(MEMORIES).T
+        self._starts = [0]
+        self._shares = np.zeros((len(MEMORIES), 0))
+        self._chances = np.zeros(0)
+        self._seen = np.zeros(0)  # when each expert's layer last ran
+        self._clock = 0
+        self._lap = 1.0  # layers that run between two turns of the same one
+
+    def add_layer(self, experts: int) -> int:
+        """Gives its first expert's number."""
+        self._starts.append(self._starts[-1] + experts)
+        self._shares = np.pad(self._shares, ((0, 0), (0, experts)))
+        self._chances = np.pad(self._chances, (0, experts), constant_values=LEAST_CHANCE)
+        self._seen = np.pad(self._seen, (0, experts), constant_values=-np.inf)
+        return self._starts[-2]
+
+    def observe(self, layer: int, counts: NDArray[np.intp], rows: int) -> None:
+        """`counts` has, for each of the layer's experts, the rows that chose it."""
+        own = slice(self._starts[layer], self._starts[layer + 1])
+        shares = self._shares[:, own]
+        shares += (1 - self._decays**rows)[:, None] * (counts / rows - shares)
+        self._chances[own] = self._weights @ shares + LEAST_CHANCE
+        self._clock += 1
+        self._lap = min(len(self._starts) - 1, self._clock - self._seen[own.start])
+        self._seen[own] = self._clock
+
+    def waits(self) -> NDArray[np.float64]:
+        """For each expert, the laps that are likely to pass before it is chosen.
+
+        Layers take turns, so the one that ran longest ago is the next. That is the very one which LRU
+        would empty. A layer that has missed its turn, such as an encoder's, counts as ever further off.
+        """
+        ago = np.minimum(self._clock - self._seen, self._clock) / self._lap
+        waits: NDArray[np.float64] = np.abs(1 - ago) + np.maximum(1, ago) * (1 / self._chances - 1)
+        return waits
+
+
+class Successors:
+    """Guesses a layer's choices from those of the layer before it, by what has followed them lately."""
+
+    def __init__(self, before: int, after: int) -> None:
+        self._chances = np.zeros((before, after), np.float32)
+        self._evidence = np.zeros(before, np.float32)
+
+    def observe(self, before: Choices, after: Choices) -> None:
+        for earlier, later in zip(before, after, strict=True):
+            self._chances[earlier] *= SUCCESSOR_DECAY
+            self._chances[earlier[:, None], later] += 1
+            self._evidence[earlier] = self._evidence[earlier] * SUCCESSOR_DECAY + 1
+
+    def guess(self, before: Choices) -> list[int]:
+        """The likeliest first."""
+        chances = (self._chances[before] / (self._evidence[before, None] + 1)).mean(axis=1).max(axis=0)
+        order = np.argsort(-chances, kind="stable")
+        likely: list[int] = order[chances[order] >= LIKELY].tolist()
+        return likely
