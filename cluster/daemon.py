@@ -13,6 +13,7 @@ from cluster.api.adapters import Adapters
 from cluster.api.app import build_app
 from cluster.api.dashboard import Dashboard
 from cluster.api.guard import Guard
+from cluster.api.metrics import Metrics
 from cluster.api.models import Models
 from cluster.api.status import cluster_status
 from cluster.errors import SetupError
@@ -138,6 +139,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         entry = Entry(roster, library, attempts, router)
         routes = Models(roster, library, attempts, settings.placement).routes() + dashboard.routes()
         routes += Adapters(roster, shelf, attempts.claims).routes()
+        routes += Metrics(roster, attempts.meters.registry).routes()
         guard = Guard(
             settings.api_key or trust.api_token, settings.api_key is not None, settings.cors_origins
         )

@@ -83,9 +83,10 @@ class Keeper:
                     model.name, model.version
                 ] < TIDY_PASSES:
                     passes[model.name, model.version] += 1
-                    await library.run(
-                        library.remove, model.name, keep="" if model.removed else model.revision
-                    )
+                    for each in (model, *(model.drafts if model.removed else ())):
+                        await library.run(
+                            library.remove, each.name, _revisions_in_use(each.name, nodes[0].models)
+                        )
 
     def _save(self, models: list[Model], plans: list[Plan]) -> None:
         try:
@@ -100,3 +101,10 @@ class Keeper:
             log.warning(
                 "The list of models won't outlast a restart: can't write %s: %s", self._path, error.strerror
             )
+
+
+def _revisions_in_use(name: str, models: Sequence[Model]) -> set[str]:
+    """As a model, or as another's draft."""
+    return {
+        m.revision for model in models if not model.removed for m in (model, *model.drafts) if m.name == name
+    }

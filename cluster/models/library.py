@@ -5,7 +5,7 @@ import functools
 import re
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -130,12 +130,12 @@ class Library:
     def stored_bytes(self, name: str) -> int:
         return sum(path.stat().st_size for path in self._folder(name).rglob("*.safetensors"))
 
-    def remove(self, name: str, keep: str = "") -> None:
-        """Deletes what Ringlet stored of the model, except one revision. Nobody else's files are touched."""
-        for key in [key for key in list(self._books) if key[0] == name and key[1] != keep]:
+    def remove(self, name: str, keep: Collection[str] = ()) -> None:
+        """Deletes what Ringlet stored of the model, except those revisions. Nobody else's files are touched."""
+        for key in [key for key in list(self._books) if key[0] == name and key[1] not in keep]:
             self._books.pop(key, None)
         for folder in list(self._folder(name).glob("*")) if keep else [self._folder(name)]:
-            if folder != self._folder(name, keep):
+            if folder not in [self._folder(name, revision) for revision in keep]:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _folder(self, *names: str) -> Path:

@@ -12,6 +12,7 @@ from cluster.errors import Busy, Interrupted, Unavailable
 from cluster.experts.claims import Claims
 from cluster.peers.roster import Roster
 from cluster.pipeline.job import Job, Token
+from cluster.pipeline.meters import Meters, Stopwatch
 from cluster.tasks import wait_at_most
 from topology.reconcile import deployments
 from topology.state import Model, Plan, PlanId
@@ -27,7 +28,7 @@ SHUN_SECONDS = 0.5  # a plan that broke may still be listed. One that still is a
 class Attempts:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.claims = Claims(roster)
+        self.claims, self.meters = Claims(roster), Meters()
         self._awaited = Counter[str]()
         self._waiting: list[str] = []
         self._closed = False
@@ -52,6 +53,7 @@ class Attempts:
         """Each attempt is the same job with the tokens so far added, and draws what the last would have."""
         tokens, broken = list(job.tokens), dict[PlanId, float]()
         first = position = job.score_from or len(tokens)
+        stopwatch, resumed = Stopwatch(self.meters, model.name, len(tokens)), False
         adapters = {share.adapter for share in job.mix}
         with self._awaiting(model.name), self.claims.holding(adapters):
             while True:
@@ -76,12 +78,14 @@ class Attempts:
                                 raise Interrupted(f"the head sent position {token.position} for {position}")
                             if position == len(tokens):
                                 tokens.append(token.id)
-                            position += 1
+                            stopwatch.add(token, resumed)
+                            position, resumed = position + 1, False
                             yield token
                             if token.finish:
                                 return
                 except Interrupted as error:
                     log.debug("An answer will resume at position %d: %s", position, error)
+                    resumed = True
                 except Busy:
                     if position == first:  # an answer that has begun waits its turn
                         raise

@@ -7,10 +7,12 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.launch import LOOPBACK, Daemon
 
@@ -67,6 +69,16 @@ class Node(Daemon):
             ) and found
 
         return self.wait(look, f"a covered deployment on {stages} stages", 300)
+
+    def metrics(self):
+        """Each sample's sum over its labels."""
+        with contextlib.closing(self.connect()) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        sums = Counter()
+        for sample in (sample for family in families for sample in family.samples):
+            sums[sample.name.removeprefix("ringlet_")] += sample.value
+        return sums
 
     def problems(self):
         return " ".join(f"{problem['text']} {problem['remedy']}" for problem in self.status()["problems"])

@@ -218,5 +218,5 @@ def test_a_folder_that_changes_while_it_is_served_is_never_mixed_in(tmp_path):
     tiny_llama(folder, seed=1)
     with pytest.raises(ModelError, match="has changed since it was loaded"):
         source.fetch("layer-1")
-    library.remove("model", keep=library.describe(str(folder)).revision)
+    library.remove("model", keep=[library.describe(str(folder)).revision])
     assert source.stock() == ()

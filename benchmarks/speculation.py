@@ -1,0 +1,135 @@
+"""What guesses give, against the same cluster with `--draft off`. docs/performance.md has the method."""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.common import CORES, MODEL, processor, ring
+from benchmarks.delay import slow_network
+from benchmarks.prompts import CHATS, EDITS
+from cluster.client import Client
+from cluster.launch import Daemon
+
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ONE_RUN = "import cluster.pipeline.speculation.speculator as s; s.FOLLOW_ON = False"
+UNGUESSABLE = {"repetition_penalty": 100, "ignore_eos": True}  # no token comes twice
+
+
+@dataclass(frozen=True)
+class Work:
+    label: str
+    prompts: list[str]
+    tokens: int
+    clusters: tuple[str, ...]
+    settings: dict = field(default_factory=dict)
+    streams: int = 1
+    delayed: bool = False
+
+
+EDITING = [f"{instruction}\n\n{text}" for instruction, text in EDITS]
+WORKS = {
+    "edit": Work("Editing or quoting", EDITING, 200, ("ngram",)),
+    "chat": Work("Open chat", CHATS, 128, ("ngram", "draft")),
+    "sampled": Work("Open chat at temperature 0.7", CHATS, 64, ("draft",), {"temperature": 0.7, "seed": 1}),
+    "worst": Work("No token comes twice", CHATS, 64, ("ngram", "draft"), UNGUESSABLE),
+    "crowd": Work(
+        "8 streams of chat", (CHATS * 3)[:24], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
+    ),
+    "delay": Work("Open chat, 40 ms round trip", CHATS, 128, ("draft", "draft, one run"), delayed=True),
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int
+    first: float
+    last: float
+
+
+def ask(node: Daemon, prompt: str, work: Work) -> Answer:
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": work.tokens, "temperature": 0}
+    text, times = "", []
+    for chunk in Client(node.url).stream("/v1/chat/completions", body | work.settings):
+        if new := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
+            text += new
+            times.append(time.perf_counter())
+    return Answer(text, chunk["usage"]["completion_tokens"], times[0], time.perf_counter())
+
+
+def guesses(node: Daemon) -> tuple[int, int]:
+    deployment = node.status()["deployments"][0]
+    return deployment["guessed"], deployment["accepted"]
+
+
+def measure(work: Work, heads: dict[str, Daemon]) -> None:
+    """The clusters take turns prompt by prompt, so that they see the same machine."""
+    names = ["off", *work.clusters]
+    tokens, seconds = dict.fromkeys(names, 0), dict.fromkeys(names, 0.0)
+    before, texts = {name: guesses(heads[name]) for name in names}, {name: [] for name in names}
+    for start in range(0, len(work.prompts), work.streams):
+        for name in names[:: -1 if start // work.streams % 2 else 1]:
+            some = work.prompts[start : start + work.streams]
+            with ThreadPoolExecutor(work.streams) as pool:
+                answers = list(pool.map(ask, [heads[name]] * len(some), some, [work] * len(some)))
+            tokens[name] += sum(answer.tokens - 1 for answer in answers)
+            seconds[name] += max(answer.last for answer in answers) - min(answer.first for answer in answers)
+            texts[name] += [answer.text for answer in answers]
+    plain = tokens["off"] / seconds["off"]
+    for name in work.clusters:
+        assert texts[name] == texts["off"], f"{name} changed an answer"
+        sent, held = (now - then for now, then in zip(guesses(heads[name]), before[name], strict=True))
+        speed = tokens[name] / seconds[name]
+        print(
+            f"| {work.label} | {name} | {plain:.1f} | {speed:.1f} | {speed / plain:.2f}x | {held} of {sent} |",
+            flush=True,
+        )
+    if work.prompts is EDITING:
+        changed = sum(text not in answer for (_, text), answer in zip(EDITS, texts["off"], strict=True))
+        print(f"| ({changed} of {len(EDITS)} answers differ from the given text) | | | | | |")
+
+
+def start(stack: contextlib.ExitStack, name: str, draft: str) -> list[Daemon]:
+    os.environ.pop("PYTHONPATH", None)
+    if name.endswith("one run"):
+        os.environ["PYTHONPATH"] = folder = stack.enter_context(tempfile.TemporaryDirectory())
+        Path(folder, "sitecustomize.py").write_text(ONE_RUN)
+    flag = draft if name.startswith("draft") else name
+    nodes = stack.enter_context(ring(f"{MODEL}:q4", [CORES[:1], CORES[1:2]], ["6G", "6G"], "--draft", flag))
+    first = nodes[0].status()["deployments"][0]["stages"][0]["node"]
+    nodes.sort(key=lambda node: node.home.name != first)
+    nodes[0].wait(lambda: flag != draft or " drafts for " in nodes[0].log, "the draft")
+    ask(nodes[0], "Count to ten, and then say hello in five languages.", Work("warm-up", [], 48, ()))
+    return nodes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--draft", default=DRAFT)
+    arguments = parser.parse_args()
+    works = [work for name, work in WORKS.items() if name in arguments.only]
+    for model in (MODEL, arguments.draft.partition(":")[0]):
+        snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    with contextlib.ExitStack() as stack:
+        network = stack.enter_context(slow_network(0.040)) if works[-1].delayed else None
+        names = dict.fromkeys(["off", *(name for work in works for name in work.clusters)])
+        clusters = {name: start(stack, name, arguments.draft) for name in names}
+        print(f"{processor()}; tokens a second\n")
+        print("| Work | Guesses | Without | With | Ratio | Guesses that held |\n" + "| --- " * 6 + "|")
+        for work in works:
+            if network and work.delayed:
+                network.delay(*(node for nodes in clusters.values() for node in nodes))
+            measure(work, {name: nodes[0] for name, nodes in clusters.items()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""`/metrics`. A node reports only its own part, so that sums over the nodes count nothing twice."""
+
+from collections.abc import Callable, Iterator
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from cluster.peers.roster import Roster
+from topology.state import Device, Holding, StageReport
+
+TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+# A name that ends in _total is a counter. Those of a plan start again with the next plan.
+HEADS: dict[str, tuple[str, Callable[[Holding], float]]] = {
+    "running_requests": ("Requests that have pages", lambda h: max(0, h.active_requests - h.waiting)),
+    "waiting_requests": ("Requests in the queue", lambda h: h.waiting),
+    "pages": ("KV pages", lambda h: h.plan.pages),
+    "used_pages": ("KV pages of running requests", lambda h: h.pages_used),
+    "cached_pages": ("KV pages that only the prefix cache holds", lambda h: h.pages_cached),
+    "guesses_total": ("Guessed tokens that were sent round the ring", lambda h: h.guessed),
+    "accepted_guesses_total": ("Guessed tokens that held", lambda h: h.accepted),
+}
+STAGES: dict[str, tuple[str, Callable[[StageReport], float]]] = {
+    "stage_busy_seconds_total": ("Time spent computing", lambda r: r.busy_seconds),
+    "stage_frames_total": ("Frames run", lambda r: r.frames),
+    "expert_hits_total": ("Offloaded experts that were in the cache", lambda r: r.expert_hits),
+    "expert_misses_total": ("Offloaded experts that had to be read", lambda r: r.expert_misses),
+}
+DEVICES: dict[str, tuple[str, Callable[[Device], float]]] = {
+    "memory_budget_bytes": ("A device's budget", lambda d: d.budget),
+    "memory_used_bytes": ("What plans hold of it", lambda d: d.used),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, roster: Roster, registry: CollectorRegistry) -> None:
+        self._roster, self._registry = roster, registry
+        registry.register(self)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/metrics", self._serve)]
+
+    def collect(self) -> Iterator[Metric]:
+        own, *peers = self._roster.nodes()
+        yield GaugeMetricFamily("ringlet_nodes", "Live nodes that this one sees, with itself", 1 + len(peers))
+        heads = {(h.plan.model.name,): h for h in own.holdings if h.plan.head == own.id}
+        for name, (text, of_head) in HEADS.items():
+            yield _family(name, text, ["model"], {key: of_head(head) for key, head in heads.items()})
+        stages = {(h.plan.model.name, str(r.index)): r for h in own.holdings for r in h.stages}
+        for name, (text, of_stage) in STAGES.items():
+            yield _family(name, text, ["model", "stage"], {key: of_stage(r) for key, r in stages.items()})
+        for name, (text, of_device) in DEVICES.items():
+            yield _family(name, text, ["device"], {(d.name,): of_device(d) for d in own.devices})
+
+    async def _serve(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": TEXT_FORMAT})
+
+
+def _family(name: str, text: str, labels: list[str], values: dict[tuple[str, ...], float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"ringlet_{name}", text, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
