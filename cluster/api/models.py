@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
 from cluster.api.body import read_body
-from cluster.api.status import per_second
+from cluster.api.status import draft_of, per_second
 from cluster.errors import InvalidRequest, Unavailable
 from cluster.models.library import Library
 from cluster.models.names import split_precision
@@ -16,6 +16,7 @@ from cluster.pipeline.attempts import Attempts
 from engines.errors import ModelError
 from topology.auto import choose
 from topology.cost import predict
+from topology.drafts import set_draft
 from topology.placement import DoesNotFit, offers, place
 from topology.reconcile import deployments
 from topology.settling import explain, settle
@@ -31,6 +32,7 @@ class Named(BaseModel):
 
 class Load(Named):
     context: int | None = Field(None, ge=2, lt=2**31)
+    draft: str | None = Field(None, min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
     dry_run: bool = False
 
 
@@ -69,7 +71,7 @@ class Models:
             local = await self._library.run(lambda: self._library.files(model).is_local)
             return web.json_response({"model": model.name, "options": self._options(model, local)})
         nodes = self._roster.nodes()
-        if deployments(nodes, model.name) and (model.ask.precision or model.ask.context):
+        if deployments(nodes, model.name) and (model.ask.precision or model.ask.context or body.draft):
             offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))
             if isinstance(verdict := place(offered, settled := settle(offered, model)), DoesNotFit):
                 raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")
@@ -78,8 +80,19 @@ class Models:
         return web.json_response({**_summary(plan.model), "stages": len(plan.stages), "reason": plan.reason})
 
     async def _describe(self, body: Load) -> Model:
-        """A model that the cluster knows goes by its API name too, on any node."""
         known = {model.name: model for model in self._roster.catalog.models()}
+        model = await self._find(body, known)
+        try:
+            return (
+                await self._library.run(self._library.with_draft, model, body.draft, known)
+                if body.draft
+                else model
+            )
+        except (ModelError, OSError) as error:
+            raise InvalidRequest(str(error), "draft") from None
+
+    async def _find(self, body: Load, known: dict[str, Model]) -> Model:
+        """A model that the cluster knows goes by its API name too, on any node, and keeps its settings."""
         name, precision = split_precision(body.model)
         if model := known.get(name):
             if (body.context or 0) > model.max_context:
@@ -91,11 +104,15 @@ class Models:
             )
             return replace(model, ask=ask, precision="", context=0, unloaded=False)
         try:
-            return await self._library.run(
+            model = await self._library.run(
                 self._library.describe, body.model, body.context or 0, self._placement, known
             )
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "model") from None
+        if (old := known.get(model.name)) and old.folder == model.folder:  # named by its path
+            model = replace(model, ask=replace(model.ask, template=old.ask.template))
+            return set_draft(model, old.ask.draft, next(iter(old.drafts), None))
+        return model
 
     def _options(self, model: Model, local: bool) -> list[Json]:
         nodes = self._roster.nodes()
@@ -108,15 +125,14 @@ class Models:
                 if not isinstance(plan := choose(offered, settled), DoesNotFit):
                     break
             cost, fits = settled.cost(on_core=True), not isinstance(plan, DoesNotFit)
+            seconds = None if isinstance(plan, DoesNotFit) else predict(nodes, plan)
             option = {
                 "precision": precision,
                 "context": settled.context,
                 "download_bytes": 0 if local else _download_bytes(settled, nodes),
                 "disk_bytes": cost.head + model.layers * cost.layer,
                 "unloads": [name for name in leaving if name != model.name and fits],
-                "predicted_tokens_per_second": None
-                if isinstance(plan, DoesNotFit)
-                else per_second(predict(nodes, plan)),
+                "predicted_tokens_per_second": per_second(seconds),
             }
             if isinstance(plan, DoesNotFit):
                 options.append({**option, "stages": [], "memory": plan.needed, "available": plan.available})
@@ -142,6 +158,7 @@ def _summary(model: Model) -> Json:
         "precision": model.precision or model.ask.precision or None,
         "context": model.context or model.ask.context or None,
         "engine": model.engine,
+        "draft": draft_of(model),
         "source": model.folder or "hub",
     }
 

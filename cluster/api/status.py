@@ -99,7 +99,7 @@ def _model(model: Model, state: str, reason: str) -> Json:
         "layers": model.layers,
         "context": model.context or model.ask.context or None,
         "embeds": model.embeds,
-        "draft": "off" if model.embeds else model.ask.draft or "ngram",
+        "draft": draft_of(model),
         "active_requests": 0,
         "waiting_requests": 0,
         "covered": False,
@@ -154,6 +154,10 @@ def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster, cover
         "pages": {"total": plan.pages, "used": head.pages_used, "cached": head.pages_cached},
         "stages": stages,
     }
+
+
+def draft_of(model: Model) -> str:
+    return "off" if model.embeds else model.drafts[0].name if model.drafts else model.ask.draft or "ngram"
 
 
 def per_second(seconds: float | None) -> float | None:

@@ -24,6 +24,9 @@ def load(
         str, typer.Argument(help="org/repo, org/repo:Q4_K_M, a folder or a .gguf, with :q4 and so on.")
     ],
     context: Annotated[int | None, flag("context", "The longest sequence.", min=2, metavar="N")] = None,
+    draft: Annotated[
+        str | None, flag("draft", "Where guesses come from: ngram, off, or a small model.", metavar="NAME")
+    ] = None,
     dry_run: Annotated[
         bool, flag("dry-run", "Show what each precision would take and give, and load nothing.")
     ] = False,
@@ -31,10 +34,10 @@ def load(
     api_key: TokenFlag = None,
 ) -> None:
     """Load a model onto the cluster. A path is one on the machine of the node at --url."""
-    client, (bare, precision) = Client(url, api_key), split_precision(name)
-    if bare and (path := typed_path(bare)).exists():  # the daemon has another working folder
-        name = f"{path.absolute()}:{precision}".rstrip(":")
-    body = {"model": name, "context": context, "dry_run": dry_run}
+    client = Client(url, api_key)
+    body: Json = {"model": _absolute(name), "context": context, "dry_run": dry_run}
+    if draft:
+        body["draft"] = draft if draft in ("ngram", "off") else _absolute(draft)
     if dry_run:
         Console().print(_options(client.post("/cluster/load", body)))
         return
@@ -43,6 +46,14 @@ def load(
         plain(
             f"{loaded['model']}:{loaded['precision']} is ready: {loaded['reason']}, context {loaded['context']}."
         )
+    )
+
+
+def _absolute(name: str) -> str:
+    """The daemon has another working folder."""
+    bare, precision = split_precision(name)
+    return (
+        f"{path.absolute()}:{precision}".rstrip(":") if bare and (path := typed_path(bare)).exists() else name
     )
 
 

@@ -1,9 +1,9 @@
-"""`--placement auto` on real daemons, whose devices claim chosen speeds. They are so low that links cost nothing."""
-
 from tests.support.cluster import patched, ringlet
 
 
 def test_a_slow_node_is_left_out_an_equal_one_is_taken_in_and_the_slow_one_serves_last(cluster, tiny):
+    """The devices claim speeds so low that real links cost nothing beside them."""
+
     def start(name, speed, *flags):
         environment = patched("speed", SPEED=str(speed))
         flags = ("--placement", "auto", "--memory", "1G", *flags)
@@ -32,3 +32,24 @@ def test_a_slow_node_is_left_out_an_equal_one_is_taken_in_and_the_slow_one_serve
 
     a.stop(), equal.stop()
     assert slow.complete("Hello", 12).choices[0].text == text
+
+
+def test_load_sets_a_draft_and_later_loads_keep_it_and_the_template(cluster, tiny, tmp_path):
+    (template := tmp_path / "template").write_text("{{ messages[0].content }}")
+    a = cluster.start("a", "--model", tiny, "--chat-template", template)
+    a.wait_ready(1)
+
+    def state():
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        prompt_tokens = a.call("/v1/chat/completions", body)[1]["usage"]["prompt_tokens"]
+        return a.deployment()["draft"], a.deployment()["context"], prompt_tokens
+
+    assert ringlet("load", "tiny", "--draft", tiny, "--context", 128, "--url", a.url).returncode == 0
+    assert state() == ("tiny", 128, 2)
+    for name, context in (("tiny", 96), (str(tiny), 64)):
+        assert a.call("/cluster/load", {"model": name, "context": context})[0] == 200
+        assert state() == ("tiny", context, 2)
+    status, reply = a.call("/cluster/load", {"model": "tiny", "draft": str(tmp_path / "missing")})
+    assert (status, reply["error"]["param"]) == (400, "draft") and state() == ("tiny", 64, 2)
+    assert a.call("/cluster/load", {"model": "tiny", "draft": "off"})[1]["draft"] == "off"
+    assert state() == ("off", 64, 2)
