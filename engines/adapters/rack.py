@@ -8,11 +8,11 @@ from torch import Tensor
 from engines.adapters.peft import Shape
 from engines.adapters.sites import locate
 from engines.batch import Mix
-from engines.kernels.low_rank import LowRank, Patch, Rows
+from engines.kernels.low_rank import LowRank, Patch, Update, Users
 from engines.kernels.ops import Linear, Ops
 from engines.native.config import Config
 
-Updates = dict[tuple[int, str], LowRank]  # by layer and projection
+Held = dict[tuple[int, str], LowRank]  # by layer and projection
 
 
 class Rack:
@@ -20,11 +20,11 @@ class Rack:
 
     def __init__(self, config: Config, ops: Ops, exact: bool) -> None:
         self._config, self._ops, self._exact = config, ops, exact
-        self._held: dict[str, Updates] = {}
+        self._held: dict[str, Held] = {}
 
-    def prepare(self, parts: Iterable[tuple[int, Mapping[str, Tensor]]]) -> Updates:
+    def prepare(self, parts: Iterable[tuple[int, Mapping[str, Tensor]]]) -> Held:
         """From an adapter's layers in this shard, as `Peft.part` gives them. This is the slow step."""
-        updates: Updates = {}
+        updates = {}
         for layer, part in parts:
             modules = sorted({name.rpartition(".")[0] for name in part})
             shapes = {
@@ -35,10 +35,10 @@ class Rack:
                 patch = Patch(site.first, part[f"{name}.a"], part[f"{name}.b"], part[f"{name}.scale"].item())
                 patches[site.projection, site.width].append(patch)
             for (projection, width), some in patches.items():
-                updates[layer, projection] = self._ops.low_rank(some, width, self._exact)
-        return updates
+                updates[layer, projection] = Update(width, some)
+        return dict(zip(updates, self._ops.low_ranks([*updates.values()], self._exact), strict=True))
 
-    def hold(self, key: str, updates: Updates) -> None:
+    def hold(self, key: str, updates: Held) -> None:
         self._held[key] = updates
 
     def drop(self, key: str) -> None:
@@ -59,24 +59,23 @@ class Rack:
             if (updates := self._held.get(key)) is None:
                 raise ValueError(f"this shard does not hold the adapter {key}")
             if shares[key]:
-                used.append((updates, Rows.of(shares[key], total, self._ops.device)))
-        return Mixer(used)
+                used.append((updates, Users.of(shares[key], total, self._ops.device)))
+        return Mixer(self._ops, used)
 
 
 class Mixer:
-    def __init__(self, used: list[tuple[Updates, Rows]]) -> None:
-        self._used = used
+    def __init__(self, ops: Ops, used: list[tuple[Held, Users]]) -> None:
+        self._ops, self._used = ops, used
 
     def adapted(self, layer: int, projection: str, base: Linear) -> Linear:
         """`base`, with each row's adapters added to it."""
-        if not self._used:
+        site = layer, projection
+        if not (terms := [(held[site], users) for held, users in self._used if site in held]):
             return base
 
         def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
             y = base(x, add)
-            for updates, rows in self._used:
-                if update := updates.get((layer, projection)):
-                    update(x, y, rows)
+            self._ops.add_low_ranks(x, y, terms)
             return y
 
         return linear

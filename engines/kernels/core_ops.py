@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engines.batch import PAGE_TOKENS, Batch
 from engines.errors import ModelError
-from engines.kernels.low_rank import LowRank, Patch, Rows, held_dtype, rank_scales, strips
+from engines.kernels.low_rank import LowRank, Term, Update, core_blocks
 from engines.kernels.matrix import GROUP, PANEL, Matrix, blocks_shape
 from engines.kernels.memory import zeros
 from engines.kernels.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
@@ -77,26 +77,21 @@ class CoreOps:
 
         return linear
 
-    def low_rank(self, patches: Sequence[Patch], outputs: int, exact: bool) -> LowRank:
-        if any(p.b.shape[1] != len(p.a) or not 0 <= p.first <= outputs - len(p.b) for p in patches):
-            raise ValueError(f"the patches don't make an update to {outputs} outputs")
-        down = torch.cat([patch.a.float() for patch in patches])
-        matrices = [down, *(patch.b for patch in patches)]
-        weights = torch.cat([strips(matrix.to(held_dtype(exact))) for matrix in matrices])
-        table = torch.tensor([(p.first, len(p.b), len(p.a)) for p in patches], dtype=torch.int32)  # of core.h
-        add, held, (rank, inputs) = (
-            self._c.low_rank,
-            (self._core, weights, rank_scales(patches), table),
-            down.shape,
-        )
-        form, count = FORMATS.index(Precision.F32 if exact else Precision.BF16), len(patches)
+    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank]:
+        return list(map(Update.held_as, updates, core_blocks(updates, exact)))
 
-        def low_rank(x: Tensor, y: Tensor, rows: Rows) -> None:
-            _expect(x, rows.total, inputs)
-            _expect(y, rows.total, outputs)
-            add(*held, rows.indices, rows.shares, x, y, form, count, rows.count, inputs, outputs, rank)
-
-        return low_rank
+    def add_low_ranks(self, x: Tensor, y: Tensor, terms: Sequence[Term]) -> None:
+        (rows, inputs), outputs = x.shape, y.shape[1]
+        _expect(x, rows, inputs)
+        _expect(y, rows, outputs)
+        blocks: list[Tensor] = []
+        for update, users in terms:
+            if (users.total, update.inputs, update.outputs) != (rows, inputs, outputs):
+                raise ValueError(
+                    f"an update doesn't fit {rows} rows of {inputs} inputs and {outputs} outputs"
+                )
+            blocks += update.tensors[0], users.packed
+        self._c.low_rank(self._core, x, y, *blocks)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = x.shape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engines.batch import Batch
-from engines.kernels.low_rank import LowRank, Patch
+from engines.kernels.low_rank import LowRank, Term, Update
 from engines.kernels.matrix import Matrix
 
 
@@ -94,8 +94,11 @@ class Ops(Protocol):
 
     def linear(self, matrix: Matrix) -> Linear: ...
 
-    def low_rank(self, patches: Sequence[Patch], outputs: int, exact: bool) -> LowRank:
-        """An update to a linear layer with that many outputs. Any thread may make one."""
+    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank]:
+        """All of one adapter's in a shard, which are dropped together. Any thread may call this."""
+
+    def add_low_ranks(self, x: Tensor, y: Tensor, terms: Sequence[Term]) -> None:
+        """y[row] += share * update @ x[row], in place, for each of one or more terms in turn."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
 

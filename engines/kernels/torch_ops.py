@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engines.batch import PAGE_TOKENS, Batch, Span
-from engines.kernels.low_rank import LowRank, Patch, Rows, held_dtype, rank_scales
+from engines.kernels.low_rank import LowRank, Term, Update, held_dtype
 from engines.kernels.matrix import DENSE_DTYPES, Matrix
 from engines.kernels.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
 
@@ -78,19 +78,23 @@ class TorchOps:
 
         return linear
 
-    def low_rank(self, patches: Sequence[Patch], outputs: int, exact: bool) -> LowRank:
-        dtype = held_dtype(exact)
-        down = torch.cat([patch.a.to(self.device, dtype) for patch in patches])
-        ups = [(patch.first, patch.b.to(self.device, dtype, copy=True)) for patch in patches]
-        scales, ranks = rank_scales(patches).to(self.device), [len(patch.a) for patch in patches]
+    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank]:
+        return [
+            update.held_as(
+                torch.tensor(update.scales, dtype=torch.float32, device=self.device),
+                torch.cat([patch.a.to(self.device, held_dtype(exact)) for patch in update.patches]),
+                *(patch.b.to(self.device, held_dtype(exact), copy=True) for patch in update.patches),
+            )
+            for update in updates
+        ]
 
-        def low_rank(x: Tensor, y: Tensor, rows: Rows) -> None:
-            low = x.index_select(0, rows.indices) @ down.to(x.dtype).T
-            low = (low * (scales * rows.shares[:, None])).to(x.dtype)
-            for (first, up), some in zip(ups, low.split(ranks, dim=1), strict=True):
-                y[:, first : first + len(up)].index_add_(0, rows.indices, some @ up.to(x.dtype).T)
-
-        return low_rank
+    def add_low_ranks(self, x: Tensor, y: Tensor, terms: Sequence[Term]) -> None:
+        for update, users in terms:
+            scales, down, *ups = update.tensors
+            low = x.index_select(0, users.rows) @ down.to(x.dtype).T
+            lows = (low * (scales * users.shares[:, None])).to(x.dtype).split([up.shape[1] for up in ups], 1)
+            for first, up, some in zip(update.firsts, ups, lows, strict=True):
+                y[:, first : first + len(up)].index_add_(0, users.rows, some @ up.to(x.dtype).T)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)

@@ -38,7 +38,7 @@ int main(void) {
         case 11: core_route(core, t[1], t[2], t[3], n[4], n[5], n[6], n[7]); break;
         case 12: core_mix(core, t[1], t[2], t[3], n[4], n[5], n[6]); break;
         case 13:
-            core_low_rank(core, &(LowRank){t[1], t[2], t[3], t[4], t[5], t[6], t[7], (int)n[8], n[9], n[10], n[11], n[12], n[13]});
+            for (int i = 3; i < call[1]; i += 2) core_low_rank(core, t[1], t[2], &(Term){t[i], t[i + 1]}, 1);
             break;
         }
         for (int i = 0; i < call[1]; i++) {

@@ -64,21 +64,15 @@ typedef struct {
     int normalize;  // the chosen ones' weights sum to 1
 } Experts;
 
+// One adapter's update to one linear layer, in one block of memory. Each patch is some of the outputs,
+// with its own A and B. After the patches come a float scale for each of `rank`, and at `weights_at`
+// the strips: of every A stacked, and then of each B.
 typedef struct { int32_t first_output, outputs, rank; } Patch;
+typedef struct { int32_t format, inputs, outputs, rank, weights_at, patch_count; Patch patches[]; } LowRank;
 
-// out[row] += share * scale * B @ A @ x[row], for some rows. Each patch has its own A and B.
-typedef struct {
-    const uint8_t *weights;  // the stack of every A, and then each B, in strips
-    const float *scales;     // [rank]
-    const Patch *patches;
-    const int32_t *rows;  // each at most once
-    const float *shares;  // for each of those
-    const float *x;       // [any row][inputs]
-    float *out;           // [any row][outputs]
-    Format format;        // F32 or BF16
-    int patch_count, row_count, inputs, outputs;
-    int rank;  // of all the patches together
-} LowRank;
+// The rows that use an update, each at most once. After them comes its float share in each.
+typedef struct { int32_t count, rows[]; } Users;
+typedef struct { const LowRank *update; const Users *users; } Term;
 
 typedef struct Core Core;  // an instruction set, threads and scratch space; one caller at a time
 
@@ -108,7 +102,8 @@ int core_experts(Core *core, const Experts *experts);
 void core_route(Core *core, float *logits, int32_t *choices, float *weights, int rows, int experts, int chosen,
                 int normalize);
 void core_mix(Core *core, const float *outputs, const float *weights, float *out, int rows, int chosen, int width);
-int core_low_rank(Core *core, const LowRank *low_rank);  // nonzero: out of memory
+// out[row] += share * scale * B @ A @ x[row], for each term in turn. Nonzero: out of memory.
+int core_low_rank(Core *core, const float *x, float *out, const Term *terms, int count);
 // Stores the batch's keys and values in their pages, then attends causally.
 void core_attend(Core *core, const Attention *attention);
 // Quantizes weights[panels * PANEL][groups * GROUP] to Q8 or Q4 blocks.

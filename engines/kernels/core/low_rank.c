@@ -1,4 +1,4 @@
-// One adapter's update to one projection: down to its rank, and up again into the rows that use it.
+// Adapters' updates to one linear layer: down to each one's rank, and up again into the rows that use it.
 #include <string.h>
 
 #include "state.h"
@@ -25,20 +25,27 @@ static const uint8_t *add_product(Core *core, const Strips *s, int rows) {
     return s->weights + count * strip_bytes(s->format, s->inputs);
 }
 
-int core_low_rank(Core *core, const LowRank *l) {
-    const size_t bytes = (size_t)l->row_count * l->rank * sizeof(float);
-    if (!bytes) return 0;
-    float *low = core_scratch(core, bytes);  // [row_count][rank]
-    if (!low) return 1;
-    memset(low, 0, bytes);
-    const Strips down = {l->format, l->weights, l->x, low, l->rows, NULL, l->inputs, l->rank, l->inputs, l->rank};
-    const uint8_t *next = add_product(core, &down, l->row_count);
-    for (size_t row = 0; row < (size_t)l->row_count; row++)
-        for (int r = 0; r < l->rank; r++) low[row * l->rank + r] *= l->scales[r] * l->shares[row];
-    for (const Patch *p = l->patches; p < l->patches + l->patch_count; low += p++->rank) {
-        const Strips up = {l->format, next, low, l->out + p->first_output, NULL, l->rows,
+static void add_term(Core *core, const float *x, float *out, const LowRank *l, const Users *users, float *low) {
+    const Patch *end = l->patches + l->patch_count;
+    const float *scales = (const float *)end, *shares = (const float *)(users->rows + users->count);
+    memset(low, 0, (size_t)users->count * l->rank * sizeof *low);  // [users][rank]
+    const Strips down = {l->format, (const uint8_t *)l + l->weights_at, x, low, users->rows, NULL,
+                         l->inputs, l->rank, l->inputs, l->rank};
+    const uint8_t *next = add_product(core, &down, users->count);
+    for (size_t row = 0; row < (size_t)users->count; row++)
+        for (int r = 0; r < l->rank; r++) low[row * l->rank + r] *= scales[r] * shares[row];
+    for (const Patch *p = l->patches; p < end; low += p++->rank) {
+        const Strips up = {l->format, next, low, out + p->first_output, NULL, users->rows,
                            l->rank, l->outputs, p->rank, p->outputs};
-        next = add_product(core, &up, l->row_count);
+        next = add_product(core, &up, users->count);
+    }
+}
+
+int core_low_rank(Core *core, const float *x, float *out, const Term *terms, int count) {
+    for (const Term *t = terms; t < terms + count; t++) {
+        float *low = core_scratch(core, (size_t)t->users->count * t->update->rank * sizeof *low);
+        if (!low) return 1;
+        add_term(core, x, out, t->update, t->users, low);
     }
     return 0;
 }

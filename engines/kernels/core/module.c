@@ -131,18 +131,29 @@ FUNCTION(mix) {
     Py_RETURN_NONE;
 }
 
+// (core, x, out, then an update and its users for each term). One call serves all of a batch's
+// adapters, because a call from Python costs about as much as a term's arithmetic.
 FUNCTION(low_rank) {
+    enum { FIXED = 3 };
     Core *core;
-    void *weights, *scales, *patches, *rows, *shares, *x, *out;
-    int format, failed;
-    LowRank l;
-    PARSE("O&O&O&O&O&O&O&O&iiiiii", handle, &core, tensor, &weights, tensor, &scales, tensor, &patches, tensor, &rows,
-          tensor, &shares, tensor, &x, tensor, &out, &format, &l.patch_count, &l.row_count, &l.inputs, &l.outputs,
-          &l.rank);
-    l.weights = weights, l.scales = scales, l.patches = patches, l.rows = rows, l.shares = shares;
-    l.x = x, l.out = out, l.format = format;
-    WITHOUT_GIL(failed = core_low_rank(core, &l));
+    void *x, *out, *update, *users;
+    const int count = (int)(PyTuple_Size(args) - FIXED) / 2;
+    if (count < 1) return PyErr_Format(PyExc_TypeError, "low_rank takes at least one term");
+    Term *terms = PyMem_Calloc(count, sizeof *terms);
+    if (!terms) return PyErr_NoMemory();
+    int failed = 0, parsed = handle(PyTuple_GetItem(args, 0), &core) && tensor(PyTuple_GetItem(args, 1), &x) &&
+                             tensor(PyTuple_GetItem(args, 2), &out);
+    for (int i = 0; parsed && i < count; i++) {
+        parsed = tensor(PyTuple_GetItem(args, FIXED + 2 * i), &update) &&
+                 tensor(PyTuple_GetItem(args, FIXED + 2 * i + 1), &users);
+        if (parsed) terms[i] = (Term){update, users};
+    }
+    if (parsed) {
+        WITHOUT_GIL(failed = core_low_rank(core, x, out, terms, count));
+    }
+    PyMem_Free(terms);
     if (failed) return PyErr_NoMemory();
+    if (!parsed) return NULL;
     Py_RETURN_NONE;
 }
 

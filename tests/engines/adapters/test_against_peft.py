@@ -12,10 +12,12 @@ from engines.kernels.core_ops import CoreOps, instruction_sets
 from engines.kernels.device_ops import DeviceOps
 from engines.kernels.torch_ops import TorchOps
 from engines.precision import Precision
+from engines.select import open_model
 from tests.support.adapters import adapted, edit_config, random_adapter
 from tests.support.families import family_model
+from tests.support.ggufs import write_gguf
 from tests.support.models import reference
-from tests.support.shards import Folder, Model, span
+from tests.support.shards import Folder, Model, Ring, span
 
 CPU = torch.device("cpu")
 TOKENS = list(b"Adapters are never merged into the base.")
@@ -61,6 +63,7 @@ def three(tiny, tmp_path_factory):
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*keys did not match")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -138,6 +141,17 @@ def test_a_sequences_bits_do_not_depend_on_its_batch_the_split_or_the_threads(ti
             expected.append(logits(whole, own, **weights)[len(own) - wanted :])
             tokens += own
         assert torch.equal(split.run(tokens, *spans), torch.cat(expected))
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_on_a_gguf_whose_queries_and_keys_are_permuted_or_fused(tmp_path, family):
+    base, folder = family_model(tmp_path / "base", family), tmp_path / "gguf"
+    folder.mkdir()
+    engine = open_model("model", Folder(write_gguf(base, folder / "model.gguf").parent)).engine
+    shard = engine.load(range(4), lambda part: engine.convert(part, Precision.F32), Precision.F32, 8, core())
+    adapter = random_adapter(base, tmp_path / "it")
+    ring = fit(Ring([shard]), it=adapter)
+    torch.testing.assert_close(logits(ring, it=1), logits_of(adapted(base, adapter)), atol=1e-3, rtol=0)
 
 
 def test_the_base_is_untouched_and_a_dropped_adapter_is_an_error(tiny, three):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engines.kernels.core_ops import CoreOps, instruction_sets
-from engines.kernels.low_rank import Patch, Rows, held_dtype
+from engines.kernels.low_rank import Patch, Update, Users, held_dtype
 from engines.kernels.torch_ops import TorchOps
 
 CPU = torch.device("cpu")
@@ -31,15 +31,14 @@ def test_it_adds_to_its_own_rows_and_outputs_with_the_same_bits_in_any_batch(
     )
 
     def run(ops, *batches):
-        y, low_rank = start.clone(), ops.low_rank(patches, outputs, exact)
-        for batch in batches:
-            low_rank(x, y, Rows.of(batch, 25, CPU))
+        y, low_rank = start.clone(), ops.low_ranks([Update(outputs, patches)] * 2, exact)[1]
+        ops.add_low_ranks(x, y, [(low_rank, Users.of(batch, 25, CPU)) for batch in batches])
         return y
 
     y = run(open_core(3), shares)
     for result in (y, run(TorchOps(CPU), shares)):
         torch.testing.assert_close(result, expected.float(), atol=1e-4, rtol=1e-5)
-    assert torch.equal(y, run(open_core(), *({row: share} for row, share in shares.items())))
+    assert torch.equal(y, run(open_core(), *(dict([*shares.items()][i::11]) for i in range(11))))
     assert torch.equal(y[::4], start[::4]) and torch.equal(y[:, -2:], start[:, -2:])
     if "portable" not in (open_core().name, instruction_sets()[0]):
         assert torch.equal(y, run(CoreOps(instruction_sets()[0], 1), shares))
@@ -48,8 +47,12 @@ def test_it_adds_to_its_own_rows_and_outputs_with_the_same_bits_in_any_batch(
 def test_nothing_out_of_bounds_reaches_the_core():
     ops, patch = CoreOps(instruction_sets()[0], 1), Patch(4, torch.ones(2, 8), torch.ones(8, 2), 1)
     with pytest.raises(ValueError, match="11 outputs"):
-        ops.low_rank([patch], 11, True)
+        Update(11, [patch])
     with pytest.raises(ValueError, match="some of 2 rows"):
-        Rows.of({2: 1}, 2, CPU)
-    with pytest.raises(ValueError, match="expected contiguous"):
-        ops.low_rank([patch], 12, True)(torch.ones(2, 8), torch.ones(2, 12), Rows.of({2: 1}, 3, CPU))
+        Users.of({2: 1}, 2, CPU)
+    with pytest.raises(ValueError, match="doesn't fit 2 rows"):
+        ops.add_low_ranks(
+            torch.ones(2, 8),
+            torch.ones(2, 12),
+            [(ops.low_ranks([Update(12, [patch])], True)[0], Users.of({2: 1}, 3, CPU))],
+        )
