@@ -5,7 +5,7 @@ import http.client
 import json
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from cluster.errors import SetupError
@@ -43,7 +43,7 @@ class Client:
             raise SetupError(f"{self.url} is not a Ringlet node")
         return status
 
-    def stream(self, path: str, body: Json) -> Iterator[Json]:
+    def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
         """The chunks of a streamed answer. The last has its usage."""
         with self._call(
             path, {**body, "stream": True, "stream_options": {"include_usage": True}}, 600

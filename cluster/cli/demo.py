@@ -4,14 +4,14 @@ import contextlib
 import secrets
 import signal
 import sys
-import time
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from cluster.cli.conversation import Conversation
 from cluster.cli.options import HomeFlag
-from cluster.cli.status import draw
+from cluster.cli.picture import draw
 from cluster.cli.terminal import plain
 from cluster.client import Client
 from cluster.errors import SetupError
@@ -28,10 +28,8 @@ def demo(
     home: HomeFlag = None,
 ) -> None:
     """Split a small model between two daemons on this machine, and ask it a question."""
-    console, folder = (
-        Console(highlight=False),
-        Home.at(home).cache / "demo",
-    )  # kept, so weights are fetched once
+    console = Console(highlight=False)
+    folder = Home.at(home).cache / "demo"  # kept, so weights are fetched once
     flags = (*LOOPBACK, "--no-mdns", "--placement", "memory", "--threads", str(max(1, usable_cores() // 2)))
     key = {"RINGLET_KEY": secrets.token_hex(16)}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemons are stopped too
@@ -57,7 +55,7 @@ def demo(
             second.wait(ready, "the model to load on two stages", seconds=3600)
         _ask(Client(second.url))
         console.print(draw(first.wait(lambda: _idle_status(first), "the answer to end")))
-    print("\nBoth daemons have stopped.")
+    print("\nBoth daemons have stopped. `ringlet serve --model NAME` starts a cluster of your own.")
 
 
 def _idle_status(daemon: Daemon) -> dict[str, object] | None:
@@ -67,12 +65,5 @@ def _idle_status(daemon: Daemon) -> dict[str, object] | None:
 
 def _ask(client: Client) -> None:
     print(f"\n> {QUESTION}\n", flush=True)
-    body = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 120}
-    first = None
-    for chunk in client.stream("/v1/chat/completions", body):
-        first = first or time.perf_counter()
-        for choice in chunk["choices"]:
-            print(plain(choice["delta"].get("content", ""), keep="\n\t"), end="", flush=True)
-        if usage := chunk.get("usage"):
-            count = usage["completion_tokens"]
-            print(f"\n\n{count} tokens, at {(count - 1) / (time.perf_counter() - first):.0f} a second.\n")
+    reply = Conversation(client, {"temperature": 0, "max_tokens": 120}).ask(QUESTION)
+    print(f"\n{reply.summary()}.\n")

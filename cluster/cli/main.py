@@ -1,5 +1,6 @@
 """The `ringlet` command. A command imports what is slow to load only when it runs."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -8,8 +9,10 @@ import typer
 from cluster import __version__
 from cluster.cli.adapters import adapters
 from cluster.cli.bench import bench
+from cluster.cli.chat import chat
 from cluster.cli.demo import demo
 from cluster.cli.doctor import doctor
+from cluster.cli.examples import epilog
 from cluster.cli.key import key
 from cluster.cli.load import load
 from cluster.cli.models import models
@@ -19,9 +22,16 @@ from cluster.cli.status import status
 from cluster.cli.terminal import explain_failure
 from cluster.cli.unload import unload
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, status, key, load, unload, models, rm, doctor, bench, demo):
-    app.command()(command)
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+    epilog=epilog("ringlet"),
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="rich",
+)
+for command in (serve, chat, status, key, load, unload, models, rm, doctor, bench, demo):
+    app.command(epilog=epilog(command.__name__))(command)
 app.add_typer(adapters)
 
 
@@ -41,6 +51,10 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # on Windows a pipe has a code page, which lacks most of Unicode
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="ringlet")
     except Exception as error:

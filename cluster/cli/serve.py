@@ -6,19 +6,13 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from cluster import __version__
+import typer
+
 from cluster.cli.options import HomeFlag, flag
-from cluster.cli.terminal import plain, start_logging
-from cluster.errors import SetupError
-from cluster.home import check_key
-from cluster.peers.addresses import parse_host, parse_peer
-from cluster.settings import HTTP_PORT, PEER_PORT, Budget, Settings, parse_pair, read_template
-from topology.sizes import show_bytes
-
-if TYPE_CHECKING:
-    from cluster.daemon import Started
+from cluster.cli.terminal import start_logging
+from cluster.settings import HTTP_PORT, PEER_PORT, Settings
 
 
 class Placement(StrEnum):
@@ -31,6 +25,7 @@ PORT = {"min": 0, "max": 65535, "metavar": "N"}
 
 
 def serve(
+    invocation: typer.Context,
     model: Annotated[
         Many, flag("model", "org/repo, a folder or a .gguf, with :q4, :q8, :bf16 or :f32.", metavar="NAME")
     ] = None,
@@ -97,39 +92,9 @@ def serve(
     home: HomeFlag = None,
 ) -> None:
     """Run a node. --model, --peer, --memory and --device may be repeated."""
-    if api_key is not None and not (
-        api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""
-    ):
-        raise SetupError("--api-key must be printable ASCII, not empty, and without spaces at its ends")
-    if name is not None and not 0 < len(name) <= 100:
-        raise SetupError("--name must have 1 to 100 characters")
-    if chat_template and not model:
-        raise SetupError("--chat-template needs a --model to belong to")
-    settings = Settings(
-        models=tuple(model or ()),
-        key=None if key is None else check_key(key),
-        api_key=api_key,
-        name=name and name.encode(errors="replace").decode(),
-        host=parse_host(host) if host else None,
-        port=port,
-        peer_port=peer_port,
-        peers=tuple(map(parse_peer, peer or ())),
-        mdns=not no_mdns,
-        memory=tuple(map(Budget.parse, memory or ())),
-        devices=tuple(device or ()),
-        threads=threads,
-        kernels=kernels,
-        placement=placement.value,
-        context=context,
-        home=home,
-        draft=draft or "",
-        adapters=tuple(parse_pair("--adapter", "NAME=SOURCE", text) for text in adapter or ()),
-        experts=experts,
-        aliases=tuple(parse_pair("--alias", "NAME=MODEL", text) for text in alias or ()),
-        chat_template=read_template(chat_template) if chat_template else "",
-        cors_origins=tuple(cors_origin or ()),
-    )
-    _run(settings)
+    from cluster.flags import settings_from
+
+    _run(settings_from(invocation.params))
 
 
 def _run(settings: Settings) -> None:
@@ -140,12 +105,14 @@ def _run(settings: Settings) -> None:
     import gc
 
     from cluster import daemon
+    from cluster.cli.banner import banner
 
     gc.freeze()  # a collection that walks all of torch would stall a token
     start_logging()
 
     async def run() -> None:
-        loop, node = asyncio.get_running_loop(), asyncio.create_task(daemon.serve(settings, _banner))
+        serving = daemon.serve(settings, lambda started: print(banner(started, settings), flush=True))
+        loop, node = asyncio.get_running_loop(), asyncio.create_task(serving)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(node.cancel))
         with contextlib.suppress(asyncio.CancelledError):
@@ -155,25 +122,3 @@ def _run(settings: Settings) -> None:
         os._exit(0)
 
     asyncio.run(run())
-
-
-def _banner(started: "Started") -> None:
-    devices = (
-        f"{w.device.name} ({w.ops.name}, up to {show_bytes(w.device.budget)})" for w in started.workers
-    )
-    lines = [
-        f"Ringlet {__version__}, node {plain(started.name)}",
-        f"  API      {started.url}/v1",
-        f"  Peers    {', '.join(started.peer_addresses)}",
-        f"  Devices  {', '.join(devices)}",
-    ]
-    if started.new_key:
-        lines += [
-            "This node made a new cluster key. To add a machine, run this on it:",
-            f"  ringlet serve --key {started.new_key}",
-        ]
-    else:
-        lines += [
-            "To add a machine, run `ringlet serve --key KEY` on it, with the key that `ringlet key` prints here."
-        ]
-    print("\n".join(lines), flush=True)

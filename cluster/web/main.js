@@ -19,7 +19,7 @@ const MODELS_MS = 10_000; // listing them walks the node's disk
 
 const [chat, busy] = [new Chat(), new Busy()];
 let status = null;
-let listing = { models: [], names: [], of: null, at: 0, pending: false };
+let listing = { models: [], of: null, at: 0, pending: false };
 let wake = () => {};
 
 function showCluster() {
@@ -44,20 +44,21 @@ function showListing() {
   const { deployments, adapters } = status;
   const baseOf = (name) => adapters.find((adapter) => adapter.name === name)?.model ?? name;
   const deploymentOf = (name) => deployments.find((each) => each.model === baseOf(name));
-  const embeds = (name) => listing.models.some((model) => model.model === name && model.embeds) || deploymentOf(name)?.embeds;
+  const talkers = listing.models.filter((model) => !model.embeds).map((model) => model.model);
+  const names = [...talkers, ...adapters.map((adapter) => adapter.name)];
   showModels(listing.models, deployments);
-  chat.show(listing.names.filter((name) => !embeds(name)), (name) => (deploymentOf(name) ?? deployments[0])?.state);
+  chat.show(names, (name) => deploymentOf(name)?.state);
 }
 
 /** Beside the polling, since a node that is busy with downloads may be slow to answer this. */
 async function refreshListing() {
-  const of = JSON.stringify([status.deployments.map((each) => [each.model, each.state]), status.adapters]);
+  const of = JSON.stringify(status.deployments.map((each) => [each.model, each.state]));
   if (listing.pending || (of === listing.of && performance.now() - listing.at < MODELS_MS)) return;
   listing.pending = true;
-  const replies = await Promise.all([get("cluster/models"), get("v1/models")]).catch(() => null);
+  const reply = await get("cluster/models").catch(() => null);
   listing.pending = false;
-  if (!replies) return;
-  listing = { models: replies[0].models, names: replies[1].data.map((card) => card.id), of, at: performance.now() };
+  if (!reply) return;
+  listing = { models: reply.models, of, at: performance.now() };
   showListing();
 }
 

@@ -55,7 +55,7 @@ function row(model, names, deployment) {
   const [action, label] = deployment ? ["unload", "Unload"] : ["load", "Load"];
   const facts = [
     model.precision,
-    deployment?.embeds ? "embeddings" : model.context && `context ${model.context.toLocaleString("en")}`,
+    model.embeds ? "embeddings" : model.context && `context ${model.context.toLocaleString("en")}`,
     state === "loading" ? `${percent(loadedShare(deployment))} loaded` : model.stored_bytes && `${bytes(model.stored_bytes)} here`,
   ];
   return html(

@@ -76,9 +76,10 @@ def tiny_llama(folder, seed=0, **settings):
     return save(random_model(tiny_config(**settings), seed), folder)
 
 
-def scripted_llama(folder, *scripts):
+def scripted_llama(folder, *scripts, **settings):
     """Follows each token of a script with the next. Its end-of-turn id is only in generation_config.json."""
-    model = random_model(tiny_config(hidden_size=288, num_hidden_layers=2, max_position_embeddings=4096))
+    settings = {"num_hidden_layers": 2, "max_position_embeddings": 4096, **settings}
+    model = random_model(tiny_config(hidden_size=288, **settings))
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
         layer.mlp.down_proj.weight.zero_()

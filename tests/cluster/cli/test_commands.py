@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from cluster.cli.doctor import diagnose
-from cluster.cli.status import draw
+from cluster.cli.picture import draw
 from cluster.peers.trust import Trust
 from tests.support.cluster import KEY, Cluster, ringlet
 
@@ -24,7 +24,7 @@ def node(tiny, tmp_path_factory):
 
 def test_status_shows_the_ring_and_never_imports_torch(node):
     result = ringlet("status", RINGLET_URL=node.url, PYTHONPROFILEIMPORTTIME="1")
-    assert "tiny:q8  ready" in result.stdout and "b (this)" in result.stdout and "layers 0-" in result.stdout
+    assert "tiny:q8  ready" in result.stdout and "b (this)" in result.stdout and "╭▶" in result.stdout
     assert " rich" in result.stderr and "torch" not in result.stderr and "grpc" not in result.stderr
 
 
@@ -51,11 +51,13 @@ def test_status_json_has_the_documented_fields(node):
 
 def test_names_stay_text_in_the_terminal(node):
     state = node.status()
-    state["nodes"][0]["name"] = state["deployments"][0]["stages"][0]["node"] = "[red]x\x1b[2J"
+    name = state["nodes"][0]["name"] = state["nodes"][1]["links"][0]["node"] = "[red]x\x1b[2J"
+    state["deployments"][0]["stages"][0]["node"] = name
+    state["deployments"][0]["left_out"] = [{"node": name, "reason": "slow"}]
     console = Console(record=True, width=200)
-    console.print(draw(state))
+    console.print(draw(state, events=[{"time": 1e9, "kind": "lost", "text": name}]))
     text = console.export_text()
-    assert text.count(r"[red]x\x1b[2J") == 3 and "\x1b" not in text
+    assert text.count(r"[red]x\x1b[2J") == 5 and "\x1b" not in text
 
 
 def test_bench_reports_speeds_and_each_stage(node):
@@ -104,7 +106,7 @@ def test_a_chosen_port_that_is_taken_is_an_error(node, tmp_path, taken, free):
 def test_the_demo_splits_a_model_and_answers(smol, tmp_path):
     result = ringlet("demo", "--home", tmp_path, "--model", smol)
     assert result.returncode == 0, result.stderr
-    assert "light" in result.stdout and result.stdout.count("layers ") == 2
+    assert "light" in result.stdout and "╭▶" in result.stdout and "╰─" in result.stdout
 
 
 def test_doctor_finds_nothing_wrong_with_a_healthy_cluster(node):

@@ -1,0 +1,46 @@
+"""What a node prints once it serves. cluster/launch.py reads its addresses from this."""
+
+from cluster import __version__
+from cluster.cli.terminal import plain
+from cluster.client import DEFAULT_URL
+from cluster.daemon import Started
+from cluster.peers.addresses import is_loopback, join, parse_peer
+from cluster.settings import Settings
+from topology.sizes import show_bytes
+
+
+def banner(started: Started, settings: Settings) -> str:
+    devices = (
+        f"{w.device.name} ({w.ops.name}, up to {show_bytes(w.device.budget)})" for w in started.workers
+    )
+    outside = [text for text in started.peer_addresses if not is_loopback(parse_peer(text)[0])]
+    rows = {
+        "Dashboard": f"{started.url}/",
+        "API": f"{started.url}/v1",
+        "Network": outside and _from_elsewhere(outside[0], started, settings),
+        "Peers": ", ".join(started.peer_addresses),
+        "Devices": ", ".join(devices),
+    }
+    lines = [f"Ringlet {__version__}, node {plain(started.name)}", ""]
+    lines += [f"  {label:<11}{text}" for label, text in rows.items() if text]
+
+    command = f"ringlet serve --key {started.new_key or 'KEY'}"
+    if not settings.mdns and started.peer_addresses:
+        command += f" --peer {(outside or started.peer_addresses)[0]}"
+    if started.new_key:
+        lines += ["", "This node made a new cluster key. To add a machine, run this on it:"]
+    else:
+        lines += ["", "To add a machine, run this on it, with the key that `ringlet key` prints here:"]
+    lines += [f"  {command}"]
+    if settings.host and is_loopback(settings.host):
+        lines += [f"With --host {settings.host}, only nodes on this machine can join."]
+
+    at = "" if started.url == DEFAULT_URL else f" --url {started.url}"
+    lines += ["", "In another terminal:"]
+    lines += [f"  ringlet {command}{at}" for command in ["load NAME"] * (not settings.models) + ["chat", "status"]]
+    return "\n".join([*lines, ""])
+
+
+def _from_elsewhere(peer_address: str, started: Started, settings: Settings) -> str:
+    url = f"http://{join(parse_peer(peer_address)[0], int(started.url.rpartition(':')[2]))}"
+    return f"{url}, with {'the --api-key' if settings.api_key else 'the token from `ringlet key --api`'}"

@@ -1,0 +1,135 @@
+"""`ringlet chat`"""
+
+import codecs
+import contextlib
+import importlib
+import re
+import sys
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+from rich.console import Console
+
+from cluster.cli.conversation import Conversation
+from cluster.cli.options import TokenFlag, UrlFlag, flag
+from cluster.cli.terminal import explain_failure, plain
+from cluster.client import DEFAULT_URL, Client
+from cluster.errors import SetupError
+
+INTERRUPTED = 130  # what a shell reports for Ctrl-C
+FENCE = '"""'
+HELP = f"""\
+/clear        Forget the conversation
+/model NAME   Go on with another model; without a name, list them
+/system TEXT  Set the system prompt; without a text, drop it
+/exit         Leave, as Ctrl-D does
+{FENCE}           Begin and end a message of several lines"""
+
+
+def chat(
+    question: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[QUESTION]", help="Ask this and leave. Piped input is added to it.", show_default=False
+        ),
+    ] = None,
+    # RINGLET_MODEL is what `serve` loads, which may be a path or several models.
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="NAME", help="As /v1/models lists it.", show_default="its first"),
+    ] = None,
+    system: Annotated[str | None, flag("system", "The system prompt.", metavar="TEXT")] = None,
+    temperature: Annotated[
+        float | None, flag("temperature", "0 always takes the likeliest token.", metavar="T")
+    ] = None,
+    max_tokens: Annotated[int | None, flag("max-tokens", "The longest answer.", min=1, metavar="N")] = None,
+    url: UrlFlag = DEFAULT_URL,
+    api_key: TokenFlag = None,
+) -> None:
+    """Talk to a model. Ctrl-C stops an answer."""
+    fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+    given = {name: value for name, value in fields.items() if value is not None}
+    conversation = Conversation(Client(url, api_key), given, system or "")
+    if not question and sys.stdin.isatty():
+        _converse(conversation)
+        return
+    parts = [" ".join(question or ()), "" if sys.stdin.isatty() else _piped()]
+    if not (text := "\n\n".join(part for part in parts if part.strip())):
+        raise SetupError("there is nothing to ask: give a question, or pipe one in")
+    if conversation.ask(text).ending == "stopped":
+        raise typer.Exit(INTERRUPTED)
+
+
+def _piped() -> str:
+    data = sys.stdin.buffer.read()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell writes files
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeError as error:
+        raise SetupError(f"the piped input is not UTF-8 text: {error}") from None
+
+
+def _converse(conversation: Conversation) -> None:
+    with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines by itself
+        importlib.import_module("readline")
+    console = Console(highlight=False)
+    name = _choose(conversation, conversation.fields.get("model", ""))
+    console.out(f"Chatting with {plain(name)}. /help lists the commands.", style="dim")
+    while True:
+        try:
+            message = _read_message()
+            if command := re.fullmatch(r"/([a-z?]+)(?:\s+(.*))?", message.strip(), re.DOTALL):
+                note = _obey(conversation, command[1], command[2] or "")
+            elif message.strip():
+                note = conversation.ask(message).summary()
+            else:
+                continue
+            console.out(plain(note, keep="\n"), style="dim")
+        except KeyboardInterrupt:
+            console.out("\nCtrl-D or /exit leaves.", style="dim")
+        except EOFError:
+            print()
+            return
+        except SetupError as error:  # the conversation is still worth having
+            explain_failure(error)
+
+
+def _read_message() -> str:
+    print()
+    if not (line := input("> ")).startswith(FENCE):
+        return line
+    text = line.removeprefix(FENCE)
+    while not text.rstrip().endswith(FENCE):
+        text += "\n" + input(". ")
+    return text.rstrip().removesuffix(FENCE).strip("\n")
+
+
+def _obey(conversation: Conversation, command: str, argument: str) -> str:
+    match command:
+        case "clear":
+            conversation.turns.clear()
+            return "The conversation starts afresh."
+        case "model" if argument:
+            return f"Chatting with {_choose(conversation, argument)}."
+        case "model":
+            return "\n".join(card["id"] for card in conversation.client.get("/v1/models")["data"])
+        case "system":
+            conversation.system = argument
+            return f"The system prompt is {'set' if argument else 'dropped'}."
+        case "exit" | "quit" | "bye":
+            raise typer.Exit
+        case "help" | "?":
+            return HELP
+    raise SetupError(f"there is no command /{command}; /help lists them")
+
+
+def _choose(conversation: Conversation, name: str) -> str:
+    """Asks the node, so that a wrong name fails before anything is typed. An empty one is the default."""
+    if name:
+        conversation.client.get(f"/v1/models/{quote(name, errors='replace')}")
+        conversation.fields["model"] = name
+        return name
+    if not (cards := conversation.client.get("/v1/models")["data"]):
+        raise SetupError("no model is loaded. Add one with `ringlet load NAME`.")
+    return str(cards[0]["id"])

@@ -1,0 +1,93 @@
+"""A chat's history, and its answers as they reach the terminal."""
+
+import contextlib
+import sys
+import time
+from dataclasses import dataclass, field
+
+from rich.console import Console
+
+from cluster.cli.terminal import plain
+from cluster.client import Client, Json
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    tokens: int = 0  # chunks, until the usage says better
+    first: float = 0
+    last: float = 0
+    ending: str = ""  # "stopped", or the API's finish reason
+
+    def summary(self) -> str:
+        parts = [f"{self.tokens} token{'s' * (self.tokens != 1)}"]
+        if self.last > self.first:
+            parts.append(f"{(self.tokens - 1) / (self.last - self.first):.1f} a second")
+        if ending := {"stopped": "stopped", "length": "reached the limit"}.get(self.ending):
+            parts.append(ending)
+        return ", ".join(parts)
+
+
+@dataclass
+class Conversation:
+    client: Client
+    fields: Json  # sent with every request
+    system: str = ""
+    turns: list[Json] = field(default_factory=list)
+
+    def ask(self, question: str) -> Reply:
+        """Prints the answer as it comes. Ctrl-C stops it, and what had come stays in the history."""
+        turn, reply = {"role": "user", "content": question}, Reply()
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        chunks = self.client.stream(
+            "/v1/chat/completions", {**self.fields, "messages": [*system, *self.turns, turn]}
+        )
+        try:
+            with contextlib.closing(chunks), contextlib.closing(_Printer()) as printer:
+                for chunk in chunks:
+                    _take(chunk, reply, printer)
+        except KeyboardInterrupt:
+            reply.ending = "stopped"
+        finally:
+            if reply.text:  # many templates insist that turns alternate
+                self.turns += [turn, {"role": "assistant", "content": reply.text}]
+        return reply
+
+
+class _Printer:
+    """Reasoning goes to stderr, so that a pipe gets the answer alone."""
+
+    def __init__(self) -> None:
+        self._aside = Console(stderr=True, highlight=False)
+        self._reasoning = self._open_line = False
+
+    def reasoning(self, text: str) -> None:
+        self._reasoning = True
+        self._aside.out(plain(text, keep="\n\t"), style="dim", end="")
+
+    def answer(self, text: str) -> None:
+        if self._reasoning:
+            self._reasoning = False
+            print("\n", file=sys.stderr, flush=True)
+        self._open_line = not text.endswith("\n")
+        print(plain(text, keep="\n\t"), end="", flush=True)
+
+    def close(self) -> None:
+        if self._reasoning or self._open_line:
+            print(file=sys.stderr if self._reasoning else sys.stdout, flush=True)
+
+
+def _take(chunk: Json, reply: Reply, printer: _Printer) -> None:
+    for choice in chunk["choices"]:
+        text, reasoning = choice["delta"].get("content"), choice["delta"].get("reasoning_content")
+        if text or reasoning:
+            reply.tokens, reply.last = reply.tokens + 1, time.perf_counter()
+            reply.first = reply.first or reply.last
+        if reasoning:
+            printer.reasoning(reasoning)
+        if text:
+            reply.text += text
+            printer.answer(text)
+        reply.ending = choice["finish_reason"] or reply.ending
+    if usage := chunk.get("usage"):
+        reply.tokens = usage["completion_tokens"]

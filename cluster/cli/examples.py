@@ -1,0 +1,42 @@
+"""The examples at the end of `--help`."""
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+# By command. Each is what it does, and what follows `ringlet`.
+EXAMPLES = {
+    "ringlet": [
+        ("See it work, on this machine alone", "demo"),
+        ("Start a cluster; this prints the line for the other machines", f"serve --model {MODEL}:q4"),
+        ("Talk to it", "chat"),
+    ],
+    "serve": [
+        ("On the first machine", f"serve --model {MODEL}:q4"),
+        ("On each of the others", "serve --key KEY"),
+        (
+            "Where multicast is blocked, and with half of the memory",
+            "serve --key KEY --peer HOST:7465 --memory 50%",
+        ),
+        ("For this machine alone", "serve --host 127.0.0.1 --model ./model.gguf"),
+    ],
+    "chat": [
+        ("A conversation", "chat"),
+        ("One answer", 'chat "Why is the sky blue?"'),
+        ("About a file", 'chat "Summarize this." < notes.txt'),
+    ],
+    "status": [
+        ("Watch the ring", "status --watch"),
+        ("Ask another machine", "status --url http://HOST:7464 --api-key TOKEN"),
+    ],
+    "load": [
+        ("See what would fit", f"load {MODEL} --dry-run"),
+        ("Load at 4 bits, with a shorter context", f"load {MODEL}:q4 --context 4096"),
+    ],
+    "key": [("For another node", "key"), ("For a client or a browser on another machine", "key --api")],
+    "bench": [("With sixteen streams at once", "bench --streams 16")],
+}
+
+
+def epilog(command: str) -> str | None:
+    """In rich's markup."""
+    parts = [f"[dim]{purpose}:[/]\n  ringlet {rest}" for purpose, rest in EXAMPLES.get(command, ())]
+    return "\n\n".join(["[bold]Examples[/]", *parts]) if parts else None

@@ -1,0 +1,106 @@
+"""The public face of a node."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from cluster.background import in_background
+from cluster.client import Client
+from cluster.errors import SetupError
+from cluster.flags import Flags, settings_from
+from cluster.home import Home
+from engines.errors import DeviceError, ModelError
+
+
+class Error(Exception):
+    """A node can't do what was asked of it. The message names the cause."""
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (SetupError, ModelError, DeviceError, OSError) as error:
+        raise Error(str(error)) from error
+
+
+@dataclass(frozen=True)
+class _Running:
+    client: Client
+    peer_addresses: tuple[str, ...]
+    key: str
+    api_key: str
+
+
+class Node:
+    """A node that serves for the length of a `with` block, on threads of this process.
+
+    It takes the flags of `ringlet serve` as keywords: `Node(model="org/repo:q4", memory="8G")`.
+    """
+
+    def __init__(self, **options: Unpack[Flags]) -> None:
+        with _explained():
+            self._settings = settings_from(options)
+        self._running: _Running | None = None
+
+    def __enter__(self) -> Self:
+        """Returns once the node serves. Its models go on loading, and requests wait for them."""
+        from cluster.peers.trust import Trust
+
+        with _explained(), contextlib.ExitStack() as stack:
+            started = stack.enter_context(in_background(self._settings))
+            with Home.at(self._settings.home).key(self._settings.key) as (key, _):
+                token = self._settings.api_key or Trust(key).api_token
+            self._running = _Running(Client(started.url, token), started.peer_addresses, key, token)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running = None
+        with _explained():
+            self._stack.close()
+
+    @property
+    def url(self) -> str:
+        """Of the dashboard. OpenAI's clients want `/v1` after it."""
+        return self._now.client.url
+
+    @property
+    def api_key(self) -> str:
+        """The token for HTTP callers."""
+        return self._now.api_key
+
+    @property
+    def key(self) -> str:
+        """The cluster key, which admits other nodes."""
+        return self._now.key
+
+    @property
+    def peer_addresses(self) -> tuple[str, ...]:
+        """What another node may give as its `peer`."""
+        return self._now.peer_addresses
+
+    def status(self) -> dict[str, Any]:
+        """The JSON of `/cluster/status`."""
+        with _explained():
+            return self._now.client.status()
+
+    def load(self, model: str | Path, *, context: int | None = None) -> str:
+        """Returns once the model is ready, with the name by which requests know it."""
+        with _explained():
+            return str(
+                self._now.client.post("/cluster/load", {"model": str(model), "context": context})["model"]
+            )
+
+    def unload(self, model: str) -> None:
+        """Frees its memory on every node, once its answers end."""
+        with _explained():
+            self._now.client.post("/cluster/unload", {"model": model})
+
+    @property
+    def _now(self) -> _Running:
+        if self._running is None:
+            raise Error("the node is not running; use it inside `with ringlet.Node(...) as node:`")
+        return self._running
