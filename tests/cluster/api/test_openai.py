@@ -1,21 +1,30 @@
 """The official client, on a real two-node cluster."""
 
-import subprocess
-import sys
-from pathlib import Path
+import json
 
 import openai
 import pytest
+import torch
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_openai import ChatOpenAI
 
-from tests.support.models import greedy, reference, text_of
+from tests.support.dialects import CITIES, CITY, GREETING, WEATHER
+from tests.support.models import END_OF_TURN, greedy, reference, text_of
+from tests.support.sentences import reference_vectors
 
 HELLO = [{"role": "user", "content": "hello"}]
 PROMPT_TOKENS = len(b"user: hello" + b"assistant>") + 3
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def strict(node):
+    return node.openai.with_options(_extra_kwargs={"_strict_response_validation": True})
 
 
 def chat(node, messages=HELLO, **options):
     """Text, finish reason and usage, once it is shown that streaming gives the same."""
-    client = node.openai.with_options(_extra_kwargs={"_strict_response_validation": True})
+    client = strict(node)
     options = {"model": "scripted", "messages": messages, "temperature": 0, **options}
     whole = client.chat.completions.create(**options)
     *chunks, last = client.chat.completions.create(
@@ -98,6 +107,8 @@ def test_models(served):
     assert [(m.id, m.max_model_len) for m in served.openai.models.list()] == [
         ("scripted", 4096),
         ("tiny", 512),
+        ("encoder", 64),
+        ("claude-local", 4096),
     ]
     assert served.openai.models.retrieve("tiny").precision == "f32"
 
@@ -108,7 +119,142 @@ def test_a_request_never_loads_a_model(served, name):
         served.complete("x", 1, model=name)
 
 
-def test_the_example_runs(served):
-    example = Path(__file__).parents[3] / "examples/openai_client.py"
-    output = subprocess.check_output([sys.executable, example, "--url", served.url, "hello"], text=True)
-    assert output.startswith("Hi 🦙龘!\n")
+def test_usage_is_streamed_only_when_asked_for(served):
+    chunks = list(strict(served).chat.completions.create(model="", messages=HELLO, stream=True, n=2))
+    assert all(chunk.choices and chunk.usage is None for chunk in chunks)
+    assert sorted(chunk.choices[0].index for chunk in chunks if chunk.choices[0].finish_reason) == [0, 1]
+
+
+def test_a_tool_round_trip(served):
+    completions, options = strict(served).chat.completions, {"model": "", "tools": TOOLS}
+    with completions.stream(messages=HELLO, **options) as stream:
+        deltas = [event.chunk.choices[0].delta for event in stream if event.type == "chunk"]
+        streamed = stream.get_final_completion()
+    assert [call.index for delta in deltas for call in delta.tool_calls or [] if call.id] == [0, 1]
+    for (choice,) in (streamed.choices, completions.create(messages=HELLO, **options).choices):
+        calls = choice.message.tool_calls
+        assert choice.finish_reason == "tool_calls" and calls[0].id != calls[1].id
+        assert [json.loads(call.function.arguments) for call in calls] == CITIES
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "rain"} for call in calls]
+    assert chat(served, [*HELLO, choice.message, *results], tools=TOOLS)[:2] == (GREETING, "stop")
+
+
+def test_a_random_model_is_held_to_the_named_tool_and_the_schema(served):
+    create, options = strict(served).chat.completions.create, {"model": "tiny", "messages": HELLO, "seed": 1}
+    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    assert json.loads(create(**options, response_format=form).choices[0].message.content) in CITIES
+    short = [{"type": "function", "function": {"name": "f", "parameters": CITY}}]
+    named = {"type": "function", "function": {"name": "f"}}
+    (call,) = create(**options | {"model": ""}, tools=short, tool_choice=named).choices[0].message.tool_calls
+    assert call.function.name == "f" and json.loads(call.function.arguments) in CITIES
+
+
+def test_reasoning_is_kept_apart(served):
+    reply = strict(served).chat.completions.create(model="", messages=HELLO, reasoning_effort="low")
+    message = reply.choices[0].message
+    assert (message.reasoning_content, message.content) == ("Greet them.", GREETING)
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 2
+
+
+def test_a_chats_logprobs_spell_its_text(served):
+    options = {"model": "", "messages": HELLO, "logprobs": True, "top_logprobs": 2}
+    whole = strict(served).chat.completions.create(**options).choices[0].logprobs.content
+    chunks = strict(served).chat.completions.create(**options, stream=True)
+    assert [
+        token for c in chunks if c.choices[0].logprobs for token in c.choices[0].logprobs.content
+    ] == whole
+    assert bytes(byte for token in whole for byte in token.bytes).decode() == GREETING
+    assert all(len(token.top_logprobs) == 2 and token.top_logprobs[0].bytes == token.bytes for token in whole)
+
+
+def test_a_prompts_logprobs_are_transformers(served, tiny):
+    tokens = list(b"Once upon a time")
+    logits = reference(tiny)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    (choice,) = served.complete(tokens, 0, model="tiny", echo=True, logprobs=1).choices
+    found = choice.logprobs
+    assert choice.text == "".join(found.tokens) == "Once upon a time" and found.text_offset == list(range(16))
+    assert found.token_logprobs[0] is None and found.top_logprobs[0] is None
+    assert found.token_logprobs[1:] == pytest.approx(logits[range(15), tokens[1:]].tolist(), abs=1e-3)
+    assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(
+        logits.amax(-1).tolist(), abs=1e-3
+    )
+
+
+def test_the_end_of_text_has_its_logprob(served):
+    """lm-eval asks for one more token and drops the last entry, whatever it is."""
+    reply = served.openai.completions.create(model="", prompt="Hi!", max_tokens=1, echo=True, logprobs=1)
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason, len(choice.logprobs.token_logprobs)) == ("Hi!", "stop", 4)
+
+
+def test_biases_and_penalties_reach_the_sampler(served):
+    def text(**options):
+        reply = served.openai.completions.create(
+            model="tiny", prompt="a", max_tokens=8, temperature=0, **options
+        )
+        return reply.choices[0].text
+
+    assert text(logit_bias={ord("z"): 100}) == "z" * 8 and text(logit_bias={END_OF_TURN - 1: 100}) == ""
+    assert set(text(logit_bias={ord("y"): 95, ord("z"): 100}, frequency_penalty=2)) == {"y", "z"}
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
+def test_embeddings_are_sentence_transformers(served, encoder, options):
+    texts = ["one", "and another"]
+    reply = served.openai.embeddings.create(model="encoder", input=texts, **options)
+    expected = reference_vectors(encoder, texts, normalize_embeddings=True)
+    torch.testing.assert_close(
+        torch.tensor([item.embedding for item in reply.data]), expected, atol=1e-4, rtol=0
+    )
+    assert reply.usage.total_tokens == len("".join(texts)) + 4
+
+
+def test_embeddings_can_be_shortened_and_their_input_is_never_cut(served):
+    create = strict(served).embeddings.create
+    assert len(create(model="", input="a", dimensions=8, encoding_format="float").data[0].embedding) == 8
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        create(model="encoder", input="a" * 100)
+
+
+def test_responses_make_a_tool_round_trip(served):
+    responses, options = strict(served).responses, {"model": "", "tools": [{"type": "function", **WEATHER}]}
+    with responses.stream(input=HELLO, **options) as stream:
+        calls = stream.get_final_response().output
+    assert [json.loads(call.arguments) for call in calls] == CITIES
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "rain"} for call in calls]
+    reply = responses.create(input=[*HELLO, *calls, *results], **options)
+    assert (reply.output_text, reply.status, reply.usage.output_tokens) == (GREETING, "completed", 12)
+
+
+def test_responses_reason_score_follow_a_schema_and_run_out(served):
+    create = strict(served).responses.create
+    thought, _ = create(input="hi", reasoning={"effort": "low"}).output
+    assert thought.content[0].text == "Greet them."
+    cut = create(input="hi", max_output_tokens=2, include=["message.output_text.logprobs"])
+    assert [token.token for token in cut.output[0].content[0].logprobs] == ["H", "i"]
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    form = {"type": "json_schema", "name": "city", "schema": CITY}
+    assert json.loads(create(model="tiny", input="hi", text={"format": form}).output_text) in CITIES
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        create(input="hi", previous_response_id=cut.id)
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_langchain(served, use_responses_api):
+    model = ChatOpenAI(
+        model="scripted", base_url=f"{served.url}/v1", api_key="x", use_responses_api=use_responses_api
+    )
+    assert "".join(chunk.text for chunk in model.stream("hello")) == GREETING
+    agent, question = model.bind_tools(TOOLS), HumanMessage("hello")
+    first, *rest = agent.stream([question])
+    asked = sum(rest, first)
+    assert [call["args"] for call in asked.tool_calls] == CITIES
+    results = [ToolMessage("rain", tool_call_id=call["id"]) for call in asked.tool_calls]
+    assert agent.invoke([question, asked, *results]).text == GREETING
+    assert model.with_structured_output(CITY | {"title": "city"}).invoke("hello") in CITIES
+    with pytest.raises(ContextOverflowError):
+        model.invoke("x" * 5000)
+
+
+def test_a_configured_origin_needs_no_token(served):
+    assert served.call("/v1/models", headers={"Origin": "https://chat.example"})[0] == 200

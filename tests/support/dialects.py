@@ -1,0 +1,83 @@
+"""Sample requests, and the HTTP application in front of an entry that plays given events."""
+
+import asyncio
+import contextlib
+import json
+
+from aiohttp.test_utils import TestClient, TestServer
+
+from cluster.api.app import build_app
+from cluster.api.guard import Guard
+from cluster.peers.roster import Roster
+from cluster.pipeline.events import Answers, Done, Text
+from topology.state import Model
+
+USER = {"role": "user", "content": "hi"}
+GREETING = "Hi 🦙龘!"
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"name": "weather", "description": "Tells the weather", "parameters": CITY}
+CITIES = [{"city": "Oslo"}, {"city": "Lima"}]
+DONE = Done("stop", 3, 0, 2)
+
+# The least that each route takes.
+WHOLE = {
+    "/v1/chat/completions": {"messages": [USER]},
+    "/v1/completions": {"prompt": "hi"},
+    "/v1/responses": {"input": "hi"},
+    "/v1/messages": {"messages": [USER], "max_tokens": 9},
+    "/api/chat": {"messages": [USER], "stream": False},
+    "/api/generate": {"prompt": "hi", "stream": False},
+    "/process": {"prompt": "hi"},
+    "/v1/generate": {"prompt": "hi"},
+}
+STREAMED = {path: body | {"stream": True} for path, body in WHOLE.items() if path != "/process"}
+STREAMED["/v1/generate_stream"] = STREAMED.pop("/v1/generate")
+
+
+class Player:
+    """An exception among `events` is raised, and an asyncio.Event is waited for."""
+
+    def __init__(self):
+        self.events, self.routing, self.requests = [Text("Hi"), DONE], None, []
+        self.closed = asyncio.Event()
+
+    async def answer(self, request):
+        self.requests.append(request)
+        return Answers("played", ((1, 2, 3),), [self._play() for _ in range(request.samples)], self.routing)
+
+    async def template(self, model):
+        return "a template"
+
+    async def _play(self):
+        try:
+            for event in self.events:
+                if isinstance(event, Exception):
+                    raise event
+                if isinstance(event, asyncio.Event):
+                    await event.wait()
+                else:
+                    yield event
+        finally:
+            self.closed.set()
+
+
+@contextlib.asynccontextmanager
+async def playing(guard=None):
+    """aiohttp's test client, with `player`, `catalog` and `url`."""
+    player, roster = Player(), Roster("id", "a")
+    roster.catalog._records["played"] = Model("played", "", "", (), "native", 1, 99, "f32", ())
+    app = build_app(player, None, roster, [], dict, guard or Guard("secret", False))
+    async with TestClient(TestServer(app)) as client:
+        client.player, client.catalog, client.url = player, roster.catalog, str(client.make_url(""))
+        yield client
+
+
+def objects(text):
+    """The JSON of a reply: one object, lines of them, or server-sent events."""
+    lines = (line.removeprefix("data: ") for line in text.splitlines())
+    return [json.loads(line) for line in lines if line.startswith("{")]
