@@ -45,9 +45,10 @@ class Answer:
             return []
         self._count += 1
         was_thinking, found = self._reader.thinking, []
+        # A completion reports its end of text too: lm-eval drops the last logprob, whichever token's it is.
+        if self._logprobs and (token.finish != "stop" or self._prompt.turn is None):
+            self._pieces.append(self._piece(token))
         if token.finish != "stop":
-            if self._logprobs:
-                self._pieces.append(self._piece(token))
             quoting = bool(self._marker_tokens) and token.id not in self._marker_tokens
             found = self._reader.add(self._detokenizer.add(token.id), disarm=quoting)
         if was_thinking or self._reader.thinking:

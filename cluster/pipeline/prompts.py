@@ -29,12 +29,12 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
         param = _param(prompt)
         text, turn = _text(prompt, language)
         if count := language.tokenizer.count_beyond(text, context):
-            raise _too_long(f"at least {count}", context, param)
+            raise _too_long(count, context, param, "at least ")
         tokens = prompt if isinstance(prompt, tuple) else _encode(text, prompt, language)
         if not tokens:
             raise InvalidRequest(f"`{param}` is empty", param)
         if len(tokens) + answered > context:
-            raise _too_long(str(len(tokens)), context, param)
+            raise _too_long(len(tokens), context, param)
         check_tokens(tokens, language, param)
         if request.echo and isinstance(prompt, tuple):
             text = language.tokenizer.decode(tokens, special=True)
@@ -78,9 +78,11 @@ def _encode(text: str, prompt: Chat | str, language: Language) -> tuple[int, ...
     return tuple(language.tokenizer.encode(text, add_special_tokens=not isinstance(prompt, Chat)))
 
 
-def _too_long(count: str, context: int, param: str) -> ContextExceeded:
+def _too_long(count: int, context: int, param: str, bound: str = "") -> ContextExceeded:
     return ContextExceeded(
-        f"This model's maximum context length is {context} tokens, but the prompt has {count} tokens, "
+        f"This model's maximum context length is {context} tokens, but the prompt has {bound}{count} tokens, "
         "which leaves no room for an answer. Shorten it, or serve the model with a larger --context.",
         param,
+        count,
+        context,
     )
