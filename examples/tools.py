@@ -36,11 +36,12 @@ for choice in ("required", "auto", "none"):
         messages=messages,
         tools=[{"type": "function", "function": WEATHER}],
         tool_choice=choice,
+        parallel_tool_calls=False,
         temperature=0,
         max_tokens=500,
     ).choices[0]
     if reply.finish_reason != "tool_calls":
-        print(reply.message.content)
+        print(reply.message.content or "(no answer within the limit)")
         break
     messages.append(reply.message)
     for call in reply.message.tool_calls:

@@ -2,7 +2,7 @@
 
 from cluster.api.fields import Json
 from cluster.api.reply import sse
-from cluster.errors import RequestError
+from cluster.errors import ContextExceeded, RequestError
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 END = "data: [DONE]\n\n"
@@ -10,7 +10,9 @@ END = "data: [DONE]\n\n"
 
 def error_body(error: RequestError) -> Json:
     kind = TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    # LangChain looks for the code, but only in the message.
+    message = f"{error} ({error.code})" if isinstance(error, ContextExceeded) else str(error)
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_event(error: RequestError) -> str:

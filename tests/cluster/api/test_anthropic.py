@@ -76,9 +76,10 @@ def test_errors(client):
         anthropic.BadRequestError, match=f"prompt is too long: {counted} tokens > 4095 maximum"
     ):
         ask(client, messages=long)
-    with pytest.raises(anthropic.NotFoundError, match=r"not_found_error.*ringlet load") as caught:
+    with pytest.raises(anthropic.NotFoundError, match="ringlet load") as caught:
         ask(client, model="absent")
     assert caught.value.request_id == caught.value.body["request_id"]
+    assert caught.value.body["error"]["type"] == "not_found_error"
 
 
 def test_models(client):

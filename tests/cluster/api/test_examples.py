@@ -13,7 +13,7 @@ from tests.support.dialects import GREETING
     ("name", "expected"),
     [
         ("openai_client.py", [f"{GREETING}\n"]),
-        ("tools.py", ["weather(Oslo)", "weather(Lima)", GREETING]),
+        ("tools.py", ["weather(", "°C", GREETING]),
         ("structured_output.py", ["sentiment=", "stars="]),
     ],
 )

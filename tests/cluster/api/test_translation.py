@@ -60,7 +60,11 @@ async def test_a_chat_as_front_ends_send_it(api):
         ],
         "tools": [{"type": "function", "function": FUNCTION | {"strict": True}}],
         "reasoning_effort": "xhigh",
-        **{"store": False, "user": "me", "metadata": {"a": "b"}, "repeat_penalty": 1.25, "top_k": -1},
+        "store": False,
+        "user": "me",
+        "metadata": {"a": "b"},
+        "repeat_penalty": 1.25,
+        "top_k": -1,
     }
     request = await translated(api, "/v1/chat/completions", body)
     (chat,) = request.prompts
@@ -110,7 +114,10 @@ async def test_responses_as_codex_sends_them(api):
         "tools": [{"type": "function", **FUNCTION, "strict": False}, {"type": "web_search"}],
         "include": ["reasoning.encrypted_content"],
         "text": {"verbosity": "low"},
-        **{"parallel_tool_calls": False, "reasoning": None, "store": False, "prompt_cache_key": "k"},
+        "parallel_tool_calls": False,
+        "reasoning": None,
+        "store": False,
+        "prompt_cache_key": "k",
     }
     (chat,) = (await translated(api, "/v1/responses", body)).prompts
     assert (chat.messages, chat.tools, chat.parallel_calls) == (HISTORY, (READ,), False)
@@ -129,7 +136,9 @@ async def test_a_chat_as_ollamas_clients_send_it(api):
         ],
         "tools": [{"type": "function", "function": FUNCTION}],
         "options": {"num_ctx": 2048, "mirostat": 0, "seed": -1, "num_predict": -1, "stop": None, "tfs_z": 1},
-        **{"think": False, "format": "", "keep_alive": "5m"},
+        "think": False,
+        "format": "",
+        "keep_alive": "5m",
     }
     request = await translated(api, "/api/chat", body)
     (chat,) = request.prompts
