@@ -158,6 +158,7 @@ def _summary(model: Model) -> Json:
         "precision": model.precision or model.ask.precision or None,
         "context": model.context or model.ask.context or None,
         "engine": model.engine,
+        "embeds": model.embeds,
         "draft": draft_of(model),
         "source": model.folder or "hub",
     }
