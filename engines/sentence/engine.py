@@ -13,6 +13,7 @@ from engines.kernels.matrix import Matrix
 from engines.kernels.ops import Ops
 from engines.native.weights import convert
 from engines.offload.cache import ExpertCache
+from engines.pieces import whole
 from engines.precision import Choice, Precision
 from engines.sentence.config import FAMILIES, Config, read_config
 from engines.sentence.encoder import QUERY_ROWS, Encoder, Layer, Step, Tables
