@@ -24,7 +24,12 @@ class BuildCore(build_ext):
                 "-pthread",
             ]
             ext.extra_link_args = ["-pthread", "-lm"]
-        super().build_extension(ext)
+        try:
+            super().build_extension(ext)
+        except Exception:
+            if ext.optional:
+                self.warn("The C kernels can't be built here. Ringlet will work, but on a CPU it will be slower.")
+            raise
 
 
 setup(
