@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 STUBS ?= .
 
-.PHONY: demo test lint stubs
+.PHONY: demo test lint portability check-install stubs
 
 demo: $(INSTALLED)
 	$(BIN)/ringlet demo
@@ -16,6 +16,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+portability: $(INSTALLED)
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+
+check-install: $(INSTALLED)
+	$(BIN)/python -m scripts.check_install
 
 # Run after changing the schema. The stubs are committed, so that an install needs no protoc.
 stubs: $(INSTALLED)
