@@ -18,4 +18,3 @@ class Traits:
     recompute_after: int = 0
     # A sentence model: it takes its prompt whole, and `logits` gives each sequence's embedding.
     embeds: bool = False
-    adapters: bool = False  # its shards take LoRA adapters

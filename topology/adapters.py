@@ -1,15 +1,24 @@
 """What adapters take of a device's memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from topology.state import Adapter, Fitting, Plan
+from topology.state import Adapter, Fitting, Model, NodeState, Plan
 
 
-def held_bytes(adapter: Adapter, precision: str) -> int:
-    """For one layer, on a base of that precision."""
-    return adapter.layer_bytes * (2 if precision == "f32" else 1)
+def held_bytes(adapter: Adapter, model: Model) -> int:
+    """For one layer."""
+    return replace(model, adapter_bytes=adapter.layer_bytes).adapter_room
+
+
+def with_adapters(nodes: Sequence[NodeState], model: Model) -> Model:
+    """The model, with room in each layer for the adapters that any node lists or still uses."""
+    known = (adapter for node in nodes for adapter in (*node.adapters, *node.claims))
+    sizes = {a.key: a.layer_bytes for a in known if a.model == model.name and not a.removed}
+    return replace(model, adapter_bytes=sum(sizes.values()))
 
 
 def unreserved_bytes(plan: Plan, index: int, fittings: Iterable[Fitting]) -> int:
-    """What a stage's adapters take beyond the stage's own `memory`."""
-    return sum(fitting.memory for fitting in fittings if (fitting.plan, fitting.stage) == (plan.id, index))
+    """What a stage's adapters take beyond its own `memory`, which counts those known when it was planned."""
+    held = sum(fitting.memory for fitting in fittings if (fitting.plan, fitting.stage) == (plan.id, index))
+    return max(0, held - plan.model.adapter_room * len(plan.stages[index].layers))

@@ -5,6 +5,7 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from topology.adapters import unreserved_bytes
 from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, Stage
 
 MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
@@ -42,15 +43,15 @@ def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
     found = []
     for node in nodes:
         held = [
-            s
+            (s.device, s.memory + unreserved_bytes(h.plan, index, node.fittings))
             for h in node.holdings
             if h.plan.model.name in models
-            for s in h.plan.stages
+            for index, s in enumerate(h.plan.stages)
             if s.node == node.id
         ]
         round_trips = {peer.id: peer.round_trip for peer in node.peers}
         for device in node.devices:
-            own = sum(stage.memory for stage in held if stage.device == device.name)
+            own = sum(memory for name, memory in held if name == device.name)
             free = max(0, device.budget - device.used + own)
             found.append(Offer(node.id, node.incarnation, device, free, round_trips))
     return found

@@ -1,8 +1,9 @@
 """The coordinator's next step for a model: snapshot in, decision out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from topology.adapters import with_adapters
 from topology.auto import by_speed, choose, gains
 from topology.offload import place_offloaded
 from topology.placement import DoesNotFit, offers, place, place_reduced
@@ -51,6 +52,13 @@ def stocked(nodes: Sequence[NodeState], plan: Plan) -> bool:
 
 def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
     """The plan that the model should have. Every node of the group comes to the same one."""
+    plan = _target(group, whole := with_adapters(group, model), previous)
+    if plan is None and whole.adapter_bytes:  # they never cost the base its place: each takes what is left
+        return _target(group, replace(model, adapter_bytes=0), previous)
+    return plan
+
+
+def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
     nodes = usable(group, model.name)
     proven = {(stage.node, stage.incarnation) for stage in previous.stages} if previous else set()
     doubted = {peer for node in group for peer in node.doubts} if previous else set()

@@ -1,6 +1,6 @@
 """What nodes tell each other. proto/ringlet.proto has a message for each class, field for field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NewType
 
 NodeId = NewType("NodeId", str)
@@ -101,13 +101,20 @@ class Model:
     removed: bool = False  # the record stays, so that a node that was away deletes its weights too
     embeds: bool = False  # a sentence model
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
+    adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
 
     @property
     def settled(self) -> bool:
         return self.context > 0
 
+    @property
+    def adapter_room(self) -> int:
+        """In each layer."""
+        return self.adapter_bytes * (2 if self.precision == "f32" else 1)
+
     def cost(self, on_core: bool) -> Cost:
-        return next(c for c in self.costs if (c.precision, c.on_core) == (self.precision, on_core))
+        cost = next(c for c in self.costs if (c.precision, c.on_core) == (self.precision, on_core))
+        return replace(cost, layer=cost.layer + self.adapter_room) if self.adapter_bytes else cost
 
     @property
     def weights(self) -> str:
@@ -142,6 +149,10 @@ class Adapter:
     def key(self) -> str:
         """Names its weights."""
         return f"{self.name} {self.revision}"
+
+
+def adapter_name(key: str) -> str:
+    return key.rpartition(" ")[0]
 
 
 @dataclass(frozen=True)

@@ -73,15 +73,16 @@ class Adapters:
                 patterns=old.patterns,
                 sampling=old.sampling,
             )
-        publish(catalog, adapter)
-        try:
-            await self._fitted(adapter)
-        except Unavailable:
-            if any(known.key == adapter.key for known in catalog.adapters()):
-                withdraw(catalog, adapter)
-                if old:
-                    publish(catalog, old)
-            raise
+        with self._claims.holding([old.key] if old else []):  # it stays until its successor is in place
+            publish(catalog, adapter)
+            try:
+                await self._fitted(adapter)
+            except Unavailable:
+                if any(known.key == adapter.key for known in catalog.adapters()):
+                    withdraw(catalog, adapter)
+                    if old:
+                        publish(catalog, old)
+                raise
         await self._spread(lambda node: adapter.revision in node.shelved and _lists(node, adapter))
         return web.json_response(self._summary(adapter))
 
@@ -120,7 +121,6 @@ class Adapters:
         ]
         faults = [f"node {node.name}: {fitting.fault}" for node, fitting in found if fitting.fault]
         ready = plan and sum(fitting.ready for _, fitting in found) == len(plan.stages)
-        precision = self._catalog.find(adapter.model).precision
         return {
             "name": adapter.name,
             "model": adapter.model,
@@ -129,7 +129,7 @@ class Adapters:
             "routed": adapter.routed,
             "state": "failed" if faults else "ready" if ready else "loading" if plan else "waiting",
             "error": "; ".join(faults) or None,
-            "memory_bytes": held_bytes(adapter, precision) * len(adapter.layers),
+            "memory_bytes": held_bytes(adapter, self._catalog.find(adapter.model)) * len(adapter.layers),
             "copies": sum(adapter.revision in node.shelved for node in nodes),
         }
 

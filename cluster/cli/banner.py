@@ -37,7 +37,9 @@ def banner(started: Started, settings: Settings) -> str:
 
     at = "" if started.url == DEFAULT_URL else f" --url {started.url}"
     lines += ["", "In another terminal:"]
-    lines += [f"  ringlet {command}{at}" for command in ["load NAME"] * (not settings.models) + ["chat", "status"]]
+    lines += [
+        f"  ringlet {command}{at}" for command in ["load NAME"] * (not settings.models) + ["chat", "status"]
+    ]
     return "\n".join([*lines, ""])
 
 

@@ -1,6 +1,7 @@
 """An entry node's hold on the adapters of its answers, which keeps them on the ring past an unload."""
 
 import contextlib
+import itertools
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -9,10 +10,10 @@ from dataclasses import replace
 from cluster.errors import Interrupted, Unavailable
 from cluster.peers.roster import Roster
 from cluster.tasks import wait_at_most
-from topology.state import Adapter, Plan
+from topology.state import Adapter, Plan, adapter_name
 
 LOOK_SECONDS = 0.5
-PATIENCE_SECONDS = 30  # for an answer that has begun, with a stage that can't get its adapter
+PATIENCE_SECONDS = 30  # with a silent stage or, once an answer has begun, with one that keeps failing
 
 
 class Claims:
@@ -29,7 +30,7 @@ class Claims:
     @contextlib.contextmanager
     def holding(self, keys: Collection[str]) -> Iterator[None]:
         known = {a.key: a for a in (*self._counts, *self._roster.catalog.adapters())} if keys else {}
-        if gone := [key.rpartition(" ")[0] for key in keys if key not in known]:
+        if gone := [adapter_name(key) for key in keys if key not in known]:
             raise Unavailable(f"the adapter {gone[0]} was just unloaded or replaced; send the request again")
         mine = Counter(replace(known[key], examples=(), patterns=()) for key in keys)
         self._counts += mine
@@ -43,16 +44,20 @@ class Claims:
 
         Raises Interrupted if the plan ends, and Unavailable if a stage can't have one.
         """
-        deadline = time.monotonic() + PATIENCE_SECONDS * patient
+        start = time.monotonic()
         while keys:
             changed, nodes = self._roster.changed.next(), self._roster.nodes()
             if not any(h.plan.id == plan.id and h.ready for node in nodes for h in node.holdings):
                 raise Interrupted("the plan has ended")
-            found = [(n, f) for n in nodes for f in n.fittings if f.plan == plan.id and f.adapter in keys]
-            if sum(fitting.ready for _, fitting in found) == len(keys) * len(plan.stages):
+            found = {(f.stage, f.adapter): f for node in nodes for f in node.fittings if f.plan == plan.id}
+            places = itertools.product(range(len(plan.stages)), keys)
+            if not (missing := [place for place in places if not (place in found and found[place].ready)]):
                 return
-            for node, fitting in found:
-                if fitting.fault and time.monotonic() >= deadline:
-                    name = fitting.adapter.rpartition(" ")[0]
-                    raise Unavailable(f"node {node.name} can't hold the adapter {name}: {fitting.fault}")
+            overdue = time.monotonic() - start > PATIENCE_SECONDS
+            for index, key in missing:
+                fitting = found.get((index, key))
+                fault = fitting.fault if fitting else "it has not answered; see `ringlet doctor`"
+                if fault and (overdue or (fitting and not patient)):
+                    node = self._roster.name_of(plan.stages[index].node)
+                    raise Unavailable(f"node {node} can't hold the adapter {adapter_name(key)}: {fault}")
             await wait_at_most(changed, LOOK_SECONDS)

@@ -44,9 +44,13 @@ def check_name(name: str, taken: Sequence[str]) -> None:
 
 def publish(catalog: Catalog, adapter: Adapter) -> None:
     """Overrides the record of that name, unless it says the same already."""
-    old = next((known for known in catalog.adapter_records() if known.name == adapter.name), None)
-    if old is None or replace(adapter, version=old.version) != old:
-        catalog.merge_adapters([replace(adapter, version=old.version + 1 if old else 1)])
+    if not _stands(catalog, adapter):
+        version = next((old.version for old in catalog.adapter_records() if old.name == adapter.name), 0)
+        catalog.merge_adapters([replace(adapter, version=version + 1)])
+
+
+def _stands(catalog: Catalog, adapter: Adapter) -> bool:
+    return any(replace(adapter, version=known.version) == known for known in catalog.adapter_records())
 
 
 def withdraw(catalog: Catalog, adapter: Adapter) -> None:
@@ -103,11 +107,11 @@ class Register:
                 log.error("%s", self._fault)
             self._ask(catalog)
         while self._asked and not roster.peers():
-            asked = catalog.adapter_records()
+            if not all(_stands(catalog, adapter) for adapter in self._asked):
+                return  # the user has changed them since
             await roster.changed.next().wait()
-            if roster.peers() and time.monotonic() < deadline:
-                # The cluster's older records may have overridden the flags, but not what a user did here since.
-                self._ask(catalog, {old.name for old in asked if old.removed})
+        if time.monotonic() < deadline:  # the cluster's older records may have overridden the flags
+            self._ask(catalog)
 
     async def keep(self, roster: Roster) -> None:
         saved = self.stored
@@ -134,15 +138,14 @@ class Register:
             sampling=expert.sampling,
         )
 
-    def _ask(self, catalog: Catalog, unloaded: set[str] | None = None) -> None:
+    def _ask(self, catalog: Catalog) -> None:
         """An experts file is the whole list of its model's experts."""
         names = {adapter.name for adapter in self._asked}
         for old in catalog.adapter_records() if self._routed and self._asked else ():
-            if old.routed and old.model == self._asked[0].model and old.name not in names:
+            if old.routed and not old.removed and old.model == self._asked[0].model and old.name not in names:
                 withdraw(catalog, old)
         for adapter in self._asked:
-            if adapter.name not in (unloaded or ()):
-                publish(catalog, adapter)
+            publish(catalog, adapter)
 
     def _save(self, adapters: list[Adapter]) -> None:
         try:

@@ -107,7 +107,8 @@ class Shelf:
         return PartStore(self._folder(revision))
 
     def remove(self, revision: str) -> None:
-        shutil.rmtree(self._folder(revision), ignore_errors=True)
+        with contextlib.suppress(ModelError):  # then it was never stored
+            shutil.rmtree(self._folder(revision), ignore_errors=True)
         for key in [key for key in list(self._locks) if key[0] == revision]:
             del self._locks[key]
 

@@ -16,7 +16,7 @@ from engines.interface import Shard
 from engines.native.decoder import Decoder
 from topology.adapters import held_bytes, unreserved_bytes
 from topology.sizes import show_bytes
-from topology.state import Adapter, Device, Fitting, Plan, PlanId
+from topology.state import Adapter, Device, Fitting, Plan, PlanId, adapter_name
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Supplier:
         return tuple(sorted(self._shelved))
 
     def warnings(self) -> list[str]:
-        unfit = {f.adapter.rpartition(" ")[0]: f.fault for f in self.fittings() if f.fault}
+        unfit = {adapter_name(f.adapter): f.fault for f in self.fittings() if f.fault}
         return [
             *(f"It can't hold the adapter {n}: {fault}." for n, fault in unfit.items()),
             *self._faults.values(),
@@ -149,15 +149,14 @@ class Supplier:
     async def _load(self, plan: Plan, index: int, rack: Rack, adapter: Adapter) -> None:
         fittings, stage, shelf = self._fittings[plan.id, index], plan.stages[index], self._shelf
         layers = [layer for layer in adapter.layers if layer in stage.layers]
-        fitting = replace(
-            fittings[adapter.key], memory=held_bytes(adapter, plan.model.precision) * len(layers)
-        )
+        fitting = replace(fittings[adapter.key], memory=held_bytes(adapter, plan.model) * len(layers))
         while short := self._shortfall(plan, index, fitting):
             wanted = {each.key for each in self._wanted()}
             if all(each.adapter in wanted for each in self.fittings()):  # otherwise some is about to be free
                 raise ModelError(
                     f"its layers there take {show_bytes(fitting.memory)}, which is {show_bytes(short)} over the "
-                    f"budget of {stage.device}; unload another adapter, or raise --memory"
+                    f"budget of {stage.device}; unload another adapter, or raise --memory, "
+                    "or load it while the model is unloaded, so that the next plan makes room"
                 )
             await asyncio.sleep(LOOK_SECONDS)
         fittings[adapter.key] = fitting

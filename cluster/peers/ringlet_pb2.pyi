@@ -219,6 +219,7 @@ class Model(_message.Message):
     REMOVED_FIELD_NUMBER: _builtins.int
     EMBEDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -234,6 +235,7 @@ class Model(_message.Message):
     unloaded: _builtins.bool
     removed: _builtins.bool
     embeds: _builtins.bool
+    adapter_bytes: _builtins.int
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -264,10 +266,11 @@ class Model(_message.Message):
         removed: _builtins.bool = ...,
         embeds: _builtins.bool = ...,
         drafts: _abc.Iterable[Global___Model] | None = ...,
+        adapter_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "context", b"context", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "context", b"context", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

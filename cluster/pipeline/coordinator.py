@@ -116,7 +116,7 @@ class Coordinator:
             await _on_all(members, lambda member: member.reserve(plan, old.id if old else None))
             if old:
                 await self._roster.member(old.head).release(old.id, only_if_idle=not force)
-            self._roster.catalog.merge([plan.model])  # its precision and context are now settled
+            self._roster.catalog.merge([replace(plan.model, adapter_bytes=0)])  # it is now settled
             await _on_all(members, lambda member: member.start(plan.id))
         except Interrupted:
             await asyncio.gather(*(member.release(plan.id) for member in members), return_exceptions=True)

@@ -37,9 +37,7 @@ class NativeEngine:
         self.vocab_size = config.vocab_size
         self.own_precision = config.own_precision
         rotaries = [layer.attention.rotary for layer in config.layers]
-        self.traits = Traits(
-            adapters=True, recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0)
-        )
+        self.traits = Traits(recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0))
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
             self._weights(part, Precision.F32)

@@ -1,0 +1,108 @@
+"""Adapters on disk, and in the catalog."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import GPT2Config
+
+from cluster.errors import SetupError
+from cluster.experts.register import Register, publish, withdraw
+from cluster.experts.shelf import Shelf
+from cluster.models.catalog import Catalog
+from cluster.models.library import Library
+from cluster.settings import Settings
+from engines.errors import ModelError
+from tests.support.adapters import random_adapter
+from tests.support.models import VOCAB, random_model, save
+
+SAMPLE = Path(__file__).parents[1] / "samples/adapters-1"
+
+
+class Lending(list):
+    """Other shelves, as peers."""
+
+    def adapter_copies(self, revision, part):
+        paths = [shelf.store(revision).path(part) for shelf in self]
+        return ([path.read_bytes()] for path in paths if path.exists())
+
+
+def shelf_at(cache, *peers):
+    return Shelf(cache, Library(cache), Lending(peers))
+
+
+@pytest.fixture(scope="module")
+def base(tiny, tmp_path_factory):
+    return Library(tmp_path_factory.mktemp("cache")).describe(str(tiny))
+
+
+@pytest.fixture(scope="module")
+def original(tiny, tmp_path_factory):
+    return random_adapter(tiny, tmp_path_factory.mktemp("adapter"))
+
+
+def damage(path):
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_damaged_layer_comes_again_from_a_sound_peer_or_an_unchanged_folder(tiny, base, original, tmp_path):
+    folder, first, second = (
+        shutil.copytree(original, tmp_path / "it"),
+        *(shelf_at(tmp_path / n) for n in "ab"),
+    )
+    adapter = first.describe("it", str(folder), base)
+    expected = {name: tensor.clone() for name, tensor in second.read(adapter, 2).items()}
+    random_adapter(tiny, folder, seed=1)
+    damage(first.store(adapter.revision).path("layer-2"))
+    torch.testing.assert_close(shelf_at(tmp_path / "c", first, second).read(adapter, 2), expected)
+    with pytest.raises(ModelError, match="has changed since it was loaded, and no peer has it"):
+        first.read(adapter, 2)
+    shutil.copytree(original, folder, dirs_exist_ok=True)
+    torch.testing.assert_close(first.read(adapter, 2), expected)
+
+
+def test_a_base_on_the_transformers_engine_is_refused(original, tmp_path):
+    folder = save(
+        random_model(GPT2Config(vocab_size=VOCAB, n_embd=32, n_layer=1, n_head=2)), tmp_path / "gpt"
+    )
+    with pytest.raises(ModelError, match="gpt runs on the transformers engine, and only the native one"):
+        shelf_at(tmp_path).describe("it", str(original), Library(tmp_path).describe(str(folder)))
+
+
+def test_flags_override_what_was_stored_and_an_experts_file_is_the_whole_list(base, original, tmp_path):
+    shelf, catalog = shelf_at(tmp_path), Catalog(lambda: None)
+    catalog.ask(base)
+    old = shelf.describe("old", str(original), base)
+    for adapter in (replace(old, routed=True), replace(old, name="by hand")):
+        publish(catalog, adapter)
+    withdraw(catalog, replace(old, name="new", version=7))
+    (file := tmp_path / "experts.json").write_text(json.dumps({"new": {"adapter": str(original)}}))
+    register = Register(tmp_path / "0.json", Settings(experts=file), shelf)
+    register.describe([base])
+    register.restore(catalog, "cluster")
+    assert {adapter.name: adapter.routed for adapter in catalog.adapters()} == {"by hand": False, "new": True}
+    with pytest.raises(SetupError, match="name the adapter new 2 times"):
+        Register(tmp_path / "0.json", Settings(experts=file, adapters=(("new", str(original)),)), shelf)
+
+
+def test_a_home_of_format_1_still_opens(tmp_path):
+    """Never regenerate the sample: add one for a new format."""
+    home = shutil.copytree(SAMPLE, tmp_path / "home")
+    shelf, catalog = shelf_at(home / "cache"), Catalog(lambda: None)
+    register = Register(home / "adapters/0.json", Settings(), shelf)
+    register.restore(catalog, "sample")
+    (adapter,) = catalog.adapter_records()
+    assert (adapter.name, adapter.layers, adapter.patterns) == ("code", (1,), ("^def ",))
+    part = shelf.read(adapter, 1)
+    assert part["self_attn.v_proj.scale"].tolist() == [4.0]
+    assert torch.equal(part["self_attn.v_proj.a"], torch.arange(128.0).view(2, 64))
+    assert torch.equal(part["self_attn.v_proj.b"], -torch.arange(64.0).view(32, 2))
+    Register(home / "adapters/0.json", Settings(), shelf).restore(
+        other := Catalog(lambda: None), "another key"
+    )
+    assert other.adapter_records() == ()
