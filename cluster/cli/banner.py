@@ -33,7 +33,7 @@ def banner(started: Started, settings: Settings) -> str:
         lines += ["", "To add a machine, run this on it, with the key that `ringlet key` prints here:"]
     lines += [f"  {command}"]
     if settings.host and is_loopback(settings.host):
-        lines += [f"With --host {settings.host}, only nodes on this machine can join."]
+        lines += [f"But while this node has --host {settings.host}, only nodes on this machine can reach it."]
 
     at = "" if started.url == DEFAULT_URL else f" --url {started.url}"
     lines += ["", "In another terminal:"]

@@ -78,7 +78,7 @@ def _nodes(state: Json) -> Table:
             _state(node["state"]),
             _text(next(iter(node["addresses"]), "")),
             Text("\n").join(_text(device["name"]) for device in node["devices"]),
-            Text("\n").join(map(_text, memory)),
+            Text("\n").join(map(_text, memory if node["state"] == "alive" else "-")),
             _text("all" if 1 < len(reached) == alive - 1 else ", ".join(reached) or "-"),
         )
     return table

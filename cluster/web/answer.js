@@ -1,7 +1,7 @@
 // One answer: what has arrived of it, how fast, and how it looks.
 
 import { stream } from "./api.js";
-import { html, update } from "./dom.js";
+import { html, prose, update } from "./dom.js";
 import { count, short } from "./format.js";
 import { markdown } from "./markdown.js";
 
@@ -64,7 +64,7 @@ export class Answer {
     update(this.#body, markdown(this.text));
     update(
       this.#footer,
-      this.#error && html("p", { class: "error", role: "alert" }, this.#error),
+      this.#error && html("p", { class: "error", role: "alert" }, prose(this.#error)),
       html("p", { class: "quiet" }, [...this.#figures(), this.#ending ?? this.#silence(state)].filter(Boolean).join(" · ")),
     );
   }

@@ -54,6 +54,9 @@ export function offer(select, values) {
   if (select.value !== value) select.value = value; // setting it disturbs a list that is open
 }
 
+/** A message of Ringlet's own, in which backticks mark a command. */
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
 const TONES = { live: "good", alive: "good", ready: "good", lost: "bad", offline: "bad", waiting: "bad", unloaded: "", idle: "" };
 
 export const tone = (state) => TONES[state] ?? "busy";

@@ -9,7 +9,8 @@ function figuresOf(deployment, adapters) {
   const { pages, draft, guessed, accepted, hit_rate: hits, embeds, stages } = deployment;
   const names = adapters.filter((adapter) => adapter.model === deployment.model).map((adapter) => adapter.name);
   return [
-    ["Requests", `${active} active${waiting ? `, ${waiting} waiting` : ""}`, "From every node's clients"],
+    ["Requests", `${active} active`, "From every node's clients"],
+    waiting && ["Queue", `${waiting} waiting`, "For a slot or for pages"],
     predicted && !embeds && ["Predicted", `${short(predicted)} tokens/s`, "For one stream, at a short context and without guesses"],
     !embeds && ["KV pages", `${pages.used} of ${pages.total}`, `In use. The prefix cache holds ${pages.cached}.`],
     draft !== "off" && ["Guesses", guessed ? `${percent(accepted / guessed)} right` : "none yet", `${accepted} of ${guessed}, from ${draft}`],

@@ -20,8 +20,9 @@ export const stem = (name) => name.split("/").pop();
 /** The stem, unless another of `names` has the same. */
 export const distinct = (name, names) => (names.filter((each) => stem(each) === stem(name)).length > 1 ? name : stem(name));
 
-/** At most `length` characters, none of them cut in half. */
+/** At most `length` characters. The middle goes, since names of a kind differ at their ends. */
 export function clip(text, length) {
   const characters = [...text];
-  return characters.length <= length ? text : `${characters.slice(0, Math.max(0, length - 1)).join("")}…`;
+  if (characters.length > length) characters.splice(Math.floor(length / 2), characters.length - length + 1, "…");
+  return characters.join("");
 }

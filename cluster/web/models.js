@@ -1,8 +1,10 @@
 // The cluster's models, and loading and unloading them.
 
 import { post } from "./api.js";
-import { badge, byId, html, meter, update } from "./dom.js";
+import { badge, byId, html, meter, prose, update } from "./dom.js";
 import { bytes, distinct, percent } from "./format.js";
+
+const NONE_YET = "There are none yet. `HuggingFaceTB/SmolLM2-360M-Instruct` is a small one to start with.";
 
 /** `refresh` asks for the cluster's state again. */
 export function startModels(refresh) {
@@ -37,13 +39,14 @@ export function startModels(refresh) {
 }
 
 function say(text, kind) {
-  Object.assign(byId("load-result"), { textContent: text, className: kind });
+  byId("load-result").className = kind;
+  update(byId("load-result"), prose(text));
 }
 
 export function showModels(models, deployments) {
   const names = models.map((model) => model.model);
   const rows = models.map((model) => row(model, names, deployments.find((each) => each.model === model.model)));
-  update(byId("model-list"), rows.length ? rows : html("li", { class: "quiet" }, "There are none yet. Name one below."));
+  update(byId("model-list"), rows.length ? rows : html("li", { class: "quiet" }, prose(NONE_YET)));
 }
 
 /** The share of a deployment's layers that have been fetched and loaded. */
@@ -55,7 +58,7 @@ function row(model, names, deployment) {
   const [action, label] = deployment ? ["unload", "Unload"] : ["load", "Load"];
   const facts = [
     model.precision,
-    model.embeds ? "embeddings" : model.context && `context ${model.context.toLocaleString("en")}`,
+    model.embeds ? "embeddings" : model.context && state !== "loading" && `context ${model.context.toLocaleString("en")}`,
     state === "loading" ? `${percent(loadedShare(deployment))} loaded` : model.stored_bytes && `${bytes(model.stored_bytes)} here`,
   ];
   return html(
@@ -65,6 +68,6 @@ function row(model, names, deployment) {
     html("button", { type: "button", "data-action": action, "aria-label": `${label} ${model.model}` }, label),
     html("p", { class: "quiet" }, badge(state), facts.filter(Boolean).join(" · ")),
     state === "loading" && meter("Loaded", loadedShare(deployment)),
-    (state === "waiting" || state === "standby") && html("p", { class: "wide quiet" }, deployment.reason),
+    (state === "waiting" || state === "standby") && html("p", { class: "wide quiet" }, prose(deployment.reason)),
   );
 }

@@ -1,8 +1,10 @@
 // The list of nodes, in the order of the ring that is shown.
 
 import { colourOf } from "./colours.js";
-import { badge, byId, html, meter, update } from "./dom.js";
+import { badge, byId, html, meter, prose, update } from "./dom.js";
 import { bytes, layers, milliseconds, percent } from "./format.js";
+
+const ALONE = "To add a machine, run `ringlet serve --key KEY` on it, with the key that `ringlet key` prints on this one.";
 
 export function showNodes({ nodes }, deployment) {
   const stages = deployment?.stages ?? [];
@@ -11,7 +13,8 @@ export function showNodes({ nodes }, deployment) {
     return index >= 0 ? index : stages.length + (node.state !== "alive");
   };
   const ordered = [...nodes].sort((one, other) => rank(one) - rank(other));
-  update(byId("nodes"), ordered.map((node) => row(node, deployment)));
+  const hint = nodes.length === 1 && html("li", { class: "hint quiet" }, prose(ALONE));
+  update(byId("nodes"), ordered.map((node) => row(node, deployment)), hint);
 }
 
 function row(node, deployment) {

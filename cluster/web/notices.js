@@ -1,6 +1,6 @@
 // What is wrong, above everything else.
 
-import { byId, html, update } from "./dom.js";
+import { byId, html, prose, update } from "./dom.js";
 
 export function problemsOf({ nodes, problems }) {
   const ofNode = (node) => [
@@ -11,4 +11,4 @@ export function problemsOf({ nodes, problems }) {
   return [...problems.map(({ text, remedy }) => `${text} ${remedy}`), ...alive.flatMap(ofNode)];
 }
 
-export const showNotices = (texts) => update(byId("notices"), texts.map((text) => html("p", { class: "notice" }, text)));
+export const showNotices = (texts) => update(byId("notices"), texts.map((text) => html("p", { class: "notice" }, prose(text))));

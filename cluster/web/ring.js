@@ -93,7 +93,7 @@ export function showRing(deployment, nodes) {
   update(
     byId("ring"),
     svg("g", {}, stages.length ? arcs(deployment, nodes) : svg("circle", { class: "empty", r: RADIUS.layers, "stroke-width": LAYER_WIDTH, pathLength: 60 })),
-    svg("circle", { class: deployment?.active_requests ? "frame moving" : "frame", cy: -RADIUS.layers, r: 6 }),
+    svg("circle", { class: deployment?.state === "ready" && deployment.active_requests ? "frame moving" : "frame", cy: -RADIUS.layers, r: 6 }),
     svg("text", { class: "model", y: -40 }, deployment && clip(stem(deployment.model), 24)),
     svg("text", { class: /\d/.test(figure) ? "figure" : "figure word", y: 16 }, figure),
     svg("text", { class: "words", y: 44 }, words),

@@ -21,12 +21,12 @@ services:
     <<: *node
     command: serve --name a --peer b --model ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct:q4}
     ports: ["127.0.0.1:7464:7464"]
-    volumes: ["a:/data"]
+    volumes: ["home-a:/data"]
   b:
     <<: *node
     command: serve --name b --peer a
-    volumes: ["b:/data"]
+    volumes: ["home-b:/data"]
 
 volumes:
-  a:
-  b:
+  home-a:
+  home-b:

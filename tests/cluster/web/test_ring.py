@@ -19,7 +19,7 @@ def test_an_answer_goes_on_while_a_killed_node_leaves_the_ring(page, cluster, tm
     stages = entry.wait_covered(3)["stages"]
 
     page.goto(entry.url)
-    expect(page.locator("#ring .stage .name")).to_have_text([re.compile(f"^{s['node'][:8]}") for s in stages])
+    expect(page.locator("#ring .stage .name")).to_have_text([re.compile(f"^{s['node'][:4]}") for s in stages])
     expect(page.locator("#ring .layer:not(.pending)")).to_have_count(6)
     expect(page.locator("#ring .delay")).to_have_text([re.compile(r"^[\d.]+ ms$")] * 3)
     expect(page.locator(".node strong")).to_have_text([stage["node"] for stage in stages])
