@@ -14,9 +14,11 @@ from cluster.chat.values import parse, parse_object
 from cluster.pipeline.request import Call, Schema, Tool
 
 CLOSE = "</parameter>"
-VALUE_ENDS = (f"\n{CLOSE}", CLOSE, "\n<parameter=", "\n</function>")  # the last two if it was left open
+# The last two end a value that the model left open.
+VALUE_ENDS = (f"\n{CLOSE}", CLOSE, "\n<parameter=", "\n</function>\n</tool_call>")
 TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 DEFINITIONS = ("$defs", "definitions")
+MAX_DEPTH = 32  # of references and unions
 
 
 class QwenXml(Format):
@@ -116,9 +118,9 @@ def _field(schema: Schema, key: str, kind: type) -> Any:
     return value if isinstance(value := schema.get(key), kind) else kind()
 
 
-def _branches(schema: Any, root: Schema, followed: set[str]) -> Iterator[Schema]:
+def _branches(schema: Any, root: Schema, followed: set[str], depth: int = 0) -> Iterator[Schema]:
     """The schemas that a value may follow, behind any references and unions."""
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or depth > MAX_DEPTH:
         return
     inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in _field(schema, key, list)]
     match (reference := _field(schema, "$ref", str)).split("/"):
@@ -129,7 +131,7 @@ def _branches(schema: Any, root: Schema, followed: set[str]) -> Iterator[Schema]
         yield schema
     else:
         for branch in inner:
-            yield from _branches(branch, root, followed)
+            yield from _branches(branch, root, followed, depth + 1)
 
 
 def _choices(schema: Schema) -> list[Any]:
@@ -165,8 +167,9 @@ def _values(lark: Lark, schema: Schema, root: Schema) -> Iterator[str]:
     if choices := _choices(schema):
         yield from (lark.literal(f"{_bare(choice)}\n{CLOSE}") for choice in choices)
     elif "string" in types or not types:
-        least, most = _field(schema, "minLength", int), _field(schema, "maxLength", int) or ""
-        yield lark.through(CLOSE, f"/(?s:.{{{least},{most}}})\\n/")
+        least, most = _field(schema, "minLength", int), _field(schema, "maxLength", int)
+        count = f"{least:d},{most:d}" if "maxLength" in schema else f"{least:d},"
+        yield lark.through(CLOSE, f"/(?s:.{{{count}}})\\n/")
     else:
         definitions = {section: root[section] for section in DEFINITIONS if section in root}
         yield f"{lark.json({**definitions, **schema}, lenient=True)} {close}"
