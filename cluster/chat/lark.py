@@ -17,6 +17,11 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+def on_lines(item: str, many: bool) -> str:
+    """Some models end their last line too, which must not commit them to another."""
+    return f'{item} ("\\n" {item})* "\\n"?' if many else item
+
+
 class Lark:
     """Each method gives an expression, and keeps the rules that it needs."""
 

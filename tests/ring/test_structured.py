@@ -1,7 +1,8 @@
-"""Schemas and required calls, with a real model on two nodes."""
+"""Schemas and required calls, on two nodes."""
 
 import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -88,3 +89,35 @@ def test_a_model_that_never_learnt_tools_makes_a_named_call(pair):
     (call,) = reply.choices[0].message.tool_calls
     assert (call.function.name, reply.choices[0].finish_reason) == ("weather", "tool_calls")
     jsonschema.validate(json.loads(call.function.arguments), WEATHER.parameters)
+
+
+def test_a_schema_still_binds_an_answer_that_outlives_its_head(cluster, long_winded):
+    head = cluster.start("a", "--model", long_winded, "--memory", "2G")
+    entry = cluster.start("b", "--memory", "1800M", join="a")
+    assert entry.wait_covered(2)["stages"][0]["node"] == "a"
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 50_000}
+
+    def ask():
+        return entry.openai.chat.completions.create(
+            model="",
+            messages=[{"role": "user", "content": "Go on."}],
+            response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+            seed=3,
+            stream=True,
+        )
+
+    def read(stream, length):
+        text = ""
+        while len(text) < length:
+            text += next(stream).choices[0].delta.content or ""
+        return text
+
+    with ask() as stream:
+        text = read(stream, 20)
+        head.process.kill()
+        while len(entry.deployment()["stages"]) > 1:
+            text += read(stream, 20)
+        text += read(stream, 300)
+    assert re.fullmatch(r"\[(\s*(true|false)\s*,)+[\sa-z]*", text)
+    with ask() as stream:
+        assert read(stream, len(text)).startswith(text)

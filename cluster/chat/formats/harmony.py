@@ -65,12 +65,17 @@ class Harmony(Format):
         )
 
     def expression(self, lark: Lark, demand: Demand) -> str:
-        """A call ends the turn, so there is one."""
-        return either(
-            f"{lark.literal(f'{CHANNEL}commentary to=functions.{tool.name} {CONSTRAIN}json{MESSAGE}')} "
-            + lark.arguments(tool)
-            for tool in demand.tools
-        )
+        """A call ends the turn, so there is one. Its recipient may come before or after the channel."""
+        calls = []
+        for tool in demand.tools:
+            channel, recipient = f"{CHANNEL}commentary", f" to=functions.{tool.name}"
+            headers = (
+                lark.literal(f"{start} {kind}{MESSAGE}")
+                for start in (channel + recipient, recipient + channel)
+                for kind in ("json", f"{CONSTRAIN}json")
+            )
+            calls.append(f"{either(headers)} {lark.arguments(tool)}")
+        return either(calls)
 
     def thought(self, lark: Lark) -> str:
         start, end = lark.literal(f"{CHANNEL}analysis{MESSAGE}"), lark.literal(f"{START}assistant")

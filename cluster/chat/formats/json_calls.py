@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from cluster.chat.formats.base import Demand, Format
-from cluster.chat.lark import Lark, either
+from cluster.chat.lark import Lark, either, on_lines
 from cluster.chat.output import Output
 from cluster.chat.scanner import Scanner, Step
 from cluster.chat.values import parse_object
@@ -117,7 +117,7 @@ class Hermes(_Objects):
     def expression(self, lark: Lark, demand: Demand) -> str:
         start, end = lark.literal("<tool_call>\n"), lark.literal("\n</tool_call>")
         call = lark.rule(f"{start} {self._any_object(lark, demand)} {end}")
-        return f'{call} ("\\n" {call})*' if demand.many else call
+        return on_lines(call, demand.many)
 
 
 class Llama(_Objects):

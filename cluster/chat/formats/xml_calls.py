@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cluster.chat.formats.base import Demand, Format
-from cluster.chat.lark import Lark, either
+from cluster.chat.lark import Lark, either, on_lines
 from cluster.chat.output import Output
 from cluster.chat.scanner import Scanner, Step
 from cluster.chat.values import parse, parse_object
@@ -61,7 +61,7 @@ class QwenXml(Format):
         )
         start, end = lark.literal("<tool_call>\n"), lark.literal("</function>\n</tool_call>")
         call = lark.rule(f"{start} {either(functions)} {end}")
-        return f'{call} ("\\n" {call})*' if demand.many else call
+        return on_lines(call, demand.many)
 
 
 def _read_key(scanner: Scanner) -> Step[str]:

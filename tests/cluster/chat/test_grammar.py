@@ -92,7 +92,7 @@ def test_a_named_tool_is_called_once(speaking, name, special):
 @EVERY_LANGUAGE
 def test_beside_tools_a_schema_gives_an_answer_or_calls(speaking, name, special):
     reasons = set()
-    for events in walks(speaking(name, special), asking(schema=POINT), 14):
+    for events in walks(speaking(name, special), asking(schema=POINT), 24):
         reasons.add(events[-1].reason)
         if calls_in(events):
             assert not texts(events)
@@ -107,6 +107,21 @@ def test_a_second_call_needs_parallel_calls(speaking, name):
     two = language.style.format.write([Call("", "clock", "{}")] * 2)
     assert accepts(language, asking(tool_choice="required"), two)
     assert not accepts(language, asking(tool_choice="required", parallel_calls=False), two)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("xml", "<tool_call>\n<function=clock>\n</function>\n</tool_call>\n"),
+        ("hermes", '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>\n'),
+        ("llama", '{"name": "clock", "parameters": {}}'),
+        ("llama", '<|python_tag|>{"name": "clock", "parameters": {}}'),
+        ("harmony", " to=functions.clock<|channel|>commentary json<|message|>{}"),
+        ("harmony", "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}"),
+    ],
+)
+def test_a_required_call_may_take_each_form_that_the_models_learnt(speaking, name, reply):
+    assert accepts(speaking(name), asking(tool_choice="required"), reply)
 
 
 @pytest.mark.parametrize("special", [True, False])
