@@ -7,8 +7,17 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
+from unicodedata import normalize
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
 from cluster.errors import SetupError
@@ -55,11 +64,14 @@ def _path(text: str) -> str:
 def _pattern(text: str) -> str:
     if "\b" in text:
         raise ValueError(f"has a backspace, not a word boundary; {BACKSLASHES}: \\\\b")
+    if "\xa0" in text:
+        raise ValueError("has a no-break space; type a plain one, or \\\\xa0 if it is meant")
     compile_pattern(text)
     return text
 
 
 _Text = Annotated[str, AfterValidator(_text)]
+_Whole = Annotated[int, BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)]
 
 
 class _Typed(BaseModel):
@@ -69,13 +81,13 @@ class _Typed(BaseModel):
 class _Sampling(_Typed):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0, lt=2**31)
+    top_k: _Whole | None = Field(None, ge=0, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0, le=100)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    max_tokens: int | None = Field(None, ge=1)
+    seed: _Whole | None = Field(None, ge=-(2**63), lt=2**64)
+    max_tokens: _Whole | None = Field(None, ge=1)
 
 
 class _Expert(_Typed):
@@ -111,15 +123,24 @@ def read_experts(path: Path) -> list[Expert]:
         except ValueError as error:
             raise document.mistake((name, "adapter"), str(error)) from None
         sampling = expert.sampling.model_dump(exclude_none=True) if expert.sampling else {}
-        examples, patterns = tuple(expert.examples or ()), tuple(expert.patterns or ())
-        experts.append(Expert(name, source, examples, patterns, json.dumps(sampling) if sampling else ""))
+        examples, patterns = (
+            tuple(map(_composed, texts or ())) for texts in (expert.examples, expert.patterns)
+        )
+        experts.append(
+            Expert(_composed(name), source, examples, patterns, json.dumps(sampling) if sampling else "")
+        )
     return experts
+
+
+def _composed(text: str) -> str:
+    """Some editors save an accent apart from its letter."""
+    return normalize("NFC", text)
 
 
 def _source(text: str, beside: Path) -> str:
     """`adapters/code` could be a repository too. It is taken for one only if there is no `adapters` folder."""
     is_folder = os.path.isdir  # unlike `Path.is_dir`, it never raises
-    for spelling in (text, text.replace("\\", "/")):
+    for spelling in (text, *(normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))):
         if is_folder(folder := beside / typed_path(spelling)):
             return str(folder.resolve())
     if _REPOSITORY.fullmatch(text) and not is_folder(folder.parent):

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from unicodedata import normalize
 
 import regex
 
@@ -37,7 +38,8 @@ class Patterns:
         """The names of those with a pattern that is found in any of the texts."""
 
         def search() -> set[str]:
-            return {e.name for e in experts if any(self._found(e, pattern, texts) for pattern in e.patterns)}
+            composed = [normalize("NFC", text) for text in texts]  # as the patterns are
+            return {e.name for e in experts if any(self._found(e, p, composed) for p in e.patterns)}
 
         if not any(expert.patterns for expert in experts):
             return set()

@@ -1,6 +1,7 @@
 import codecs
 import dataclasses
 import json
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
@@ -62,6 +63,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, tmp_path, encoding, ne
         ("^def ", "^def (", (4, 27), "código.patterns[0] is not a regular expression: missing )"),
         ("\\\\bfor", "\\bfor", (4, 36), "código.patterns[1] has a backspace"),
         ("\\\\bfor", "\\dfor", (4, 37), "a backslash is written twice"),
+        ("^def ", "^def\xa0", (4, 27), "has a no-break space"),
+        (": 9", ": 9.5", (5, 47), "must be a whole number, not 9.5"),
         ("反转列表 🦙", " ", (3, 51), "código.examples[1] is empty"),
         ("🦙", "\\ud83e", (3, 51), "código.examples[1]"),
         ("0.2", '"0.2"', (5, 27), 'must be a number, not "0.2"'),
@@ -93,6 +96,10 @@ def test_a_mistake_is_named_with_its_place(read, right, wrong, place, words):
 def test_a_legacy_encoding_is_refused_rather_than_guessed(read, mark):
     with pytest.raises(SetupError, match=r"line 2, column 5: .* save the file as UTF-8"):
         read(mark + TYPED.encode("cp1252", "ignore"))
+
+
+def test_other_spellings_of_the_same_text_and_numbers_read_the_same(read):
+    assert read(unicodedata.normalize("NFD", TYPED).replace(": 9", ": 9.0")) == read(TYPED)
 
 
 def test_a_windows_path_finds_its_folder(read, tmp_path):
