@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cluster.errors import Busy, InvalidRequest, RequestError, Unavailable
 from cluster.experts.patterns import Patterns
 from cluster.experts.ranking import weigh
-from cluster.experts.similarity import Similarity
+from cluster.experts.scorer import Scorer
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
 from cluster.pipeline.embedding import Embedder
@@ -31,11 +31,11 @@ class Route:
 class Router:
     def __init__(self, roster: Roster, library: Library, embedder: Embedder) -> None:
         self._catalog, self._library = roster.catalog, library
-        self._patterns, self._similarity = Patterns(), Similarity(roster, library, embedder)
+        self._patterns, self._scorer = Patterns(), Scorer(roster, library, embedder)
 
     async def run(self) -> None:
         """Keeps the examples' embeddings ready."""
-        await self._similarity.keep_warm()
+        await self._scorer.keep_warm()
 
     async def choose(self, request: Request) -> Route:
         start = time.perf_counter()
@@ -48,12 +48,6 @@ class Router:
                 )
             return Route(adapter.model, adapter.name, (Share(adapter.key, 1.0),), _options(adapter))
         model = self._catalog.find(request.model)
-        if model.embeds:
-            raise InvalidRequest(
-                f"{model.name} is a sentence model: it embeds text, and can't write any. "
-                "Name a chat model, or add one with `ringlet load NAME`.",
-                "model",
-            )
         base = request.model or model.name  # the default may change while this waits
         if not (experts := self._candidates(request, model)):
             return Route(base, model.name)
@@ -64,10 +58,6 @@ class Router:
         return Route(
             base, model.name, mix, options, Routing((*weights.items(),), time.perf_counter() - start)
         )
-
-    def base_of(self, name: str) -> str:
-        """The model whose tokenizer and template go with what a request calls `model`."""
-        return adapter.model if (adapter := self._adapter(name)) else name
 
     def _adapter(self, name: str) -> Adapter | None:
         name = next((alias.model for alias in self._catalog.aliases() if alias.name == name), name)
@@ -100,24 +90,24 @@ class Router:
 
         texts = [await self._text(prompt, model) for prompt in request.prompts]
         matched = await self._patterns.matching(experts, texts)
-        similarity: dict[str, float] = {}
-        if len(experts) == 1:
-            similarity = {expert.name: 0 for expert in rated}
+        scores: dict[str, float] = {}
+        if len(rated) == 1:
+            scores = {rated[0].name: 0}
         elif rated and len(matched) != top:
             # Patterns have already given an answer, which examples would only refine.
             with contextlib.suppress(Unavailable, Busy) if matched else contextlib.nullcontext():
-                similarity = await self._similarities(rated, texts)
-        if named and not (matched or similarity):
+                scores = await self._scores(rated, texts)
+        if named and not (matched or scores):
             raise InvalidRequest(
                 "none of `experts` has examples or a matching pattern, so there is no way to choose. "
                 f"Name one, or mix them equally with `top_experts`: {len(experts)}.",
                 "experts",
             )
-        return weigh(matched, similarity, top)
+        return weigh(matched, scores, top)
 
-    async def _similarities(self, experts: list[Adapter], texts: list[str]) -> dict[str, float]:
+    async def _scores(self, experts: list[Adapter], texts: list[str]) -> dict[str, float]:
         try:
-            return await self._similarity.of(experts, texts)
+            return await self._scorer.of(experts, texts)
         except Busy:
             raise
         except RequestError as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 
 from cluster.errors import InvalidRequest, Unavailable, UnknownModel
 from cluster.experts import patterns
-from cluster.experts.ranking import weigh
+from cluster.experts.ranking import Classifier, weigh
 from cluster.experts.router import Route, Router
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
@@ -35,7 +34,7 @@ def adapter(name, base="tiny", **fields):
 CODE = adapter(
     "code", routed=True, examples=("loop",), patterns=("^def ",), sampling='{"top_k": 3, "new": 1}'
 )
-MATH = adapter("math", routed=True, examples=("sum", "loop loop sum sum soup"), patterns=(r"\d \+ \d",))
+MATH = adapter("math", routed=True, examples=("sum", "sum sum soup"), patterns=(r"\d \+ \d",))
 FOOD = adapter("food", routed=True, examples=("soup",))
 
 
@@ -50,8 +49,8 @@ class Words(Embedder):
     async def embed(self, model, inputs, truncate):
         self.seen += inputs
         await asyncio.sleep(0)
-        counts = np.array([[text.count(word) + 1e-6 for word in ("loop", "sum", "soup")] for text in inputs])
-        return Embeddings(model, counts / np.linalg.norm(counts, axis=1, keepdims=True), 0)
+        counts = np.array([[text.count(word) for word in ("loop", "sum", "soup")] for text in inputs])
+        return Embeddings(model, counts / np.linalg.norm(counts, axis=1, keepdims=True).clip(1), 0)
 
 
 class Node:
@@ -81,12 +80,12 @@ def node(tmp_path, tiny):
     return Node(tmp_path, tiny)
 
 
-async def test_the_nearest_example_wins_and_brings_its_sampling(node):
+async def test_the_nearest_expert_wins_and_brings_its_sampling(node):
     route = await node.route("my loop")
     assert replace(route, routing=None) == Route("tiny", "tiny", (Share("code r1", 1),), Options(top_k=3))
     assert route.routing.experts == (("code", 1),) and route.routing.seconds > 0
     assert await node.chosen("a sum") == {"math": 1}
-    assert await node.chosen("a sum", experts=("code", "food"), model="tiny") != {"math": 1}
+    assert await node.chosen("sum of a sum of soup", experts=("code", "food"), model="tiny") == {"food": 1}
     assert node.catalog.find("").name == "tiny"  # though the sentence model has been added
 
 
@@ -97,12 +96,17 @@ async def test_a_pattern_wins_on_any_line_and_needs_no_sentence_model(node):
     assert list(await node.chosen("def soup", top_experts=2)) == ["code", "food"]
 
 
+async def test_an_experts_name_is_one_of_its_examples(node):
+    node.catalog.merge_adapters(
+        [replace(FOOD, removed=True, version=1), adapter("soup", routed=True, examples=("x",))]
+    )
+    assert await node.chosen("soup") == {"soup": 1}
+
+
 async def test_a_mix_has_the_best_first_and_one_order_of_adapters(node):
-    route = await node.route("soup " * 12 + "loop " * 11, top_experts=2, experts=("code", "food"))
-    gap = 1 / math.hypot(12, 11)
-    best = pytest.approx(1 / (1 + math.exp(-gap / 0.1)), abs=2e-3)
+    route = await node.route("soup " * 12 + "loop " * 8, top_experts=2, experts=("code", "food"))
     (first, weight), (second, rest) = route.routing.experts
-    assert (first, weight, second, weight + rest) == ("food", best, "code", 1)
+    assert (first, second, weight + rest) == ("food", "code", 1) and weight > rest > 0.1
     assert (route.mix, route.options) == ((Share("code r1", rest), Share("food r1", weight)), Options())
     assert len(await node.chosen("soup", top_experts=9)) == 3
 
@@ -114,7 +118,6 @@ async def test_an_adapter_or_its_alias_answers_alone(node):
             "tiny", "code", (Share("code r1", 1),), Options(top_k=3)
         )
         assert await node.chosen("soup", experts=(name, "code")) == {"code": 1}
-        assert node.router.base_of(name) == "tiny"
     assert node.embedder.seen == []
     assert await node.chosen("soup", model="base") == {"food": 1}
 
@@ -141,12 +144,10 @@ async def test_adapters_without_examples_mix_equally(node):
         ({"experts": ("a", "b")}, InvalidRequest, "no way to choose"),
         ({"model": "code", "experts": ("math",)}, InvalidRequest, "name its base, tiny"),
         ({"top_experts": 0}, InvalidRequest, "at least 1"),
-        ({"model": SUGGESTED_MODEL}, InvalidRequest, "is a sentence model"),
         ({"model": "nope"}, UnknownModel, "no model 'nope'"),
     ],
 )
 async def test_a_request_that_cannot_be_routed_says_why(node, fields, kind, words):
-    node.catalog.merge([SENTENCES])
     with pytest.raises(kind, match=words):
         await node.route("x", **fields)
 
@@ -163,9 +164,8 @@ async def test_each_kind_of_prompt_is_read(node):
 async def test_examples_are_embedded_once_until_they_change(node):
     await asyncio.gather(*(node.route("x") for _ in range(5)))
     assert (node.lookups, node.embedder.seen.count("soup")) == (1, 1)
-    node.catalog.merge_adapters([replace(FOOD, examples=("soup sum",), version=1)])
-    assert await node.chosen("sum of soup") == {"food": 1}
-    assert node.embedder.seen.count("loop") == 1
+    node.catalog.merge_adapters([replace(FOOD, examples=("loop", "loop"), version=1)])
+    assert await node.chosen("loop") == {"food": 1}
 
 
 async def test_without_a_sentence_model_patterns_still_route_and_the_rest_is_told_why(node):
@@ -193,17 +193,31 @@ async def test_a_pattern_that_never_ends_is_passed_over_while_the_loop_runs(node
     assert f"of code was passed over: it took over {patterns.SEARCH_SECONDS} s" in caplog.text
 
 
+def test_scores_are_scikit_learns_ridge_regression_without_its_intercept():
+    from sklearn.linear_model import Ridge  # sentence-transformers brings it
+
+    *examples, (prompt,) = np.split(np.random.default_rng(0).normal(size=(20, 32)) / 6, [2, 7, 19])
+    fit = Ridge(alpha=1).fit(np.concatenate(examples), np.eye(3).repeat([2, 5, 12], axis=0))
+    expected = fit.predict([prompt])[0] - np.array([2, 5, 12]) / 19
+    scores = Classifier(dict(zip("abc", examples, strict=True))).scores(prompt)
+    assert scores == pytest.approx(dict(zip("abc", expected, strict=True)))
+
+
+def test_a_score_lower_by_a_tenth_gets_an_e_th_of_the_weight():
+    assert weigh((), {"a": 0.2, "b": 0.3, "c": 0}, 2) == pytest.approx({"b": 0.731, "a": 0.269}, abs=1e-3)
+
+
 NAMES = st.sampled_from("abcdefgh")
 
 
 @given(st.sets(NAMES), st.dictionaries(NAMES, st.floats(-1, 1)), st.integers(1, 9))
-def test_weights_sum_to_one_and_follow_the_ranking(matched, similarity, top):
-    weights = weigh(matched, similarity, top)
+def test_weights_sum_to_one_and_follow_the_ranking(matched, scores, top):
+    weights = weigh(matched, scores, top)
     names, values = list(weights), list(weights.values())
-    assert len(names) == min(top, len({*matched, *similarity}))
+    assert len(names) == min(top, len({*matched, *scores}))
     assert sum(map(np.float32, values)) == bool(values)
     assert values == sorted(values, reverse=True) and all(values)
     assert set(names[: len(matched)]) <= matched
-    passed_over = [value for name, value in similarity.items() if name not in {*names, *matched}]
-    assert all(similarity[name] >= value for name in set(names) - matched for value in passed_over)
-    assert weigh(matched, dict(reversed(similarity.items())), top) == weights
+    passed_over = [value for name, value in scores.items() if name not in {*names, *matched}]
+    assert all(scores[name] >= value for name in set(names) - matched for value in passed_over)
+    assert weigh(matched, dict(reversed(scores.items())), top) == weights

@@ -1,4 +1,4 @@
-"""How near a prompt is to each expert's examples, by a sentence model."""
+"""How well a prompt suits each expert, by the sentence embeddings of their examples."""
 
 import asyncio
 import logging
@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cluster.errors import Unavailable
+from cluster.experts.ranking import Classifier, Vectors
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
 from cluster.pipeline.embedding import SUGGESTED_MODEL, Embedder
@@ -22,25 +22,26 @@ log = logging.getLogger(__name__)
 END_CHARACTERS = 300  # from each end of a long prompt. A question stands before or after what was pasted.
 RETRY_SECONDS = 30
 
-Vectors = NDArray[np.float32]  # [texts, dimensions]
+Lessons = dict[str, tuple[str, ...]]  # each expert's texts, in the order of their names
 
 
-class Similarity:
+class Scorer:
     def __init__(self, roster: Roster, library: Library, embedder: Embedder) -> None:
         self._roster, self._library, self._embedder = roster, library, embedder
-        self._examples: dict[
-            tuple[str, tuple[str, ...]], Vectors
-        ] = {}  # by the model's weights and the texts
-        self._embedding, self._adding = asyncio.Lock(), asyncio.Lock()
+        self._fitted: dict[
+            str, tuple[str, Lessons, Classifier]
+        ] = {}  # by base, with the sentence model's weights
+        self._fitting, self._adding = asyncio.Lock(), asyncio.Lock()
         self._cannot_add, self._add_after = "", 0.0
 
     async def of(self, experts: Sequence[Adapter], texts: Sequence[str]) -> dict[str, float]:
-        """Each one's cosine between a text and its nearest example, averaged over the texts."""
+        """For two or more experts of one base, all with examples. Several texts count as their mean."""
+        base = experts[0].model
+        lessons = _lessons([*self._roster.catalog.adapters(), *experts], base)
         model = await self._model()
-        examples = {expert.name: await self._vectors_of(expert, model) for expert in experts}
-        prompts = await self._embed(model, [_ends(text) for text in texts])
-        # einsum keeps to this thread, where BLAS would wake others.
-        return {name: float(np.einsum("pd,ed->pe", prompts, v).max(1).mean()) for name, v in examples.items()}
+        classifier = await self._classifier(base, lessons, model)
+        scores = classifier.scores((await self._embed(model, texts)).mean(axis=0))
+        return {expert.name: scores[expert.name] for expert in experts}
 
     async def keep_warm(self) -> None:
         """So that no request waits for a download, or for the examples."""
@@ -48,11 +49,8 @@ class Similarity:
         while True:
             changed = self._roster.changed.next()
             try:
-                if experts := self._cold():
-                    model = await self._model()
-                    for expert in experts:
-                        await self._vectors_of(expert, model)
-                    log.info("Routing among %s with %s", ", ".join(e.name for e in experts), model.name)
+                for base, lessons in self._cold().items():
+                    await self._classifier(base, lessons, await self._model())
             except Exception as error:  # whatever it is, the node itself is well
                 if logged != (logged := str(error)):
                     log.warning("Prompts can't be routed by their experts' examples yet: %s", error)
@@ -60,15 +58,22 @@ class Similarity:
             else:
                 await wait_at_most(changed, RETRY_SECONDS)
 
-    def _cold(self) -> list[Adapter]:
+    def _cold(self) -> dict[str, Lessons]:
         catalog, model = self._roster.catalog, self._embedder.first_model()
         if model is None and any(known.name == SUGGESTED_MODEL for known in catalog.records()):
-            return []  # the user removed it, and only a request brings it back
-        weights = model.weights if model else ""
-        cold = [a for a in catalog.adapters() if a.examples and (weights, a.examples) not in self._examples]
+            return {}  # the user removed it, and only a request brings it back
+        adapters, weights = catalog.adapters(), model.weights if model else ""
+        cold = {
+            base: lessons
+            for base in {adapter.model for adapter in adapters}
+            if len(lessons := _lessons(adapters, base)) > 1 and not self._has(base, lessons, weights)
+        }
         # The base goes first: the sentence model must take neither its bandwidth nor its memory.
         ready = {h.plan.model.name for h in deployments(self._roster.nodes()) if h.ready} if cold else set()
-        return [adapter for adapter in cold if adapter.model in ready]
+        return {base: lessons for base, lessons in cold.items() if base in ready}
+
+    def _has(self, base: str, lessons: Lessons, weights: str) -> bool:
+        return self._fitted.get(base, ())[:2] == (weights, lessons)
 
     async def _model(self) -> Model:
         if not self._embedder.first_model():
@@ -90,18 +95,24 @@ class Similarity:
         if not self._embedder.first_model():
             raise Unavailable(f"{self._cannot_add}. Add any sentence model with `ringlet load NAME`")
 
-    async def _vectors_of(self, expert: Adapter, model: Model) -> Vectors:
-        if (key := (model.weights, expert.examples)) not in self._examples:
-            async with self._embedding:
-                if key not in self._examples:
-                    vectors = await self._embed(model, [_ends(text) for text in expert.examples])
-                    live = {(model.weights, adapter.examples) for adapter in self._roster.catalog.adapters()}
-                    self._examples = {k: v for k, v in self._examples.items() if k in live} | {key: vectors}
-        return self._examples[key]
+    async def _classifier(self, base: str, lessons: Lessons, model: Model) -> Classifier:
+        if not self._has(base, lessons, model.weights):
+            async with self._fitting:
+                if not self._has(base, lessons, model.weights):
+                    vectors = {name: await self._embed(model, texts) for name, texts in lessons.items()}
+                    self._fitted[base] = model.weights, lessons, await asyncio.to_thread(Classifier, vectors)
+                    log.info("Routing among %s with %s", ", ".join(lessons), model.name)
+        return self._fitted[base][2]
 
     async def _embed(self, model: Model, texts: Sequence[str]) -> Vectors:
-        embeddings = await self._embedder.embed(model.name, texts, truncate=True)
-        return np.array(embeddings.vectors, dtype=np.float32)
+        embeddings = await self._embedder.embed(model.name, [_ends(text) for text in texts], truncate=True)
+        return np.array(embeddings.vectors)
+
+
+def _lessons(adapters: Sequence[Adapter], base: str) -> Lessons:
+    """A name counts as an example. One that says the subject helps, and one that doesn't does no harm."""
+    taught = {a.name: (a.name, *a.examples) for a in adapters if a.model == base and a.examples}
+    return dict(sorted(taught.items()))
 
 
 def _ends(text: str) -> str:
