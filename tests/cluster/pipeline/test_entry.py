@@ -69,6 +69,7 @@ async def test_pieces_hold_each_tokens_own_bytes(language):
         Text(""),
         Text("é", (Piece(0xC3, b"\xc3", -2, other), Piece(0xA9, b"\xa9", -3, other))),
         Text("!", (Piece(ord("!"), b"!", -4, other),)),
+        Text("", (Piece(END, b"</s>", -5, other),)),
         Done("stop", 2, 0, 4),
     ]
 
