@@ -28,7 +28,9 @@ class BuildCore(build_ext):
             super().build_extension(ext)
         except Exception:
             if ext.optional:
-                self.warn("The C kernels can't be built here. Ringlet will work, but on a CPU it will be slower.")
+                self.warn(
+                    "The C kernels can't be built here. Ringlet will work, but on a CPU it will be slower."
+                )
             raise
 
 

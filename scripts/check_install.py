@@ -32,9 +32,16 @@ print(len(instruction_sets()))
 
 
 def run(*command: str | Path, cwd: Path, variables: Mapping[str, str] | None = None) -> str:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RINGLET_", "PYTHONPATH"))}
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("RINGLET_", "PYTHONPATH"))
+    }
     result = subprocess.run(
-        command, cwd=cwd, env={**inherited, **(variables or {})}, capture_output=True, text=True, errors="replace"
+        command,
+        cwd=cwd,
+        env={**inherited, **(variables or {})},
+        capture_output=True,
+        text=True,
+        errors="replace",
     )
     if result.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
@@ -84,8 +91,12 @@ def main() -> None:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         source, dist = work / "source", work / "dist"
         run("git", "clone", "--quiet", ROOT, source, cwd=work)
-        dependencies = install_dependencies((arguments.dependencies or work / "dependencies").resolve(), source)
-        run(sys.executable, "-m", "build", "--outdir", dist, source, cwd=work)  # the wheel is built from the sdist
+        dependencies = install_dependencies(
+            (arguments.dependencies or work / "dependencies").resolve(), source
+        )
+        run(
+            sys.executable, "-m", "build", "--outdir", dist, source, cwd=work
+        )  # the wheel is built from the sdist
         (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
         targets = {"wheel": wheel, "sdist": sdist, "git": f"git+{source.as_uri()}", "no-compiler": sdist}
         flags = ["--home", work / "home", *(["--model", arguments.model] if arguments.model else [])]

@@ -20,7 +20,9 @@ def files(*patterns):
 
 def test_they_hold_all_that_an_install_needs_and_build_without_a_compiler(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
+    )
     result = subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source],
         env=os.environ | {"CC": str(tmp_path / "no-such-compiler")},

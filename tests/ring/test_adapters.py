@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 
-from tests.support.adapters import adapted, edit_config, random_adapter
+from tests.support.adapters import adapted, edit_config, one_thread, random_adapter  # noqa: F401
 from tests.support.cluster import Cluster, ringlet
 from tests.support.hub import REPO, Hub
 from tests.support.models import greedy, reference, text_of

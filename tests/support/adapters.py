@@ -2,10 +2,20 @@
 
 import json
 
+import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from tests.support.models import reference
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """For tensors this small, torch's threads only wait on each other, and for long beside busy daemons."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def random_adapter(base, folder, seed=0, strength=0.1, **settings):

@@ -13,7 +13,7 @@ from engines.kernels.device_ops import DeviceOps
 from engines.kernels.torch_ops import TorchOps
 from engines.precision import Precision
 from engines.select import open_model
-from tests.support.adapters import adapted, edit_config, random_adapter
+from tests.support.adapters import adapted, edit_config, one_thread, random_adapter  # noqa: F401
 from tests.support.families import family_model
 from tests.support.ggufs import write_gguf
 from tests.support.models import reference
