@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cluster.chat.formats.harmony import Harmony
-from cluster.chat.style import Style
+from cluster.chat.style import Style, in_parts
 from cluster.chat.values import parse_object
 from cluster.pipeline.request import Call, Message
 
@@ -36,7 +36,8 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
             merged.append(Message("assistant"))
         merged.append(message)
         rewritten = message.role != given.role
-    return [_fields(message, style) for message in merged]
+    written = [_fields(message, style) for message in merged]
+    return [*map(in_parts, written)] if style.parts else written
 
 
 def _joined(*texts: str) -> str:

@@ -38,6 +38,7 @@ class Style:
     writes_results: bool = False
     user_after_result: bool = True  # with no turn of the assistant's between them
     object_arguments: bool = True  # rather than a string of JSON
+    parts: bool = False  # it reads content only as a list of parts, as a vision model's may
     system: bool = True
     late_system: bool = True  # a system message that is not the first message
     repeated_roles: bool = True
@@ -46,15 +47,21 @@ class Style:
     thinks: bool = False  # whether a grammar should leave room for reasoning
 
 
+def in_parts(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 def style_of(template: ChatTemplate) -> Style:
     def render(*messages: Mapping[str, Any], **variables: Any) -> str:
         try:
-            return template.render(messages, variables)
+            return template.render([*map(in_parts, messages)] if style.parts else messages, variables)
         except InvalidRequest:
             return ""
 
     tags = next((tags for tags in THINK_TAGS if any(tag in template.source for tag in tags)), None)
     style = Style(think_tags=tags or THINK, thinks=tags is not None)
+    if "probe_question" not in render(_USER) and "probe_question" in render(in_parts(_USER)):
+        style = replace(style, parts=True)
     if not render(_USER):  # then its refusals say nothing about what it lacks
         return style
     style = replace(

@@ -222,3 +222,9 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(t
 def test_a_chat_that_contradicts_itself_is_refused(speaking, chat, message):
     with pytest.raises(InvalidRequest, match=message):
         text_of(speaking("hermes"), QUESTION, **chat)
+
+
+@pytest.mark.parametrize("text", ["{{ part.text }}", "{{ part.text + '' }}"])  # one drops a string, one fails
+def test_a_template_that_reads_only_parts_gets_them(tmp_path, text):
+    source = f"{{% for m in messages %}}{{% for part in m.content %}}{text}{{% endfor %}}{{% endfor %}}"
+    assert text_of(language_in(tmp_path, source), QUESTION) == QUESTION.content
