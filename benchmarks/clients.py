@@ -153,23 +153,15 @@ def schemathesis(tools: Tools, url: str) -> bool:
             fields["model"] = {"const": "encoder" if "Embed" in name else "tiny"}
             for field in ("adapter_name", "experts"):
                 fields.pop(field, None)
+            if fields.get("prompt", {}).get("type") == "string":
+                fields["prompt"]["minLength"] = 1
+                schema["required"] = ["prompt"]
     (pinned := tools.scratch / "pinned.json").write_text(json.dumps(document))
-    for source, mode in ((f"{url}/openapi.json", "all"), (pinned, "positive")):
-        flags = (
-            "--url",
-            url,
-            "--mode",
-            mode,
-            "--checks",
-            "not_a_server_error",
-            "--max-examples",
-            30,
-            "--seed",
-            1,
-        )
-        report = tools.run(
-            "schemathesis", "run", source, *flags, "--suppress-health-check", "all", "--no-color"
-        )
+    common = ("--url", url, "--checks", "not_a_server_error", "--max-examples", 30, "--seed", 1)
+    common += ("--request-timeout", 300, "--suppress-health-check", "all", "--no-color")
+    passes = (f"{url}/openapi.json", "all", "coverage,fuzzing"), (pinned, "positive", "fuzzing")
+    for source, mode, phases in passes:
+        report = tools.run("schemathesis", "run", source, "--mode", mode, "--phases", phases, *common)
         print(
             f"schemathesis, {mode}:", *(line.strip() for line in report.splitlines() if " generated" in line)
         )

@@ -9,7 +9,7 @@ from cluster.api.anthropic import errors as anthropic_errors
 from cluster.api.anthropic.routes import Anthropic, is_anthropic
 from cluster.api.dialect import ErrorShape, get
 from cluster.api.fields import Json
-from cluster.api.gate import Gate
+from cluster.api.gate import Gate, server_log
 from cluster.api.guard import Guard
 from cluster.api.helm import Helm
 from cluster.api.ollama import errors as ollama_errors
@@ -57,7 +57,7 @@ def build_app(
     described = functools.cache(lambda: document(dialects))
 
     gate = Gate(guard, _error_shape)
-    app = web.Application(middlewares=[gate.serve])
+    app = web.Application(middlewares=[gate.serve], handler_args={"logger": server_log()})
     app.on_response_prepare.append(gate.add_headers)
     app.add_routes(web.route(r.method, r.path, r.handler) for group in dialects.values() for r in group)
     app.add_routes([web.get("/openapi.json", openapi), *routes])

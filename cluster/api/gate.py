@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from cluster.api import cors
@@ -77,6 +78,20 @@ class Gate:
     def _failure(self, request: web.Request, error: RequestError) -> web.Response:
         body = self._error_shape(request)(error)
         return web.json_response(body, status=error.status, headers=ERROR_HEADERS.get(error.status))
+
+
+def server_log() -> logging.Logger:
+    """For aiohttp, whose report of malformed HTTP is a traceback that quotes the header, key and all."""
+    logger = log.getChild("server")
+    logger.addFilter(_brief)
+    return logger
+
+
+def _brief(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "Refused a request that is not valid HTTP", (), None
+        record.levelno, record.levelname = logging.INFO, "INFO"
+    return True
 
 
 def _is_public(path: str) -> bool:

@@ -7,7 +7,17 @@ from aiohttp import web
 from pydantic import AliasChoices, Field
 
 from cluster.api.dialect import EVENTS, TEXT, Route, post
-from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Sampling, Stops, TokenId
+from cluster.api.fields import (
+    MAX_STOPS,
+    Addressed,
+    Alternatives,
+    Json,
+    Many,
+    Samples,
+    Sampling,
+    Stops,
+    TokenId,
+)
 from cluster.api.openai.errors import END, error_body, error_event
 from cluster.api.reply import StreamedReply, dumps, sse
 from cluster.api.transcript import logprob
@@ -51,13 +61,15 @@ class OpenLLMBody(Addressed):
         config = self.config
         if config.best_of not in (1, config.n):
             raise InvalidRequest("`best_of` is not supported; ask for `n` answers and choose one", "best_of")
+        if len(stop := tuple(dict.fromkeys(self.stop + config.stop))) > MAX_STOPS:
+            raise InvalidRequest(f"`stop` has {len(stop)} strings, and the limit is {MAX_STOPS}", "stop")
         return replace(
             self.address(
                 (tuple(self.prompt_token_ids) or self.prompt,), config.sampling(config.max_new_tokens)
             ),
             defaults=Options(max_tokens=256),
             samples=1 if plain else config.n,  # plain text shows only the first
-            stop=(*self.stop, *config.stop),
+            stop=stop,
             ignore_eos=config.ignore_eos,
             logprobs=None if plain else config.logprobs,
         )

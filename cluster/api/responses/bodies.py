@@ -1,5 +1,6 @@
 """The Responses API's request body, and its translation into a `Request`."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -186,14 +187,12 @@ class ResponsesBody(Addressed, Sampling):
 def _turns(messages: Iterable[Message]) -> list[Message]:
     """The assistant's reasoning, text and calls are items of their own here, and one message in templates."""
     turns: list[Message] = []
-    for new in messages:
-        if turns and (last := turns[-1]).role == new.role == "assistant":
-            turns[-1] = Message(
-                "assistant",
-                "\n".join(filter(None, (last.content, new.content))),
-                reasoning="\n".join(filter(None, (last.reasoning, new.reasoning))),
-                calls=last.calls + new.calls,
-            )
-        else:
-            turns.append(new)
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "assistant":
+            content = "\n".join(each.content for each in run if each.content)
+            reasoning = "\n".join(each.reasoning for each in run if each.reasoning)
+            calls = tuple(call for each in run for call in each.calls)
+            run = [Message(role, content, reasoning=reasoning, calls=calls)]
+        turns += run
     return turns

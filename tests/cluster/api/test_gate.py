@@ -181,6 +181,14 @@ async def test_the_log_has_one_line_a_request_and_no_secrets(api, caplog):
     assert good.headers["x-request-id"] == "from-a-proxy"
 
 
+async def test_malformed_http_leaves_one_line_and_no_key_in_the_log(api, caplog):
+    reader, writer = await asyncio.open_connection(api.host, api.port)
+    writer.write(b"GET /health HTTP/1.1\r\nHost: localhost\r\nx-api-key: private\0\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    assert "not valid HTTP" in caplog.text and "private" not in caplog.text
+
+
 async def test_the_openapi_document_describes_what_the_routes_take(api):
     document = await (await api.get("/openapi.json")).json()
     for path, body in (WHOLE | STREAMED).items():

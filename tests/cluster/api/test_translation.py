@@ -196,6 +196,7 @@ async def test_an_answer_can_be_begun_for_the_model(api, path, change):
         ("/api/chat", {"options": {"mirostat": 2}}, "`options.mirostat`"),
         ("/api/chat", {"format": "yaml"}, "`format`"),
         ("/api/generate", {"context": [1]}, "`context`"),
+        ("/v1/generate", {"stop": list(map(str, range(32))), "llm_config": {"stop": "x"}}, "`stop`"),
         ("/process", {"num_return_sequences": 17}, "`num_return_sequences`"),
         ("/v1/generate", {"llm_config": {"use_beam_search": True}}, "`llm_config.use_beam_search`"),
     ],
