@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from topology.placement import DoesNotFit, Offer, digest, place, place_reduced
-from topology.state import PAGE_TOKENS, Model, Plan, Stage
+from topology.placement import DoesNotFit, Offer, digest, least_pages, place, place_reduced
+from topology.state import Model, Plan, Stage
 
 SHARES = 64  # the steps in which a cache's share of the experts is searched
 
@@ -40,7 +40,7 @@ def place_offloaded(offered: Sequence[Offer], model: Model, previous: Plan | Non
     refused = bisect.bisect_left(range(SHARES), True, key=lambda s: isinstance(attempt(s), DoesNotFit))
     if not refused or not isinstance(plan := attempt(refused - 1), Plan):
         return None
-    return _with_caches(replace(plan, pages=-(-model.context // PAGE_TOKENS)), offered, model)
+    return _with_caches(replace(plan, pages=least_pages(model)), offered, model)
 
 
 def place_offloaded_reduced(offered: Sequence[Offer], model: Model, previous: Plan | None) -> Plan | None:
@@ -52,7 +52,7 @@ def place_offloaded_reduced(offered: Sequence[Offer], model: Model, previous: Pl
 def caches_grow(plan: Plan, current: Plan) -> bool:
     """Enough to be worth starting again with empty ones, as when another model has left."""
     new, old = (sum(stage.memory for stage in each.stages) for each in (plan, current))
-    return current.offloaded and 4 * (new - old) > sum(stage.expert_cache for stage in current.stages)
+    return 4 * (new - old) > sum(stage.expert_cache for stage in current.stages)
 
 
 def _holding(model: Model, share: int) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from topology.adapters import with_adapters
 from topology.auto import by_speed, choose, gains
-from topology.offload import place_offloaded
+from topology.offload import caches_grow, place_offloaded, place_offloaded_reduced, place_somehow
 from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
 from topology.state import Holding, Model, NodeState, Plan
@@ -69,9 +69,13 @@ def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> 
             return plan
     if _fits_instead_of(nodes, model, deployments(group)):
         return None
-    reducible = model.settled and not (previous and previous.offloaded)
-    reduced = place_reduced(offered, model, previous) if reducible else None
-    return reduced or place_offloaded(offered, settle(offered, model), previous)
+    for pool in (trusted, nodes):
+        offered = offers(pool, model.name)
+        if offloaded := place_offloaded(offered, settle(offered, model), previous):
+            return offloaded
+    if not model.settled or _fits_instead_of(nodes, model, deployments(group), offloading=True):
+        return None
+    return place_reduced(offered, model, previous) or place_offloaded_reduced(offered, model, previous)
 
 
 def decide(
@@ -119,7 +123,8 @@ def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
 def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -> Deploy | None:
     if plan is None:
         return None
-    if (current.reduced and plan.pages > current.pages) or (current.offloaded and not plan.offloaded):
+    roomier = current.offloaded and (not plan.offloaded or caches_grow(plan, current))
+    if (current.reduced and plan.pages > current.pages) or roomier:
         return Deploy(plan, current)
     old, new = (
         [(s.node, s.incarnation, s.device, s.layers) for s in each.stages] for each in (current, plan)
@@ -138,18 +143,21 @@ def _awaited(group: Sequence[NodeState]) -> set[str]:
     return {name for node in group for name in node.awaited}
 
 
-def _fits_instead_of(nodes: Sequence[NodeState], model: Model, others: Sequence[Holding]) -> bool:
+def _fits_instead_of(
+    nodes: Sequence[NodeState], model: Model, others: Sequence[Holding], offloading: bool = False
+) -> bool:
     offered = offers(nodes, model.name, *(holding.plan.model.name for holding in others))
-    return isinstance(place(offered, settle(offered, model)), Plan)
+    return isinstance((place_somehow if offloading else place)(offered, settle(offered, model)), Plan)
 
 
 def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
     """Only a request makes one model give way to another, and only an idle one gives way."""
     nodes, others = usable(group, model.name), deployments(group)
-    if _fits_instead_of(nodes, model, others):
+    offloading = not _fits_instead_of(nodes, model, others)
+    if _fits_instead_of(nodes, model, others, offloading):
         awaited = _awaited(group)
         idle = [h for h in others if not h.active_requests and h.plan.model.name not in awaited]
-        if model.name in awaited and _fits_instead_of(nodes, model, idle):
+        if model.name in awaited and _fits_instead_of(nodes, model, idle, offloading):
             return Retire(max(idle, key=lambda holding: holding.idle_seconds).plan)
         names = ", ".join(holding.plan.model.name for holding in others)
         return Unplaced(
@@ -160,6 +168,6 @@ def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
     ]
     offered = offers(nodes, model.name, *(holding.plan.model.name for holding in others))
     settled = settle(offered, model)
-    if isinstance(verdict := place(offered, settled), DoesNotFit) and (offered or not reasons):
+    if isinstance(verdict := place_somehow(offered, settled), DoesNotFit) and (offered or not reasons):
         reasons.append(f"{explain(offered, settled, verdict)} It is waiting for more nodes.")
     return Unplaced(" ".join(reasons))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from topology.auto import by_speed, choose
+from topology.offload import has_experts, place_somehow
 from topology.placement import DoesNotFit, Offer, place
 from topology.sizes import show_bytes
 from topology.state import PAGE_TOKENS, Model, Plan
@@ -28,8 +29,14 @@ def settle(offered: Sequence[Offer], model: Model) -> Model:
 
 
 def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
+    """`verdict` is from `place_somehow`."""
+
+    def fits(other: Model) -> bool:
+        return isinstance(place_somehow(offered, other), Plan)
+
+    even = ", even with its experts on disk" * has_experts(model)
     text = (
-        f"{model.name}:{model.precision} with a context of {model.context} does not fit: it needs "
+        f"{model.name}:{model.precision} with a context of {model.context} does not fit{even}: it needs "
         f"{show_bytes(verdict.needed)} ({verdict.needed} bytes) and the cluster has "
         f"{show_bytes(verdict.available)} ({verdict.available} bytes) free"
     )
@@ -42,8 +49,8 @@ def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
     )
     shorter = [model.context >> shift for shift in range(1, 12) if model.context >> shift >= CONTEXT_STEP]
     options = [
-        next((f"as :{p}" for p in smaller if _fits(offered, replace(model, precision=p))), None),
-        next((f"with --context {c}" for c in shorter if _fits(offered, replace(model, context=c))), None),
+        next((f"as :{p}" for p in smaller if fits(replace(model, precision=p))), None),
+        next((f"with --context {c}" for c in shorter if fits(replace(model, context=c))), None),
     ]
     if fitting := " or ".join(filter(None, options)):
         return f"{text}. It would fit {fitting}, or with another node."

@@ -1,5 +1,6 @@
 """The routes that load, unload, list and remove models."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,8 @@ from engines.errors import ModelError
 from topology.auto import choose
 from topology.cost import predict
 from topology.drafts import set_draft
-from topology.placement import DoesNotFit, offers, place
+from topology.offload import place_somehow
+from topology.placement import DoesNotFit, offers
 from topology.reconcile import deployments
 from topology.settling import explain, settle
 from topology.state import Model, NodeState
@@ -73,7 +75,7 @@ class Models:
         nodes = self._roster.nodes()
         if deployments(nodes, model.name) and (model.ask.precision or model.ask.context or body.draft):
             offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))
-            if isinstance(verdict := place(offered, settled := settle(offered, model)), DoesNotFit):
+            if isinstance(verdict := place_somehow(offered, settled := settle(offered, model)), DoesNotFit):
                 raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")
         catalog.add(model, afresh=any(note.model == model.name for node in nodes for note in node.failures))
         plan = await self._attempts.ready(await self._attempts.settled(model.name))
@@ -119,10 +121,11 @@ class Models:
         others = [holding.plan.model.name for holding in deployments(nodes)]
         options = []
         for precision in dict.fromkeys(cost.precision for cost in model.costs):
-            for leaving in ([], others):
+            # In the coordinator's order: other models give way before experts go to disk.
+            for placing, leaving in itertools.product((choose, place_somehow), ([], others)):
                 offered = offers(nodes, model.name, *leaving)
                 settled = settle(offered, replace(model, ask=replace(model.ask, precision=precision)))
-                if not isinstance(plan := choose(offered, settled), DoesNotFit):
+                if not isinstance(plan := placing(offered, settled), DoesNotFit):
                     break
             cost, fits = settled.cost(on_core=True), not isinstance(plan, DoesNotFit)
             seconds = None if isinstance(plan, DoesNotFit) else predict(nodes, plan)
@@ -133,6 +136,7 @@ class Models:
                 "disk_bytes": cost.head + model.layers * cost.layer,
                 "unloads": [name for name in leaving if name != model.name and fits],
                 "predicted_tokens_per_second": per_second(seconds),
+                "offloaded": not isinstance(plan, DoesNotFit) and plan.offloaded,
             }
             if isinstance(plan, DoesNotFit):
                 options.append({**option, "stages": [], "memory": plan.needed, "available": plan.available})

@@ -98,6 +98,8 @@ def _options(reply: Json) -> Table:
     for option in reply["options"]:
         stages = ", ".join(f"{s['node']} {s['device']} {s['start']}-{s['end'] - 1}" for s in option["stages"])
         placement = stages or f"does not fit in {show_bytes(option['available'])}"
+        if option.get("offloaded"):
+            placement += ", experts on disk"
         if option["unloads"]:
             placement += f", in place of {', '.join(option['unloads'])}"
         sizes = (show_bytes(option[key]) for key in ("memory", "download_bytes", "disk_bytes"))
