@@ -49,10 +49,14 @@ def place_offloaded_reduced(offered: Sequence[Offer], model: Model, previous: Pl
     return plan and _with_caches(plan, offered, model)
 
 
-def caches_grow(plan: Plan, current: Plan) -> bool:
-    """Enough to be worth starting again with empty ones, as when another model has left."""
-    new, old = (sum(stage.memory for stage in each.stages) for each in (plan, current))
-    return 4 * (new - old) > sum(stage.expert_cache for stage in current.stages)
+def supersedes(plan: Plan, current: Plan) -> bool:
+    """Whether an offloaded plan should end for it, though the next one starts with empty caches."""
+    gain = sum(stage.memory for stage in plan.stages) - sum(stage.memory for stage in current.stages)
+    return current.offloaded and (
+        not plan.offloaded
+        or 4 * gain > sum(stage.expert_cache for stage in current.stages)  # as when another model has left
+        or plan.model.adapter_bytes > current.model.adapter_bytes  # the caches leave a new adapter no room
+    )
 
 
 def _holding(model: Model, share: int) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from topology.adapters import with_adapters
 from topology.auto import by_speed, choose, gains
-from topology.offload import caches_grow, place_offloaded, place_offloaded_reduced, place_somehow
+from topology.offload import place_offloaded, place_offloaded_reduced, place_somehow, supersedes
 from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
 from topology.state import Holding, Model, NodeState, Plan
@@ -123,8 +123,7 @@ def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
 def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -> Deploy | None:
     if plan is None:
         return None
-    roomier = current.offloaded and (not plan.offloaded or caches_grow(plan, current))
-    if (current.reduced and plan.pages > current.pages) or roomier:
+    if (current.reduced and plan.pages > current.pages) or supersedes(plan, current):
         return Deploy(plan, current)
     old, new = (
         [(s.node, s.incarnation, s.device, s.layers) for s in each.stages] for each in (current, plan)

@@ -7,7 +7,7 @@ from tests.support.states import MIB, model, nodes, offered, running
 from topology.offload import place_offloaded, place_somehow
 from topology.placement import DoesNotFit, place
 from topology.reconcile import Retire, Unplaced, decide
-from topology.state import Device, Stock
+from topology.state import Adapter, Device, Stock
 
 
 def mixture(**fields):
@@ -93,6 +93,13 @@ def test_the_cache_grows_when_much_memory_is_freed_but_not_for_a_little():
 
     assert after_freeing(50) is None
     assert after_freeing(300).plan.stages[0].memory == 900 * MIB
+
+
+def test_the_cache_makes_room_for_a_new_adapter():
+    plan, adapter = planned(600), Adapter("a", "m", "", "", "r", (), layer_bytes=MIB)
+    (node,) = stocked(running(nodes(600), plan))
+    step = decide([replace(node, adapters=(adapter,))], mixture())
+    assert step.plan.stages[0].expert_cache == plan.stages[0].expert_cache - 24 * MIB
 
 
 def test_after_a_loss_it_keeps_its_context_and_shortens_it_only_as_a_last_resort():
