@@ -9,15 +9,14 @@ not a subject. Each expert's questions are also its examples for the router.
 import argparse
 import json
 import random
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
 from openai import OpenAI
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ringlet
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LESSONS = json.loads(Path(__file__).with_suffix(".json").read_text("utf-8"))
@@ -70,8 +69,8 @@ def write_experts_file(path: Path) -> None:
     path.write_text(json.dumps(experts, indent=2), "utf-8")
 
 
-def ask(url: str) -> None:
-    client = OpenAI(base_url=url, api_key="unused")
+def ask(node: ringlet.Node) -> None:
+    client = OpenAI(base_url=f"{node.url}/v1", api_key=node.api_key)
     for question, routing in QUESTIONS:
         reply = client.chat.completions.create(
             model=BASE, messages=[{"role": "user", "content": question}], max_tokens=48, extra_body=routing
@@ -80,19 +79,6 @@ def ask(url: str) -> None:
         print(
             f"\n> {question}\n[{' + '.join(chosen) or 'the base model'}]\n{reply.choices[0].message.content}"
         )
-
-
-def serve_and_ask(experts: Path) -> None:
-    """On a node of its own, which only this machine can reach."""
-    command = [sys.executable, "-m", "cluster", "serve", "--model", BASE, "--experts", str(experts)]
-    command += ["--home", str(experts.with_name("home")), "--no-mdns"]
-    command += ["--host", "127.0.0.1", "--port", "0", "--peer-port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as node:
-        try:
-            banner = next(filter(None, (re.search(r"API +(\S+)", line) for line in node.stdout)), None)
-            ask(banner[1] if banner else sys.exit("The node did not start."))
-        finally:
-            node.terminate()
 
 
 if __name__ == "__main__":
@@ -104,5 +90,7 @@ if __name__ == "__main__":
             print(f"Training {name}...", flush=True)
             print(f"Its loss fell to {train(lessons, folder / 'adapters' / name):.2f}.")
     write_experts_file(folder / "experts.json")
-    serve_and_ask(folder / "experts.json")
+    private = {"home": folder / "home", "host": "127.0.0.1", "port": 0, "peer_port": 0, "no_mdns": True}
+    with ringlet.Node(model=BASE, experts=folder / "experts.json", **private) as node:
+        ask(node)
     print(f"\nTo serve them again: ringlet serve --model {BASE} --experts {folder / 'experts.json'}")
