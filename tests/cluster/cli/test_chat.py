@@ -113,8 +113,8 @@ def test_watching_shows_the_ring_and_events_until_ctrl_c(node):
         assert terminal.process.wait(60) == 0
 
 
-def test_the_banner_says_where_the_api_is_and_how_to_add_a_machine(node):
-    node.wait(lambda: "ringlet chat" in node.log, "the banner")
+def test_the_banner_gives_the_nodes_real_addresses(node):
+    node.wait(lambda: "ringlet status" in node.log, "the banner")
     assert f"Dashboard  {node.url}/\n" in node.log and f"ringlet chat --url {node.url}\n" in node.log
     assert f"ringlet serve --key KEY --peer {node.peer_address}\n" in node.log
 
