@@ -82,7 +82,7 @@ class Journal:
         elif running:
             if not course.serving and course.said != "loading":
                 course.said = "loading"
-                yield "loading", f"{_stem(model)} is loading on {_nodes_of(running[0].plan)}"
+                yield "loading", f"{_stem(model)} is loading"
         elif course.said != "waiting" and (reason := _why_unplaced(model, nodes)):
             course.said = "waiting"
             yield "waiting", reason

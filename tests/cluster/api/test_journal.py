@@ -40,7 +40,7 @@ def test_a_models_life(see):
     assert see(cluster(1)) == ["Node n0 started"]
     assert see(cluster(1, unplaced=(Note("m", "It needs more."),))) == ["It needs more."]
     loading = [replace(node, holdings=(Holding(first),)) for node in cluster(2)]
-    assert see(loading) == ["Node n1 joined", "m is loading on 2 nodes"]
+    assert see(loading) == ["Node n1 joined", "m is loading"]
     assert see(cluster(2, first)) == ["m is ready on 2 nodes"]
     assert see(cluster(3, first)) == ["Node n2 joined"]
     assert see(cluster(3, second)) == ["m was placed again, on 3 nodes"]
