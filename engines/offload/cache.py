@@ -1,17 +1,15 @@
 """The experts of one shard that are in memory."""
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-
-import numpy as np
 
 from engines.kernels.ops import Linear
 from engines.offload.expert import Expert
 from engines.offload.history import Choices, Usage
 
 READERS = 4  # a disk is fastest with several reads at once
+SWEEP = 24  # making room frees one part in this many more: it costs far less for many experts at once
 GUESS_TURNS = 256  # layers that go on guessing after the last read from disk
 
 
@@ -31,7 +29,7 @@ class ExpertCache:
         # The shard owns the experts. Its stage keeps this cache for its counts, and must keep no weights.
         self._experts: list[weakref.ref[Expert]] = []
         self._layers: list[range] = []
-        self._held = np.zeros(0, bool)
+        self._held: set[int] = set()
         self._readers = ThreadPoolExecutor(READERS, "experts")
         self._reads: dict[int, Future[None]] = {}
         self._wanted: dict[int, None] = {}  # chosen in this turn and not yet taken, in order
@@ -54,15 +52,13 @@ class ExpertCache:
         first = self._usage.add_layer(len(experts))
         self._experts += map(weakref.ref, experts)
         self._layers.append(range(first, first + len(experts)))
-        self._held = np.pad(self._held, (0, len(experts)))
         return len(self._layers) - 1
 
     def begin(self, layer: int, choices: Choices) -> None:
         """Starts on the chosen experts that are missing, as far as they fit."""
-        numbers = self._layers[layer]
-        counts = np.bincount(choices.ravel(), minlength=len(numbers))
-        self._usage.observe(layer, counts, max(1, len(choices)))
-        self._wanted = dict.fromkeys((counts.nonzero()[0] + numbers.start).tolist())
+        first = self._layers[layer].start
+        self._usage.observe(layer, choices)
+        self._wanted = dict.fromkeys(sorted({first + expert for row in choices.tolist() for expert in row}))
         self._missed, self._guessed, self._taken = set(), set(), []
         self._since_disk += 1
         for number, read in list(self._reads.items()):
@@ -74,22 +70,22 @@ class ExpertCache:
                 self._evict(number)
             elif read.done():
                 del self._reads[number]
-        self._missed.update(number for number in self._wanted if not self._held[number])
+        self._missed |= self._wanted.keys() - self._held
         self._admit_wanted()
 
     def prefetch(self, layer: int, experts: Iterable[int]) -> None:
         """Reads them in the background, if there is room beside this turn's. The likeliest come first."""
         numbers = [self._layers[layer][expert] for expert in experts]
-        if self._held[list(self._wanted)].all():
+        if self._held.issuperset(self._wanted):
             self._guessed = set(numbers)
-            self._admit([n for n in numbers if not self._held[n] and self._expert(n).on_disk()])
+            self._admit([n for n in numbers if n not in self._held and self._expert(n).on_disk()])
 
     def take(self, layer: int, expert: int) -> Sequence[Linear]:
         """The expert's matrices, which the caller must let go of before it takes another."""
         number = self._layers[layer][expert]
         if self._taken != [number]:
             self._taken = [number]
-            if not self._held[number]:
+            if number not in self._held:
                 self._missed.add(number)
                 self._displace_for(number)
             self._await(number)
@@ -98,10 +94,10 @@ class ExpertCache:
 
     def take_all(self) -> bool:
         """Has all of this turn's experts in memory at once, unless they don't fit."""
-        if not self._held[wanted := list(self._wanted)].all():
+        if not self._held.issuperset(self._wanted):
             return False
-        self._taken = wanted
-        for number in wanted:
+        self._taken = list(self._wanted)
+        for number in self._taken:
             self._await(number)
         return True
 
@@ -111,49 +107,48 @@ class ExpertCache:
         return expert
 
     def _admit_wanted(self) -> None:
-        self._admit([number for number in self._wanted if not self._held[number]])
+        self._admit([number for number in self._wanted if number not in self._held])
 
     def _displace_for(self, number: int) -> None:
         """If the cache is full of experts whose turn is yet to come, the last of them give way."""
-        later = [other for other in (*self._wanted, *self._guessed) if self._held[other]]
+        later = [other for other in (*self._wanted, *self._guessed) if other in self._held]
         while not self._admit([number]):
             self._missed.add(later[-1])
             self._evict(later.pop())
 
     def _admit(self, numbers: list[int]) -> bool:
         """In order, until one doesn't fit. Gives whether all did."""
-        waits = None
-        for number in numbers:
+        for index, number in enumerate(numbers):
             expert = self._expert(number)
-            while self.used + expert.size > self._room:
-                if waits is None:
-                    waits = np.where(self._held, self._usage.waits(), -1)
-                    waits[[*self._wanted, *self._guessed, *self._taken]] = -1
-                if waits[victim := int(waits.argmax())] < 0:
-                    return False
-                waits[victim] = -1
-                self._evict(victim)
-            self._start(number, expert)
+            if self.used + expert.size > self._room and not self._make_room(expert.size):
+                return False
+            self._held.add(number)
+            self.used += expert.size
+            expert.claim()
+            # One that the page cache has needs no read: the threads that compute map it as they go.
+            if (self.guessing or index == 0) and expert.on_disk():
+                self._since_disk = 0
+                self._reads[number] = self._readers.submit(expert.read)
         return True
 
-    def _start(self, number: int, expert: Expert) -> None:
-        self._held[number] = True
-        self.used += expert.size
-        expert.claim()
-        if expert.on_disk():
-            self._since_disk = 0
-            self._reads[number] = self._readers.submit(expert.read, True)
-        else:  # mapping it takes less time than waking a thread
-            with self._evicting_on_error(number):
-                expert.read(False)
+    def _make_room(self, size: int) -> bool:
+        idle = self._held.difference(self._wanted, self._guessed, self._taken)
+        for victim in self._usage.furthest_first(idle) if idle else ():
+            self._evict(victim)
+            if self.used + size <= self._room - self._room // SWEEP:
+                break
+        return self.used + size <= self._room
 
     def _await(self, number: int) -> None:
         if read := self._reads.get(number):
-            with self._evicting_on_error(number):
+            try:
                 if read.cancel():
-                    self._expert(number).read(True)
+                    self._expert(number).read()
                 else:
                     read.result()
+            except BaseException:
+                self._evict(number)
+                raise
             del self._reads[number]
         self._wanted.pop(number, None)
         if number in self._missed:
@@ -161,18 +156,10 @@ class ExpertCache:
         else:
             self.hits += 1
 
-    @contextlib.contextmanager
-    def _evicting_on_error(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._evict(number)
-            raise
-
     def _evict(self, number: int) -> None:
         if (read := self._reads.pop(number, None)) and not read.cancel():
             read.exception()  # waits, or its pages would come back after they were dropped
         expert = self._expert(number)
         expert.close()
-        self._held[number] = False
+        self._held.remove(number)
         self.used -= expert.size

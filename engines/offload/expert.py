@@ -39,8 +39,8 @@ class Expert:
         for extent in self._pages:
             extent.claim()
 
-    def read(self, from_disk: bool) -> None:
-        for extent in self._pages if from_disk else ():
+    def read(self) -> None:
+        for extent in self._pages:
             extent.request()
         for extent in self._pages:
             extent.read()

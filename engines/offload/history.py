@@ -1,5 +1,7 @@
 """What the routers have chosen so far, and what that says about their next choices."""
 
+from collections.abc import Collection
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +26,7 @@ class Usage:
         self._seen = np.zeros(0)  # when each expert's layer last ran
         self._clock = 0
         self._lap = 1.0  # layers that run between two turns of the same one
+        self._pending: list[tuple[int, Choices]] = []
 
     def add_layer(self, experts: int) -> int:
         """Gives its first expert's number."""
@@ -33,9 +36,20 @@ class Usage:
         self._seen = np.pad(self._seen, (0, experts), constant_values=-np.inf)
         return self._starts[-2]
 
-    def observe(self, layer: int, counts: NDArray[np.intp], rows: int) -> None:
-        """`counts` has, for each of the layer's experts, the rows that chose it."""
+    def observe(self, layer: int, choices: Choices) -> None:
+        """Turns are worked in several at a time, since each layer's weights flush numpy from the CPU's cache."""
+        self._pending.append((layer, choices))
+        if len(self._pending) >= len(self._starts):
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        for layer, choices in self._pending:
+            self._learn(layer, choices)
+        self._pending.clear()
+
+    def _learn(self, layer: int, choices: Choices) -> None:
         own = slice(self._starts[layer], self._starts[layer + 1])
+        counts, rows = np.bincount(choices.ravel(), minlength=own.stop - own.start), max(1, len(choices))
         shares = self._shares[:, own]
         shares += (1 - self._decays**rows)[:, None] * (counts / rows - shares)
         self._chances[own] = self._weights @ shares + LEAST_CHANCE
@@ -43,15 +57,18 @@ class Usage:
         self._lap = min(len(self._starts) - 1, self._clock - self._seen[own.start])
         self._seen[own] = self._clock
 
-    def waits(self) -> NDArray[np.float64]:
-        """For each expert, the laps that are likely to pass before it is chosen.
+    def furthest_first(self, experts: Collection[int]) -> list[int]:
+        """By the laps that are likely to pass before each is chosen.
 
         Layers take turns, so the one that ran longest ago is the next. That is the very one which LRU
         would empty. A layer that has missed its turn, such as an encoder's, counts as ever further off.
         """
-        ago = np.minimum(self._clock - self._seen, self._clock) / self._lap
-        waits: NDArray[np.float64] = np.abs(1 - ago) + np.maximum(1, ago) * (1 / self._chances - 1)
-        return waits
+        self._catch_up()
+        numbers = np.fromiter(experts, np.intp, len(experts))
+        ago = np.minimum(self._clock - self._seen[numbers], self._clock) / self._lap
+        waits = np.abs(1 - ago) + np.maximum(1, ago) * (1 / self._chances[numbers] - 1)
+        order: list[int] = numbers[np.argsort(-waits)].tolist()
+        return order
 
 
 class Successors:

@@ -185,6 +185,7 @@ class Prompt:
 
 def test_it_works_where_the_system_takes_no_advice(mixed, tmp_path, monkeypatch):
     monkeypatch.setattr(paging, "_ADVICE", {})
+    monkeypatch.setattr(paging.Extent, "on_disk", lambda _: True)
     stored = Stored(Model(mixed, Precision.Q8), tmp_path)
     cache = ExpertCache(stored.footprint(OPS).least_cache)
     assert torch.equal(answer(stored.ring(OPS, cache)), answer(stored.ring(OPS)))
