@@ -211,6 +211,7 @@ def at_q4(bench: Bench) -> None:
     own, lru = bench.hit_rates("q4")
     print(f"Hit rate with no reading ahead: {own:.1%}, against {lru:.1%} for plain LRU.", flush=True)
     with bench.node("q4", share=SHARE) as node:
+        bench.forget("q4")  # while no expert is mapped: a huge page can't leave once any of it is
         cold = bench.run(node, lambda: bench.forget("q4"))
         print(memory_line("at q4, page cache kept out", bench.budget("q4"), peak_bytes(node)))
 
