@@ -104,7 +104,7 @@ class Embedder:
                     try:
                         done[index] = _unit(await self._vector(model, tokens), dimensions)
                     except Busy:
-                        if not done:  # a request that has begun waits its turn
+                        if index == 0:  # once that one is in, the request has begun, and the rest wait
                             raise
                         todo.appendleft((index, tokens))
                         await asyncio.sleep(BUSY_SECONDS)
