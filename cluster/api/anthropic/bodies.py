@@ -47,14 +47,29 @@ class ToolUseBlock(Fields):
     input: Json
 
 
+class ToolReference(Fields):
+    """A client's search for tools has found this one."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+ResultPart = Annotated[TextBlock | ToolReference, Field(discriminator="type")]
+
+
 class ToolResultBlock(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = []
+    content: Annotated[Many[ResultPart], or_string(list[ResultPart], one_text)] = []
     is_error: bool = False
 
     def message(self) -> Message:
-        return Message("tool", "Error: " * self.is_error + joined(self.content), call_id=self.tool_use_id)
+        text = "\n".join(part.text for part in self.content)
+        return Message("tool", "Error: " * self.is_error + text, call_id=self.tool_use_id)
 
 
 Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
@@ -88,6 +103,7 @@ class ClientTool(Fields):
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
     input_schema: Json
+    defer_loading: bool = Field(default=False, description="Hides it until a `tool_reference` names it.")
 
 
 class ToolUseChoice(Fields):
@@ -130,7 +146,13 @@ class CountBody(Addressed):
         return self._with_tools(replace(chat, thinking=self.thinking.type != "disabled"))
 
     def _with_tools(self, chat: Chat) -> Chat:
-        tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        blocks = (block for turn in self.messages for block in turn.content)
+        parts = (part for block in blocks if isinstance(block, ToolResultBlock) for part in block.content)
+        found = {part.tool_name for part in parts if isinstance(part, ToolReference)} | {
+            self.tool_choice.name
+        }
+        shown = (tool for tool in self.tools if not tool.defer_loading or tool.name in found)
+        tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in shown]
         choice, parallel = self.tool_choice, not self.tool_choice.disable_parallel_tool_use
         if choice.type != "tool":
             return with_tools(chat, tools, "required" if choice.type == "any" else choice.type, "", parallel)

@@ -100,6 +100,21 @@ async def test_messages_as_claude_code_sends_them(api):
     assert (chat.messages, chat.tools, chat.thinking, chat.effort) == (HISTORY, (READ,), True, "medium")
 
 
+async def test_a_deferred_tool_shows_once_a_search_has_found_it(api):
+    tools = [
+        {"name": name, "input_schema": SCHEMA, "defer_loading": name != "search"}
+        for name in ("search", "a", "b")
+    ]
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "c1",
+        "content": [{"type": "tool_reference", "tool_name": "b"}],
+    }
+    body = {"messages": [USER | {"content": [found]}], "tools": tools, "max_tokens": 9}
+    (chat,) = (await translated(api, "/v1/messages", body)).prompts
+    assert [tool.name for tool in chat.tools] == ["search", "b"] and "b can now" in chat.messages[0].content
+
+
 async def test_responses_as_codex_sends_them(api):
     body = {
         "instructions": "Be brief.",
