@@ -18,7 +18,7 @@ ROUNDS = 3
 
 
 def compare(peer: LlamaCpp, name: str, gguf: Path, nodes: tuple[tuple[int, ...], ...]) -> None:
-    with ring(name, nodes, ["6G"] * len(nodes)) as daemons:
+    with ring(name, nodes, ["6G"] * len(nodes), "--draft", "off") as daemons:
         client, settings, ours, theirs = Client(daemons[0].url), ["-fa on", "-fa off"], [], []
         for _ in range(ROUNDS):
             ours.append(our_speed(client, DECODE))

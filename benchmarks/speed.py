@@ -152,7 +152,7 @@ def main() -> None:
         Row(PAIR, "q4", CROWD, ()),
     ]
     peer = LlamaCpp(arguments.binaries, arguments.ggufs)
-    report(rows, measure(rows, peer, arguments.rounds, ["--kernels", arguments.kernels]))
+    report(rows, measure(rows, peer, arguments.rounds, ["--draft", "off", "--kernels", arguments.kernels]))
     if arguments.chart:
         arguments.chart.write_text(
             draw([(r.label, median(r.ours), median(r.theirs)) for r in rows if r.theirs])

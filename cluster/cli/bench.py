@@ -19,6 +19,8 @@ from cluster.measure import Timing, fresh_prompt, throughput, time_answer
 from cluster.models.names import split_precision
 
 SHORT_PROMPT = 8
+# An answer to random tokens soon loops, and guessing a loop would flatter the figures.
+NO_REPEATS = {"repetition_penalty": 100}
 REPORT_SECONDS = 1.2  # a stage's counters reach every node within a heartbeat
 
 
@@ -43,10 +45,11 @@ def bench(
     time_answer(client, fresh_prompt(SHORT_PROMPT), 2, model=model)  # waits for the load, and warms it
 
     def answer(prompt: int, length: int) -> Timing:
-        return time_answer(client, fresh_prompt(prompt), length, model=model)
+        return time_answer(client, fresh_prompt(prompt), length, model=model, **NO_REPEATS)
 
     def together() -> float:
-        return throughput(client, [fresh_prompt(SHORT_PROMPT) for _ in range(streams)], tokens, model=model)
+        prompts = [fresh_prompt(SHORT_PROMPT) for _ in range(streams)]
+        return throughput(client, prompts, tokens, model=model, **NO_REPEATS)
 
     tests: dict[str, tuple[str, str, Callable[[], float]]] = {
         "first_token": ("First token", "ms", lambda: 1000 * answer(SHORT_PROMPT, 1).first_token_seconds),
