@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class QwenXml(Format):
             separator = ", "
             if not (yield from _read_value(scanner, output, _types(tool, key))):
                 return
-        if (yield from scanner.more()):  # a call that was cut short must not look whole
+        if not _is_cut_short(scanner.text[scanner.at :].lstrip()):  # such a call must not look whole
             output.arguments("}")
         yield from scanner.token("</function>")
         yield from scanner.token("</tool_call>")
@@ -72,6 +73,11 @@ def _read_key(scanner: Scanner) -> Step[str]:
             return key
     scanner.at = start
     return ""
+
+
+def _is_cut_short(rest: str) -> bool:
+    """Whether another argument may have been coming. `_read_key` leaves such text only at the reply's end."""
+    return "<parameter=".startswith(rest) or re.fullmatch(r"<parameter=[^>\n]*", rest) is not None
 
 
 def _read_value(scanner: Scanner, output: Output, types: set[str]) -> Step[bool]:
@@ -161,14 +167,19 @@ def _parameters(lark: Lark, tool: Tool) -> Iterator[str]:
         yield lark.rule(f'{start} {values} "\\n"') + "?" * (key not in required)
 
 
+def _length(schema: Schema, key: str) -> str:
+    """Empty if there is no such bound. JSON Schema counts 3.0 as an integer."""
+    value = schema.get(key)
+    return str(int(value)) if isinstance(value, int | float) and 0 <= value < 2**31 else ""
+
+
 def _values(lark: Lark, schema: Schema, root: Schema) -> Iterator[str]:
     """Each with its closing tag."""
     types, close = _types_of(schema), lark.literal(f"\n{CLOSE}")
     if choices := _choices(schema):
         yield from (lark.literal(f"{_bare(choice)}\n{CLOSE}") for choice in choices)
     elif "string" in types or not types:
-        least, most = _field(schema, "minLength", int), _field(schema, "maxLength", int)
-        count = f"{least:d},{most:d}" if "maxLength" in schema else f"{least:d},"
+        count = f"{_length(schema, 'minLength') or 0},{_length(schema, 'maxLength')}"
         yield lark.through(CLOSE, f"/(?s:.{{{count}}})\\n/")
     else:
         definitions = {section: root[section] for section in DEFINITIONS if section in root}

@@ -193,3 +193,14 @@ def test_what_a_format_writes_it_reads_back(format, values):
     arguments = [{"city": city, "days": days} for city, days in values]
     text = format.write([Call("", "weather", json.dumps(value)) for value in arguments])
     assert calls_in(read(format, text)) == [("weather", value) for value in arguments]
+
+
+def test_an_xml_call_cut_anywhere_never_looks_whole_without_an_argument():
+    whole = {"city": "Oslo", "days": 12}
+    format = next(format for format in FORMATS if "XML" in format.name)
+    text = format.write([Call("", "weather", json.dumps(whole))])
+    for end in range(len(text) + 1):
+        events = read(format, text[:end])
+        arguments = "".join(event.text for event in events if isinstance(event, CallArguments))
+        assert not arguments.endswith("}") or json.loads(arguments) == whole, text[:end]
+    assert json.loads(arguments) == whole
