@@ -6,7 +6,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from cluster.chat.formats.base import Demand
 from cluster.chat.formats.harmony import Harmony
-from cluster.chat.lark import SPACE, Lark, either
+from cluster.chat.lark import SPACE, Lark, TooDeep, either
 from cluster.chat.prompt import Opening, Turn
 from cluster.errors import InvalidRequest
 from cluster.models.tokenizer import Tokenizer
@@ -34,7 +34,10 @@ def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) 
         raise InvalidRequest(f"can't enforce {subject} with this model's tokenizer: {error}", param) from None
     found = {marker: tokenizer.added_tokens.get(marker) for marker in (turn.markers if turn else ())}
     lark = Lark({text: n for text, n in found.items() if n is not None and vocabulary.is_special_token(n)})
-    grammar = lark.grammar(_reply(lark, turn, schema) if turn else lark.json(schema or {}))
+    try:
+        grammar = lark.grammar(_reply(lark, turn, schema) if turn else lark.json(schema or {}))
+    except TooDeep as error:
+        raise InvalidRequest(f"can't enforce {subject}: {error}", param) from None
     if cause := _fault(grammar, vocabulary):
         raise InvalidRequest(f"can't enforce {subject}: {cause}", param)
     return grammar
@@ -69,4 +72,5 @@ def _fault(grammar: str, vocabulary: LLTokenizer) -> str:
     cause = re.sub(
         r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable 'coerce_one_of'.*", "", cause
     )
+    cause = cause.replace("NoExtensionBias", "no reply can satisfy it")
     return " ".join(cause.split())[:MAX_CAUSE]

@@ -11,6 +11,29 @@ JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 SPACE = r"/[ \n]{1,4}/?"
 ANY_TEXT = "/(?s:.*)/"
 _WIDENING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+# llguidance follows references by recursion. At about twice this, it overflows 8 MiB of stack and ends the process.
+MAX_REACH = 1000
+
+
+class TooDeep(Exception):
+    """A schema's references may lead further than llguidance can follow."""
+
+
+def _reach(schema: Schema) -> int:
+    """A bound on how deep references can lead: a path follows each one once, from no deeper than it is written."""
+    depths: dict[tuple[int, str], int] = {}
+    left: list[tuple[object, int, int]] = [(dict(schema), 0, 0)]
+    while left:
+        value, depth, scope = left.pop()
+        if isinstance(value, dict):
+            if isinstance(value.get("$id", value.get("id")), str):  # references below it have another base
+                scope = id(value)
+            if isinstance(reference := value.get("$ref"), str):
+                depths[scope, reference] = max(depth, depths.get((scope, reference), 1))
+            value = list(value.values())
+        if isinstance(value, list):
+            left += [(inner, depth + 1, scope) for inner in value if isinstance(inner, dict | list)]
+    return sum(depths.values())
 
 
 def either(options: Iterable[str]) -> str:
@@ -53,6 +76,10 @@ class Lark:
 
     def json(self, schema: Schema, lenient: bool = False) -> str:
         """`lenient` passes over the keywords that llguidance can't enforce."""
+        if (reach := _reach(schema)) > MAX_REACH:
+            raise TooDeep(
+                f"too many different `$ref`s; their depths add up to {reach}, and the limit is {MAX_REACH}"
+            )
         options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 

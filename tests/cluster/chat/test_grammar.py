@@ -8,6 +8,7 @@ import numpy
 import pytest
 from llguidance import LLMatcher
 
+from cluster.chat.lark import MAX_REACH
 from cluster.errors import InvalidRequest
 from cluster.pipeline.prompts import prepare
 from cluster.pipeline.request import Call, Chat, Message, Request, Tool
@@ -154,6 +155,7 @@ def test_reasoning_is_free_and_white_space_is_bounded(speaking, special, name, t
         ({"type": "strin"}, "Invalid type: strin"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum (3) is greater than maximum (1)"),
         ({"$ref": "#/$defs/missing"}, "/$defs/missing"),
+        ({"$ref": "#"}, "no reply can satisfy it"),
         ({"oneOf": [{"type": "object"}, {"required": ["a"]}]}, "oneOf constraints are not supported"),
     ],
 )
@@ -177,3 +179,45 @@ def test_a_continued_answer_cannot_have_a_schema(speaking):
     chat = Chat((QUESTION, Message("assistant", "{")), continues=True)
     with pytest.raises(InvalidRequest, match="continues"):
         prepare(Request((chat,), schema={}), speaking("hermes"), 100, True)
+
+
+def chain(links, nesting):
+    """Definitions that each hold the next, inside `nesting` arrays."""
+    definitions = {f"d{links}": {"type": "integer"}}
+    for n in range(links):
+        inner = {"$ref": f"#/$defs/d{n + 1}"}
+        for _ in range(nesting):
+            inner = {"type": "array", "items": inner}
+        definitions[f"d{n}"] = inner
+    return {"properties": {"x": {"$ref": "#/$defs/d0"}}, "$defs": definitions}
+
+
+@pytest.mark.parametrize("nesting", [0, 1, 50])
+def test_a_chain_of_references_is_refused_before_it_overflows_the_stack(speaking, nesting):
+    longest = (MAX_REACH - 2) // (nesting + 2)
+    assert not matcher_for(speaking("generic"), Request(("a",), schema=chain(longest, nesting))).is_error()
+    for links in (longest + 1, longest * 10):
+        schema = chain(links, nesting)
+        for request in (
+            Request(("a",), schema=schema),
+            asking((Tool("f", "", schema),), tool_choice="required"),
+        ):
+            with pytest.raises(InvalidRequest, match="too many different"):
+                prepare(request, speaking("hermes"), 10**7, True)
+
+
+def test_a_reference_counts_once_however_often_it_is_used(speaking):
+    properties = {f"p{n}": {"$ref": "#/$defs/point"} for n in range(MAX_REACH)}
+    schema = {"properties": properties, "required": list(properties), "$defs": {"point": POINT}}
+    reply = json.dumps({name: {"x": 1} for name in properties})
+    assert accepts(speaking("generic"), Request(("a",), schema=schema), reply)
+
+
+@pytest.mark.parametrize(("most", "allowed"), [(3, False), (3.0, False), (4.0, True), (None, True)])
+def test_an_xml_strings_length_may_be_written_as_any_number(speaking, most, allowed):
+    tool = Tool("f", parameters={"properties": {"x": {"type": "string", "maxLength": most}}})
+    language, request = speaking("xml"), asking((tool,), tool_choice="required")
+    short, long = (
+        language.style.format.write([Call("", "f", json.dumps({"x": x}))]) for x in ("abc", "abcd")
+    )
+    assert (accepts(language, request, short), accepts(language, request, long)) == (True, allowed)
