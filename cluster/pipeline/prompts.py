@@ -10,6 +10,8 @@ from cluster.errors import ContextExceeded, InvalidRequest
 from cluster.models.language import Language
 from cluster.pipeline.request import Chat, Prompt, Request
 
+MAX_TOKENIZED = 1 << 20  # tokens, each of which takes hundreds of bytes to encode
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -45,7 +47,13 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
 
 
 def tokenize(prompt: Chat | str, language: Language) -> tuple[int, ...]:
-    return _encode(_text(prompt, language)[0], prompt, language)
+    text, _ = _text(prompt, language)
+    if count := language.tokenizer.count_beyond(text, MAX_TOKENIZED):
+        param = "messages" if isinstance(prompt, Chat) else "text"
+        raise InvalidRequest(
+            f"`{param}` has at least {count} tokens, too many to tokenize at once; send it in parts", param
+        )
+    return _encode(text, prompt, language)
 
 
 def check_tokens(tokens: Collection[int], language: Language, param: str) -> None:

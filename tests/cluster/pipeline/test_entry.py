@@ -170,3 +170,12 @@ def test_a_continued_message_goes_on_where_it_was(language, start, expected):
 
 def test_a_plain_completion_is_never_parsed(language):
     assert joined(events_of(language, Request(("a",)), b"<think>Hm.</think>")) == ["<think>Hm.</think>"]
+
+
+async def test_a_huge_text_is_never_tokenized_whole(language, monkeypatch):
+    monkeypatch.setattr("cluster.models.tokenizer.PIECE_CHARACTERS", 100)
+    monkeypatch.setattr("cluster.pipeline.prompts.MAX_TOKENIZED", 1000)
+    entry = Script(language).entry
+    assert len(await entry.tokenize("", "a" * 1000)) == 1000
+    with pytest.raises(InvalidRequest, match="`text` has at least 1012 tokens"):
+        await entry.tokenize("", "a" * 2000)
