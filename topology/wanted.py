@@ -43,7 +43,7 @@ def _satisfies(old: Model, new: Model) -> bool:
         and new.ask.precision in ("", old.precision or old.ask.precision)
         and new.ask.context in (0, old.context or old.ask.context)
         and new.ask.placement in ("auto", old.ask.placement)
-        and new.ask.draft in ("", old.ask.draft)
+        and new.ask.draft in ("", old.ask.draft or "ngram")
         and new.ask.template in ("", old.ask.template)
     )
 

@@ -24,4 +24,5 @@ def test_asking_again_keeps_what_was_settled_and_asking_for_more_overrides_it():
         return ask(known, model(precision="", context=0, revision="newer", ask=Ask(**fields)))
 
     assert asking() == asking(precision="q8") == asking(context=4096) == known
+    assert asking(draft="ngram") == known != asking(draft="off")  # the first is the default
     assert merge(known, asking(precision="q4").values())["m"].ask.precision == "q4"
