@@ -244,3 +244,15 @@ def test_a_guess_that_breaks_a_stage_costs_the_sequence_nothing():
     sequence.guesses, sequence.run = [Guess(POISON, "any", 0.5)], 2
     ring.finish()
     assert sequence.tokens == solo([1], 9)
+
+
+def test_a_page_that_ends_in_a_wrong_guess_is_not_cached():
+    ring, truth = Ring(), solo(range(14), 6)
+    sequence = ring.add(truth[:14], 6, stop=(truth[15],))
+    ring.turn()
+    sequence.guesses, sequence.run = [Guess(truth[15] + 1, "any", 0.5)], 2
+    ring.finish()
+    assert sequence.tokens == truth[:16] and ring.steps[-1].batch.spans[0].end == 16
+    later = ring.add(truth[:17], 3)
+    ring.finish()
+    assert later.tokens == truth
