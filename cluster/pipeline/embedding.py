@@ -112,7 +112,10 @@ class Embedder:
         workers = [asyncio.create_task(work(contextlib.nullcontext()))]
         workers += [asyncio.create_task(work(self._extra_jobs)) for _ in prompts[1 : 1 + EXTRA_JOBS]]
         try:
-            await asyncio.gather(*workers)
+            for worker in asyncio.as_completed(workers):
+                await worker
+                if len(done) == len(prompts):  # the others may be waiting for a turn that they don't need
+                    break
         finally:
             await stop_all(workers)
         return tuple(done[index] for index in range(len(prompts)))

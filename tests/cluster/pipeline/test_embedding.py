@@ -76,6 +76,30 @@ async def test_a_full_head_refuses_only_a_request_that_has_not_begun(parts):
         await embedder.embed("", ["a"] * 40)
 
 
+async def test_a_short_request_ends_while_a_long_one_holds_every_extra_job(parts):
+    embedder, head = parts
+    tokens, stuck, full = head.tokens, [], asyncio.Event()
+
+    async def slow_for_long_texts(model, job):
+        if len(job.tokens) > 8:
+            stuck.append(job)
+            if len(stuck) > EXTRA_JOBS:
+                full.set()
+            await asyncio.Future()
+        async for token in tokens(model, job):
+            yield token
+
+    head.tokens = slow_for_long_texts
+    long = asyncio.create_task(embedder.embed("", ["x" * 9] * 100))
+    try:
+        async with asyncio.timeout(10):
+            await full.wait()
+            assert lengths(await embedder.embed("", ["a", "bb", "ccc"])) == [3, 4, 5]
+    finally:
+        long.cancel()
+        await asyncio.wait([long])
+
+
 async def test_a_caller_that_leaves_takes_its_jobs_along(parts):
     embedder, head = parts
     task = asyncio.create_task(embedder.embed("", ["abc"] * 5000))
