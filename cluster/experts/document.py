@@ -101,6 +101,8 @@ def _diagnose(error: json.JSONDecodeError) -> tuple[int, str]:
         return len(before), "the file ends before its last bracket closes" if before else "the file is empty"
     if before.endswith(",") and rest[0] in "]}":
         return len(before) - 1, "JSON allows no comma after the last item"
+    if rest.startswith("```"):
+        return error.pos, "this is Markdown's code fence, not JSON; delete the line"
     if rest[0] in "#/":
         return error.pos, "JSON allows no comments"
     if rest[0] in "'\u2018\u2019\u201c\u201d\u201e":

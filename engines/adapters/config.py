@@ -101,5 +101,5 @@ def _ends_in(pattern: str, module: str) -> bool:
 def _match(pattern: str, module: str) -> Any:
     try:
         return regex.fullmatch(pattern, module, timeout=MATCH_SECONDS, concurrent=True)
-    except (regex.error, TimeoutError, RecursionError) as error:
+    except (regex.error, TimeoutError, RecursionError, OverflowError, ValueError) as error:
         raise ModelError(f"{CONFIG}: the pattern {pattern[:200]!r} can't be used: {error}") from None

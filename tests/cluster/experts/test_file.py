@@ -80,6 +80,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, tmp_path, encoding, ne
         ("}\n}", "}", (6, 34), "ends before"),
         ("adapters/código", "adapters/codigo", (2, 14), "there is no folder"),
         ("adapters/código", "adapters\\new", (2, 14), "a backslash is written twice"),
+        (TYPED, f"```json\n{TYPED}\n```", (1, 1), "Markdown's code fence"),
+        (TYPED, f"{TYPED.rstrip()}\n```", (8, 1), "Markdown's code fence"),
         (TYPED, "", (1, 1), "the file is empty"),
         (TYPED, "\n[]", (2, 1), "must name at least one expert"),
     ],

@@ -74,6 +74,7 @@ def test_an_option(folder, key, value):
     [
         ({"r": 4}, r"has shape \[8, \d+\], but adapter_config.json gives it rank 4"),
         ({"alpha_pattern": {"(": 1}}, "can't be used"),
+        ({"target_modules": "(?au).*_proj"}, "can't be used"),
         ({"target_modules": ["c_attn"]}, "no weights for the modules"),
     ],
 )
