@@ -107,7 +107,7 @@ class PartStore:
 
 
 def _chunks(tensor: Tensor | Pieces) -> Iterator[memoryview]:
-    for piece in [tensor] if isinstance(tensor, Tensor) else tensor.pieces:
+    for piece in [tensor] if isinstance(tensor, Tensor) else tensor.checked():
         for chunk in piece.contiguous().view(-1).view(torch.uint8).split(CHUNK):
             yield chunk.numpy().data
 

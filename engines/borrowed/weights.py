@@ -16,10 +16,9 @@ from engines.interface import HEAD_PART, layer_part
 from engines.kernels.matrix import GROUP, PANEL, blocks_shape
 from engines.kernels.packed_linear import packed_bytes
 from engines.kernels.quantize import to_blocks
-from engines.pieces import Pieces
+from engines.pieces import READ_WEIGHTS, Pieces
 from engines.precision import Precision
 
-READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
 CONVERT_ROWS = 4 * PANEL  # at a time, to stay in the cache
 LARGE_TABLE = 1 << 26  # more weights than any table of positions has
 # Routers, and the gates of a recurrence, where a small error changes a choice or adds up over time.

@@ -14,10 +14,9 @@ from engines.kernels.ggml import GGML_FORMATS, from_ggml
 from engines.kernels.matrix import PANEL, blocks_shape
 from engines.kernels.packed_linear import packed_bytes
 from engines.kernels.quantize import to_blocks
-from engines.pieces import Pieces
+from engines.pieces import READ_WEIGHTS, Pieces
 from engines.precision import Format, Precision
 
-READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
 CONVERT_ROWS = 4 * PANEL  # at a time, to stay in the cache
 
 
