@@ -17,6 +17,7 @@ from engines.traits import Traits
 # Weights are converted, stored and loaded in parts: one for each layer, and one for the head.
 Part = dict[str, Tensor]
 HEAD_PART = "head"
+LOGIT_ROWS = 64  # the most that a caller asks logits for at once. `Footprint.working` counts on it.
 
 
 class MappedPart(Part):

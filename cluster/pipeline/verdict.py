@@ -9,11 +9,9 @@ from cluster.errors import RequestError
 from cluster.pipeline.chooser import Chooser, Logits
 from cluster.pipeline.job import Token
 from engines.devices import is_out_of_memory
-from engines.interface import Shard
+from engines.interface import LOGIT_ROWS, Shard
 
 log = logging.getLogger(__name__)
-
-LOGIT_ROWS = 64  # at once, however long a prompt is scored. The engines' working space counts on it.
 
 
 @dataclass

@@ -23,7 +23,7 @@ from engines.borrowed.sources import find_sources
 from engines.borrowed.split import Split
 from engines.borrowed.weights import Kind, convert, list_weights, part_of
 from engines.checkpoint import Checkpoint
-from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, shard_parts
+from engines.interface import HEAD_PART, LOGIT_ROWS, Footprint, MappedPart, Part, Shard, shard_parts
 from engines.kernels.ops import Ops
 from engines.kernels.torch_ops import TorchOps
 from engines.offload.cache import ExpertCache
@@ -33,7 +33,6 @@ from engines.precision import Choice, Precision
 from engines.traits import Traits
 
 SLOTS = 8  # sequences run one after another, so more would add recurrent state and no speed
-LOGIT_ROWS = 64  # the most rows that a caller asks logits for at once
 
 
 class BorrowedEngine:

@@ -8,7 +8,16 @@ from torch import Tensor
 from engines.adapters.rack import Rack
 from engines.batch import PAGE_TOKENS
 from engines.checkpoint import Checkpoint
-from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, layer_part, shard_parts
+from engines.interface import (
+    HEAD_PART,
+    LOGIT_ROWS,
+    Footprint,
+    MappedPart,
+    Part,
+    Shard,
+    layer_part,
+    shard_parts,
+)
 from engines.kernels.batched_attention import GATHER_TOKENS, SCORE_PAIRS
 from engines.kernels.core_ops import padded_dim
 from engines.kernels.ops import Ops
@@ -23,8 +32,6 @@ from engines.offload.sizes import ExpertBytes, scratch_bytes
 from engines.pieces import Pieces, whole
 from engines.precision import Choice, Precision
 from engines.traits import Traits
-
-LOGIT_ROWS = 64  # the most rows that a caller asks logits for at once
 
 
 class NativeEngine:
