@@ -1,6 +1,7 @@
 """Three experts' examples, and 60 prompts that the router is not given. All are model-written and model-labelled.
 
-The prompts were written after the router's rule was fixed. Tune on other ones, and leave these as they are.
+The prompts are a second set, written after the router's rule had been chosen on a first, which is now among the
+examples. Tune on other ones, and leave these as they are.
 """
 
 EXAMPLES = {
