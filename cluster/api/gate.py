@@ -68,7 +68,7 @@ class Gate:
             return cors.preflight(request, self._guard)
         if not _is_public(request.path):
             self._guard.check(request.remote or "", request.headers)
-        if request.method != "POST":
+        if request.method != "POST" or request.path == "/cluster/unload":  # which may be the remedy
             return await handler(request)
         if self._posts.locked():
             raise Busy(f"{MAX_WAITING} requests are already waiting at this node; try again shortly")

@@ -69,11 +69,16 @@ class Models:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""
         body, catalog = await read_body(request, Load), self._roster.catalog
         model = await self._describe(body)
+        if any(adapter.name == model.name for adapter in catalog.adapters()):
+            raise InvalidRequest(f"an adapter is called {model.name}; unload it, or rename the model's folder", "model")
         if body.dry_run:
             local = await self._library.run(lambda: self._library.files(model).is_local)
             return web.json_response({"model": model.name, "options": self._options(model, local)})
         nodes = self._roster.nodes()
-        if deployments(nodes, model.name) and (model.ask.precision or model.ask.context or body.draft):
+        if (running := deployments(nodes, model.name)) and not (body.context or split_precision(body.model)[1]):
+            old = running[0].plan.model  # another draft is no reason to settle again, and answers go on across it
+            model = replace(model, precision=old.precision, context=old.context) if body.draft else model
+        if running and (model.ask.precision or model.ask.context or body.draft):
             offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))
             if isinstance(verdict := place_somehow(offered, settled := settle(offered, model)), DoesNotFit):
                 raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")

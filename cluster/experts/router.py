@@ -93,7 +93,7 @@ class Router:
         scores: dict[str, float] = {}
         if len(rated) == 1:
             scores = {rated[0].name: 0}
-        elif rated and len(matched) != top:
+        elif rated and not len(matched) == top == 1:
             # Patterns have already given an answer, which examples would only refine.
             with contextlib.suppress(Unavailable, Busy) if matched else contextlib.nullcontext():
                 scores = await self._scores(rated, texts)

@@ -16,6 +16,7 @@ from cluster.pipeline.speculation.pace import Pace
 
 FOLLOW_ON = True  # benchmarks/speculation.py turns it off, to measure what it gives
 CROWD_GUESSES = 4  # for each stream
+CATCH_UPS = 4  # chunks of a prompt that the draft may read for each frame of the stream
 DRAFT_HORIZON = 6  # guesses not yet drafted that the choice of a run allows for
 WASTE = 0.15  # of the time spent on a guess counts against it: it takes power, and memory's bandwidth
 
@@ -42,7 +43,7 @@ class Speculator:
         # Between a lone stream's frames: what its tokens usually take is the first over the second.
         self._seconds, self._tokens = Average(), Average()
         self._last: tuple[Sequence | None, float] = (None, 0)
-        self._caught_up = False  # since the last frame returned
+        self._catch_ups = 0  # left, until the next frame returns
 
     @property
     def lap_seconds(self) -> float:
@@ -84,7 +85,7 @@ class Speculator:
         self, results: Mapping[Sequence, list[Token]], others: float, judging: float, now: float
     ) -> None:
         """Before the scheduler records it. `others` are the seconds that it took on the other stages."""
-        trip, self._caught_up = self._trips.popleft(), False
+        trip, self._catch_ups = self._trips.popleft(), CATCH_UPS
         if not (results and trip.timed):
             return
         self._pace.add(len(trip.step.tokens), trip.head + judging, others)
@@ -116,8 +117,9 @@ class Speculator:
         drafts, probes = False, guesser.probe_due(sequence)
         if may_draft and guesser.draft and (chance * laps[1] > 2 * price or probes):
             drafts = guesser.draft.behind(sequence.line()) <= CHUNK_TOKENS
-            if not drafts and sequence.in_flight and not self._caught_up:
-                self._caught_up = True
+            # It reads while a frame is away. A ring of one has no such time.
+            if not drafts and self._catch_ups and (sequence.in_flight or self._scheduler.stages == 1):
+                self._catch_ups -= 1
                 return True
         if sequence.in_flight and not FOLLOW_ON:
             return False

@@ -11,7 +11,7 @@ from cluster.pipeline.job import Job, Sampling, Token
 from cluster.pipeline.scheduler import Scheduler
 from cluster.pipeline.sequence import Guess, Sequence
 from cluster.pipeline.speculation.depth import crowd_runs, lone_run
-from cluster.pipeline.speculation.draft import Draft
+from cluster.pipeline.speculation.draft import CHUNK_TOKENS, Draft
 from cluster.pipeline.speculation.lookup import Lookup
 from cluster.pipeline.speculation.pace import Pace
 from cluster.pipeline.speculation.speculator import Speculator
@@ -38,10 +38,10 @@ class Ring:
         self.texts = {Sequence(Job(tuple(t[:PROMPT]), len(t) - PROMPT, (), Sampling())): t for t in texts}
         self.link, self.cost, self.right, self.rng = link, cost, draft, random.Random(0)
         self.now, self.free, self.out = 0.0, [0.0] * (stages - 1), deque()
-        self.most_runs = self.drafted = 0
+        self.most_runs = self.read = 0
 
     def behind(self, line):
-        return 1
+        return max(1, len(line) - self.read)
 
     def seconds(self):
         """From the first token to the last."""
@@ -62,7 +62,10 @@ class Ring:
         return self.now - began
 
     def _draft(self, sequence):
-        self.now, self.drafted = self.now + 0.004, self.drafted + 1
+        self.now += 0.004 + 0.0004 * min(self.behind(sequence.line()) - 1, CHUNK_TOKENS)
+        self.read = min(self.read + CHUNK_TOKENS, len(sequence.line()))
+        if self.read < len(sequence.line()):
+            return
         self.speculator.guesser.draft_seconds.add(0.004)
         token = self.texts[sequence][len(sequence.line())] + (self.rng.random() > self.right)
         self.speculator.guesser.add_drafted(sequence, Guess(token, "draft", 0.7))
@@ -107,6 +110,11 @@ def gain(texts, **settings):
 @pytest.mark.parametrize(("stages", "link", "least"), [(1, 0, 3), (2, 0, 4), (2, 0.04, 6), (6, 0.02, 6)])
 def test_an_edit_is_mostly_guessed(stages, link, least):
     assert gain([edited()], stages=stages, link=link) > least
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_draft_catches_up_with_the_prompt_and_pays(stages):
+    assert gain([novel()], stages=stages, draft=0.8) > 1.5
 
 
 def test_a_draft_keeps_several_runs_on_a_slow_link():
