@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 STUBS ?= .
+JOBS ?= 4
 
 .PHONY: demo test lint portability check-install stubs
 
@@ -9,7 +10,8 @@ demo: $(INSTALLED)
 	$(BIN)/ringlet demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q cluster engines topology  # once, for the many daemons that the tests start
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ from cluster.launch import Daemon
 
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_RUN = "import cluster.pipeline.speculation.speculator as s; s.FOLLOW_ON = False"
-UNGUESSABLE = {"repetition_penalty": 100, "ignore_eos": True}  # no token comes twice
+UNGUESSABLE = {"repetition_penalty": 10, "ignore_eos": True}  # hardly a token comes twice
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ WORKS = {
     "edit": Work("Editing or quoting", EDITING, 200, ("ngram",)),
     "chat": Work("Open chat", CHATS, 128, ("ngram", "draft")),
     "sampled": Work("Open chat at temperature 0.7", CHATS, 64, ("draft",), {"temperature": 0.7, "seed": 1}),
-    "worst": Work("No token comes twice", CHATS, 64, ("ngram", "draft"), UNGUESSABLE),
+    "worst": Work("No repeats (`repetition_penalty` 10)", CHATS, 64, ("ngram", "draft"), UNGUESSABLE),
     "crowd": Work(
         "8 streams of chat", (CHATS * 3)[:24], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
     ),

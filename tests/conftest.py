@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from engines.devices import accelerator_names
@@ -14,8 +15,21 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    # Tests run side by side, and torch's idle threads would spin on the others' cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     for name in [name for name in os.environ if name.startswith("RINGLET_")]:
         del os.environ[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For pytest-xdist: tests that share daemons or models go to one worker, and the slowest go first."""
+    for item in items:
+        if "cluster" not in item.fixturenames:  # those start daemons of their own
+            shares = item.path.parent if item.path.parent.name == "api" else item.path
+            item.add_marker(pytest.mark.xdist_group(f"{shares.parent.name}.{shares.stem}"))
+    items.sort(key=lambda item: (item.path.parent.name != "ring", item.path.stem != "test_models"))
 
 
 def pytest_runtest_setup(item):

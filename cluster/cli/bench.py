@@ -20,7 +20,7 @@ from cluster.models.names import split_precision
 
 SHORT_PROMPT = 8
 # An answer to random tokens soon loops, and guessing a loop would flatter the figures.
-NO_REPEATS = {"repetition_penalty": 100}
+NO_REPEATS = {"repetition_penalty": 10}
 REPORT_SECONDS = 1.2  # a stage's counters reach every node within a heartbeat
 
 

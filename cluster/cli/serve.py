@@ -104,10 +104,12 @@ def _run(settings: Settings) -> None:
     import asyncio
     import gc
 
+    gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
     from cluster import daemon
     from cluster.cli.banner import banner
 
     gc.freeze()  # a collection that walks all of torch would stall a token
+    gc.enable()
     start_logging()
 
     async def run() -> None:

@@ -42,6 +42,8 @@ class Coordinator:
         while True:
             changed = self._roster.changed.next()
             notes, self._pondered = [], 0
+            if not self._roster.catalog.records():  # patience starts with the first model, not with the node
+                self._agreed_at = time.monotonic()
             for model in self._roster.catalog.records():
                 try:
                     if verdict := await self._reconcile(model):

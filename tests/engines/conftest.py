@@ -1,14 +1,18 @@
 import pytest
+from filelock import FileLock
 
 from engines.kernels.core_ops import CoreOps, instruction_sets
 from tests.support import emulated
 
 
 @pytest.fixture(scope="session")
-def arm_driver(tmp_path_factory):
+def arm_driver(tmp_path_factory, worker_id):
     if not emulated.available():
         pytest.skip(f"needs {emulated.COMPILER} and {emulated.EMULATOR}")
-    return emulated.build(tmp_path_factory.mktemp("arm"))
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent  # one build for all the workers
+    with FileLock(folder / "driver.lock"):
+        return folder / "driver" if (folder / "driver").exists() else emulated.build(folder)
 
 
 @pytest.fixture(scope="session")

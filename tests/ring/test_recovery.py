@@ -16,6 +16,12 @@ from tests.support.network import Network
 ENDLESS = 100_000
 
 
+@pytest.fixture(autouse=True)
+def leisure(monkeypatch):
+    for name, value in patched("leisure").items():
+        monkeypatch.setenv(name, value)
+
+
 class Answers:
     """A greedy and a seeded answer that never end by themselves."""
 

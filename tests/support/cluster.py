@@ -26,7 +26,8 @@ def ringlet(*arguments, prefix=(), **variables):
 
 def patched(*doubles, **variables):
     """The environment for a daemon with some of tests/support/doubles/sitecustomize.py in it."""
-    return {"PYTHONPATH": str(Path(__file__).with_name("doubles")), "DOUBLES": " ".join(doubles), **variables}
+    names = " ".join([os.environ.get("DOUBLES", ""), *doubles])
+    return {"PYTHONPATH": str(Path(__file__).with_name("doubles")), "DOUBLES": names, **variables}
 
 
 class Node(Daemon):

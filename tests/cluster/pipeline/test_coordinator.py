@@ -1,23 +1,37 @@
+import asyncio
 from dataclasses import replace
-from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
+from cluster.peers.roster import Roster
 from cluster.pipeline import coordinator
-from tests.support.states import model, offered
-from topology.placement import place
-from topology.reconcile import Deploy
+from cluster.tasks import stop_all
+from tests.support.states import model
+from topology.state import Contact, Device
 
 
-def test_a_gain_must_last_30_s_without_a_break(monkeypatch):
-    now = [0]
-    monkeypatch.setattr(coordinator, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    subject, old = coordinator.Coordinator(None, {}), place(offered(2000), model())
-    gain = Deploy(place(offered(2000, 2000), model()), old, held=True)
+async def test_a_node_that_waited_long_for_a_model_still_plans_with_the_node_that_brings_it(monkeypatch):
+    async def look():
+        for _ in range(2):  # the second look begins only once the first has ended
+            looked.clear()
+            await looked.wait()
 
-    def waited(step, at):
-        now[0] = at
-        return subject._waited(model(), step)
+    now, looked, host = [0.0], asyncio.Event(), AsyncMock()
+    clock = type("Clock", (), {"monotonic": lambda: now[0], "thread_time": lambda: 0})
+    monkeypatch.setattr(coordinator, "time", clock)
+    monkeypatch.setattr("cluster.peers.roster.time", clock)
+    monkeypatch.setattr(coordinator, "wait_at_most", AsyncMock(side_effect=lambda *_: looked.set()))
+    roster = Roster("a", "a")
+    roster.open(host, lambda state: replace(state, devices=(Device("cpu", 10_000),)))
+    running = asyncio.create_task(coordinator.Coordinator(roster, {}).run())
+    now[0] = 100
+    await look()
+    newcomer = replace(roster.own(), id="b", name="b", follows="b", models=(model(),))
+    roster.join(newcomer, host, "address")
+    await look()
+    assert not host.reserve.called
 
-    assert [waited(gain, 0), waited(gain, 29), waited(None, 29.5), waited(gain, 31)] == [-30, -1, 0, -30]
-    assert waited(gain, 62) == 1
-    assert waited(replace(gain, replaces=replace(old, id="next")), 63) == -30
-    assert waited(replace(gain, held=False), 64) == 0
+    now[0] += 3
+    roster.update(replace(newcomer, serial=10**6, follows="a", peers=(Contact("a", ()),)))
+    await look()
+    await stop_all([running])
+    assert len(host.reserve.call_args.args[0].stages) == 2

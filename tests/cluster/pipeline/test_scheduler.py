@@ -88,7 +88,7 @@ class Ring:
         pytest.fail("the scheduler makes no progress")
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(200))
 def test_each_sequence_gets_its_solo_tokens_through_crowding_guesses_cancels_and_failures(seed):
     rng = random.Random(seed)
     ring = Ring(

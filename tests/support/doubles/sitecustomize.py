@@ -59,3 +59,14 @@ if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain ne
     rate = float(os.environ["SPEED"])
     probe.probe = lambda ops: probe.Reading(state.Speed(rate, rate, rate, rate), disturbed=False)
     reconcile.HOLD_SECONDS = 3
+
+if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests
+    import time
+
+    from engines.native.decoder import Decoder
+
+    def slow_embed(self, tokens, embed=Decoder.embed):
+        time.sleep(0.002 * min(len(tokens), 16))
+        return embed(self, tokens)
+
+    Decoder.embed = slow_embed
