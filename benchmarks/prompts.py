@@ -1,4 +1,4 @@
-"""Prompts for benchmarks/speculation.py. A model wrote them, before any was measured."""
+"""Prompts for benchmarks/speculation.py. A model wrote them."""
 
 CHATS = [
     "Why is the sky blue at noon but red at sunset?",
@@ -114,7 +114,8 @@ _STEPS = """1. Heat the oven to 200 degrees and oil a large tray.
 5. Add the pumpkin and a litre of stock, and simmer for 10 minutes.
 6. Blend until smooth, then stir in the cream."""
 
-# Each is an instruction and its text. The first seven change the text, and the others quote it.
+# Each is an instruction and its text. The last three quote the text. The others ask for a change, which a small
+# model doesn't always make, so the benchmark counts the answers that differ.
 EDITS = [
     ("Rename the variable `totals` to `sums` in this code. Reply with the whole function.", _PYTHON),
     ("Add type hints to this class. Reply with the whole class.", _CLASS),
@@ -123,6 +124,10 @@ EDITS = [
     ("Change this query to return 50 rows, from 2023 on. Reply with the whole query.", _QUERY),
     ("Fix the spelling mistakes in this text. Reply with the corrected text.", _TYPOS),
     ("Rewrite this text with the name Mara changed to Elena, and nothing else changed.", _STORY),
+    ("Rename this function to `tally`, and its parameter to `line`. Reply with the whole function.", _C),
+    ("Add a docstring to each method of this class. Reply with the whole class.", _CLASS),
+    ("Rewrite this recipe for carrots instead of pumpkin.", _STEPS),
+    ("Add a comment to each line of this function. Reply with the whole function.", _SCRIPT),
     ("Repeat this notice word for word.", _NOTICE),
     ("Copy this code exactly, in a Markdown code block.", _C),
     ("Quote all the steps of this recipe exactly as they are written.", _STEPS),

@@ -36,13 +36,13 @@ class Work:
 EDITING = [f"{instruction}\n\n{text}" for instruction, text in EDITS]
 WORKS = {
     "edit": Work("Editing or quoting", EDITING, 200, ("ngram",)),
-    "chat": Work("Open chat", CHATS, 128, ("ngram", "draft")),
-    "sampled": Work("Open chat at temperature 0.7", CHATS, 64, ("draft",), {"temperature": 0.7, "seed": 1}),
-    "worst": Work("No repeats (`repetition_penalty` 10)", CHATS, 64, ("ngram", "draft"), UNGUESSABLE),
+    "chat": Work("Open chat", CHATS, 96, ("ngram", "draft")),
+    "sampled": Work("Open chat at temperature 0.7", CHATS, 48, ("draft",), {"temperature": 0.7, "seed": 1}),
+    "worst": Work("No repeats (`repetition_penalty` 10)", CHATS, 48, ("ngram", "draft"), UNGUESSABLE),
     "crowd": Work(
-        "8 streams of chat", (CHATS * 3)[:24], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
+        "8 streams of chat", (CHATS * 2)[:16], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
     ),
-    "delay": Work("Open chat, 40 ms round trip", CHATS, 128, ("draft", "draft, one run"), delayed=True),
+    "delay": Work("Open chat, 40 ms round trip", CHATS, 96, ("draft", "draft, one run"), delayed=True),
 }
 
 

@@ -70,13 +70,19 @@ class Models:
         body, catalog = await read_body(request, Load), self._roster.catalog
         model = await self._describe(body)
         if any(adapter.name == model.name for adapter in catalog.adapters()):
-            raise InvalidRequest(f"an adapter is called {model.name}; unload it, or rename the model's folder", "model")
+            raise InvalidRequest(
+                f"an adapter is called {model.name}; unload it, or rename the model's folder", "model"
+            )
         if body.dry_run:
             local = await self._library.run(lambda: self._library.files(model).is_local)
             return web.json_response({"model": model.name, "options": self._options(model, local)})
         nodes = self._roster.nodes()
-        if (running := deployments(nodes, model.name)) and not (body.context or split_precision(body.model)[1]):
-            old = running[0].plan.model  # another draft is no reason to settle again, and answers go on across it
+        if (running := deployments(nodes, model.name)) and not (
+            body.context or split_precision(body.model)[1]
+        ):
+            old = running[
+                0
+            ].plan.model  # another draft is no reason to settle again, and answers go on across it
             model = replace(model, precision=old.precision, context=old.context) if body.draft else model
         if running and (model.ask.precision or model.ask.context or body.draft):
             offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))

@@ -8,6 +8,7 @@ from cluster.pipeline.average import Average
 
 FIRST_SLOPE = 0.06  # of a frame's time for each further row, until a larger one is measured. It errs low.
 FORGET_FRAMES = 300  # a size that has gone unused for this long may have been measured at a bad moment
+REFRESH_FRAMES = 8  # the table is on each frame's path, and numpy is slow after the weights have flushed it
 OUTLIER = 1.3
 
 
@@ -29,6 +30,7 @@ class Pace:
         self._stages, self._frames = stages, frames
         self._level, self._added = 1.0, 0
         self._sizes: dict[int, _Size] = {}
+        self._costs: tuple[list[float], list[float]] = [], []  # as of a recent frame
 
     @property
     def known(self) -> bool:
@@ -40,6 +42,8 @@ class Pace:
         size = self._sizes.setdefault(rows, _Size(seconds / self._level, 0, 0))
         size.count, size.last = size.count + 1, self._added
         ratio = seconds / (self._level * size.shape)
+        if size.count <= 3 or self._added % REFRESH_FRAMES == 0:
+            self._costs = [], []
         if size.count <= 3:  # the first frames fault their pages in
             size.shape *= min(ratio, 1)
         else:
@@ -50,6 +54,11 @@ class Pace:
 
     def costs(self, most: int) -> tuple[list[float], list[float]]:
         """Indexed by rows, up to `most`: a frame's seconds round the ring, and until the next can follow it."""
+        if len(self._costs[0]) <= most:
+            self._costs = self._tabulate(most)
+        return self._costs[0][: most + 1], self._costs[1][: most + 1]
+
+    def _tabulate(self, most: int) -> tuple[list[float], list[float]]:
         rows = sorted(self._sizes)
         shapes = np.array([self._sizes[r].shape for r in rows])
         shapes = np.minimum.accumulate(shapes[::-1])[::-1]  # fewer rows never cost more

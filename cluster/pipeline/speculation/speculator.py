@@ -18,7 +18,9 @@ FOLLOW_ON = True  # benchmarks/speculation.py turns it off, to measure what it g
 CROWD_GUESSES = 4  # for each stream
 CATCH_UPS = 4  # chunks of a prompt that the draft may read for each frame of the stream
 DRAFT_HORIZON = 6  # guesses not yet drafted that the choice of a run allows for
-WASTE = 0.15  # of the time spent on a guess counts against it: it takes power, and memory's bandwidth
+# This much of the time spent on a wrong guess counts against it. It takes power and, from any stage that is
+# computing on the same machine, memory's bandwidth.
+WASTE = 0.6
 
 
 @dataclass
@@ -145,4 +147,7 @@ class Speculator:
         `whole` run is that much further round. If they fail, the head may be busy when it could start again."""
         dues = [trip.due - now for trip in self._trips if any(s is sequence for s, _, _ in trip.step.live())]
         gain = dues[-1] if whole else min(dues[-1], seconds)
-        return holds * gain > (1 - holds) * (max(0, seconds - max(0, dues[0])) + WASTE * seconds)
+        computing = 1 - self._pace.link.value / self._pace.costs(1)[0][1]
+        return holds * gain > (1 - holds) * (
+            max(0, seconds - max(0, dues[0])) + WASTE * computing**2 * seconds
+        )
