@@ -81,7 +81,7 @@ def row(second: str, placement: str, model: str, tokens: int) -> str:
         b = start(1, "--peer", a.peer_address)
         if second == SLOW:
             stack.enter_context(throttled(b))
-        plan = a.wait(lambda: settled(a, placement), "the plan to settle", 3600)
+        plan = b.wait(lambda: settled(a, placement), "the plan to settle", 3600)
         expected, joined = timed(a, tokens)
     layers = ", ".join(f"{stage['node']} {stage['end'] - stage['start']}" for stage in plan["stages"])
     why = "".join(f"; not {each['node']}: {each['reason']}" for each in plan["left_out"])
@@ -96,13 +96,14 @@ def main() -> None:
     parser.add_argument("--model", default=f"{MODEL}:q4")
     parser.add_argument("--tokens", type=int, default=32, help="in each of three answers")
     parser.add_argument("--only", choices=("equal", "slow", "far"))
+    parser.add_argument("--placements", nargs="+", choices=("memory", "auto"), default=("memory", "auto"))
     arguments = parser.parse_args()
     print(f"{processor()}; {arguments.model}, a core each; one stream's tokens a second\n")
     print("| Second node | Placement | Alone | Prediction | Joined | Prediction | Joined to alone | Layers |")
     print("| --- " * 8 + "|")
     # The distant node comes last, since by then both nodes have the weights: it can't reach the hub.
     for name, second in (("equal", EQUAL), ("slow", SLOW), ("far", FAR)):
-        for placement in ("memory", "auto") if arguments.only in (None, name) else ():
+        for placement in arguments.placements if arguments.only in (None, name) else ():
             print(row(second, placement, arguments.model, arguments.tokens), flush=True)
 
 
