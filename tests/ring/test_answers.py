@@ -1,8 +1,12 @@
 """The answer doesn't depend on the cluster."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pytest
+import torch
 from transformers import AutoTokenizer
 
 from tests.support.hub import REPO, Hub
@@ -88,3 +92,23 @@ def test_with_budgets_of_3_to_1_each_node_fetches_and_holds_its_share(cluster, t
         assert (large["node"], small["node"]) == ("b", "a") and 2.6 < large["memory"] / small["memory"] < 3.4
         assert 2.6 < hub.weight_bytes("b") / hub.weight_bytes("a") < 3.4
         assert hub.weight_bytes() < 1.01 * (folder / "model.safetensors").stat().st_size
+
+
+def test_scoring_4000_tokens_never_holds_their_whole_matrix_of_logits(cluster, tmp_path):
+    def peak(node):
+        return 1024 * int(
+            re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{node.process.pid}/status").read_text())[1]
+        )
+
+    folder = tiny_llama(
+        tmp_path / "wordy", vocab_size=100_000, num_hidden_layers=2, max_position_embeddings=4096
+    )
+    prompt = random.Random(0).choices(range(256), k=4000)
+    nodes = cluster.ring(f"{folder}:f32", 2)
+    before = list(map(peak, nodes))
+    scores = nodes[1].complete(prompt, 0, echo=True, logprobs=1).choices[0].logprobs.token_logprobs
+    assert all(peak(node) - old < 4000 * 100_000 * 4 / 10 for node, old in zip(nodes, before, strict=True))
+    expected = reference(folder)(torch.tensor([prompt]), logits_to_keep=101).logits[0, :-1].log_softmax(1)
+    assert len(scores) == 4000 and scores[-100:] == pytest.approx(
+        expected[range(100), prompt[-100:]], abs=1e-3
+    )

@@ -117,6 +117,9 @@ class Cluster(contextlib.ExitStack):
         ]
         if join:
             flags += ["--peer", self.nodes[join].peer_address]
+        if "auto" not in flags:  # nothing reads its speed, so it is spared the measuring
+            given = options.get("environment") or {}
+            options["environment"] = {"SPEED": "1e10"} | given | patched("speed", given.get("DOUBLES", ""))
         node = self.nodes[name] = self.enter_context(Node(self.folder / name, *map(str, flags), **options))
         self.callback(self._check_log, name, node)
         return node

@@ -1,10 +1,12 @@
 """Changes to a real daemon, which Python applies as it starts. `DOUBLES` names those wanted."""
 
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
 
 WANTED = os.environ.get("DOUBLES", "").split()
+gc.disable()  # as the daemon does for its imports. It turns it on again.
 
 if "protocol" in WANTED:  # another version of Ringlet
     from topology import state
