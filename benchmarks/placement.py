@@ -1,7 +1,7 @@
 """What a second node does to one stream, under each placement, and what the planner predicted. It needs root.
 
-A node serves alone and is timed. Another joins: an equal, one that runs for only 5 ms in every 20, or one
-behind a 40 ms link. Once the plan has settled, it is timed again. Nothing is guessed.
+A node serves alone, and another joins: an equal, one that runs for only 5 ms in every 20, or one behind a
+40 ms link. Once the plan has settled, it takes turns with a node that has stayed alone. Nothing is guessed.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from cluster.measure import fresh_prompt, time_answer
 
 EQUAL, SLOW, FAR = "an equal", "four times slower", "behind a 40 ms link"
 RUN_SECONDS, PAUSE_SECONDS, LONGEST_THROTTLE_SECONDS = 0.005, 0.015, 1800
+ROUNDS = 15
 FAR_PORTS = (7001, 7002)  # in a network namespace of their own
 
 
@@ -54,15 +55,18 @@ def settled(node: Daemon, placement: str) -> Json | None:
     return found if found["covered"] and (len(found["stages"]) == 2 or out or little) else None
 
 
-def timed(node: Daemon, tokens: int) -> tuple[float, float]:
-    """Tokens a second, as predicted before the run and as an HTTP client saw them."""
-    predicted, client = node.status()["deployments"][0]["predicted_tokens_per_second"], Client(node.url)
-    time_answer(client, fresh_prompt(8), 4)
-    return predicted, median(time_answer(client, fresh_prompt(8), tokens).decode_speed for _ in range(3))
+def timed(nodes: list[Daemon], tokens: int) -> list[tuple[float, float]]:
+    """Each one's tokens a second, as predicted before the run and as an HTTP client saw them."""
+    predicted = [node.status()["deployments"][0]["predicted_tokens_per_second"] for node in nodes]
+    rounds = [
+        [time_answer(Client(node.url), fresh_prompt(8), tokens).decode_speed for node in nodes]
+        for _ in range(1 + ROUNDS)
+    ]
+    return list(zip(predicted, map(median, zip(*rounds[1:], strict=True)), strict=True))
 
 
 def row(second: str, placement: str, model: str, tokens: int) -> str:
-    common = (*LOOPBACK, "--no-mdns", "--key", secrets.token_hex(16), "--threads", "1", "--memory", "6G")
+    common = (*LOOPBACK, "--no-mdns", "--threads", "1", "--memory", "6G")
     common += ("--placement", placement, "--draft", "off")
     with contextlib.ExitStack() as stack:
         if second == FAR:
@@ -70,19 +74,19 @@ def row(second: str, placement: str, model: str, tokens: int) -> str:
             for port in FAR_PORTS:
                 network.delay_port(port)
 
-        def start(index: int, *flags: str) -> Daemon:
-            name, port = "ab"[index], FAR_PORTS[index] if second == FAR else 0
-            flags += ("--name", name, "--peer-port", str(port))
+        def start(index: int, key: str, port: int, *flags: str) -> Daemon:
+            name = "ab"[index]
+            flags += ("--name", name, "--key", key, "--peer-port", str(port))
             return stack.enter_context(Daemon(HOMES / name, *common, *flags, prefix=pinned([CORES[index]])))
 
-        a = start(0, "--model", model)
-        a.wait_ready(1, seconds=3600)
-        expected_alone, alone = timed(a, tokens)
-        b = start(1, "--peer", a.peer_address)
+        key, ports = secrets.token_hex(16), FAR_PORTS if second == FAR else (0, 0)
+        (lone := start(0, secrets.token_hex(16), 0, "--model", model)).wait_ready(1, seconds=3600)
+        (a := start(0, key, ports[0], "--model", model)).wait_ready(1, seconds=3600)
+        b = start(1, key, ports[1], "--peer", a.peer_address)
         if second == SLOW:
             stack.enter_context(throttled(b))
         plan = b.wait(lambda: settled(a, placement), "the plan to settle", 3600)
-        expected, joined = timed(a, tokens)
+        (expected_alone, alone), (expected, joined) = timed([lone, a], tokens)
     layers = ", ".join(f"{stage['node']} {stage['end'] - stage['start']}" for stage in plan["stages"])
     why = "".join(f"; not {each['node']}: {each['reason']}" for each in plan["left_out"])
     return (
@@ -94,7 +98,7 @@ def row(second: str, placement: str, model: str, tokens: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=f"{MODEL}:q4")
-    parser.add_argument("--tokens", type=int, default=32, help="in each of three answers")
+    parser.add_argument("--tokens", type=int, default=12, help="in each answer")
     parser.add_argument("--only", choices=("equal", "slow", "far"))
     parser.add_argument("--placements", nargs="+", choices=("memory", "auto"), default=("memory", "auto"))
     arguments = parser.parse_args()

@@ -47,7 +47,14 @@ class Attempts:
         return await self._wait_for(name, lambda: model if (model := catalog.find(name)).settled else None)
 
     async def ready(self, model: Model) -> Plan:
-        return await self._wait_for(model.name, lambda: self._ready_plan(model, {}))
+        """A plan with the model's draft too. Any other would give the same answers."""
+
+        def look() -> Plan | None:
+            plan = self._ready_plan(model, {})
+            drafts = {each.ask.draft or "ngram" for each in (model, plan.model)} if plan else ()
+            return plan if len(drafts) == 1 else None
+
+        return await self._wait_for(model.name, look)
 
     async def tokens(self, model: Model, job: Job) -> AsyncGenerator[Token, None]:
         """Each attempt is the same job with the tokens so far added, and draws what the last would have."""

@@ -6,7 +6,7 @@ from cluster.peers.roster import Roster
 from cluster.pipeline import coordinator
 from cluster.tasks import stop_all
 from tests.support.states import model
-from topology.state import Contact, Device
+from topology.state import Ask, Contact, Device
 
 
 async def test_a_node_that_waited_long_for_a_model_still_plans_with_the_node_that_brings_it(monkeypatch):
@@ -21,11 +21,13 @@ async def test_a_node_that_waited_long_for_a_model_still_plans_with_the_node_tha
     monkeypatch.setattr("cluster.peers.roster.time", clock)
     monkeypatch.setattr(coordinator, "wait_at_most", AsyncMock(side_effect=lambda *_: looked.set()))
     roster = Roster("a", "a")
-    roster.open(host, lambda state: replace(state, devices=(Device("cpu", 10_000),)))
+    roster.open(host, lambda state: replace(state, devices=(Device("cpu", 4 << 30),)))
     running = asyncio.create_task(coordinator.Coordinator(roster, {}).run())
     now[0] = 100
     await look()
-    newcomer = replace(roster.own(), id="b", name="b", follows="b", models=(model(),))
+    newcomer = replace(
+        roster.own(), id="b", name="b", follows="b", models=(model(ask=Ask(placement="memory")),)
+    )
     roster.join(newcomer, host, "address")
     await look()
     assert not host.reserve.called
