@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.common import CORES, HOMES, MODEL, processor, ring
+from cluster.cli.timing import fresh_prompt, time_answer
 from cluster.client import Client
 from cluster.launch import Daemon
-from cluster.measure import fresh_prompt, time_answer
 from cluster.models.library import Library
 from engines.adapters.sites import sites
 

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import CORES, MODEL, ring
+from cluster.cli.timing import fresh_prompt, time_answer
 from cluster.client import Client
-from cluster.measure import fresh_prompt, time_answer
 from cluster.models.library import Library
 from topology.settling import settle
 

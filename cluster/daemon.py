@@ -21,11 +21,12 @@ from cluster.experts.register import Register
 from cluster.experts.router import Router
 from cluster.experts.shelf import Shelf
 from cluster.experts.supply import Supplier
-from cluster.gauge import Gauge
-from cluster.hardware import open_workers
-from cluster.health import Machine
 from cluster.home import Home
-from cluster.limits import usable_cores
+from cluster.machine.gauge import Gauge
+from cluster.machine.hardware import open_workers
+from cluster.machine.health import Machine
+from cluster.machine.limits import usable_cores
+from cluster.machine.worker import Worker
 from cluster.models.keeper import Keeper
 from cluster.models.library import Library
 from cluster.peers.addresses import OwnAddresses, join
@@ -43,7 +44,6 @@ from cluster.pipeline.embedding import Embedder
 from cluster.pipeline.entry import Entry
 from cluster.pipeline.host import Host
 from cluster.pipeline.stock import Stockroom
-from cluster.pipeline.worker import Worker
 from cluster.ports import bind, http_socket
 from cluster.settings import HTTP_PORT, PEER_PORT, Settings
 from topology.state import Alias, Model, NodeState

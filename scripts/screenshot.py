@@ -12,7 +12,7 @@ import platformdirs
 from playwright.sync_api import Page, expect
 
 from cluster.launch import LOOPBACK, Daemon
-from cluster.limits import usable_cores
+from cluster.machine.limits import usable_cores
 from tests.support.browser import chromium
 
 HOMES = platformdirs.user_cache_path("ringlet", False) / "screenshot"  # kept, so weights are converted once

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag, flag
 from cluster.cli.terminal import plain
+from cluster.cli.timing import Timing, fresh_prompt, throughput, time_answer
 from cluster.client import DEFAULT_URL, Client, Json
 from cluster.errors import SetupError
-from cluster.measure import Timing, fresh_prompt, throughput, time_answer
 from cluster.models.names import split_precision
 
 SHORT_PROMPT = 8

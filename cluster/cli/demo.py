@@ -17,7 +17,7 @@ from cluster.client import Client
 from cluster.errors import SetupError
 from cluster.home import Home
 from cluster.launch import LOOPBACK, Daemon
-from cluster.limits import usable_cores
+from cluster.machine.limits import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTION = "In two sentences, why is the sky blue?"

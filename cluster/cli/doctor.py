@@ -24,7 +24,7 @@ def doctor(url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None, home: HomeFlag
     try:
         state = Client(url, api_key).status()
     except NoAnswer as error:
-        from cluster.health import hardware_warnings
+        from cluster.machine.health import hardware_warnings
 
         findings = [
             str(error),

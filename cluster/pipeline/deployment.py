@@ -8,6 +8,7 @@ from llguidance import LLTokenizer
 
 from cluster.errors import Interrupted
 from cluster.experts.supply import Supplier
+from cluster.machine.worker import Worker
 from cluster.models.library import Library
 from cluster.models.weights import Weights
 from cluster.peers.roster import Roster
@@ -15,7 +16,6 @@ from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
 from cluster.pipeline.speculation.loading import load_draft
 from cluster.pipeline.stage import NodeFault, OutOfMemory, Stage
-from cluster.pipeline.worker import Worker
 from cluster.tasks import drain, first_of
 from engines.devices import is_out_of_memory
 from engines.errors import ModelError

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from llguidance import LLTokenizer
 
 from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
+from cluster.machine.worker import Worker
 from cluster.pipeline.chooser import Chooser
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
@@ -17,7 +18,6 @@ from cluster.pipeline.sequence import Sequence
 from cluster.pipeline.speculation.speculator import Speculator
 from cluster.pipeline.stage import Stage
 from cluster.pipeline.verdict import Verdict, judge
-from cluster.pipeline.worker import Worker
 from cluster.tasks import first_of
 from engines.batch import PAGE_TOKENS, Batch
 from engines.errors import ModelError

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 from cluster.errors import Interrupted
 from cluster.experts.supply import Supplier
+from cluster.machine.worker import Worker
 from cluster.models.library import Library
 from cluster.peers.roster import Roster
 from cluster.pipeline.deployment import Deployment
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.job import Job, Token
 from cluster.pipeline.stage import NodeFault, OutOfMemory
-from cluster.pipeline.worker import Worker
 from engines.devices import release_memory
 from topology.memory import share
 from topology.sizes import show_bytes

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cluster.errors import Interrupted
+from cluster.machine.worker import Worker
 from cluster.pipeline.average import Average
 from cluster.pipeline.frame import Frame
-from cluster.pipeline.worker import Worker
 from engines.devices import is_out_of_memory
 from engines.interface import Shard
 from engines.offload.cache import ExpertCache

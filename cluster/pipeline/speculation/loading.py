@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
+from cluster.machine.worker import Worker
 from cluster.models.library import Library
 from cluster.pipeline.speculation.draft import Draft
-from cluster.pipeline.worker import Worker
 from engines.batch import pages_for
 from engines.interface import shard_parts
 from topology.state import Model

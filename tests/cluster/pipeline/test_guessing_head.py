@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from cluster.machine.worker import Worker
 from cluster.pipeline.head import Head
 from cluster.pipeline.job import Job, Sampling
 from cluster.pipeline.speculation.draft import Draft
 from cluster.pipeline.stage import Stage
-from cluster.pipeline.worker import Worker
 from cluster.tasks import stop_all
 from engines.batch import PAGE_TOKENS
 from engines.traits import Traits

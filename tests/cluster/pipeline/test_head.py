@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from cluster.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
+from cluster.machine.worker import Worker
 from cluster.pipeline import head as head_module
 from cluster.pipeline.frame import Frame
 from cluster.pipeline.head import Head
 from cluster.pipeline.job import Job, Sampling
 from cluster.pipeline.stage import NodeFault, OutOfMemory, Stage
-from cluster.pipeline.worker import Worker
 from cluster.tasks import stop_all
 from engines.batch import Batch
 from engines.traits import Traits

@@ -37,7 +37,7 @@ if "memory" in WANTED:  # another program has taken the memory of any layers bey
     NativeEngine.load = limited(NativeEngine.load, lambda _, layers: layers)
 
 if "gpus" in WANTED:  # two devices, both of which are really the CPU
-    from cluster import hardware
+    from cluster.machine import hardware
     from engines import devices
 
     def two_devices(settings, threads, real=hardware.open_workers):
@@ -55,7 +55,7 @@ if "impatience" in WANTED:
     attempts.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5
 
 if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain need last only 3 s
-    from cluster import probe
+    from cluster.machine import probe
     from topology import reconcile, state
 
     rate = float(os.environ["SPEED"])

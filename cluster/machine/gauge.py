@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cluster.pipeline.worker import Worker
-from cluster.probe import Reading, probe
+from cluster.machine.probe import Reading, probe
+from cluster.machine.worker import Worker
 from engines.kernels.ops import Ops
 from topology.cost import layer_seconds
 from topology.placement import Offer

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from cluster.errors import SetupError
-from cluster.limits import Memory, host_memory
-from cluster.pipeline.worker import Worker
+from cluster.machine.limits import Memory, host_memory
+from cluster.machine.worker import Worker
 from cluster.settings import Budget, Settings
 from engines.devices import accelerator_names, canonical_name, open_ops, probe
 from topology.sizes import show_bytes

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cluster import probe
-from cluster.gauge import Gauge
-from cluster.pipeline.worker import Worker
-from cluster.probe import Reading
+from cluster.machine import probe
+from cluster.machine.gauge import Gauge
+from cluster.machine.probe import Reading
+from cluster.machine.worker import Worker
 from engines.devices import open_ops
 from tests.support.states import model, nodes, speed
 from topology.placement import offers, place

@@ -4,9 +4,9 @@ import psutil
 import pytest
 import torch
 
-from cluster import hardware
 from cluster.errors import SetupError
-from cluster.limits import Memory, host_memory, usable_cores
+from cluster.machine import hardware
+from cluster.machine.limits import Memory, host_memory, usable_cores
 from cluster.settings import Budget, Settings
 from engines.devices import accelerator_names, probe
 from engines.errors import DeviceError

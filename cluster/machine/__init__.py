@@ -1,0 +1,1 @@
+"""This machine: its devices, their speed and their limits. Internal."""
