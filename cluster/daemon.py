@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from cluster import __version__
-from cluster.api.adapters import Adapters
-from cluster.api.app import build_app
-from cluster.api.dashboard import Dashboard
+from cluster.api.app import build_app, running
 from cluster.api.guard import Guard
-from cluster.api.metrics import Metrics
-from cluster.api.models import Models
-from cluster.api.status import cluster_status
+from cluster.api.node.adapters import Adapters
+from cluster.api.node.dashboard import Dashboard
+from cluster.api.node.metrics import Metrics
+from cluster.api.node.models import Models
+from cluster.api.node.status import Status
 from cluster.errors import SetupError
 from cluster.experts.register import Register
 from cluster.experts.router import Router
@@ -137,24 +137,16 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         embedder, dashboard = Embedder(roster, library, attempts), Dashboard(roster)
         router = Router(roster, library, embedder)
         entry = Entry(roster, library, attempts, router)
-        routes = Models(roster, library, attempts, settings.placement).routes() + dashboard.routes()
-        routes += Adapters(roster, shelf, attempts.claims).routes()
-        routes += Metrics(roster, attempts.meters.registry).routes()
-        guard = Guard(
-            settings.api_key or trust.api_token, settings.api_key is not None, settings.cors_origins
-        )
-        app = build_app(
-            entry,
-            embedder,
-            roster,
-            routes,
-            lambda: cluster_status(roster, problems, stockroom.covered),
-            guard,
-        )
-        # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
+        routes = [
+            *Status(roster, problems, stockroom.covered).routes(),
+            *Models(roster, library, attempts, settings.placement).routes(),
+            *Adapters(roster, shelf, attempts.claims).routes(),
+            *Metrics(roster, attempts.meters.registry).routes(),
+            *dashboard.routes(),
+        ]
+        token = settings.api_key or trust.api_token
+        guard = Guard(token, settings.api_key is not None, settings.cors_origins)
+        runner = await stack.enter_async_context(running(build_app(entry, embedder, roster, routes, guard)))
         # On the way out, last first: peers learn at once, and open streams end with an error while they can.
         stack.push_async_callback(server.stop, None)
         stack.callback(host.close)

@@ -23,7 +23,7 @@ INSTALL = ("-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraint
 # What the environment's own Python must find. It prints the number of instruction sets in the C core.
 PROBE = """
 import pathlib, sys, cluster, engines, ringlet, topology
-from cluster.api.dashboard import FOLDER
+from cluster.api.node.dashboard import FOLDER
 from engines.kernels.core_ops import instruction_sets
 assert all(pathlib.Path(p.__file__).is_relative_to(sys.prefix) for p in (cluster, engines, ringlet, topology))
 assert (FOLDER / "index.html").exists()

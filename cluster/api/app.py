@@ -1,14 +1,14 @@
 """The HTTP application: every dialect's routes and the node's own, behind one gate."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from aiohttp import web
 
 from cluster.api.anthropic import errors as anthropic_errors
 from cluster.api.anthropic.routes import Anthropic, is_anthropic
-from cluster.api.dialect import ErrorShape, get
-from cluster.api.fields import Json
+from cluster.api.dialect import ErrorShape, Route, get
 from cluster.api.gate import Gate, server_log
 from cluster.api.guard import Guard
 from cluster.api.helm import Helm
@@ -25,20 +25,12 @@ from cluster.pipeline.entry import Entry
 
 
 def build_app(
-    entry: Entry,
-    embedder: Embedder,
-    roster: Roster,
-    routes: Sequence[web.AbstractRouteDef],
-    describe: Callable[[], Json],
-    guard: Guard,
+    entry: Entry, embedder: Embedder, roster: Roster, routes: Sequence[Route], guard: Guard
 ) -> web.Application:
     """`routes` are the node's own, beside the dialects'."""
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
-
-    async def status(request: web.Request) -> web.Response:
-        return web.json_response(describe())
 
     async def openapi(request: web.Request) -> web.Response:
         return web.json_response(described())
@@ -51,7 +43,8 @@ def build_app(
         "OpenLLM": OpenLLM(entry).routes(),
         "Node": [
             get("/health", health, "200 once the daemon serves"),
-            get("/cluster/status", status, "Nodes, deployments and problems"),
+            get("/openapi.json", openapi, "This document"),
+            *routes,
         ],
     }
     described = functools.cache(lambda: document(dialects))
@@ -60,8 +53,18 @@ def build_app(
     app = web.Application(middlewares=[gate.serve], handler_args={"logger": server_log()})
     app.on_response_prepare.append(gate.add_headers)
     app.add_routes(web.route(r.method, r.path, r.handler) for group in dialects.values() for r in group)
-    app.add_routes([web.get("/openapi.json", openapi), *routes])
     return app
+
+
+@contextlib.asynccontextmanager
+async def running(app: web.Application) -> AsyncIterator[web.AppRunner]:
+    # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        yield runner
+    finally:
+        await runner.cleanup()
 
 
 def _error_shape(request: web.Request) -> ErrorShape:

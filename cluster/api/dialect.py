@@ -1,4 +1,4 @@
-"""What a dialect gives the application: its routes, and the shape of its errors."""
+"""What a dialect, or the node itself, gives the application: its routes, and the shape of its errors."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -26,11 +26,11 @@ class Route:
     handler: Handler
     summary: str
     body: type[Fields] | None = None
-    streams: str = ""  # the media type of a reply that isn't one JSON object
+    media: str = ""  # the type of a GET's reply if it isn't JSON, or of a POST's when it streams
 
 
-def get(path: str, handler: Handler, summary: str) -> Route:
-    return Route("GET", path, handler, summary)
+def get(path: str, handler: Handler, summary: str, media: str = "") -> Route:
+    return Route("GET", path, handler, summary, media=media)
 
 
 def post(

@@ -37,7 +37,9 @@ def document(dialects: Mapping[str, Sequence[Route]]) -> Json:
 
 
 def _operation(route: Route, path: str, tag: str, body: Json | None) -> Json:
-    content: Json = JSON_OBJECT | ({route.streams: {}} if route.streams else {})
+    content: Json = {route.media: {}} if route.media else {}
+    if route.body or not route.media:
+        content = JSON_OBJECT | content
     operation = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", path)]),
         "summary": route.summary,

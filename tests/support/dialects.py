@@ -8,6 +8,8 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from cluster.api.app import build_app
 from cluster.api.guard import Guard
+from cluster.api.node.status import Status
+from cluster.peers.problems import Problems
 from cluster.peers.roster import Roster
 from cluster.pipeline.events import Answers, Done, Text
 from topology.state import Model
@@ -71,7 +73,9 @@ async def playing(guard=None):
     """aiohttp's test client, with `player`, `catalog` and `url`."""
     player, roster = Player(), Roster("id", "a")
     roster.catalog._records["played"] = Model("played", "", "", (), "native", 1, 99, "f32", ())
-    app = build_app(player, None, roster, [], dict, guard or Guard("secret", False))
+    roster.open(None, lambda state: state)
+    status = Status(roster, Problems(), covered=None).routes()
+    app = build_app(player, None, roster, status, guard or Guard("secret", False))
     async with TestClient(TestServer(app)) as client:
         client.player, client.catalog, client.url = player, roster.catalog, str(client.make_url(""))
         yield client

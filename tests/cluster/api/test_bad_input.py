@@ -1,6 +1,8 @@
 import contextlib
 import gzip
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -150,3 +152,13 @@ fields = st.sampled_from(
 @given(st.sampled_from([CHAT, TEXT]), st.dictionaries(fields, anything, max_size=2))
 def test_no_body_is_a_server_error(served, path, change):
     assert served.call(path, json.dumps(GOOD | change))[0] in (200, 400, 404)
+
+
+def test_the_openapi_document_lists_the_nodes_own_routes_too(served):
+    paths = served.call("/openapi.json")[1]["paths"]
+    manual = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    assert {"/", "/metrics", "/cluster/load"} < set(re.findall(r"`(?:GET |POST )?(/[\w/]*)`", manual)) & set(
+        paths
+    )
+    assert set(re.findall(r"/cluster/[\w/]+", manual)) == {p for p in paths if p.startswith("/cluster/")}
+    assert error(served, 400, "/cluster/load", {"model": "tiny", "contxt": 9})["param"] == "contxt"

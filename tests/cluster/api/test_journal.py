@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.api.journal import MAX_EVENTS, Journal
+from cluster.api.node.journal import MAX_EVENTS, Journal
 from tests.support.states import model, nodes, offered, running
 from topology.placement import place
 from topology.state import Ask, Holding, Note

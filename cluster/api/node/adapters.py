@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field
 
-from cluster.api.body import read_body
+from cluster.api.dialect import Route, get, post
+from cluster.api.fields import Json
+from cluster.api.node.bodies import AdapterLoad, AdapterName
 from cluster.errors import Interrupted, InvalidRequest, NotFound, Unavailable
 from cluster.experts.claims import Claims
 from cluster.experts.register import check_name, publish, withdraw
@@ -20,39 +20,27 @@ from topology.adapters import held_bytes
 from topology.reconcile import deployments
 from topology.state import Adapter, NodeState
 
-Json = dict[str, Any]
-
 SPREAD_SECONDS = 30  # for every node to hear of a change. One that takes longer catches up by itself.
-
-
-class Named(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-    name: str
-
-
-class Load(Named):
-    source: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
-    model: str = ""
 
 
 class Adapters:
     def __init__(self, roster: Roster, shelf: Shelf, claims: Claims) -> None:
         self._roster, self._catalog, self._shelf, self._claims = roster, roster.catalog, shelf, claims
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get("/cluster/adapters", self._list),
-            web.post("/cluster/adapters/load", self._load),
-            web.post("/cluster/adapters/unload", self._unload),
+            get("/cluster/adapters", self._list, "List the adapters"),
+            post("/cluster/adapters/load", AdapterLoad, self._load, "Load or replace an adapter"),
+            post("/cluster/adapters/unload", AdapterName, self._unload, "Remove an adapter"),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
         adapters = sorted(self._catalog.adapters(), key=lambda adapter: adapter.name)
         return web.json_response({"adapters": [self._summary(adapter) for adapter in adapters]})
 
-    async def _load(self, request: web.Request) -> web.Response:
+    async def _load(self, request: web.Request, body: AdapterLoad) -> web.Response:
         """Answers once the ring holds the adapter. If it can't, the name keeps its old meaning."""
-        body, catalog = await read_body(request, Load), self._catalog
+        catalog = self._catalog
         base = catalog.find(body.model)
         try:
             check_name(
@@ -86,8 +74,8 @@ class Adapters:
         await self._spread(lambda node: adapter.revision in node.shelved and _lists(node, adapter))
         return web.json_response(self._summary(adapter))
 
-    async def _unload(self, request: web.Request) -> web.Response:
-        name, known = (await read_body(request, Named)).name, {a.name: a for a in self._catalog.adapters()}
+    async def _unload(self, request: web.Request, body: AdapterName) -> web.Response:
+        name, known = body.name, {a.name: a for a in self._catalog.adapters()}
         if (adapter := known.get(name)) is None:
             raise NotFound(
                 f"there is no adapter {name[:200]!r}. Loaded: {', '.join(known) or 'none'}.", "name"

@@ -1,9 +1,13 @@
-"""The JSON of `/cluster/status`."""
+"""`/cluster/status`"""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
 
+from aiohttp import web
+
+from cluster.api.dialect import Route, get
+from cluster.api.fields import Json
 from cluster.peers.problems import Problem, Problems
 from cluster.peers.roster import Roster
 from topology.cost import predict
@@ -12,12 +16,28 @@ from topology.membership import group_of
 from topology.reconcile import deployments
 from topology.state import Adapter, Holding, Model, NodeState, Plan, StageReport
 
-Json = dict[str, Any]
 Covered = Callable[[Sequence[NodeState], Plan], bool]
 
 
-def cluster_status(roster: Roster, problems: Problems, covered: Covered) -> Json:
-    nodes = roster.nodes()
+class Status:
+    def __init__(self, roster: Roster, problems: Problems, covered: Covered) -> None:
+        self._roster, self._problems, self._covered = roster, problems, covered
+
+    def routes(self) -> list[Route]:
+        return [get("/cluster/status", self._serve, "Nodes, deployments and problems")]
+
+    async def _serve(self, request: web.Request) -> web.Response:
+        nodes = self._roster.nodes()
+        status = _status(nodes, self._roster, self._problems, self._covered)
+        plans = {holding.plan.id: holding.plan for holding in deployments(nodes)}
+        for listed in status["deployments"]:
+            if (plan := plans.get(listed.get("plan"))) and any(node.id not in plan.nodes for node in nodes):
+                # This runs the planner, which would hold up every answer's tokens.
+                listed["left_out"] = await asyncio.to_thread(_left_out, nodes, plan)
+        return web.json_response(status)
+
+
+def _status(nodes: Sequence[NodeState], roster: Roster, problems: Problems, covered: Covered) -> Json:
     states = [(node, "alive") for node in nodes] + [(node, "lost") for node in roster.lost()]
     listed = []
     for model in roster.catalog.records():
@@ -89,17 +109,22 @@ def _adapter(adapter: Adapter) -> Json:
     return {"name": adapter.name, "model": adapter.model, "source": adapter.source, "routed": adapter.routed}
 
 
-def _model(model: Model, state: str, reason: str) -> Json:
+def model_fields(model: Model) -> Json:
     return {
         "model": model.name,
         "precision": model.precision or model.ask.precision or None,
+        "context": model.context or model.ask.context or None,
         "engine": model.engine,
+        "embeds": model.embeds,
+        "draft": _draft_of(model),
+    }
+
+
+def _model(model: Model, state: str, reason: str) -> Json:
+    return model_fields(model) | {
         "state": state,
         "reason": reason,
         "layers": model.layers,
-        "context": model.context or model.ask.context or None,
-        "embeds": model.embeds,
-        "draft": draft_of(model),
         "active_requests": 0,
         "waiting_requests": 0,
         "covered": False,
@@ -147,16 +172,18 @@ def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster, cover
         "accepted": head.accepted,
         "offloaded": plan.offloaded,
         "hit_rate": _hit_rate(list(reports.values())),
-        "left_out": [
-            {"node": roster.name_of(node), "node_id": node, "reason": reason}
-            for node, reason in left_out(nodes, group, plan).items()
-        ],
         "pages": {"total": plan.pages, "used": head.pages_used, "cached": head.pages_cached},
         "stages": stages,
     }
 
 
-def draft_of(model: Model) -> str:
+def _left_out(nodes: Sequence[NodeState], plan: Plan) -> list[Json]:
+    reasons = left_out(nodes, group_of(nodes[0].follows, nodes), plan)
+    names = {node.id: node.name for node in nodes}
+    return [{"node": names[node], "node_id": node, "reason": reason} for node, reason in reasons.items()]
+
+
+def _draft_of(model: Model) -> str:
     return "off" if model.embeds else model.drafts[0].name if model.drafts else model.ask.draft or "ngram"
 
 

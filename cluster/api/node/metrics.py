@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from cluster.api.dialect import TEXT, Route, get
 from cluster.peers.roster import Roster
 from topology.state import Device, Holding, StageReport
 
@@ -39,8 +40,8 @@ class Metrics(Collector):
         self._roster, self._registry = roster, registry
         registry.register(self)
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/metrics", self._serve)]
+    def routes(self) -> list[Route]:
+        return [get("/metrics", self._serve, "This node's figures, for Prometheus", TEXT)]
 
     def collect(self) -> Iterator[Metric]:
         own, *peers = self._roster.nodes()

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from aiohttp import web
 
-from cluster.api.journal import Journal
+from cluster.api.dialect import Route, get
+from cluster.api.node.journal import Journal
 from cluster.errors import NotFound
 from cluster.peers.roster import Roster
 from cluster.tasks import wait_at_most
 
-FOLDER = Path(__file__).parent.parent / "web"
+FOLDER = Path(__file__).parents[2] / "web"
 LOOK_SECONDS = 0.1  # between two looks at a cluster that keeps changing
 
 # Not from `mimetypes`: Windows' registry may call a script text/plain, and browsers then refuse the module.
@@ -44,11 +45,11 @@ class Dashboard:
         # These are served without a token, so a request picks among them and never names a path.
         self._files = {path.name: path for path in FOLDER.iterdir() if path.suffix in TYPES}
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self) -> list[Route]:
         return [
-            web.get("/", self._file),
-            web.get("/static/{name}", self._file),
-            web.get("/cluster/events", self._events),
+            get("/", self._file, "The dashboard", "text/html"),
+            get("/static/{name}", self._file, "One of the dashboard's files", "*/*"),
+            get("/cluster/events", self._events, "What has happened to the cluster lately"),
         ]
 
     async def run(self) -> None:

@@ -1,0 +1,1 @@
+"""The node's own routes: status, models, adapters, metrics and the dashboard. Internal."""

@@ -1,0 +1,32 @@
+"""What the node's own routes take. No other server's clients call them, so an unknown field is a mistake."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+
+from cluster.api.fields import Fields
+
+Typed = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]  # a name or a path
+
+
+class _Closed(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+
+class ModelName(_Closed):
+    model: Typed
+
+
+class ModelLoad(ModelName):
+    context: int | None = Field(default=None, ge=2, lt=2**31)
+    draft: Typed | None = None
+    dry_run: bool = False
+
+
+class AdapterName(_Closed):
+    name: str
+
+
+class AdapterLoad(AdapterName):
+    source: Typed
+    model: str = ""

@@ -1,0 +1,150 @@
+"""The routes that load, unload, list and remove models."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from aiohttp import web
+
+from cluster.api.dialect import Route, get, post
+from cluster.api.fields import Json
+from cluster.api.node.bodies import ModelLoad, ModelName
+from cluster.api.node.status import model_fields, per_second
+from cluster.errors import InvalidRequest, Unavailable
+from cluster.models.library import Library
+from cluster.models.names import split_precision
+from cluster.peers.roster import Roster
+from cluster.pipeline.attempts import Attempts
+from engines.errors import ModelError
+from topology.cost import predict
+from topology.drafts import set_draft
+from topology.offload import place_somehow
+from topology.placement import DoesNotFit, offers
+from topology.preview import Preview, disk_bytes, download_bytes, previews
+from topology.reconcile import deployments
+from topology.settling import explain, settle
+from topology.state import Model, NodeState
+
+
+class Models:
+    def __init__(self, roster: Roster, library: Library, attempts: Attempts, placement: str) -> None:
+        self._roster, self._library, self._attempts, self._placement = roster, library, attempts, placement
+
+    def routes(self) -> list[Route]:
+        return [
+            get("/cluster/models", self._list, "List the models, the default first"),
+            post("/cluster/load", ModelLoad, self._load, "Load a model, or preview each precision"),
+            post("/cluster/unload", ModelName, self._unload, "Free a model's memory"),
+            post("/cluster/remove", ModelName, self._unload, "Unload a model, and delete its weights"),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        listed = []
+        for model in self._roster.catalog.models():
+            state = _state(model, self._roster.nodes())
+            stored = await self._library.run(self._library.stored_bytes, model.name)
+            listed.append({**_summary(model), "state": state, "stored_bytes": stored})
+        return web.json_response({"models": listed})
+
+    async def _load(self, request: web.Request, body: ModelLoad) -> web.Response:
+        """Answers once the model is ready. It goes on loading if the caller hangs up."""
+        model, catalog = await self._describe(body), self._roster.catalog
+        if any(adapter.name == model.name for adapter in catalog.adapters()):
+            raise InvalidRequest(
+                f"an adapter is called {model.name}; unload it, or rename the model's folder", "model"
+            )
+        if body.dry_run:
+            return web.json_response({"model": model.name, "options": await self._options(model)})
+        nodes = self._roster.nodes()
+        running = deployments(nodes, model.name)
+        if running and body.draft and not (body.context or split_precision(body.model)[1]):
+            # Another draft is no reason to settle again, and answers go on across it.
+            old = running[0].plan.model
+            model = replace(model, precision=old.precision, context=old.context)
+        if running and (model.ask.precision or model.ask.context or body.draft):
+            offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))
+            if isinstance(verdict := place_somehow(offered, settled := settle(offered, model)), DoesNotFit):
+                raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")
+        catalog.add(model, afresh=any(note.model == model.name for node in nodes for note in node.failures))
+        plan = await self._attempts.ready(await self._attempts.settled(model.name))
+        return web.json_response({**_summary(plan.model), "stages": len(plan.stages), "reason": plan.reason})
+
+    async def _describe(self, body: ModelLoad) -> Model:
+        known = {model.name: model for model in self._roster.catalog.models()}
+        model = await self._find(body, known)
+        if not body.draft:
+            return model
+        try:
+            return await self._library.run(self._library.with_draft, model, body.draft, known)
+        except (ModelError, OSError) as error:
+            raise InvalidRequest(str(error), "draft") from None
+
+    async def _find(self, body: ModelLoad, known: dict[str, Model]) -> Model:
+        """A model that the cluster knows goes by its API name too, on any node, and keeps its settings."""
+        name, precision = split_precision(body.model)
+        if model := known.get(name):
+            if (body.context or 0) > model.max_context:
+                raise InvalidRequest(
+                    f"--context {body.context} is over the model's limit of {model.max_context}", "context"
+                )
+            ask = replace(
+                model.ask, precision=precision or model.precision, context=body.context or model.ask.context
+            )
+            return replace(model, ask=ask, precision="", context=0, unloaded=False)
+        try:
+            model = await self._library.run(
+                self._library.describe, body.model, body.context or 0, self._placement, known
+            )
+        except (ModelError, OSError) as error:
+            raise InvalidRequest(str(error), "model") from None
+        if (old := known.get(model.name)) and old.folder == model.folder:  # named by its path
+            model = replace(model, ask=replace(model.ask, template=old.ask.template))
+            return set_draft(model, old.ask.draft, next(iter(old.drafts), None))
+        return model
+
+    async def _options(self, model: Model) -> list[Json]:
+        local = bool(model.folder) or await self._library.run(lambda: self._library.files(model).is_local)
+        nodes = self._roster.nodes()
+        return [
+            _option(preview, nodes, 0 if local else download_bytes(nodes, preview.model))
+            for preview in await asyncio.to_thread(previews, nodes, model)
+        ]
+
+    async def _unload(self, request: web.Request, body: ModelName) -> web.Response:
+        model = self._roster.catalog.find(body.model)
+        self._roster.catalog.unload(model, remove=request.path.endswith("remove"))
+        return web.json_response(_summary(model))
+
+
+def _summary(model: Model) -> Json:
+    return model_fields(model) | {"source": model.folder or "hub"}
+
+
+def _state(model: Model, nodes: Sequence[NodeState]) -> str:
+    if running := deployments(nodes, model.name):
+        return "ready" if running[0].ready else "loading"
+    return "unloaded" if model.unloaded else "waiting"
+
+
+def _option(preview: Preview, nodes: Sequence[NodeState], download: int) -> Json:
+    option = {
+        "precision": preview.model.precision,
+        "context": preview.model.context,
+        "download_bytes": download,
+        "disk_bytes": disk_bytes(preview.model),
+        "unloads": preview.unloads,
+        "predicted_tokens_per_second": None,
+        "offloaded": False,
+        "stages": [],
+    }
+    if isinstance(plan := preview.verdict, DoesNotFit):
+        return option | {"memory": plan.needed, "available": plan.available}
+    names = {node.id: node.name for node in nodes}
+    return option | {
+        "predicted_tokens_per_second": per_second(predict(nodes, plan)),
+        "offloaded": plan.offloaded,
+        "stages": [
+            {"node": names[s.node], "device": s.device, "start": s.start, "end": s.end} for s in plan.stages
+        ],
+        "memory": sum(stage.memory for stage in plan.stages),
+    }
