@@ -140,7 +140,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         routes = [
             *Status(roster, problems, stockroom.covered).routes(),
             *Models(roster, library, attempts, settings.placement).routes(),
-            *Adapters(roster, shelf, attempts.claims).routes(),
+            *Adapters(roster, supplier, attempts.claims).routes(),
             *Metrics(roster, attempts.meters.registry).routes(),
             *dashboard.routes(),
         ]

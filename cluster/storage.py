@@ -51,7 +51,11 @@ def read_record(path: Path, version: int, **types: type) -> dict[str, Any] | Non
             )
         if all(isinstance(record.get(name), kind) for name, kind in types.items()):
             return record
-    raise SetupError(f"{path} is damaged; restore it, or delete it to start afresh")
+    raise damaged(path)
+
+
+def damaged(path: Path) -> SetupError:
+    return SetupError(f"{path} is damaged; restore it, or delete it to start afresh")
 
 
 def free_bytes(path: Path) -> int:

@@ -1,24 +1,21 @@
 """Puts adapters in the catalog and takes them out: from flags, from requests, and from before a restart."""
 
-import asyncio
 import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from pydantic import TypeAdapter, ValidationError
 
 from cluster.errors import SetupError
 from cluster.experts.file import Expert, read_experts
 from cluster.experts.shelf import Shelf
+from cluster.ledger import Ledger
 from cluster.models.catalog import Catalog
 from cluster.models.keeper import JOINING_SECONDS
 from cluster.models.names import typed_path
 from cluster.peers.roster import Roster
 from cluster.settings import Settings
-from cluster.storage import read_record, write_record
 from cluster.tasks import wait_at_most
 from engines.errors import ModelError
 from topology.state import Adapter, Model
@@ -28,7 +25,11 @@ log = logging.getLogger(__name__)
 ADAPTERS_FORMAT = 1
 MAX_NAME_CHARACTERS = 200
 LOOK_SECONDS = 0.5
-_ADAPTERS = TypeAdapter(list[Adapter])
+
+
+@dataclass(frozen=True)
+class _Kept:
+    adapters: tuple[Adapter, ...] = ()
 
 
 def check_name(name: str, taken: Sequence[str]) -> None:
@@ -60,13 +61,8 @@ def withdraw(catalog: Catalog, adapter: Adapter) -> None:
 
 class Register:
     def __init__(self, path: Path, settings: Settings, shelf: Shelf) -> None:
-        self._path, self._settings, self._shelf = path, settings, shelf
-        record = read_record(path, ADAPTERS_FORMAT, cluster=str, adapters=list) or {}
-        try:
-            self.stored = _ADAPTERS.validate_python(record.get("adapters", []))
-        except ValidationError:
-            raise SetupError(f"{path} is damaged; restore it, or delete it to start afresh") from None
-        self._cluster = record.get("cluster")
+        self._settings, self._shelf = settings, shelf
+        self._ledger = Ledger(path, ADAPTERS_FORMAT, _Kept())
         self._routed = read_experts(settings.experts) if settings.experts else []
         self._given = [*(Expert(*pair) for pair in settings.adapters), *self._routed]
         for name, count in Counter(expert.name for expert in self._given).items():
@@ -74,6 +70,10 @@ class Register:
                 raise SetupError(f"--adapter and --experts name the adapter {name} {count} times")
         self._asked: list[Adapter] = []
         self._fault = ""
+
+    @property
+    def stored(self) -> tuple[Adapter, ...]:
+        return self._ledger.value.adapters
 
     def warnings(self) -> list[str]:
         return [self._fault] if self._fault else []
@@ -87,8 +87,7 @@ class Register:
             self._asked = [self._describe(expert, models[0]) for expert in self._given]
 
     def restore(self, catalog: Catalog, cluster: str) -> None:
-        if cluster != self._cluster:
-            self.stored, self._cluster = [], cluster
+        self._ledger.adopt(cluster)
         catalog.merge_adapters(self.stored)
         self._ask(catalog)
 
@@ -114,15 +113,13 @@ class Register:
             self._ask(catalog)
 
     async def keep(self, roster: Roster) -> None:
-        saved = self.stored
         while True:
             changed, catalog = roster.changed.next(), roster.catalog
             removed = {model.name for model in catalog.records() if model.removed}
             for adapter in catalog.adapter_records():
                 if adapter.model in removed and not adapter.removed:
                     withdraw(catalog, adapter)
-            if (current := list(catalog.adapter_records())) != saved:
-                await asyncio.to_thread(self._save, saved := current)
+            await self._ledger.keep(_Kept(catalog.adapter_records()))
             await changed.wait()
 
     def _describe(self, expert: Expert, base: Model) -> Adapter:
@@ -146,13 +143,3 @@ class Register:
                 withdraw(catalog, old)
         for adapter in self._asked:
             publish(catalog, adapter)
-
-    def _save(self, adapters: list[Adapter]) -> None:
-        try:
-            write_record(
-                self._path, ADAPTERS_FORMAT, cluster=self._cluster, adapters=_ADAPTERS.dump_python(adapters)
-            )
-        except OSError as error:
-            log.warning(
-                "The list of adapters won't outlast a restart: can't write %s: %s", self._path, error.strerror
-            )

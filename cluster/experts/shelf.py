@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 import shutil
 import threading
@@ -14,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from cluster.experts.source import Source, find_source, recorded_source
 from cluster.models.library import Library
-from cluster.models.store import Damaged, PartStore
+from cluster.models.store import PartStore
 from cluster.storage import sweep
 from engines.adapters.names import same_base
 from engines.adapters.peft import Peft
@@ -23,8 +22,6 @@ from engines.errors import ModelError
 from engines.interface import Part, layer_part
 from engines.native.engine import NativeEngine
 from topology.state import Adapter, File, Model
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -84,24 +81,13 @@ class Shelf:
     def fetch(self, adapter: Adapter, layer: int) -> None:
         store, part = self.store(adapter.revision), layer_part(layer)
         with self._locks[adapter.revision, layer]:
-            if store.has(part):
-                return
-            for pieces in self._peers.adapter_copies(adapter.revision, part):
-                with contextlib.suppress(ModelError):  # the peer lacks it or is lost, or its copy is damaged
-                    store.write_file(part, pieces)
-                    store.read(part)
-                    return
-            self._convert(source := recorded_source(adapter), Peft(source))
+            if not (store.has(part) or store.copy(part, self._peers.adapter_copies(adapter.revision, part))):
+                self._convert(source := recorded_source(adapter), Peft(source))
 
     def read(self, adapter: Adapter, layer: int) -> Part:
-        store, part = self.store(adapter.revision), layer_part(layer)
-        self.fetch(adapter, layer)
-        try:
-            return store.read(part)
-        except Damaged as error:
-            log.warning("%s; fetching it again", error)
-        self.fetch(adapter, layer)
-        return store.read(part)
+        return self.store(adapter.revision).read_fetched(
+            layer_part(layer), lambda: self.fetch(adapter, layer)
+        )
 
     def store(self, revision: str) -> PartStore:
         return PartStore(self._folder(revision))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from engines.interface import Shard
 from engines.native.decoder import Decoder
 from topology.adapters import held_bytes, unreserved_bytes
 from topology.sizes import show_bytes
-from topology.state import Adapter, Device, Fitting, Plan, PlanId, adapter_name
+from topology.state import Adapter, Device, Fitting, Model, Plan, PlanId, adapter_name
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Supplier:
         self._fittings: dict[tuple[PlanId, int], dict[str, Fitting]] = {}
         self._shelved: set[str] = set()
         self._faults: dict[str, str] = {}  # in copying, by revision
+        self._described = deque[str]()  # revisions, from the shelf's threads
 
     def fittings(self) -> tuple[Fitting, ...]:
         return tuple(fitting for stage in self._fittings.values() for fitting in stage.values())
@@ -52,6 +54,16 @@ class Supplier:
         for (_, index), plan in self._plans.items():
             extra[plan.stages[index].device] += unreserved_bytes(plan, index, self.fittings())
         return tuple(replace(device, used=device.used + extra[device.name]) for device in devices)
+
+    async def describe(self, name: str, source: str, base: Model) -> Adapter:
+        """Stores the adapter. If the caller has gone by then, nobody wants it, and `stock` deletes it."""
+
+        def store() -> Adapter:
+            adapter = self._shelf.describe(name, source, base)
+            self._described.append(adapter.revision)
+            return adapter
+
+        return await self._shelf.run(store)
 
     async def supply(self, plan: Plan, index: int, shard: Shard) -> None:
         """For as long as the stage runs. Each adapter has a task of its own, so a slow one delays no other."""
@@ -84,6 +96,8 @@ class Supplier:
         try:
             while True:
                 changed, now = self._roster.changed.next(), time.monotonic()
+                while self._described:
+                    wanted_at[self._described.popleft()] = now
                 for adapter in self._wanted():
                     wanted_at[adapter.revision] = now
                     if adapter.revision not in tasks:

@@ -56,12 +56,7 @@ class Library:
         )
 
     def describe(
-        self,
-        text: str,
-        context: int = 0,
-        placement: str = "auto",
-        remembered: dict[str, Model] | None = None,
-        draft: str = "",
+        self, text: str, context: int = 0, placement: str = "auto", remembered: dict[str, Model] | None = None
     ) -> Model:
         """From a name that the user typed. Reads the model's small files and headers, but no weights."""
         try:
@@ -76,7 +71,7 @@ class Library:
             self.language(bare)
         except ModelError as error:
             raise ModelError(f"can't serve {text}: {error}") from None
-        model = replace(
+        return replace(
             bare,
             engine=opened.engine.name,
             layers=opened.engine.layers,
@@ -87,7 +82,6 @@ class Library:
             unsplittable=opened.engine.traits.unsplittable,
             embeds=opened.engine.traits.embeds,
         )
-        return self.with_draft(model, draft, remembered) if draft else model
 
     def with_draft(self, model: Model, text: str, remembered: dict[str, Model] | None = None) -> Model:
         """`text` is a `--draft`."""

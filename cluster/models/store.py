@@ -3,9 +3,10 @@
 import contextlib
 import errno
 import json
+import logging
 import mmap
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +20,8 @@ from engines.interface import MappedPart, Part
 from engines.kernels.memory import prefer_huge_pages
 from engines.offload.paging import drop
 from engines.pieces import Pieces
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 ALIGNMENT = 64  # a cache line, which the `safetensors` package's own writer doesn't give
@@ -71,9 +74,15 @@ class PartStore:
             file.seek(0)
             file.write(length.to_bytes(8, "little") + header(checksum).ljust(length))
 
-    def write_file(self, part: str, pieces: Iterable[bytes | memoryview]) -> None:
-        with self._writing(part) as file:
-            file.writelines(pieces)
+    def copy(self, part: str, copies: Iterable[Iterable[bytes | memoryview]]) -> bool:
+        """Takes the first of the peers' copies that comes whole and sound, if any does."""
+        for pieces in copies:
+            with contextlib.suppress(ModelError):  # the peer lacks it or is lost, or its copy is damaged
+                with self._writing(part) as file:
+                    file.writelines(pieces)
+                self.read(part)
+                return True
+        return False
 
     @contextlib.contextmanager
     def _writing(self, part: str) -> Iterator[IO[bytes]]:
@@ -85,6 +94,16 @@ class PartStore:
 
     def free_bytes(self) -> int:
         return free_bytes(self._folder)
+
+    def read_fetched(self, part: str, fetch: Callable[[], None]) -> Part:
+        """`fetch` stores the part if it is missing. A damaged one is fetched once more."""
+        fetch()
+        try:
+            return self.read(part)
+        except Damaged as error:
+            log.warning("%s; fetching it again", error)
+        fetch()
+        return self.read(part)
 
     def read(self, part: str) -> Part:
         """Tensors that are views of the mapped file. The first read of a file checks all of it."""

@@ -1,20 +1,15 @@
 """A model's parts at one precision: from the store, or else fetched into it."""
 
-import contextlib
-import logging
 import threading
 from collections import defaultdict
 
 from cluster.models.files import ModelFiles, Peers
-from cluster.models.store import Damaged, PartStore
-from engines.errors import ModelError
+from cluster.models.store import PartStore
 from engines.interface import Engine, Part, Shard, Streaming, shard_parts
 from engines.kernels.ops import Ops
 from engines.offload.cache import ExpertCache
 from engines.precision import AS_STORED, Choice, Precision
 from topology.state import Model
-
-log = logging.getLogger(__name__)
 
 
 class Weights:
@@ -34,13 +29,7 @@ class Weights:
                 self.store.write(part, convert(part, self._precision))
 
     def read(self, part: str) -> Part:
-        self.fetch(part)
-        try:
-            return self.store.read(part)
-        except Damaged as error:
-            log.warning("%s; fetching it again", error)
-        self.fetch(part)
-        return self.store.read(part)
+        return self.store.read_fetched(part, lambda: self.fetch(part))
 
     def load(self, layers: range, pages: int, ops: Ops, cache: ExpertCache | None = None) -> Shard:
         return self.engine.load(layers, self.read, self._precision, pages, ops, cache)
@@ -51,9 +40,4 @@ class Weights:
         return tuple(i for i in layers if all(map(self.store.has, shard_parts(range(i, i + 1)))))
 
     def _copy(self, part: str) -> bool:
-        for pieces in self._peers.copies(self._model, part) if self._peers else ():
-            with contextlib.suppress(ModelError):  # the peer is lost, or its copy is damaged
-                self.store.write_file(part, pieces)
-                self.store.read(part)
-                return True
-        return False
+        return self._peers is not None and self.store.copy(part, self._peers.copies(self._model, part))

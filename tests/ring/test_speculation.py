@@ -1,6 +1,7 @@
 """Guesses never change an answer."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.cluster import Cluster, ringlet
@@ -44,13 +45,16 @@ def test_answers_and_logprobs_are_those_of_plain_decoding(tmp_path):
         nodes = head, entry = cluster.ready(2, "a", "b")
         plain = [answer(entry, settings) for settings in SETTINGS]
         assert head.deployment()["guessed"] == 0 and len(json.loads(plain[3][0]["message"]["content"])) > 8
-        for draft in ("ngram", f"{folder}:q8"):
+        for draft in ("ngram", f"{shutil.copytree(folder, tmp_path / 'copy')}:q8"):
             redraft(nodes, draft)
             head.wait(lambda: draft == "ngram" or "drafts for tiny" in head.log, "the draft")  # noqa: B023
             assert [answer(entry, settings) for settings in SETTINGS] == plain
             with ThreadPoolExecutor(4) as pool:
                 assert list(pool.map(answer, nodes * 2, SETTINGS)) == plain
             assert head.deployment()["accepted"] > 0
+        assert list(head.home.glob("cache/*/copy"))
+        redraft(nodes, "off")
+        head.wait(lambda: not list(head.home.glob("cache/*/copy")), "the draft's deletion")
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tmp_path):

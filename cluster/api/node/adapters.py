@@ -13,7 +13,7 @@ from cluster.api.node.bodies import AdapterLoad, AdapterName
 from cluster.errors import Interrupted, InvalidRequest, NotFound, Unavailable
 from cluster.experts.claims import Claims
 from cluster.experts.register import check_name, publish, withdraw
-from cluster.experts.shelf import Shelf
+from cluster.experts.supply import Supplier
 from cluster.peers.roster import Roster
 from engines.errors import ModelError
 from topology.adapters import held_bytes
@@ -24,8 +24,8 @@ SPREAD_SECONDS = 30  # for every node to hear of a change. One that takes longer
 
 
 class Adapters:
-    def __init__(self, roster: Roster, shelf: Shelf, claims: Claims) -> None:
-        self._roster, self._catalog, self._shelf, self._claims = roster, roster.catalog, shelf, claims
+    def __init__(self, roster: Roster, supplier: Supplier, claims: Claims) -> None:
+        self._roster, self._catalog, self._supplier, self._claims = roster, roster.catalog, supplier, claims
 
     def routes(self) -> list[Route]:
         return [
@@ -49,7 +49,7 @@ class Adapters:
         except ModelError as error:
             raise InvalidRequest(str(error), "name") from None
         try:
-            adapter = await self._shelf.run(self._shelf.describe, body.name, body.source, base)
+            adapter = await self._supplier.describe(body.name, body.source, base)
         except ModelError as error:
             raise InvalidRequest(str(error), "source") from None
         old = next((known for known in catalog.adapters() if known.name == adapter.name), None)

@@ -1,7 +1,9 @@
 """Adapters on disk, and in the catalog."""
 
+import asyncio
 import json
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +12,15 @@ import torch
 from transformers import GPT2Config
 
 from cluster.errors import SetupError
+from cluster.experts import supply
+from cluster.experts.claims import Claims
 from cluster.experts.register import Register, publish, withdraw
 from cluster.experts.shelf import Shelf
 from cluster.models.catalog import Catalog
 from cluster.models.library import Library
+from cluster.peers.roster import Roster
 from cluster.settings import Settings
+from cluster.tasks import stop_all
 from engines.errors import ModelError
 from tests.support.adapters import random_adapter
 from tests.support.models import VOCAB, random_model, save
@@ -106,3 +112,28 @@ def test_a_home_of_format_1_still_opens(tmp_path):
         other := Catalog(lambda: None), "another key"
     )
     assert other.adapter_records() == ()
+
+
+async def test_a_load_whose_caller_hangs_up_leaves_no_files(base, original, tmp_path, monkeypatch):
+    monkeypatch.setattr(supply, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(supply, "LOOK_SECONDS", 0.01)
+    shelf, roster, gone = shelf_at(tmp_path), Roster("id", "a"), threading.Event()
+    loop, stored, describe = asyncio.get_running_loop(), asyncio.Future(), shelf.describe
+
+    def slowly(*arguments):
+        loop.call_soon_threadsafe(stored.set_result, adapter := describe(*arguments))
+        gone.wait()
+        return adapter
+
+    shelf.describe, supplier = slowly, supply.Supplier(roster, shelf, Claims(roster))
+    tasks = [
+        asyncio.create_task(c) for c in (supplier.stock([]), supplier.describe("it", str(original), base))
+    ]
+    folder = shelf.store((await stored).revision).path("any").parent
+    assert folder.exists()
+    await stop_all(tasks[1:])
+    gone.set()
+    async with asyncio.timeout(30):
+        while folder.exists():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+    await stop_all(tasks)
