@@ -1,6 +1,7 @@
 """Rewrites a chat's messages into those that its template can express. What it can express stays as it is."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,50 +22,69 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
         history.insert(0, Message("system", _joined(first, instructions)))
     if style.writes_calls and not style.writes_many_calls:
         history = list(_one_call_each(history))
-    merged: list[Message] = []
-    rewritten = False
+    written = [_fields(message, style) for message in map(_merged, _turns(history, style))]
+    return [*map(in_parts, written)] if style.parts else written
+
+
+def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
+    """The messages as the template can express them, in runs that must each become one."""
+    turns: list[list[Message]] = []
+    leading, rewritten = True, False
     for given in history:
-        message = _expressible(given, style, leading=all(m.role == "system" for m in merged))
+        message, last = _expressible(given, style, leading), turns[-1][-1] if turns else None
         # Turns that we made of other roles join their neighbours, as do any that the template would refuse.
         joins = rewritten or message.role != given.role or not style.repeated_roles
         joins |= message.role == "system" and not style.late_system
-        if joins and merged and merged[-1].role == message.role != "tool" and not merged[-1].calls:
-            last = merged.pop()
-            content, reasoning = _joined(last.content, message.content), last.reasoning + message.reasoning
-            message = replace(message, content=content, reasoning=reasoning)
-        if merged and (merged[-1].role, message.role) == ("tool", "user") and not style.user_after_result:
-            merged.append(Message("assistant"))
-        merged.append(message)
-        rewritten = message.role != given.role
-    written = [_fields(message, style) for message in merged]
-    return [*map(in_parts, written)] if style.parts else written
+        if joins and last and last.role == message.role != "tool" and not last.calls:
+            turns[-1].append(message)
+        else:
+            if last and (last.role, message.role) == ("tool", "user") and not style.user_after_result:
+                turns.append([Message("assistant")])
+            turns.append([message])
+        leading, rewritten = leading and message.role == "system", message.role != given.role
+    return turns
+
+
+def _merged(turn: Sequence[Message]) -> Message:
+    content = _joined(*(message.content for message in turn))
+    return replace(turn[-1], content=content, reasoning="".join(message.reasoning for message in turn))
 
 
 def _joined(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
+class _Unanswered:
+    """One message's calls. A result takes the first that fits it, by id, by name or else by place."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = dict(enumerate(calls))
+        self._places = defaultdict[tuple[str, str], deque[int]](deque)
+        for place, call in self._calls.items():
+            for key in ((call.id, ""), ("", call.name), ("", "")):
+                self._places[key].append(place)
+
+    def take(self, call_id: str, name: str) -> Call | None:
+        places = self._places[(call_id, "") if call_id else ("", name)]
+        while places:
+            if call := self._calls.pop(places.popleft(), None):
+                return call
+        return None
+
+
 def _linked(messages: Sequence[Message], style: Style) -> Iterator[Message]:
     """Gives each call an id, and each result its call's id and name. Dialects leave out one or the other."""
-    waiting: list[Call] = []
+    waiting, call_id = _Unanswered(()), style.format.call_id
     for position, message in enumerate(messages):
         if message.calls:
-            waiting = [
-                Call(
-                    style.format.call_id(call.id or f"call_{position}_{n}"),
-                    call.name,
-                    call.arguments.strip() or "{}",
-                )
+            calls = tuple(
+                Call(call_id(call.id or f"call_{position}_{n}"), call.name, call.arguments.strip() or "{}")
                 for n, call in enumerate(message.calls)
-            ]
-            message = replace(message, calls=tuple(waiting))
-        elif message.role == "tool":
-            wanted = style.format.call_id(message.call_id or f"call_{position}")
-            fits = (
-                c for c in waiting if (c.id == wanted if message.call_id else message.name in ("", c.name))
             )
-            if call := next(fits, None):
-                waiting.remove(call)
+            message, waiting = replace(message, calls=calls), _Unanswered(calls)
+        elif message.role == "tool":
+            wanted = call_id(message.call_id or f"call_{position}")
+            if call := waiting.take(message.call_id and wanted, message.name):
                 message = replace(message, call_id=call.id, name=message.name or call.name)
             else:
                 message = replace(message, call_id=wanted)
@@ -79,14 +99,14 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
         if len(message.calls) < 2:
             yield message
             continue
-        results = []
+        results, by_call = [], defaultdict[str, list[Message]](list)
         while left and left[-1].role == "tool":
-            results.append(left.pop())
+            results.append(result := left.pop())
+            by_call[result.call_id].append(result)
         for n, call in enumerate(message.calls):
             yield replace(Message("assistant") if n else message, calls=(call,))
-            yield from (result for result in results if result.call_id == call.id)
-            results = [result for result in results if result.call_id != call.id]
-        yield from results
+            yield from by_call.pop(call.id, ())
+        yield from (result for result in results if result.call_id in by_call)
 
 
 def _expressible(message: Message, style: Style, leading: bool) -> Message:
