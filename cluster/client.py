@@ -25,9 +25,8 @@ class Client:
         if not self.url.startswith(("http://", "https://")):
             raise SetupError(f"--url {url!r} must begin with http:// or https://")
         self._headers = {"Content-Type": "application/json"} | ({"x-api-key": api_key} if api_key else {})
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({})
-        )  # a node is never behind one
+        # A node is never behind a proxy.
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(self, path: str) -> Json:
         with self._call(path, None, timeout=10) as response:

@@ -35,11 +35,10 @@ def ask(known: Mapping[str, Model], model: Model) -> dict[str, Model]:
 
 
 def _satisfies(old: Model, new: Model) -> bool:
+    pinned = not (old.folder or new.folder)  # a model from the hub stays at its revision
     return (
         not old.unloaded
-        and (
-            old.revision == new.revision or not (old.folder or new.folder)
-        )  # the hub's revision stays pinned
+        and (pinned or old.revision == new.revision)
         and new.ask.precision in ("", old.precision or old.ask.precision)
         and new.ask.context in (0, old.context or old.ask.context)
         and new.ask.placement in ("auto", old.ask.placement)

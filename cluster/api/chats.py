@@ -26,6 +26,11 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters)
 
 
+class FunctionTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
 def arguments_text(arguments: str | Json) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 

@@ -56,6 +56,16 @@ class Fields(BaseModel):
         return given
 
 
+class Choices(Fields):
+    n: Samples = 1
+    best_of: int = Field(default=1, description="Only 1, or the same as `n`.")
+
+    def samples(self) -> int:
+        if self.best_of not in (1, self.n):
+            raise InvalidRequest("`best_of` is not supported; ask for `n` answers and choose one", "best_of")
+        return self.n
+
+
 def or_string(full: Any, expand: Callable[[str], Any]) -> BeforeValidator:
     """Lets a string stand for a value of type `full`. Unlike a union, it reports one error, at its true place."""
     return BeforeValidator(

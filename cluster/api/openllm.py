@@ -11,9 +11,9 @@ from cluster.api.fields import (
     MAX_STOPS,
     Addressed,
     Alternatives,
+    Choices,
     Json,
     Many,
-    Samples,
     Sampling,
     Stops,
     TokenId,
@@ -27,12 +27,10 @@ from cluster.pipeline.events import Answers, Done, Event, Piece, Text
 from cluster.pipeline.request import Options, Request
 
 
-class Config(Sampling):
+class Config(Sampling, Choices):
     max_new_tokens: int | None = Field(
         default=None, ge=0, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
     )
-    n: Samples = 1
-    best_of: int = Field(default=1, description="Only 1, or the same as `n`.")
     logprobs: Alternatives = 0
     stop: Stops = []
 
@@ -58,9 +56,7 @@ class OpenLLMBody(Addressed):
         return self.llm_config or self.sampling_params or Config()
 
     def request(self, plain: bool) -> Request:
-        config = self.config
-        if config.best_of not in (1, config.n):
-            raise InvalidRequest("`best_of` is not supported; ask for `n` answers and choose one", "best_of")
+        config, samples = self.config, self.config.samples()
         if len(stop := tuple(dict.fromkeys(self.stop + config.stop))) > MAX_STOPS:
             raise InvalidRequest(f"`stop` has {len(stop)} strings, and the limit is {MAX_STOPS}", "stop")
         return replace(
@@ -68,7 +64,7 @@ class OpenLLMBody(Addressed):
                 (tuple(self.prompt_token_ids) or self.prompt,), config.sampling(config.max_new_tokens)
             ),
             defaults=Options(max_tokens=256),
-            samples=1 if plain else config.n,  # plain text shows only the first
+            samples=1 if plain else samples,  # plain text shows only the first
             stop=stop,
             ignore_eos=config.ignore_eos,
             logprobs=None if plain else config.logprobs,

@@ -58,11 +58,6 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
     must_call = chat.tool_choice == "required"
     named = chat.tool_name if must_call else ""
     callable_ = tuple(tool for tool in offered if named in ("", tool.name))
-    if must_call and not callable_:
-        wanted = (
-            f"the tool {named!r}, which is not among `tools`" if named else "a call, but `tools` is empty"
-        )
-        raise InvalidRequest(f"`tool_choice` asks for {wanted}", "tool_choice")
 
     variables, instructions = _variables(chat, style), ""
     definitions = [_definition(tool) for tool in offered]

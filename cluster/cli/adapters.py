@@ -4,13 +4,11 @@ import json
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag
+from cluster.cli.table import print_table
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL, Client
+from cluster.client import DEFAULT_URL, Client, Json
 from cluster.models.names import typed_path
 from topology.sizes import show_bytes
 
@@ -28,17 +26,16 @@ def show(as_json: JsonFlag = False, url: UrlFlag = DEFAULT_URL, api_key: TokenFl
     elif not reply["adapters"]:
         print("There are no adapters. Add one with `ringlet adapters load NAME SOURCE`.")
     else:
-        table = Table(
-            "Adapter", "Model", "State", "Routed", "Memory", "Copies", "Source", box=None, pad_edge=False
-        )
-        for each in reply["adapters"]:
-            cells = [each["name"], each["model"], each["state"], "yes" if each["routed"] else "no"]
-            cells += [show_bytes(each["memory_bytes"]), str(each["copies"]), each["source"]]
-            table.add_row(*(Text(plain(cell), overflow="fold") for cell in cells))
-        Console().print(table)
+        headings = ("Adapter", "Model", "State", "Routed", "Memory", "Copies", "Source")
+        print_table(headings, map(_row, reply["adapters"]))
         for each in reply["adapters"]:
             if each["error"]:
                 print(plain(f"{each['name']} failed on {each['error']}."))
+
+
+def _row(each: Json) -> list[object]:
+    routed, memory = "yes" if each["routed"] else "no", show_bytes(each["memory_bytes"])
+    return [each["name"], each["model"], each["state"], routed, memory, each["copies"], each["source"]]
 
 
 @adapters.command()

@@ -5,12 +5,10 @@ from concurrent.futures import Future
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
-from rich.table import Table
-from rich.text import Text
 
 from cluster.cli.options import TokenFlag, UrlFlag, flag
+from cluster.cli.table import print_table
 from cluster.cli.terminal import plain
 from cluster.client import DEFAULT_URL, Client, Json
 from cluster.models.names import split_precision, typed_path
@@ -39,7 +37,10 @@ def load(
     if draft:
         body["draft"] = draft if draft in ("ngram", "off") else _absolute(draft)
     if dry_run:
-        Console().print(_options(client.post("/cluster/load", body)))
+        reply = client.post("/cluster/load", body)
+        print(plain(reply["model"]))
+        headings = ("Precision", "Context", "Memory", "Download", "Disk", "Tokens/s", "Placement")
+        print_table(headings, map(_row, reply["options"]))
         return
     loaded = _with_progress(client, body)
     print(
@@ -90,20 +91,13 @@ def _with_progress(client: Client, body: Json) -> Json:
     return answer.result()
 
 
-def _options(reply: Json) -> Table:
-    headings = ("Precision", "Context", "Memory", "Download", "Disk", "Tokens/s", "Placement")
-    table = Table(
-        *headings, title=Text(plain(reply["model"])), title_justify="left", box=None, pad_edge=False
-    )
-    for option in reply["options"]:
-        stages = ", ".join(f"{s['node']} {s['device']} {s['start']}-{s['end'] - 1}" for s in option["stages"])
-        placement = stages or f"does not fit in {show_bytes(option['available'])}"
-        if option.get("offloaded"):
-            placement += ", experts on disk"
-        if option["unloads"]:
-            placement += f", in place of {', '.join(option['unloads'])}"
-        sizes = (show_bytes(option[key]) for key in ("memory", "download_bytes", "disk_bytes"))
-        speed = f"{predicted:.1f}" if (predicted := option.get("predicted_tokens_per_second")) else "-"
-        cells = (option["precision"], option["context"], *sizes, speed, placement)
-        table.add_row(*(Text(plain(cell)) for cell in cells))
-    return table
+def _row(option: Json) -> list[object]:
+    placement = ", ".join(f"{s['node']} {s['device']} {s['start']}-{s['end'] - 1}" for s in option["stages"])
+    placement = placement or f"does not fit in {show_bytes(option['available'])}"
+    if option["offloaded"]:
+        placement += ", experts on disk"
+    if option["unloads"]:
+        placement += f", in place of {', '.join(option['unloads'])}"
+    sizes = (show_bytes(option[key]) for key in ("memory", "download_bytes", "disk_bytes"))
+    speed = f"{predicted:.1f}" if (predicted := option["predicted_tokens_per_second"]) else "-"
+    return [option["precision"], option["context"], *sizes, speed, placement]

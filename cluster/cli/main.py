@@ -51,9 +51,8 @@ def _root(
 
 
 def main() -> None:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # on Windows a pipe has a code page, which lacks most of Unicode
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe has a code page, which lacks most of Unicode.
         sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="ringlet")

@@ -2,12 +2,8 @@
 
 import json
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag
-from cluster.cli.terminal import plain
+from cluster.cli.table import print_table
 from cluster.client import DEFAULT_URL, Client
 from topology.sizes import show_bytes
 
@@ -20,12 +16,8 @@ def models(as_json: JsonFlag = False, url: UrlFlag = DEFAULT_URL, api_key: Token
     elif not reply["models"]:
         print("There are no models. Add one with `ringlet load NAME`.")
     else:
-        table = Table(
-            "Model", "Precision", "Context", "Engine", "State", "On this node", box=None, pad_edge=False
+        keys = ("model", "precision", "context", "engine", "state")
+        print_table(
+            (*map(str.capitalize, keys), "On this node"),
+            ([*(m[key] or "-" for key in keys), show_bytes(m["stored_bytes"])] for m in reply["models"]),
         )
-        for model in reply["models"]:
-            cells = [model[key] or "-" for key in ("model", "precision", "context", "engine", "state")]
-            table.add_row(
-                *(Text(plain(cell), overflow="fold") for cell in cells), show_bytes(model["stored_bytes"])
-            )
-        Console().print(table)

@@ -29,9 +29,8 @@ def explain_failure(error: BaseException) -> bool:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        if (
-            record.levelno <= logging.WARNING
-        ):  # a traceback is for our own bugs, not for a network that is down
+        # A traceback is for our own bugs, not for a network that is down.
+        if record.levelno <= logging.WARNING:
             record.exc_info = None
         return super().format(record)
 

@@ -83,9 +83,8 @@ class Tokenizer:
         """
         count = 0
         for start in range(0, len(text) - 4 * PIECE_CHARACTERS, PIECE_CHARACTERS):
-            count += (
-                len(self.encode(text[start : start + PIECE_CHARACTERS], False)) - 8
-            )  # a cut may add a few
+            piece = text[start : start + PIECE_CHARACTERS]
+            count += len(self.encode(piece, False)) - 8  # a cut may add a few
             if count > limit:
                 return count
         return None

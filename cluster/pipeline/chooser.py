@@ -61,9 +61,8 @@ class Chooser:
         logits[self._biased] += self._biases
         if self._seen:
             seen = np.fromiter(self._seen, np.intp)
-            penalty = np.float32(
-                np.clip(settings.repetition_penalty, 1e-20, 1e20)
-            )  # so that f32 holds the result
+            # Clipped, so that f32 holds the result.
+            penalty = np.float32(np.clip(settings.repetition_penalty, 1e-20, 1e20))
             logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
         if penalised:
             counts = np.fromiter(self._counts.values(), np.float32)

@@ -47,9 +47,8 @@ class Entry:
         scores = request.echo and request.logprobs is not None
         places, streams = asyncio.Semaphore(MAX_JOBS), []
         for prompt in prompts:
-            endless = (
-                request.ignore_eos and not prompt.grammar
-            )  # only a stop token can follow a grammar's end
+            # Only a stop token can follow a grammar's end.
+            endless = request.ignore_eos and not prompt.grammar
             for sample in range(request.samples):
                 job = Job(
                     tokens=prompt.tokens,

@@ -21,9 +21,8 @@ _MODULE = re.compile(
     r"(?:model\.|language_model\.model\.|model\.language_model\.)layers\.(?P<layer>\d{1,9})\."
     r"(?P<name>self_attn\.(?:q|k|v|o|qkv)_proj|mlp\.(?:gate|up|gate_up|down)_proj)"
 )
-_VISION = re.compile(
-    r"(?:model\.)?(?:vision_tower|multi_modal_projector)\..*"
-)  # text never passes through it
+# Text never passes through these.
+_VISION = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\..*")
 
 
 @dataclass(frozen=True)

@@ -196,9 +196,8 @@ class BorrowedEngine:
         # A layer's activations, and as much again for the allocator and for frames in flight.
         values = 2 * rows * (4 * measures.width + 3 * widest) + 2 * logit_rows * self.vocab_size
         values += SLOTS * measures.fixed_values
-        if (
-            self._architecture.stepwise
-        ):  # a first piece's scan holds one layer's state for every row, four times
+        if self._architecture.stepwise:
+            # A first piece's scan holds one layer's state for every row, four times.
             values += 4 * rows * measures.fixed_values // self.layers
         if kv := max(measures.token_values):
             layer_configs = [text] if self.traits.whole_prompt else text.per_layer_config

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from cluster.api.chats import (
     ANY_OBJECT,
-    Function,
+    FunctionTool,
     arguments_text,
     chat_of,
     prefilled,
@@ -129,16 +129,11 @@ class OllamaMessage(Fields):
         )
 
 
-class OllamaTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
 class OllamaChatBody(AnswerBody):
     messages: Many[OllamaMessage] = Field(
         [], max_length=MAX_MESSAGES, description="None only loads the model."
     )
-    tools: Many[OllamaTool] = []
+    tools: Many[FunctionTool] = []
 
     def request(self) -> Request | None:
         if not self.messages:

@@ -51,9 +51,8 @@ class OllamaReply(StreamedReply):
                 return self._line(self.content(text), pieces)
             case Reasoning(text) if text:
                 return self._line(self.content(thinking=text))
-            case Done() if parts := self.transcripts[
-                0
-            ].calls:  # arguments are an object here, so they come whole
+            case Done() if parts := self.transcripts[0].calls:
+                # Arguments are an object here, so they come whole.
                 calls, rest = _calls(parts)
                 return self._line(self.content(rest, calls=calls))
         return ""

@@ -5,19 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from cluster.api.chats import ANY_OBJECT, Function, chat_of, with_effort, with_tools
+from cluster.api.chats import ANY_OBJECT, Function, FunctionTool, chat_of, with_effort, with_tools
 from cluster.api.fields import (
     MAX_MESSAGES,
     OTHER_SERVERS,
     Addressed,
     Alternatives,
     Batch,
+    Choices,
     Content,
     Effort,
     Fields,
     Json,
     Many,
-    Samples,
     Sampling,
     Stops,
     check_answers,
@@ -64,11 +64,6 @@ class ChatMessage(Fields):
         )
 
 
-class FunctionTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
 class AllowedFunctions(Fields):
     mode: Literal["auto", "required"] = "auto"
     tools: Many[FunctionTool]
@@ -108,22 +103,18 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Body(Addressed, Sampling):
+class Body(Addressed, Sampling, Choices):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Samples = 1
-    best_of: int = Field(default=1, description="Only 1, or the same as `n`.")
     stop: Stops = []
     logit_bias: Biases = {}
     response_format: ResponseFormat = ResponseFormat()
 
     def _request(self, prompts: tuple[Prompt, ...], max_tokens: int | None, logprobs: int | None) -> Request:
         check_answers(len(prompts), self.n)
-        if self.best_of not in (1, self.n):
-            raise InvalidRequest("`best_of` is not supported; ask for `n` answers and choose one", "best_of")
         return replace(
             self.address(prompts, self.sampling(max_tokens)),
-            samples=self.n,
+            samples=self.samples(),
             stop=tuple(self.stop),
             ignore_eos=self.ignore_eos,
             biases={int(token): amount for token, amount in self.logit_bias.items()},

@@ -12,6 +12,7 @@ from cluster.api.openai.bodies import ChatBody, CompletionBody
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "hi"}
+TOOL = {"type": "function", "function": {"name": "clock"}}
 GOOD = {"messages": [USER], "prompt": "1", "max_tokens": 2}
 
 
@@ -31,6 +32,12 @@ def error(node, status, path, body, **options):
         ({"messages": [USER, {"role": "wizard"}]}, "messages[1].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        (
+            {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "other"}}},
+            "tool_choice",
+        ),
+        ({"n": 2, "best_of": 3}, "best_of"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),

@@ -211,17 +211,9 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(t
     assert text_of(language_in(tmp_path, source), QUESTION, effort="medium") == "9"
 
 
-@pytest.mark.parametrize(
-    ("chat", "message"),
-    [
-        ({"tool_choice": "required"}, "`tools` is empty"),
-        ({"tool_choice": "required", "tool_name": "other", "tools": (CLOCK,)}, "'other', which is not among"),
-        ({"continues": True}, "only a last message of the assistant's"),
-    ],
-)
-def test_a_chat_that_contradicts_itself_is_refused(speaking, chat, message):
-    with pytest.raises(InvalidRequest, match=message):
-        text_of(speaking("hermes"), QUESTION, **chat)
+def test_a_users_message_is_not_continued(speaking):
+    with pytest.raises(InvalidRequest, match="only a last message of the assistant's"):
+        text_of(speaking("hermes"), QUESTION, continues=True)
 
 
 @pytest.mark.parametrize("text", ["{{ part.text }}", "{{ part.text + '' }}"])  # one drops a string, one fails
