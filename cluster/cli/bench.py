@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 from rich.console import Console
@@ -16,7 +17,6 @@ from cluster.cli.terminal import plain
 from cluster.cli.timing import Timing, fresh_prompt, throughput, time_answer
 from cluster.client import DEFAULT_URL, Client, Json
 from cluster.errors import SetupError
-from cluster.models.names import split_precision
 
 SHORT_PROMPT = 8
 # An answer to random tokens soon loops, and guessing a loop would flatter the figures.
@@ -26,7 +26,7 @@ REPORT_SECONDS = 1.2  # a stage's counters reach every node within a heartbeat
 
 def bench(
     model: Annotated[
-        str, typer.Option("--model", metavar="NAME", help="A loaded model.", show_default="the default")
+        str, typer.Option("--model", metavar="NAME", help="A model, an adapter or an alias.", show_default="the default")
     ] = "",
     prompt_tokens: Annotated[
         int, flag("prompt-tokens", "Length of the long prompt.", min=1, metavar="N")
@@ -57,14 +57,15 @@ def bench(
         "prompt": (f"Prompt of {prompt_tokens}", "tokens/s", lambda: answer(prompt_tokens, 1).prompt_speed),
         "throughput": (f"{streams} streams", "tokens/s", together),
     }
-    results, before = {}, _deployment(client, model)
+    base = _base(client, model) if model else ""
+    results, before = {}, _deployment(client, base)
     with Console(stderr=True).status("Measuring") as spinner:
         for name, (label, unit, test) in tests.items():
             spinner.update(f"Measuring: {label.lower()}")
             start = time.perf_counter()
             value = statistics.median(test() for _ in range(runs))
             seconds = time.perf_counter() - start
-            after = _deployment(client, model)
+            after = _deployment(client, base)
             if after.get("plan") != before.get("plan"):
                 raise SetupError("the model was placed again during the benchmark; run it once more")
             pairs = zip(before["stages"], after["stages"], strict=True)
@@ -84,11 +85,17 @@ def bench(
         Console().print(_table(stages, list(results.values())))
 
 
+def _base(client: Client, name: str) -> str:
+    for _ in range(2):  # an alias may stand for an adapter, which has a base
+        card = client.get(f"/v1/models/{quote(name, safe='')}")
+        name = card["parent"] or card["id"]
+    return name
+
+
 def _deployment(client: Client, model: str) -> Json:
     time.sleep(REPORT_SECONDS)
-    name, _ = split_precision(model)
     for deployment in client.status()["deployments"]:
-        if name in ("", deployment["model"]):
+        if model in ("", deployment["model"]):
             return dict(deployment)
     raise SetupError(f"{model} is no longer loaded")
 

@@ -19,7 +19,7 @@ def failure(*arguments, **variables):
 @pytest.fixture(scope="module")
 def node(tiny, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cli")) as cluster:
-        yield cluster.ring(tiny, 2)[1]
+        yield cluster.ring(tiny, 2, "--alias", "small/one=tiny")[1]
 
 
 def test_status_shows_the_ring_and_never_imports_torch(node):
@@ -62,8 +62,8 @@ def test_names_stay_text_in_the_terminal(node):
 
 def test_bench_reports_speeds_and_each_stage(node):
     arguments = ("bench", "--url", node.url, "--runs", 1, "--prompt-tokens", 100)
-    result = json.loads(ringlet(*arguments, "--json").stdout)
-    assert len(result["stages"]) == 2
+    result = json.loads(ringlet(*arguments, "--json", "--model", "small/one").stdout)
+    assert result["model"] == "tiny" and len(result["stages"]) == 2
     for name in ("first_token", "decode", "prompt", "throughput"):
         assert result[name]["value"] > 0 and all(0 < share <= 1 for share in result[name]["busy"])
     assert "maximum context length" in failure(*arguments, "--prompt-tokens", 600)
