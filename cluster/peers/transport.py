@@ -1,5 +1,7 @@
 """gRPC channels and servers, with mutual TLS and the options that both ends must share."""
 
+import logging
+
 import grpc
 
 from cluster.peers.trust import NODE_NAME, Certificates
@@ -27,6 +29,12 @@ def _target(address: str) -> str:
     return f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when it can't send a reply to a lost peer. The roster reports that loss."""
+    unsent = record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError)
+    return not (unsent and "/ringlet.Node/" in record.getMessage())
+
+
 class Transport:
     def __init__(self, certificates: Certificates) -> None:
         self._certificates = certificates
@@ -43,6 +51,7 @@ class Transport:
         return grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
 
     def server(self) -> grpc.aio.Server:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         # By default two daemons would share one port, and each get half of the other's calls.
         return grpc.aio.server(options=(*_OPTIONS, ("grpc.so_reuseport", 0)))
 
