@@ -32,14 +32,9 @@ class Daemon:
         self.home = home
         self._log = home / f"serve-{time.time_ns()}.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RINGLET_")}
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-P", "-m", "cluster", "serve", "--home", str(home), *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**inherited, **(environment or {})},
-            )
+        self._log.touch()
+        arguments = ["serve", "--home", str(home), *flags]
+        self.process = self._spawn(prefix, arguments, {**inherited, **(environment or {})}, self._log)
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +83,15 @@ class Daemon:
             self.process.wait(10)
         self.process.kill()
         self.process.wait()
+
+    def _spawn(
+        self, prefix: Sequence[str], arguments: Sequence[str], environment: Mapping[str, str], log: Path
+    ) -> subprocess.Popen[bytes]:
+        command = [*prefix, sys.executable, "-P", "-m", "cluster", *arguments]
+        with log.open("ab") as file:
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment
+            )
 
     def _from_banner(self, pattern: str) -> str:
         return self.wait(lambda: re.search(pattern, self.log), "the daemon to start")[1]

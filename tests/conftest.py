@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from engines.devices import accelerator_names
+from tests.support import forked
 from tests.support.cluster import Cluster
 from tests.support.models import SMOL, hub_folder, tiny_llama
 
@@ -20,6 +22,13 @@ def pytest_configure():
     torch.set_num_threads(1)
     for name in [name for name in os.environ if name.startswith("RINGLET_")]:
         del os.environ[name]
+    forked.prepare()
+    gc.disable()  # imports make no garbage
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -26,7 +26,10 @@ REPORT_SECONDS = 1.2  # a stage's counters reach every node within a heartbeat
 
 def bench(
     model: Annotated[
-        str, typer.Option("--model", metavar="NAME", help="A model, an adapter or an alias.", show_default="the default")
+        str,
+        typer.Option(
+            "--model", metavar="NAME", help="A model, an adapter or an alias.", show_default="the default"
+        ),
     ] = "",
     prompt_tokens: Annotated[
         int, flag("prompt-tokens", "Length of the long prompt.", min=1, metavar="N")

@@ -1,6 +1,7 @@
 """Real daemons on loopback."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -15,6 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.launch import LOOPBACK, Daemon
+from tests.support.forked import Forked
 
 KEY = "the tests' cluster key"
 
@@ -31,7 +33,10 @@ def patched(*doubles, **variables):
 
 
 class Node(Daemon):
-    @property
+    def _spawn(self, prefix, *rest):
+        return Forked(prefix, *rest) if Forked.can_run_under(prefix) else super()._spawn(prefix, *rest)
+
+    @functools.cached_property
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="placeholder", max_retries=0, timeout=120)
 

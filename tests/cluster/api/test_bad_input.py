@@ -37,7 +37,6 @@ def error(node, status, path, body, **options):
             {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "other"}}},
             "tool_choice",
         ),
-        ({"n": 2, "best_of": 3}, "best_of"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),

@@ -1,12 +1,25 @@
-"""Changes to a real daemon, which Python applies as it starts. `DOUBLES` names those wanted."""
+"""Changes to a real daemon, applied as it starts. `DOUBLES` names those wanted."""
 
 import gc
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 WANTED = os.environ.get("DOUBLES", "").split()
 gc.disable()  # as the daemon does for its imports. It turns it on again.
+
+
+def put(module, name, value):
+    """In a forked daemon, other modules have imported the name already."""
+    old = getattr(module, name)
+    for other in list(sys.modules.values()):
+        if (
+            getattr(other, "__name__", "").startswith(("cluster.", "topology."))
+            and vars(other).get(name) is old
+        ):
+            setattr(other, name, value)
+
 
 if "protocol" in WANTED:  # another version of Ringlet
     from topology import state
@@ -47,7 +60,7 @@ if "gpus" in WANTED:  # two devices, both of which are really the CPU
             hardware.Worker(replace(cpu.device, name=n, pool=n), devices.open_ops("cpu", 1)) for n in names
         ]
 
-    hardware.open_workers = two_devices
+    put(hardware, "open_workers", two_devices)
 
 if "impatience" in WANTED:
     from cluster.pipeline import attempts, coordinator
@@ -55,12 +68,13 @@ if "impatience" in WANTED:
     attempts.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5
 
 if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain need last only 3 s
-    from cluster.machine import probe
+    from cluster.machine import gauge, probe
     from topology import reconcile, state
 
     rate = float(os.environ["SPEED"])
-    probe.probe = lambda ops: probe.Reading(state.Speed(rate, rate, rate, rate), disturbed=False)
-    reconcile.HOLD_SECONDS = 3
+    reading = probe.Reading(state.Speed(rate, rate, rate, rate), disturbed=False)
+    gauge.Gauge.__init__.__defaults__ = (lambda ops: reading,)
+    put(reconcile, "HOLD_SECONDS", 3)
 
 if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests
     import time
