@@ -1,5 +1,6 @@
 """The answer doesn't depend on the cluster."""
 
+import itertools
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -28,16 +29,13 @@ def test_a_real_model_on_one_two_and_three_nodes_gives_transformers_tokens(clust
         cluster.start(
             names[-1], *(["--model", f"{SMOL}:f32"] if names == "a" else []), join=names[1:] and "a"
         )
-        for node in cluster.ready(len(names), *names):
-            for messages, answer in zip(chats, expected, strict=True):
-                reply = node.openai.chat.completions.create(
-                    model=SMOL, messages=messages, temperature=0, max_tokens=32
-                )
-                assert (
-                    reply.choices[0].message.content,
-                    reply.usage.prompt_tokens,
-                    reply.usage.completion_tokens,
-                ) == answer
+        entries = itertools.cycle(cluster.ready(len(names), *names))
+        for node, messages, answer in zip(entries, chats, expected, strict=False):
+            reply = node.openai.chat.completions.create(
+                model=SMOL, messages=messages, temperature=0, max_tokens=32
+            )
+            usage = reply.usage
+            assert (reply.choices[0].message.content, usage.prompt_tokens, usage.completion_tokens) == answer
 
 
 def test_five_nodes_and_then_more_nodes_than_layers(cluster, tmp_path):

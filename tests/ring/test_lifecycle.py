@@ -1,6 +1,7 @@
 """Nodes and clients that come and go."""
 
 import contextlib
+import json
 import socket
 
 import openai
@@ -110,9 +111,11 @@ def test_a_client_that_never_reads_holds_up_nobody(pair):
     with contextlib.closing(node.connect()) as connection:
         connection.connect()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        body = f'{{"prompt": "x", "n": 16, "max_tokens": {ENDLESS}, "ignore_eos": true, "stream": true}}'
-        connection.request("POST", "/v1/completions", body)
-        node.wait(lambda: node.deployment()["pages"]["used"] > 1200, "more output than the sockets hold")
+        body = {"prompt": "x", "n": 16, "max_tokens": ENDLESS, "ignore_eos": True, "stream": True}
+        connection.request(
+            "POST", "/v1/completions", json.dumps(body | {"logprobs": 20})
+        )  # 900 bytes a token
+        node.wait(lambda: node.deployment()["pages"]["used"] > 400, "more output than the sockets hold")
         assert all(other.complete("y", 20).usage.completion_tokens == 20 for other in pair)
     wait_until_still(node)
 

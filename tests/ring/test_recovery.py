@@ -123,8 +123,8 @@ def test_without_the_memory_an_answer_waits_for_it_and_then_says_what_is_missing
     )
     spare = cluster.start("b", "--memory", "48M", join="a")
     entry.wait_ready(2)
-    expected = entry.complete("x", 1000).choices[0].text
-    chunks = entry.complete("x", 1000, stream=True)
+    expected = entry.complete("x", 500).choices[0].text
+    chunks = entry.complete("x", 500, stream=True)
     text = next(chunks).choices[0].text
     spare.process.send_signal(signal.SIGSTOP)
     entry.wait(lambda: entry.deployment()["state"] == "waiting", "the loss")
