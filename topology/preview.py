@@ -1,14 +1,11 @@
 """What loading a model would take and give at each precision, without loading it."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from topology.adapters import with_adapters
-from topology.auto import choose
 from topology.offload import place_somehow
 from topology.placement import DoesNotFit, offers
-from topology.reconcile import deployments
+from topology.reconcile import deployments, target
 from topology.settling import settle
 from topology.state import Model, NodeState, Plan
 
@@ -21,20 +18,27 @@ class Preview:
 
 
 def previews(nodes: Sequence[NodeState], model: Model) -> list[Preview]:
+    """`nodes` are the coordinator's group."""
     precisions = dict.fromkeys(cost.precision for cost in model.costs)
     return [_preview(nodes, replace(model, ask=replace(model.ask, precision=p))) for p in precisions]
 
 
 def _preview(nodes: Sequence[NodeState], model: Model) -> Preview:
-    """In the coordinator's order: adapters give way before models do, and models before experts go to disk."""
     others = tuple(h.plan.model.name for h in deployments(nodes) if h.plan.model.name != model.name)
-    models = dict.fromkeys((with_adapters(nodes, model), replace(model, adapter_bytes=0)))
-    for placing, leaving, each in itertools.product((choose, place_somehow), ((), others), models):
-        offered = offers(nodes, model.name, *leaving)
-        settled = settle(offered, each)
-        if isinstance(verdict := placing(offered, settled), Plan):
-            return Preview(settled, verdict, leaving)
-    return Preview(settled, verdict)
+    for leaving in ((), others):
+        freed = [_without(node, leaving) for node in nodes]
+        if plan := target(freed, model, None):
+            return Preview(plan.model, plan, leaving)
+    offered = offers(freed, model.name)
+    settled = settle(offered, model)
+    return Preview(settled, place_somehow(offered, settled))
+
+
+def _without(node: NodeState, models: Sequence[str]) -> NodeState:
+    """With no failures either, since a load makes every node try again."""
+    devices = tuple(replace(o.device, used=o.device.budget - o.free) for o in offers([node], *models))
+    holdings = tuple(holding for holding in node.holdings if holding.plan.model.name not in models)
+    return replace(node, devices=devices, holdings=holdings, failures=())
 
 
 def download_bytes(nodes: Sequence[NodeState], model: Model) -> int:

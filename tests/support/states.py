@@ -30,6 +30,13 @@ def model(layers=24, precision="q4", context=1024, layer=40 * MIB, head=100 * MI
     )
 
 
+def mixture(**fields):
+    """At q4: a head of 100 MiB, and 24 layers of 40 MiB, nine tenths of which is 36 experts."""
+    dense = model(**fields)
+    costs = (replace(c, experts=c.layer * 9 // 10, least_cache=c.layer // 10) for c in dense.costs)
+    return replace(dense, costs=tuple(costs))
+
+
 def nodes(*budgets):
     """Nodes n0, n1 and so on, which all reach each other. A budget is in MiB, or a tuple of devices."""
     ids = [f"n{index}" for index in range(len(budgets))]

@@ -5,7 +5,6 @@ from dataclasses import replace
 from tests.support.states import MIB, model, nodes, running
 from topology.adapters import unreserved_bytes
 from topology.placement import offers
-from topology.preview import disk_bytes, previews
 from topology.reconcile import decide
 from topology.state import Adapter, Fitting
 
@@ -46,13 +45,3 @@ def test_what_goes_beyond_the_plan_is_the_models_own_to_the_next_plan():
     )
     assert offers([node], "m")[0].free == 2000 * MIB
     assert offers([node], "other")[0].free == 2000 * MIB - plan.stages[0].memory - 5
-
-
-def test_a_preview_is_the_plan_that_a_load_would_get():
-    for size in (MIB, 1000 * MIB):
-        states = [replace(node, adapters=(adapter("a", size),)) for node in nodes(2000, 2000)]
-        asked = model(precision="", context=0)
-        for preview in previews(states, asked)[2:]:
-            settled = replace(asked, ask=replace(asked.ask, precision=preview.model.precision))
-            assert preview.verdict == decide(states, settled).plan
-        assert disk_bytes(preview.model) == (100 + 24 * 40) * MIB

@@ -3,18 +3,11 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.states import MIB, model, nodes, offered, running
+from tests.support.states import MIB, mixture, model, nodes, offered, running
 from topology.offload import place_offloaded, place_somehow
 from topology.placement import DoesNotFit, place
 from topology.reconcile import Retire, Unplaced, decide
 from topology.state import Adapter, Device, Stock
-
-
-def mixture(**fields):
-    """At q4: a head of 100 MiB, and 24 layers of 40 MiB, nine tenths of which is 36 experts."""
-    dense = model(**fields)
-    costs = (replace(c, experts=c.layer * 9 // 10, least_cache=c.layer // 10) for c in dense.costs)
-    return replace(dense, costs=tuple(costs))
 
 
 def planned(*budgets, wanted=None):

@@ -9,7 +9,7 @@ from aiohttp import web
 from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import ModelLoad, ModelName
-from cluster.api.node.status import model_fields, per_second
+from cluster.api.node.figures import model_fields, per_second
 from cluster.errors import InvalidRequest, Unavailable
 from cluster.models.library import Library
 from cluster.models.names import split_precision
@@ -18,6 +18,7 @@ from cluster.pipeline.attempts import Attempts
 from engines.errors import ModelError
 from topology.cost import predict
 from topology.drafts import set_draft
+from topology.membership import group_of
 from topology.offload import place_somehow
 from topology.placement import DoesNotFit, offers
 from topology.preview import Preview, disk_bytes, download_bytes, previews
@@ -105,9 +106,10 @@ class Models:
     async def _options(self, model: Model) -> list[Json]:
         local = bool(model.folder) or await self._library.run(lambda: self._library.files(model).is_local)
         nodes = self._roster.nodes()
+        group = group_of(nodes[0].follows, nodes)
         return [
             _option(preview, nodes, 0 if local else download_bytes(nodes, preview.model))
-            for preview in await asyncio.to_thread(previews, nodes, model)
+            for preview in await asyncio.to_thread(previews, group, model)
         ]
 
     async def _unload(self, request: web.Request, body: ModelName) -> web.Response:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from cluster.api.dialect import Route, get
 from cluster.api.fields import Json
+from cluster.api.node.figures import model_fields, per_second
 from cluster.peers.problems import Problem, Problems
 from cluster.peers.roster import Roster
 from topology.cost import predict
@@ -109,17 +110,6 @@ def _adapter(adapter: Adapter) -> Json:
     return {"name": adapter.name, "model": adapter.model, "source": adapter.source, "routed": adapter.routed}
 
 
-def model_fields(model: Model) -> Json:
-    return {
-        "model": model.name,
-        "precision": model.precision or model.ask.precision or None,
-        "context": model.context or model.ask.context or None,
-        "engine": model.engine,
-        "embeds": model.embeds,
-        "draft": _draft_of(model),
-    }
-
-
 def _model(model: Model, state: str, reason: str) -> Json:
     return model_fields(model) | {
         "state": state,
@@ -181,14 +171,6 @@ def _left_out(nodes: Sequence[NodeState], plan: Plan) -> list[Json]:
     reasons = left_out(nodes, group_of(nodes[0].follows, nodes), plan)
     names = {node.id: node.name for node in nodes}
     return [{"node": names[node], "node_id": node, "reason": reason} for node, reason in reasons.items()]
-
-
-def _draft_of(model: Model) -> str:
-    return "off" if model.embeds else model.drafts[0].name if model.drafts else model.ask.draft or "ngram"
-
-
-def per_second(seconds: float | None) -> float | None:
-    return float(f"{1 / seconds:.4g}") if seconds else None
 
 
 def _ms(seconds: float) -> float | None:

@@ -1,0 +1,23 @@
+"""What the status and the list of models both say of a model."""
+
+from cluster.api.fields import Json
+from topology.state import Model
+
+
+def model_fields(model: Model) -> Json:
+    return {
+        "model": model.name,
+        "precision": model.precision or model.ask.precision or None,
+        "context": model.context or model.ask.context or None,
+        "engine": model.engine,
+        "embeds": model.embeds,
+        "draft": _draft_of(model),
+    }
+
+
+def _draft_of(model: Model) -> str:
+    return "off" if model.embeds else model.drafts[0].name if model.drafts else model.ask.draft or "ngram"
+
+
+def per_second(seconds: float | None) -> float | None:
+    return float(f"{1 / seconds:.4g}") if seconds else None
