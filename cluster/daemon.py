@@ -92,7 +92,8 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
 
         # Entered before the servers, so that they stop first and add no task to a closed group.
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        roster = Roster(node, settings.name or socket.gethostname() + (f"-{number + 1}" if number else ""))
+        name = settings.name or socket.gethostname() + (f"-{number + 1}" if number else "")
+        roster = Roster(node, name, renamable=not settings.name)
         own, problems = OwnAddresses(settings.host, peer_port), Problems()
         mesh = Mesh(roster, transport, problems, tasks)
         discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)

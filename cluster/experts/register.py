@@ -12,9 +12,8 @@ from cluster.experts.file import Expert, read_experts
 from cluster.experts.shelf import Shelf
 from cluster.ledger import Ledger
 from cluster.models.catalog import Catalog
-from cluster.models.keeper import JOINING_SECONDS
 from cluster.models.names import typed_path
-from cluster.peers.roster import Roster
+from cluster.peers.roster import JOINING_SECONDS, Roster
 from cluster.settings import Settings
 from cluster.tasks import wait_at_most
 from engines.errors import ModelError

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from cluster.ledger import Ledger
 from cluster.models.library import Library
-from cluster.peers.roster import Roster
+from cluster.peers.roster import JOINING_SECONDS, Roster
 from topology.leftovers import leftovers
 from topology.state import Model, Plan
 
 MODELS_FORMAT = 1
-JOINING_SECONDS = 30  # a cluster that is met this soon is the one that the node's flags were meant for
 TIDY_SECONDS = 0.5
 TIDY_PASSES = 60  # a download that was under way may still land, and Windows holds files that were mapped
 
@@ -31,7 +30,7 @@ class Keeper:
         self.stored = {model.name: model for model in self._ledger.value.models}
         # After a restart the ring keeps its order, and so each node the layers that it has on disk.
         self.last_plans = {plan.model.name: plan for plan in self._ledger.value.plans}
-        self._drafts: set[str] = set()  # any that it may have stored
+        self._drafts: set[tuple[str, str]] = set()  # any that it may have stored, each after its model
 
     def restore(self, roster: Roster, cluster: str, asked: Sequence[Model]) -> None:
         """With `--model`, the others are still known, but load only on request."""
@@ -40,7 +39,7 @@ class Keeper:
         for model in self._ledger.value.models:
             unloaded = model.unloaded or (bool(asked) and model.name not in ranks)
             roster.catalog.merge([replace(model, unloaded=unloaded, rank=ranks.get(model.name, model.rank))])
-            self._drafts |= {draft.name for draft in model.drafts}
+            self._drafts |= {(model.name, draft.name) for draft in model.drafts}
         for model in asked:
             roster.catalog.ask(model)
 
@@ -62,7 +61,7 @@ class Keeper:
         while True:
             await asyncio.sleep(TIDY_SECONDS)
             nodes = roster.nodes()
-            self._drafts |= {draft.name for model in nodes[0].models for draft in model.drafts}
+            self._drafts |= {(model.name, draft.name) for model in nodes[0].models for draft in model.drafts}
             passes = Counter({item: passes[item] + 1 for item in leftovers(nodes, self._drafts).items()})
             for (name, wanted), count in passes.items():
                 if count <= TIDY_PASSES:

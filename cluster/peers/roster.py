@@ -17,6 +17,7 @@ from topology.state import Contact, NodeId, NodeState, Note
 log = logging.getLogger(__name__)
 
 START_SECONDS = 1.2  # long enough to hear of a cluster that is already there
+JOINING_SECONDS = 30  # a cluster that is met this soon is the one that the node's flags were meant for
 LOSS_MEMORY_SECONDS = 600
 
 
@@ -31,8 +32,8 @@ class _Peer:
 
 
 class Roster:
-    def __init__(self, id: NodeId, name: str) -> None:
-        self.id, self.name = id, name
+    def __init__(self, id: NodeId, name: str, renamable: bool = False) -> None:
+        self.id, self.name, self._renamable = id, name, renamable
         self.incarnation = secrets.token_hex(8)
         self.changed = Signal()  # anything, here or on a peer
         self.announced = Signal()  # something here that peers should hear of at once
@@ -115,7 +116,7 @@ class Roster:
         now, known = time.monotonic(), self._peers.get(state.id)
         losses = [loss for loss in (known.losses if known else []) if now - loss < LOSS_MEMORY_SECONDS]
         self._peers[state.id] = _Peer(state, member, address, now, losses)
-        self.catalog.hear(state)
+        self._hear(state)
         self.announce()
 
     def update(self, state: NodeState) -> None:
@@ -123,7 +124,7 @@ class Roster:
         if self.is_alive(state.id, state.incarnation) and state.serial > self._peers[state.id].state.serial:
             followed = coordinator_of(self.id, self.peers())
             self._peers[state.id].state = state
-            self.catalog.hear(state)
+            self._hear(state)
             self.changed.fire()
             if coordinator_of(self.id, self.peers()) != followed:
                 self.announce()
@@ -139,6 +140,13 @@ class Roster:
 
     def forget(self, node: NodeId) -> None:
         self._peers.pop(node, None)
+
+    def _hear(self, state: NodeState) -> None:
+        self.catalog.hear(state)
+        if self._renamable and state.name == self.name and state.id < self.id:
+            self.name = f"{self.name}-{self.id[:4]}"
+            log.info("Another node is called %s, so this one is now %s", state.name, self.name)
+            self.announce()
 
     def _doubts(self) -> tuple[NodeId, ...]:
         now = time.monotonic()

@@ -37,6 +37,7 @@ def test_two_machines_answer(tmp_path):
         key = a.wait(lambda: re.search(r"ringlet serve --key (\S+)\n", a.log), "the line to paste")[1]
         host, b = serve("b", other.replace("KEY", key))
         b.wait(lambda: " joined" in b.log and b.url, "the two to meet")
+        b.wait(lambda: "so this one is now" in a.log + b.log, "one to give up the host name that they share")
         _, chat, reply = (
             subprocess.check_output(
                 [*host.prefix, "sh", "-c", line], env=os.environ | path, input="", text=True

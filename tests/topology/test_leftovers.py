@@ -14,7 +14,7 @@ DRAFTED = set_draft(model(), "small", DRAFT)
 def kept(records, serving=None):
     states = nodes(9000, 9000)
     states = running(states, decide(states, serving).plan) if serving else states
-    return leftovers([replace(node, models=records) for node in states], ["small"])
+    return leftovers([replace(node, models=records) for node in states], [("m", "small")])
 
 
 def test_an_old_revision_stays_until_the_new_one_runs():
@@ -30,7 +30,7 @@ def test_a_removed_model_and_its_draft_go_once_no_plan_holds_them():
 
 
 def test_a_replaced_draft_goes_unless_it_is_a_model_in_its_own_right():
-    assert kept((replace(DRAFTED, unloaded=True),)) == {"small": {"d"}}
+    assert kept((replace(DRAFTED, unloaded=True),)) == kept((model(),)) == {}
     assert kept((model(),), serving=DRAFTED)["small"] == {"d"}
     assert kept((model(),), serving=model())["small"] == set()
     assert "small" not in kept((model(), replace(DRAFT, unloaded=True)), serving=model())
