@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -41,6 +42,9 @@ class Client:
         if "nodes" not in (status := self.get("/cluster/status")):
             raise SetupError(f"{self.url} is not a Ringlet node")
         return status
+
+    def model_card(self, name: str) -> Json:
+        return self.get(f"/v1/models/{urllib.parse.quote(name, errors='replace')}")
 
     def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
         """The chunks of a streamed answer. The last has its usage."""

@@ -26,7 +26,8 @@ def pytest_configure():
     gc.disable()  # imports make no garbage
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
     gc.freeze()
     gc.enable()
 

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 from rich.console import Console
@@ -90,7 +89,7 @@ def bench(
 
 def _base(client: Client, name: str) -> str:
     for _ in range(2):  # an alias may stand for an adapter, which has a base
-        card = client.get(f"/v1/models/{quote(name, safe='')}")
+        card = client.model_card(name)
         name = card["parent"] or card["id"]
     return name
 

@@ -6,7 +6,6 @@ import importlib
 import re
 import sys
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 from rich.console import Console
@@ -127,7 +126,7 @@ def _obey(conversation: Conversation, command: str, argument: str) -> str:
 def _choose(conversation: Conversation, name: str) -> str:
     """Asks the node, so that a wrong name fails before anything is typed. An empty one is the default."""
     if name:
-        conversation.client.get(f"/v1/models/{quote(name, errors='replace')}")
+        conversation.client.model_card(name)
         conversation.fields["model"] = name
         return name
     if not (cards := conversation.client.get("/v1/models")["data"]):

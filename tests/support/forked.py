@@ -18,28 +18,28 @@ from pathlib import Path
 
 NETNS = ("ip", "netns", "exec")
 PRELOADED = "tests.support.preloaded"
-_context = multiprocessing.get_context("forkserver")
 _polling = threading.Lock()  # an exit code is read from a pipe, once
 
 
 def prepare():
     """Before this, nothing is forked: a benchmark's daemons start as a user's do."""
-    _context.set_forkserver_preload([PRELOADED])
-    Forked.ready = True
+    if sys.platform == "linux":
+        Forked.context = multiprocessing.get_context("forkserver")
+        Forked.context.set_forkserver_preload([PRELOADED])
 
 
 class Forked:
     """The part of `subprocess.Popen` that the tests use."""
 
-    ready = False
+    context = None
 
     @classmethod
     def can_run_under(cls, prefix):
-        return cls.ready and (not prefix or tuple(prefix[:-1]) == NETNS)
+        return cls.context and (not prefix or tuple(prefix[:-1]) == NETNS)
 
     def __init__(self, prefix, arguments, environment, log):
         namespace = prefix[-1] if prefix else None
-        self._process = _context.Process(target=_serve, args=(namespace, arguments, environment, log))
+        self._process = self.context.Process(target=_serve, args=(namespace, arguments, environment, log))
         self._process.daemon = True
         with _polling:
             self._process.start()
