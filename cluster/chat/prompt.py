@@ -66,6 +66,8 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
     elif offered:
         lines = (json.dumps(function, ensure_ascii=False) for function in definitions)
         instructions = GENERIC_PROMPT.format(tools="\n".join(lines))
+    elif style.needs_offer:  # earlier calls and results go in as text
+        style = replace(style, writes_calls=False, writes_results=False)
 
     messages, start = list(chat.messages), ""
     if chat.continues:

@@ -36,6 +36,7 @@ class Style:
     writes_calls: bool = False
     writes_many_calls: bool = False  # in one message
     writes_results: bool = False
+    needs_offer: bool = False  # it writes calls and results only while it is given tools
     user_after_result: bool = True  # with no turn of the assistant's between them
     object_arguments: bool = True  # rather than a string of JSON
     parts: bool = False  # it reads content only as a list of parts, as a vision model's may
@@ -83,6 +84,7 @@ def style_of(template: ChatTemplate) -> Style:
     found = next((format for format in FORMATS if re.search(format.sign, offer + history)), None)
     if found is None:
         return replace(style, unknown_tools=True)
+    unoffered = render(*_round_trip(1, objects))
     return replace(
         style,
         format=found,
@@ -90,6 +92,9 @@ def style_of(template: ChatTemplate) -> Style:
         writes_calls="probe_value_0" in history,
         writes_many_calls="probe_value_1" in render(*_round_trip(2, objects), tools=[_TOOL]),
         writes_results="probe_result" in history,
+        needs_offer=any(
+            mark in history and mark not in unoffered for mark in ("probe_value_0", "probe_result")
+        ),
         user_after_result=bool(render(*_round_trip(1, objects), _USER, tools=[_TOOL])),
         object_arguments=objects,
     )

@@ -188,6 +188,18 @@ def test_a_template_named_tool_use_serves_requests_with_tools(tmp_path):
     assert text_of(language, QUESTION, tools=(CLOCK,)).startswith("<s>tools: ")
 
 
+@pytest.mark.parametrize("chat", [{}, {"tools": (WEATHER,), "tool_choice": "none"}])
+def test_earlier_calls_survive_a_default_template_that_knows_no_tools(tmp_path, chat):
+    language_in(tmp_path, "")
+    default = "{% for m in messages if m.role != 'tool' %}<s>{{ m.role }}: {{ m.content }}{% endfor %}"
+    named = [{"name": "default", "template": default}, {"name": "tool_use", "template": TEMPLATES["hermes"]}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    text = text_of(language_of(tmp_path, 300), *TWO_CALLS, **chat)
+    assert re.search(
+        r"assistant: <tool_call>.*Tromsø.*Rome.*user: <tool_response>\nsun.*\nrain", text, re.DOTALL
+    )
+
+
 def test_tool_choice_none_offers_no_tools(speaking):
     assert "weather" not in text_of(speaking("hermes"), QUESTION, tools=(WEATHER,), tool_choice="none")
 
