@@ -1,6 +1,8 @@
 // Which instruction sets this CPU, and its operating system, can run.
 #include "isa.h"
 
+int streams_unaided;
+
 #if defined(HAVE_X86)
 #ifndef _MSC_VER
 #include <cpuid.h>
@@ -8,7 +10,7 @@
 
 enum { EAX, EBX, ECX, EDX };
 
-static int has_bits(int leaf, int reg, uint32_t bits) {
+static uint32_t cpu_id(int leaf, int reg) {
 #ifdef _MSC_VER
     int regs[4];
     __cpuid(regs, 0);
@@ -18,8 +20,10 @@ static int has_bits(int leaf, int reg, uint32_t bits) {
     unsigned regs[4];
     if (!__get_cpuid_count(leaf, 0, &regs[EAX], &regs[EBX], &regs[ECX], &regs[EDX])) return 0;
 #endif
-    return ((uint32_t)regs[reg] & bits) == bits;
+    return (uint32_t)regs[reg];
 }
+
+static int has_bits(int leaf, int reg, uint32_t bits) { return (cpu_id(leaf, reg) & bits) == bits; }
 
 static int os_saves(uint32_t registers) {
 #ifdef _MSC_VER
@@ -41,6 +45,12 @@ static int has_avx512(void) {
     return has_avx2() && has_bits(7, EBX, f | dq | bw | vl) && has_bits(7, ECX, vnni) && os_saves(0xe6);
 }
 
+static int is_zen4(void) {
+    const uint32_t amd = 0x68747541, signature = cpu_id(1, EAX);  // "Auth", of "AuthenticAMD"
+    const uint32_t family = (signature >> 8 & 15) + (signature >> 20 & 255);
+    return cpu_id(0, EBX) == amd && family == 25 && has_avx512();  // Zen 3 is of that family too
+}
+
 #elif defined(HAVE_NEON) && defined(__linux__)
 #include <sys/auxv.h>
 static int has_dot_product(void) { return (getauxval(AT_HWCAP) >> 20) & 1; }  // HWCAP_ASIMDDP
@@ -55,6 +65,7 @@ static int has_dot_product(void) { return 0; }
 
 const Isa *supported_isa(int rank) {
 #if defined(HAVE_X86)
+    streams_unaided = is_zen4();
     if (has_avx512() && rank-- == 0) return &isa_avx512;
     if (has_avx2() && rank-- == 0) return &isa_avx2;
 #elif defined(HAVE_NEON)

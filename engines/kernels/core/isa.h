@@ -60,12 +60,12 @@ INLINE int upper_start(Format format, int quad) { return NIBBLE_BYTES + (format 
 INLINE int upper_shift(Format format, int quad) { return format == Q6_K ? quad % 4 * 2 : quad; }
 INLINE int upper_mask(Format format) { return format == Q6_K ? 0x30 : 0x10; }
 
-// Memory to request while a tile computes: `step` bytes with each block. An integer, because it
-// runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
-typedef struct { uintptr_t next; int step; } Ahead;
+// Memory to request while a tile computes: with each block, the first `wanted` of `step` more bytes.
+// An integer, because it runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
+typedef struct { uintptr_t next; int step, wanted; } Ahead;
 
 INLINE void fetch_ahead(Ahead *ahead) {
-    for (int at = 0; at < ahead->step; at += CACHE_LINE) PREFETCH(ahead->next + at);
+    for (int at = 0; at < ahead->wanted; at += CACHE_LINE) PREFETCH(ahead->next + at);
     ahead->next += ahead->step;
 }
 
@@ -110,5 +110,8 @@ typedef struct {
 extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
 
 const Isa *supported_isa(int rank);  // fastest first; then NULL
+
+// Whether this CPU streams memory faster when it is left to do its own prefetching. supported_isa sets it.
+extern int streams_unaided;
 
 #endif

@@ -137,11 +137,14 @@ static void multiply(const Linear *l, int first_panel, int end_panel) {
     const int groups = ceil_div(l->inputs, GROUP);
     const size_t bytes = panel_bytes(l->format, groups);
     const int passes = ceil_div(l->rows, l->format == F32 || l->format == BF16 ? DENSE_ROWS : QUANTIZED_ROWS);
+    const int step = ceil_div((int)(bytes / groups), passes);
+    // With more rows the arithmetic is too slow to keep the CPU's own prefetcher ahead.
+    const int wanted = streams_unaided && l->rows <= 2 ? CACHE_LINE : step;
     for (int p = first_panel; p < end_panel; p++) {
         const uint8_t *panel = l->weights + p * bytes;
         // One pass streams the weights. Several share out the fetching of the next panel, so that
         // memory is read evenly behind the arithmetic.
-        Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : bytes), ceil_div((int)(bytes / groups), passes)};
+        Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : bytes), step, wanted};
         for (int row = 0, left = passes; left > 0; left--) {
             const int rows = ceil_div(l->rows - row, left);
             _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][PANEL];

@@ -20,7 +20,7 @@ INLINE void strip_tile(Format format, int rows, const Strips *s, int row, int fi
         const uint8_t *strip = s->weights + at * strip_bytes(format, inputs);
         vec even[STRIP_ROWS], odd[STRIP_ROWS];
         UNROLL for (int m = 0; m < rows; m++) even[m] = odd[m] = v_set(0);
-        Ahead ahead = {(uintptr_t)strip + STREAM_AHEAD, (int)strip_bytes(format, 2)};
+        Ahead ahead = {(uintptr_t)strip + STREAM_AHEAD, (int)strip_bytes(format, 2), (int)strip_bytes(format, 2)};
         int k = 0;
         for (; k + 1 < inputs; k += 2) {
             fetch_ahead(&ahead);
