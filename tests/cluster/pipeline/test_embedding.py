@@ -19,7 +19,7 @@ class Counting:
 
     def __init__(self, catalog):
         self.catalog, self.jobs, self.running, self.most, self.room = catalog, [], 0, 0, 256
-        self.begun = asyncio.Event()
+        self.begun, self.quorum = asyncio.Event(), 0  # no job ends until that many have run at once
 
     async def settled(self, name):
         return self.catalog.find(name)
@@ -33,6 +33,8 @@ class Counting:
         self.running += 1
         self.most = max(self.most, self.running)
         try:
+            while self.most < self.quorum:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
             for _ in range(len(job.tokens)):
                 await asyncio.sleep(0)
             yield Token(0, len(job.tokens), "length", vector=(len(job.tokens), 1.0, 0.0))
@@ -60,6 +62,7 @@ def lengths(embeddings):
 
 async def test_many_inputs_keep_their_order_and_leave_room_at_the_head(parts):
     embedder, head = parts
+    head.quorum = EXTRA_JOBS + 10  # or one request could end while another is still being tokenized
     texts = ["x" * (i * 7 % 11) for i in range(400)]
     for result in await asyncio.gather(*(embedder.embed("", texts) for _ in range(10))):
         assert lengths(result) == [len(text) + 2 for text in texts]
