@@ -34,6 +34,6 @@ stubs: $(INSTALLED)
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engines/kernels/core/*) | $(BIN)/python
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engines/backends/core/csrc/*) | $(BIN)/python
 	RINGLET_REQUIRE_CORE=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

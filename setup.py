@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-CORE = Path("engines/kernels/core")
+CORE = Path("engines/backends/core/csrc")
 
 
 class BuildCore(build_ext):
@@ -37,7 +37,7 @@ class BuildCore(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "engines.kernels._core",
+            "engines.backends.core._kernels",
             sources=sorted(path.as_posix() for path in CORE.glob("*.c")),
             depends=sorted(path.as_posix() for path in CORE.glob("*.h")),
             py_limited_api=True,

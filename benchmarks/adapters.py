@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.common import CORES, HOMES, MODEL, processor, ring
+from cluster.cli.client import Client
+from cluster.cli.launch import Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
-from cluster.client import Client
-from cluster.launch import Daemon
-from cluster.models.library import Library
+from cluster.models.repository import ModelRepository
 from engines.adapters.sites import sites
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,8 +28,8 @@ MIXED_ADAPTERS = 10  # they have 1,023 subsets
 
 def write_adapters(root: Path, model: str, count: int) -> list[Path]:
     """Random ones on all linear layers, in f32 as PEFT saves them."""
-    library = Library(root / "cache")
-    config = library.engine(library.describe(model)).config
+    repository = ModelRepository(root / "cache")
+    config = repository.engine(repository.describe(model)).config
     folders = [root / f"adapter-{number}" for number in range(count)]
     for folder in folders:
         tensors = {}

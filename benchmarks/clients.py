@@ -18,7 +18,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.common import CORES, ring
-from cluster.client import Client
+from cluster.cli.client import Client
 from tests.support.models import SMOL, hub_folder, tiny_llama
 from tests.support.sentences import tiny_encoder
 

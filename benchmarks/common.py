@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
-from cluster.launch import LOOPBACK, Daemon
+from cluster.cli.launch import LOOPBACK, Daemon
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HOMES = platformdirs.user_cache_path("ringlet", False) / "benchmarks"  # kept, so weights are converted once

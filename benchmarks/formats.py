@@ -9,9 +9,9 @@ from benchmarks import perplexity
 from benchmarks.common import HOMES, MODEL, ring
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.speed import BOTH, DECODE, LABELS, ONE, PAIR, our_speed
+from cluster.cli.client import Client
+from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
-from cluster.client import Client
-from cluster.launch import LOOPBACK, Daemon
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROUNDS = 3

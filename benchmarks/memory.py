@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import CORES, MODEL, ring
+from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, time_answer
-from cluster.client import Client
-from cluster.models.library import Library
+from cluster.models.repository import ModelRepository
 from topology.settling import settle
 
 BUDGETS = ["6G", "2G"]
@@ -15,7 +15,7 @@ BUDGETS = ["6G", "2G"]
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        cost = settle([], Library(Path(folder)).describe(f"{MODEL}:q4")).cost(on_core=True)
+        cost = settle([], ModelRepository(Path(folder)).describe(f"{MODEL}:q4")).cost("core")
         with ring(f"{MODEL}:q4", [CORES[:1], CORES[-1:]], BUDGETS, homes=Path(folder)) as nodes:
             for node in nodes:
                 time_answer(Client(node.url), fresh_prompt(512), 64)

@@ -18,11 +18,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import CORES, HOMES, processor, ring
-from cluster.client import Client
-from cluster.launch import Daemon
-from cluster.models.library import Library
+from cluster.cli.client import Client
+from cluster.cli.launch import Daemon
+from cluster.models.repository import ModelRepository
+from engines.backends.devices import open_ops
 from engines.batch import Batch, Span, pages_for
-from engines.devices import open_ops
 from engines.offload.cache import ExpertCache
 from engines.offload.history import Choices
 from topology.state import Model
@@ -50,8 +50,8 @@ class Run:
 class Bench:
     def __init__(self, name: str, tokens: int, homes: Path) -> None:
         self.name, self.tokens, self.homes = name, tokens, homes
-        self.library = Library(homes / "a" / "cache")
-        self.model = self.library.describe(name)
+        self.repository = ModelRepository(homes / "a" / "cache")
+        self.model = self.repository.describe(name)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
 
     def prompt(self, question: str) -> list[int]:
@@ -62,10 +62,10 @@ class Bench:
         return replace(self.model, precision=precision)
 
     def cache_bytes(self, precision: str, share: float = SHARE) -> int:
-        return int(share * self.model.layers * self.at(precision).cost(on_core=True).experts)
+        return int(share * self.model.layers * self.at(precision).cost("core").experts)
 
     def budget(self, precision: str, share: float = SHARE) -> int:
-        cost = self.at(precision).cost(on_core=True)
+        cost = self.at(precision).cost("core")
         layer = cost.layer - cost.experts + pages_for(CONTEXT) * cost.page
         return cost.head + cost.working + self.model.layers * layer + self.cache_bytes(precision, share)
 
@@ -90,13 +90,13 @@ class Bench:
     def forget(self, precision: str) -> None:
         """Takes the stored parts out of the page cache. The pages that the node has mapped stay."""
         for layer in range(self.model.layers):
-            with self.library.store(self.at(precision)).path(f"layer-{layer}").open("rb") as file:
+            with self.repository.store(self.at(precision)).path(f"layer-{layer}").open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def flush(self, precision: str) -> None:
         """A page that has not been written to disk yet can't leave the page cache."""
         for layer in range(self.model.layers):
-            with self.library.store(self.at(precision)).path(f"layer-{layer}").open("rb") as file:
+            with self.repository.store(self.at(precision)).path(f"layer-{layer}").open("rb") as file:
                 os.fdatasync(file.fileno())
 
     def hit_rates(self, precision: str) -> tuple[float, float]:
@@ -104,7 +104,7 @@ class Bench:
         model = self.at(precision)
         cache, pages = Shadowed(self.cache_bytes(precision)), np.arange(pages_for(CONTEXT), dtype=np.int32)
         ops = open_ops("cpu", len(CORES))
-        shard = self.library.weights(model).load(range(model.layers), len(pages), ops, cache)
+        shard = self.repository.weights(model).load(range(model.layers), len(pages), ops, cache)
         for question in (WARM_UP, *QUESTIONS):
             tokens, position = self.prompt(question), 0
             for _ in range(self.tokens):

@@ -10,9 +10,9 @@ import torch
 
 from benchmarks.common import CORES, HOMES, MODEL
 from benchmarks.llama_cpp import LlamaCpp
-from cluster.models.library import Library
+from cluster.models.repository import ModelRepository
+from engines.backends.devices import open_ops
 from engines.batch import Batch, Span, pages_for
-from engines.devices import open_ops
 from engines.interface import shard_parts
 from topology.settling import settle
 
@@ -21,11 +21,11 @@ CHUNK = 512
 
 def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
     """Perplexity and the weights' bytes. Each chunk starts afresh, and only its second half is scored."""
-    library = Library(HOMES / "a/cache")
-    model = settle([], library.describe(name, CHUNK))
-    weights, layers, pages = library.weights(model), range(model.layers), pages_for(CHUNK)
+    repository = ModelRepository(HOMES / "a/cache")
+    model = settle([], repository.describe(name, CHUNK))
+    weights, layers, pages = repository.weights(model), range(model.layers), pages_for(CHUNK)
     shard = weights.load(layers, pages, open_ops("cpu", len(CORES)))
-    tokens = library.language(model).tokenizer.encode(text, add_special_tokens=True)
+    tokens = repository.language(model).tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < chunks * CHUNK:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")
     batch, losses = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),)), []

@@ -15,9 +15,9 @@ from statistics import median
 
 from benchmarks.common import CORES, HOMES, MODEL, pinned, processor
 from benchmarks.delay import slow_network
+from cluster.cli.client import Client, Json
+from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
-from cluster.client import Client, Json
-from cluster.launch import LOOPBACK, Daemon
 
 EQUAL, SLOW, FAR = "an equal", "four times slower", "behind a 40 ms link"
 RUN_SECONDS, PAUSE_SECONDS, LONGEST_THROTTLE_SECONDS = 0.005, 0.015, 1800

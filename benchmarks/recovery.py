@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, time_answer
-from cluster.client import Client
 from tests.support.cluster import Cluster, Node
 from tests.support.hub import REPO, Hub
 from tests.support.models import hub_folder

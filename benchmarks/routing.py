@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import CORES, processor, ring
 from benchmarks.routing_prompts import EXAMPLES, PROMPTS
-from cluster.client import Client, Json
+from cluster.cli.client import Client, Json
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASTED = "Here is what I have been reading this week, for context. " * 20

@@ -14,11 +14,11 @@ from benchmarks.common import processor
 from topology.cost import predict, prompt_cost, ring_of
 from topology.placement import offers
 from topology.reconcile import target
-from topology.state import PAGE_TOKENS, Ask, Contact, Cost, Device, Model, NodeId, NodeState, Speed
+from topology.state import PAGE_TOKENS, Cost, Device, LoadOptions, Model, NodeId, NodeState, PeerLink, Speed
 
 GIB, GB = 1 << 30, 1e9
 CONTEXT = 8192
-Q4_BYTES = {True: 18 / 32, False: 20 / 32}  # a weight, on the C core and off it
+Q4_BYTES = {"core": 18 / 32, "torch": 20 / 32}  # for a weight
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ ROWS = (
 def model(name: str) -> Model:
     layers, width, mlp, kv, vocabulary = SHAPES[name]
     costs = []
-    for on_core, size in Q4_BYTES.items():
+    for backend, size in Q4_BYTES.items():
         layer, output = int(size * width * (2 * width + 2 * kv + 3 * mlp)), int(size * width * vocabulary)
-        costs.append(Cost("q4", on_core, layer, 2 * output, PAGE_TOKENS * kv * 4, GIB // 2, layer, output))
+        costs.append(Cost("q4", backend, layer, 2 * output, PAGE_TOKENS * kv * 4, GIB // 2, layer, output))
     return Model(
         name, "", "", (), "native", layers, CONTEXT, "bf16", tuple(costs), precision="q4", context=CONTEXT
     )
@@ -80,10 +80,13 @@ def cluster(rng: random.Random, size: int, sites: int) -> list[NodeState]:
         scale = GB * rng.uniform(0.8, 1.2)
         speed = Speed(*[machine.reads * scale] * 3, machine.prompts * scale, machine.layer_ms / 1000)
         device = Device(
-            machine.device, int(machine.gibibytes * GIB), on_core=machine.device == "cpu", speed=speed
+            machine.device,
+            int(machine.gibibytes * GIB),
+            backend="core" if machine.device == "cpu" else "torch",
+            speed=speed,
         )
         peers = [
-            Contact(ids[j], (), (access[i] + access[j] + SITES_MS * (site[i] != site[j])) / 1000)
+            PeerLink(ids[j], (), (access[i] + access[j] + SITES_MS * (site[i] != site[j])) / 1000)
             for j in range(size)
             if j != i
         ]
@@ -113,7 +116,8 @@ def row(name: str, size: int, sites: int, clusters: int) -> str:
     for seed in range(clusters):
         nodes = cluster(random.Random(seed), size, sites)
         plain, auto = (
-            target(nodes, replace(wanted, ask=Ask(placement=kind)), None) for kind in ("memory", "auto")
+            target(nodes, replace(wanted, ask=LoadOptions(placement=kind)), None)
+            for kind in ("memory", "auto")
         )
         if plain and auto and not auto.reduced:
             slow, fast = (1 / predict(nodes, plan) for plan in (plain, auto))

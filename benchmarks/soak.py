@@ -12,8 +12,8 @@ from statistics import mean
 
 import psutil
 
+from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, time_answer
-from cluster.client import Client
 from tests.support.cluster import Cluster, Node
 from tests.support.hub import REPO, Hub
 from tests.support.models import hub_folder

@@ -14,11 +14,11 @@ from huggingface_hub import snapshot_download
 from benchmarks.common import CORES, MODEL, processor, ring
 from benchmarks.delay import slow_network
 from benchmarks.prompts import CHATS, EDITS
-from cluster.client import Client
-from cluster.launch import Daemon
+from cluster.cli.client import Client
+from cluster.cli.launch import Daemon
 
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ONE_RUN = "import cluster.pipeline.speculation.speculator as s; s.FOLLOW_ON = False"
+ONE_RUN = "import cluster.ring.head.speculation.speculator as s; s.FOLLOW_ON = False"
 UNGUESSABLE = {"repetition_penalty": 10, "ignore_eos": True}  # hardly a token comes twice
 
 

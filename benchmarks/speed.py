@@ -11,8 +11,8 @@ from statistics import median
 from benchmarks.chart import draw
 from benchmarks.common import CORES, HOMES, MODEL, pinned, processor, ring
 from benchmarks.llama_cpp import LlamaCpp, Work
+from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, throughput, time_answer
-from cluster.client import Client
 
 ONE, BOTH, PAIR = ((CORES[0],),), (tuple(CORES[:2]),), ((CORES[0],), (CORES[1],))
 LABELS = {ONE: "1 node, 1 core", BOTH: "1 node, 2 cores", PAIR: "2 nodes, a core each"}

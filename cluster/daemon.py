@@ -9,43 +9,43 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from cluster import __version__
+from cluster.adapters.loader import AdapterLoader
+from cluster.adapters.store import AdapterStore
 from cluster.api.app import build_app, running
-from cluster.api.guard import Guard
+from cluster.api.auth import Auth
 from cluster.api.node.adapters import Adapters
 from cluster.api.node.dashboard import Dashboard
 from cluster.api.node.metrics import Metrics
 from cluster.api.node.models import Models
 from cluster.api.node.status import Status
-from cluster.errors import SetupError
-from cluster.experts.register import Register
-from cluster.experts.router import Router
-from cluster.experts.shelf import Shelf
-from cluster.experts.supply import Supplier
-from cluster.home import Home
-from cluster.machine.gauge import Gauge
+from cluster.config.home import Home
+from cluster.config.settings import HTTP_PORT, PEER_PORT, Settings
+from cluster.control.adapter_registry import AdapterRegistry
+from cluster.control.catalog_store import CatalogStore
+from cluster.control.coordinator import Coordinator
+from cluster.control.prefetcher import LayerPrefetcher
+from cluster.entry.dispatcher import Dispatcher
+from cluster.entry.embedding import Embedder
+from cluster.entry.entry_node import EntryNode
+from cluster.entry.routing.router import Router
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
 from cluster.machine.limits import usable_cores
+from cluster.machine.speed import SpeedMonitor
 from cluster.machine.worker import Worker
-from cluster.models.keeper import Keeper
-from cluster.models.library import Library
+from cluster.models.repository import ModelRepository
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.discovery import Discovery
 from cluster.peers.mesh import Mesh
+from cluster.peers.ports import bind, http_socket
 from cluster.peers.problems import Problems
 from cluster.peers.roster import Roster
 from cluster.peers.service import Service
-from cluster.peers.transfer import Borrower, Lender
+from cluster.peers.transfer import PeerFileClient, PeerFileServer
 from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
-from cluster.pipeline.attempts import Attempts
-from cluster.pipeline.coordinator import Coordinator
-from cluster.pipeline.embedding import Embedder
-from cluster.pipeline.entry import Entry
-from cluster.pipeline.host import Host
-from cluster.pipeline.stock import Stockroom
-from cluster.ports import bind, http_socket
-from cluster.settings import HTTP_PORT, PEER_PORT, Settings
+from cluster.protocol.errors import SetupError
+from cluster.ring.local_node import LocalNode
 from topology.state import Alias, Model, NodeState
 
 
@@ -62,20 +62,20 @@ class Started:
 
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
-    home, borrower = Home.at(settings.home), Borrower()
-    library = Library(home.cache, borrower)
-    shelf = Shelf(home.cache, library, borrower)
+    home, file_client = Home.at(settings.home), PeerFileClient()
+    repository = ModelRepository(home.cache, file_client)
+    adapter_store = AdapterStore(home.cache, repository, file_client)
     workers = open_workers(settings, settings.threads or usable_cores())
-    gauges = [Gauge(worker) for worker in workers]
-    for gauge in gauges:
-        await gauge.read()
+    monitors = [SpeedMonitor(worker) for worker in workers]
+    for monitor in monitors:
+        await monitor.read()
 
     async with contextlib.AsyncExitStack() as stack:
         node, number = stack.enter_context(home.identity())
-        keeper = Keeper(home.data / f"models/{number}.json")
-        register = Register(home.data / f"adapters/{number}.json", settings, shelf)
-        asked = await library.run(_describe_models, library, settings, keeper.stored)
-        await shelf.run(register.describe, asked)
+        catalog_store = CatalogStore(home.data / f"models/{number}.json")
+        register = AdapterRegistry(home.data / f"adapters/{number}.json", settings, adapter_store)
+        asked = await repository.run(_describe_models, repository, settings, catalog_store.stored)
+        await adapter_store.run(register.describe, asked)
         listener = stack.enter_context(
             bind("--port", settings.port, HTTP_PORT, lambda p: http_socket(settings.host, p))
         )
@@ -97,10 +97,10 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         own, problems = OwnAddresses(settings.host, peer_port), Problems()
         mesh = Mesh(roster, transport, problems, tasks)
         discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)
-        coordinator, attempts = Coordinator(roster, keeper.last_plans), Attempts(roster)
-        supplier = Supplier(roster, shelf, attempts.claims)
-        host = Host(workers, library, roster, supplier, tasks)
-        stockroom = Stockroom(library, roster, host.note_failure)
+        coordinator, dispatcher = Coordinator(roster, catalog_store.last_plans), Dispatcher(roster)
+        adapter_loader = AdapterLoader(roster, adapter_store, dispatcher.leases)
+        host = LocalNode(workers, repository, roster, adapter_loader, tasks)
+        prefetcher = LayerPrefetcher(repository, roster, host.note_failure)
         machine = Machine(settings.devices, home.cache)
 
         def describe(state: NodeState) -> NodeState:
@@ -108,66 +108,66 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
                 state,
                 version=__version__,
                 addresses=own.addresses,
-                devices=supplier.counted(host.devices()),
-                holdings=host.holdings(),
+                devices=adapter_loader.counted(host.devices()),
+                deployments=host.deployments(),
                 failures=host.failures(),
-                stock=stockroom.stock(),
+                stock=prefetcher.stock(),
                 unplaced=coordinator.unplaced(),
-                awaited=attempts.awaited(),
-                claims=attempts.claims.claimed(),
-                fittings=supplier.fittings(),
-                shelved=supplier.shelved(),
+                awaited=dispatcher.awaited(),
+                leases=dispatcher.leases.claimed(),
+                adapter_statuses=adapter_loader.adapter_statuses(),
+                stored_adapters=adapter_loader.stored_adapters(),
                 disk_free=machine.disk_free,
                 warnings=(
                     *machine.warnings,
-                    *stockroom.warnings(),
+                    *prefetcher.warnings(),
                     *register.warnings(),
-                    *supplier.warnings(),
+                    *adapter_loader.warnings(),
                     *discovery.warnings() * settings.mdns,
                 ),
             )
 
         roster.open(host, describe)
-        borrower.open(transport, roster.addresses)
+        file_client.open(transport, roster.addresses)
         roster.catalog.add_aliases(Alias(*pair) for pair in settings.aliases)
-        keeper.restore(roster, trust.fingerprint, asked)
+        catalog_store.restore(roster, trust.fingerprint, asked)
         register.restore(roster.catalog, trust.fingerprint)
-        Service(host, roster, mesh, Lender(library, shelf, roster.catalog)).add_to(server)
+        Service(host, roster, mesh, PeerFileServer(repository, adapter_store, roster.catalog)).add_to(server)
         await server.start()
 
-        embedder, dashboard = Embedder(roster, library, attempts), Dashboard(roster)
-        router = Router(roster, library, embedder)
-        entry = Entry(roster, library, attempts, router)
+        embedder, dashboard = Embedder(roster, repository, dispatcher), Dashboard(roster)
+        router = Router(roster, repository, embedder)
+        entry = EntryNode(roster, repository, dispatcher, router)
         routes = [
-            *Status(roster, problems, stockroom.covered).routes(),
-            *Models(roster, library, attempts, settings.placement).routes(),
-            *Adapters(roster, supplier, attempts.claims).routes(),
-            *Metrics(roster, attempts.meters.registry).routes(),
+            *Status(roster, problems, prefetcher.covered).routes(),
+            *Models(roster, repository, dispatcher, settings.placement).routes(),
+            *Adapters(roster, adapter_loader, dispatcher.leases).routes(),
+            *Metrics(roster, dispatcher.meters.registry).routes(),
             *dashboard.routes(),
         ]
         token = settings.api_key or trust.api_token
-        guard = Guard(token, settings.api_key is not None, settings.cors_origins)
+        guard = Auth(token, settings.api_key is not None, settings.cors_origins)
         runner = await stack.enter_async_context(running(build_app(entry, embedder, roster, routes, guard)))
         # On the way out, last first: peers learn at once, and open streams end with an error while they can.
         stack.push_async_callback(server.stop, None)
         stack.callback(host.close)
-        stack.callback(attempts.close)
+        stack.callback(dispatcher.close)
 
         chores = [
             coordinator.run(),
-            stockroom.run(),
-            keeper.run(roster, asked),
-            keeper.tidy(roster, library),
+            prefetcher.run(),
+            catalog_store.run(roster, asked),
+            catalog_store.tidy(roster, repository),
             register.follow_flags(roster),
             register.keep(roster),
-            supplier.stock(register.stored),
+            adapter_loader.stock(register.stored),
             own.watch(),
             machine.watch(),
-            *(gauge.run(roster.nodes) for gauge in gauges),
+            *(monitor.run(roster.nodes) for monitor in monitors),
             router.run(),
             dashboard.run(),
         ]
-        chores += [borrower.watch(roster.changed), *(mesh.seek(*peer) for peer in settings.peers)]
+        chores += [file_client.watch(roster.changed), *(mesh.seek(*peer) for peer in settings.peers)]
         for chore in chores + ([discovery.run()] if settings.mdns else []):
             tasks.create_task(chore)
         await web.SockSite(runner, listener, backlog=1024).start()
@@ -177,16 +177,18 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         await asyncio.Future()
 
 
-def _describe_models(library: Library, settings: Settings, remembered: dict[str, Model]) -> list[Model]:
+def _describe_models(
+    repository: ModelRepository, settings: Settings, remembered: dict[str, Model]
+) -> list[Model]:
     models: dict[str, Model] = {}
     for rank, text in enumerate(settings.models):
         model = replace(
-            library.describe(text, settings.context or 0, settings.placement, remembered), rank=rank
+            repository.describe(text, settings.context or 0, settings.placement, remembered), rank=rank
         )
         if rank == 0:
             model = replace(model, ask=replace(model.ask, template=settings.chat_template))
         if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):
-            model = library.with_draft(model, settings.draft, remembered)
+            model = repository.with_draft(model, settings.draft, remembered)
         if models.setdefault(model.name, model) is not model:
             raise SetupError(f"--model names {model.name} twice; a cluster serves a model at one precision")
     return list(models.values())

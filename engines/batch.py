@@ -13,14 +13,14 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Share:
+class LoraWeight:
     """One adapter's part in a sequence."""
 
     adapter: str  # its key, which changes with its weights
     weight: float
 
 
-Mix = tuple[Share, ...]
+Mix = tuple[LoraWeight, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Span:
     position: int  # of the first token, counted from the sequence's start
     count: int
     pages: NDArray[np.int32]  # the sequence's pages, up to the one that holds the last token
-    wanted: int  # how many of the last rows the head wants back
+    logit_rows: int  # how many of its last rows return to the head, which computes their logits
     prompt: int = 0  # how many of the sequence's tokens are its prompt
     length: int = 0  # how many tokens the sequence has so far, which may be more than `end`
     mix: Mix = ()
@@ -52,19 +52,19 @@ class Batch:
     def positions(self) -> list[int]:
         return [position for span in self.spans for position in range(span.position, span.end)]
 
-    def wanted_rows(self) -> list[int]:
+    def logit_row_indices(self) -> list[int]:
         rows: list[int] = []
         end = 0
         for span in self.spans:
             end += span.count
-            rows.extend(range(end - span.wanted, end))
+            rows.extend(range(end - span.logit_rows, end))
         return rows
 
     def check(self, page_count: int) -> None:
         """The C core trusts every number here, so each batch passes this first."""
         for span in self.spans:
-            if span.position < 0 or span.count < 1 or not 0 <= span.wanted <= span.count:
-                raise ValueError(f"a span wants {span.wanted} of {span.count} tokens at {span.position}")
+            if span.position < 0 or span.count < 1 or not 0 <= span.logit_rows <= span.count:
+                raise ValueError(f"a span wants {span.logit_rows} of {span.count} tokens at {span.position}")
             if len(span.pages) != pages_for(span.end):
                 raise ValueError(f"a span lists {len(span.pages)} pages for {span.end} tokens")
             if span.pages.min() < 0 or span.pages.max() >= page_count:

@@ -6,13 +6,13 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from engines.backends.ops import Ops
 from engines.batch import Batch
-from engines.kernels.ops import Ops
+from engines.capabilities import Capabilities
+from engines.formats.pieces import Pieces
 from engines.offload.cache import ExpertCache
 from engines.offload.paging import drop
-from engines.pieces import Pieces
-from engines.precision import Choice, Precision
-from engines.traits import Traits
+from engines.precision import Precision, StoragePrecision
 
 # Weights are converted, stored and loaded in parts: one for each layer, and one for the head.
 Part = dict[str, Tensor]
@@ -74,7 +74,7 @@ class Engine(Protocol):
     """
 
     @property
-    def traits(self) -> Traits: ...
+    def capabilities(self) -> Capabilities: ...
 
     @property
     def name(self) -> str: ...
@@ -92,17 +92,17 @@ class Engine(Protocol):
     def own_precision(self) -> Precision:
         """The precision nearest to the checkpoint's."""
 
-    def footprint(self, precision: Choice, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
         """For batches of up to `rows`, on the C core or else on torch's kernels."""
 
-    def convert(self, part: str, precision: Choice) -> Part:
+    def convert(self, part: str, precision: StoragePrecision) -> Part:
         """Reads that part's tensors, and no others. The result is the same on every machine."""
 
     def load(
         self,
         layers: range,
         read: Callable[[str], Part],
-        precision: Choice,
+        precision: StoragePrecision,
         pages: int,
         ops: Ops,
         cache: ExpertCache | None = None,
@@ -114,5 +114,5 @@ class Engine(Protocol):
 class Streaming(Protocol):
     """An engine whose parts may be larger than memory."""
 
-    def stream(self, part: str, precision: Choice) -> Mapping[str, Tensor | Pieces]:
+    def stream(self, part: str, precision: StoragePrecision) -> Mapping[str, Tensor | Pieces]:
         """Like `convert`, but the experts are read only as their pieces are asked for."""

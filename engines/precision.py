@@ -33,4 +33,4 @@ Format = Precision | KQuant
 FORMATS: tuple[Format, ...] = (*Precision, *KQuant)  # in the order of the C core's `Format`
 
 AS_STORED: Final = "gguf"  # in place of a precision: each tensor keeps the GGUF's own type
-Choice = Precision | Literal["gguf"]
+StoragePrecision = Precision | Literal["gguf"]

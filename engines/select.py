@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engines.checkpoint import Checkpoint, Files, Safetensors, read_json
 from engines.errors import Declined, ModelError
-from engines.gguf.model import GgufModel
+from engines.formats.checkpoint import Checkpoint, Files, Safetensors, read_json
+from engines.formats.ggml import GGML_FORMATS
+from engines.formats.gguf.model import GgufModel
 from engines.interface import Engine
-from engines.kernels.ggml import GGML_FORMATS
 from engines.native.config import read_config
 from engines.native.engine import NativeEngine
 from engines.sentence.engine import SentenceEngine, is_sentence_model
@@ -74,9 +74,9 @@ def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint) -> Engine:
         return NativeEngine(read_config(config), checkpoint)
     except Declined as declined:
         log.debug("Trying the transformers engine, since %s", declined)
-    from engines.borrowed.engine import BorrowedEngine  # importing transformers takes seconds
+    from engines.hf.engine import HfEngine  # importing transformers takes seconds
 
-    return BorrowedEngine(config, checkpoint)
+    return HfEngine(config, checkpoint)
 
 
 def _refuse_quantized(name: str, config: Mapping[str, Any]) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from cluster.background import in_background
-from cluster.client import Client
-from cluster.errors import SetupError
-from cluster.flags import Flags, settings_from
-from cluster.home import Home
+from cluster.cli.background import in_background
+from cluster.cli.client import Client
+from cluster.config.flags import Flags, settings_from
+from cluster.config.home import Home
+from cluster.protocol.errors import SetupError
 from engines.errors import DeviceError, ModelError
 
 

@@ -24,7 +24,7 @@ INSTALL = ("-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraint
 PROBE = """
 import pathlib, sys, cluster, engines, ringlet, topology
 from cluster.api.node.dashboard import FOLDER
-from engines.kernels.core_ops import instruction_sets
+from engines.backends.core.ops import instruction_sets
 assert all(pathlib.Path(p.__file__).is_relative_to(sys.prefix) for p in (cluster, engines, ringlet, topology))
 assert (FOLDER / "index.html").exists()
 print(len(instruction_sets()))

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 from playwright.sync_api import Page, expect
 
-from cluster.launch import LOOPBACK, Daemon
+from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.machine.limits import usable_cores
 from tests.support.browser import chromium
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from engines.devices import accelerator_names
+from engines.backends.devices import accelerator_names
 from tests.support import forked
 from tests.support.cluster import Cluster
 from tests.support.models import SMOL, hub_folder, tiny_llama

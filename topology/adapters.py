@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from topology.state import Adapter, Fitting, Model, NodeState, Plan
+from topology.state import Adapter, AdapterStatus, Model, NodeState, Plan
 
 
 def held_bytes(adapter: Adapter, model: Model) -> int:
@@ -13,12 +13,16 @@ def held_bytes(adapter: Adapter, model: Model) -> int:
 
 def with_adapters(nodes: Sequence[NodeState], model: Model) -> Model:
     """The model, with room in each layer for the adapters that any node lists or still uses."""
-    known = (adapter for node in nodes for adapter in (*node.adapters, *node.claims))
+    known = (adapter for node in nodes for adapter in (*node.adapters, *node.leases))
     sizes = {a.key: a.layer_bytes for a in known if a.model == model.name and not a.removed}
     return replace(model, adapter_bytes=sum(sizes.values()))
 
 
-def unreserved_bytes(plan: Plan, index: int, fittings: Iterable[Fitting]) -> int:
+def unreserved_bytes(plan: Plan, index: int, adapter_statuses: Iterable[AdapterStatus]) -> int:
     """What a stage's adapters take beyond its own `memory`, which counts those known when it was planned."""
-    held = sum(fitting.memory for fitting in fittings if (fitting.plan, fitting.stage) == (plan.id, index))
+    held = sum(
+        adapter_status.memory
+        for adapter_status in adapter_statuses
+        if (adapter_status.plan, adapter_status.stage) == (plan.id, index)
+    )
     return max(0, held - plan.model.adapter_room * len(plan.stages[index].layers))

@@ -24,12 +24,12 @@ def rate(offer: Offer, model: Model) -> float:
 
 
 def layer_seconds(offer: Offer, model: Model) -> float:
-    cost = model.cost(offer.device.on_core)
+    cost = model.cost(offer.device.backend)
     return offer.device.speed.layer_seconds + (cost.layer_read or cost.layer) / rate(offer, model)
 
 
 def head_seconds(offer: Offer, model: Model) -> float:
-    cost = model.cost(offer.device.on_core)
+    cost = model.cost(offer.device.backend)
     return TOKEN_SECONDS + (cost.head_read or cost.head) / rate(offer, model)
 
 

@@ -12,7 +12,7 @@ def set_draft(model: Model, asked: str, draft: Model | None) -> Model:
     """The model with this draft in place of any that it had."""
     drafts = () if draft is None else (_settled(draft, model),)
     costs = tuple(
-        replace(c, head=c.head - _bytes(model.drafts, c.on_core) + _bytes(drafts, c.on_core))
+        replace(c, head=c.head - _bytes(model.drafts, c.backend) + _bytes(drafts, c.backend))
         for c in model.costs
     )
     return replace(model, ask=replace(model.ask, draft=asked), drafts=drafts, costs=costs)
@@ -25,10 +25,10 @@ def _settled(draft: Model, model: Model) -> Model:
     return replace(draft, precision=precision, context=context, costs=costs)
 
 
-def _bytes(drafts: tuple[Model, ...], on_core: bool) -> int:
+def _bytes(drafts: tuple[Model, ...], backend: str) -> int:
     """It works between the model's frames, in the same working space."""
     total = 0
     for draft in drafts:
-        cost = draft.cost(on_core)
+        cost = draft.cost(backend)
         total += cost.head + draft.layers * (cost.layer + -(-draft.context // PAGE_TOKENS) * cost.page)
     return total

@@ -11,14 +11,18 @@ def leftovers(nodes: Sequence[NodeState], drafts: Iterable[tuple[str, str]]) -> 
 
     `drafts` pairs the names of a model and of a draft that it has had: no record outlives their use.
     """
-    holdings = [holding for node in nodes for holding in node.holdings]
+    deployments = [deployment for node in nodes for deployment in node.deployments]
     listed = [model for model in nodes[0].models if not model.removed]
     wanted = defaultdict[str, set[str]](set)
-    for model in (*listed, *(holding.plan.model for holding in holdings)):
+    for model in (*listed, *(deployment.plan.model for deployment in deployments)):
         for each in (model, *model.drafts):
             wanted[each.name].add(each.revision)
     # What a model had before stays until it has shown that it runs without.
-    proven = {(holding.plan.model.name, holding.plan.model.revision) for holding in holdings if holding.ready}
+    proven = {
+        (deployment.plan.model.name, deployment.plan.model.revision)
+        for deployment in deployments
+        if deployment.ready
+    }
     unproven = {model.name for model in listed if (model.name, model.revision) not in proven}
     names = {model.name for model in nodes[0].models} - unproven
     names |= {draft for owner, draft in drafts if owner in names} - unproven

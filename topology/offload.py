@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from topology.placement import DoesNotFit, Offer, digest, least_pages, place, place_reduced
-from topology.state import Model, Plan, Stage
+from topology.state import Model, Plan, StagePlan
 
 SHARES = 64  # the steps in which a cache's share of the experts is searched
 
 
 def has_experts(model: Model) -> bool:
-    return model.cost(on_core=True).experts > 0
+    return model.cost("core").experts > 0
 
 
 def place_somehow(offered: Sequence[Offer], model: Model) -> Plan | DoesNotFit:
@@ -71,9 +71,9 @@ def _holding(model: Model, share: int) -> Model:
 def _with_caches(plan: Plan, offered: Sequence[Offer], model: Model) -> Plan:
     by_key = {offer.key: offer for offer in offered}
 
-    def filled(stage: Stage) -> Stage:
+    def filled(stage: StagePlan) -> StagePlan:
         offer, layers = by_key[stage.node, stage.device], len(stage.layers)
-        cost = model.cost(offer.device.on_core)
+        cost = model.cost(offer.device.backend)
         resident = (
             cost.working + cost.head * (stage.start == 0) + layers * (cost.layer + plan.pages * cost.page)
         )
@@ -89,7 +89,7 @@ def _with_caches(plan: Plan, offered: Sequence[Offer], model: Model) -> Plan:
 def _smaller(offered: Sequence[Offer], model: Model) -> str:
     """A lower precision is never chosen unasked, but the user should know of it."""
     for cost in sorted(model.costs, key=lambda cost: -cost.layer):
-        smaller = cost.on_core and cost.layer < model.cost(on_core=True).layer
+        smaller = cost.backend == "core" and cost.layer < model.cost("core").layer
         if smaller and isinstance(place(offered, replace(model, precision=cost.precision)), Plan):
             return f" (as :{cost.precision} it would all be in memory)"
     return ""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from topology.adapters import unreserved_bytes
-from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, Stage
+from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan
 
 MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
 LEAST_REDUCED_CONTEXT = 256
@@ -43,8 +43,8 @@ def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
     found = []
     for node in nodes:
         held = [
-            (s.device, s.memory + unreserved_bytes(h.plan, index, node.fittings))
-            for h in node.holdings
+            (s.device, s.memory + unreserved_bytes(h.plan, index, node.adapter_statuses))
+            for h in node.deployments
             if h.plan.model.name in models
             for index, s in enumerate(h.plan.stages)
             if s.node == node.id
@@ -80,8 +80,8 @@ def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) 
             others = [] if model.unsplittable else [offer for offer in ring if offer is not head]
             if counts := share_layers([head, *others], model, pages):
                 return build(counts, model, pages, digest(offered))
-    on_core = all(offer.device.on_core for offer in offered)
-    cost = model.cost(on_core)
+    backend = "core" if all(offer.device.backend == "core" for offer in offered) else "torch"
+    cost = model.cost(backend)
     needed = cost.head + cost.working * max(1, len(offered)) + model.layers * (cost.layer + pages * cost.page)
     return DoesNotFit(needed, sum(offer.free for offer in offered))
 
@@ -118,7 +118,7 @@ def ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
 
 
 def _bytes(offer: Offer, model: Model, layers: float, pages: int, head: bool) -> int:
-    cost = model.cost(offer.device.on_core)
+    cost = model.cost(offer.device.backend)
     return cost.working + head * cost.head + int(layers * (cost.layer + pages * cost.page))
 
 
@@ -161,13 +161,17 @@ def build(counts: dict[Offer, int], model: Model, least: int, offered: str) -> P
     for index, (offer, layers) in enumerate(counts.items()):
         # KV beyond one context takes half of what the weights leave. The rest is for other models.
         room = (offer.free - _bytes(offer, model, layers, 0, index == 0)) // 2
-        pages = min(pages, max(least, room // max(1, layers * model.cost(offer.device.on_core).page)))
+        pages = min(pages, max(least, room // max(1, layers * model.cost(offer.device.backend).page)))
     stages, start = [], 0
     for offer, layers in counts.items():
         memory = _bytes(offer, model, layers, pages, start == 0)
-        stages.append(Stage(offer.node, offer.incarnation, offer.device.name, start, start + layers, memory))
+        stages.append(
+            StagePlan(offer.node, offer.incarnation, offer.device.name, start, start + layers, memory)
+        )
         start += layers
-    frame_tokens = CPU_FRAME_TOKENS if any(offer.device.on_core for offer in counts) else GPU_FRAME_TOKENS
+    frame_tokens = (
+        CPU_FRAME_TOKENS if any(offer.device.backend == "core" for offer in counts) else GPU_FRAME_TOKENS
+    )
     reason = "split by memory" if len(stages) > 1 else "whole on one device"
     if model.unsplittable:
         reason += f": {model.unsplittable}"

@@ -37,8 +37,10 @@ def _preview(nodes: Sequence[NodeState], model: Model) -> Preview:
 def _without(node: NodeState, models: Sequence[str]) -> NodeState:
     """With no failures either, since a load makes every node try again."""
     devices = tuple(replace(o.device, used=o.device.budget - o.free) for o in offers([node], *models))
-    holdings = tuple(holding for holding in node.holdings if holding.plan.model.name not in models)
-    return replace(node, devices=devices, holdings=holdings, failures=())
+    deployments = tuple(
+        deployment for deployment in node.deployments if deployment.plan.model.name not in models
+    )
+    return replace(node, devices=devices, deployments=deployments, failures=())
 
 
 def download_bytes(nodes: Sequence[NodeState], model: Model) -> int:
@@ -50,5 +52,5 @@ def download_bytes(nodes: Sequence[NodeState], model: Model) -> int:
 
 def disk_bytes(model: Model) -> int:
     """A settled model's converted weights."""
-    cost = replace(model, adapter_bytes=0).cost(on_core=True)
+    cost = replace(model, adapter_bytes=0).cost("core")
     return cost.head + model.layers * cost.layer

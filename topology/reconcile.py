@@ -8,7 +8,7 @@ from topology.auto import by_speed, choose, gains
 from topology.offload import place_offloaded, place_offloaded_reduced, place_somehow, supersedes
 from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
-from topology.state import Holding, Model, NodeState, Plan
+from topology.state import DeploymentStatus, Model, NodeState, Plan
 
 HOLD_SECONDS = 30
 
@@ -32,12 +32,12 @@ class Unplaced:
     standby: bool = False
 
 
-def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[Holding]:
+def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[DeploymentStatus]:
     """As their heads report them, lowest id first."""
     found = [
-        h for n in nodes for h in n.holdings if model in (None, h.plan.model.name) and h.plan.head == n.id
+        h for n in nodes for h in n.deployments if model in (None, h.plan.model.name) and h.plan.head == n.id
     ]
-    return sorted(found, key=lambda holding: holding.plan.id)
+    return sorted(found, key=lambda deployment: deployment.plan.id)
 
 
 def usable(nodes: Sequence[NodeState], model: str) -> list[NodeState]:
@@ -107,7 +107,7 @@ def decide(
         return step if step and stocked(group, step.plan) else None
     if plan:
         awaited = _awaited(group)
-        unserved = awaited - {holding.plan.model.name for holding in deployments(group)}
+        unserved = awaited - {deployment.plan.model.name for deployment in deployments(group)}
         # Memory that was just freed for a request is not for a model that nobody is waiting for.
         return (
             Deploy(plan, current.plan if current else None) if model.name in awaited or not unserved else None
@@ -143,9 +143,9 @@ def _awaited(group: Sequence[NodeState]) -> set[str]:
 
 
 def _fits_instead_of(
-    nodes: Sequence[NodeState], model: Model, others: Sequence[Holding], offloading: bool = False
+    nodes: Sequence[NodeState], model: Model, others: Sequence[DeploymentStatus], offloading: bool = False
 ) -> bool:
-    offered = offers(nodes, model.name, *(holding.plan.model.name for holding in others))
+    offered = offers(nodes, model.name, *(deployment.plan.model.name for deployment in others))
     return isinstance((place_somehow if offloading else place)(offered, settle(offered, model)), Plan)
 
 
@@ -157,15 +157,15 @@ def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
         awaited = _awaited(group)
         idle = [h for h in others if not h.active_requests and h.plan.model.name not in awaited]
         if model.name in awaited and _fits_instead_of(nodes, model, idle, offloading):
-            return Retire(max(idle, key=lambda holding: holding.idle_seconds).plan)
-        names = ", ".join(holding.plan.model.name for holding in others)
+            return Retire(max(idle, key=lambda deployment: deployment.idle_seconds).plan)
+        names = ", ".join(deployment.plan.model.name for deployment in others)
         return Unplaced(
             f"{model.name} needs memory that {names} holds, and loads on request once that is idle.", True
         )
     reasons = [
         f"Node {n.name} can't load it: {f.text}" for n in group for f in n.failures if f.model == model.name
     ]
-    offered = offers(nodes, model.name, *(holding.plan.model.name for holding in others))
+    offered = offers(nodes, model.name, *(deployment.plan.model.name for deployment in others))
     settled = settle(offered, model)
     if isinstance(verdict := place_somehow(offered, settled), DoesNotFit) and (offered or not reasons):
         reasons.append(f"{explain(offered, settled, verdict)} It is waiting for more nodes.")

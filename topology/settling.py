@@ -73,7 +73,7 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
         devices = _fast_enough(offered, plan)
     elif model.unsplittable:
         devices = sorted(devices, key=lambda offer: offer.free)[-1:]
-    cost = model.cost(all(offer.device.on_core for offer in devices))
+    cost = model.cost("core" if all(offer.device.backend == "core" for offer in devices) else "torch")
     left = sum(offer.free - cost.working for offer in devices) - cost.head - model.layers * cost.layer
     tokens = left // 2 // max(1, model.layers * cost.page) * PAGE_TOKENS
     context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP

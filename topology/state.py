@@ -10,7 +10,9 @@ PAGE_TOKENS = 16
 
 # A new field needs no new protocol: older nodes pass over it. Raise PROTOCOL when a node must behave
 # differently, and OLDEST_PROTOCOL only when the old behaviour can no longer be served.
-PROTOCOL = 1
+# Protocol 2 plans by each layer's own cost, sends the catalog only when its digest differs, and sends
+# only the new pages of a page table.
+PROTOCOL = 2
 OLDEST_PROTOCOL = 1
 
 
@@ -31,7 +33,7 @@ class Device:
     name: str
     budget: int
     used: int = 0
-    on_core: bool = True  # it runs the C core, not torch's kernels
+    backend: str = "core"
     spare: bool = False  # the host's RAM behind an accelerator: used only when a model needs it
     pool: str = ""  # devices of different nodes with the same pool are the same physical memory
     fixed: bool = False  # the user set the budget
@@ -44,11 +46,23 @@ class Device:
 
 
 @dataclass(frozen=True)
+class LayerCost:
+    """The bytes of each of `count` consecutive layers that are alike."""
+
+    count: int
+    weights: int
+    page: int = 0  # for each page of the KV pool; 0 in a layer that keeps no KV
+    state: int = 0  # what it keeps however long the context is: a recurrent state for each slot
+    read: int = 0  # the weights that one token reads
+    experts: int = 0  # the weights that can stay on disk
+
+
+@dataclass(frozen=True)
 class Cost:
-    """A model's bytes at one precision, on one kind of device."""
+    """A model's bytes at one precision, on one backend."""
 
     precision: str
-    on_core: bool
+    backend: str
     layer: int
     head: int
     page: int  # one page of KV for one layer
@@ -58,6 +72,7 @@ class Cost:
     head_read: int = 0
     experts: int = 0
     least_cache: int = 0
+    layers: tuple[LayerCost, ...] = ()  # in order. A record of protocol 1 has none.
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Ask:
+class LoadOptions:
     """What the user asked of a model. An empty precision or a zero context leaves it to the cluster."""
 
     precision: str = ""
@@ -90,7 +105,7 @@ class Model:
     max_context: int
     own_precision: str
     costs: tuple[Cost, ...]
-    ask: Ask = Ask()
+    ask: LoadOptions = LoadOptions()
     rank: int = 0  # the lowest is the cluster's default
     version: int = 0  # of this record: the highest wins
     # Settled before the first placement, and kept by every later plan.
@@ -112,8 +127,8 @@ class Model:
         """In each layer."""
         return self.adapter_bytes * (2 if self.precision == "f32" else 1)
 
-    def cost(self, on_core: bool) -> Cost:
-        cost = next(c for c in self.costs if (c.precision, c.on_core) == (self.precision, on_core))
+    def cost(self, backend: str) -> Cost:
+        cost = next(c for c in self.costs if (c.precision, c.backend) == (self.precision, backend))
         return replace(cost, layer=cost.layer + self.adapter_room) if self.adapter_bytes else cost
 
     @property
@@ -162,7 +177,7 @@ class Alias:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagePlan:
     node: NodeId
     incarnation: str
     device: str
@@ -180,7 +195,7 @@ class Stage:
 class Plan:
     id: PlanId
     model: Model
-    stages: tuple[Stage, ...]  # in ring order, the head first
+    stages: tuple[StagePlan, ...]  # in ring order, the head first
     pages: int
     frame_tokens: int
     reason: str
@@ -217,7 +232,7 @@ class StageReport:
 
 
 @dataclass(frozen=True)
-class Holding:
+class DeploymentStatus:
     """A node's part in a plan. Only the head fills in the fields after `stages`."""
 
     plan: Plan
@@ -229,12 +244,12 @@ class Holding:
     idle_seconds: float = 0
     waiting: int = 0  # requests that have no slot or pages yet
     lap_seconds: float = 0  # lately, for one token alone in the ring: a single stream's time without guesses
-    guessed: int = 0
+    draft_tokens: int = 0
     accepted: int = 0  # of the guesses
 
 
 @dataclass(frozen=True)
-class Fitting:
+class AdapterStatus:
     """One adapter on one stage."""
 
     plan: PlanId
@@ -246,7 +261,7 @@ class Fitting:
 
 
 @dataclass(frozen=True)
-class Note:
+class ModelProblem:
     model: str
     text: str
     standby: bool = False  # it would fit in place of other models, so a request for it can wait
@@ -254,7 +269,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Stock:
+class StoredLayers:
     """The layers of a model that a node has on disk, ready to load. Layer 0 includes the head."""
 
     weights: str
@@ -262,7 +277,7 @@ class Stock:
 
 
 @dataclass(frozen=True)
-class Contact:
+class PeerLink:
     id: NodeId
     addresses: tuple[str, ...]
     round_trip: float = 0  # in seconds; 0 until it is measured
@@ -277,13 +292,13 @@ class NodeState:
     version: str = ""
     addresses: tuple[str, ...] = ()
     devices: tuple[Device, ...] = ()
-    peers: tuple[Contact, ...] = ()  # those that it can reach
+    peers: tuple[PeerLink, ...] = ()  # those that it can reach
     follows: NodeId = NodeId("")  # its coordinator
     models: tuple[Model, ...] = ()
-    holdings: tuple[Holding, ...] = ()
-    stock: tuple[Stock, ...] = ()
-    failures: tuple[Note, ...] = ()  # models that it could not load, and won't try again yet
-    unplaced: tuple[Note, ...] = ()  # from a coordinator: why a model has no plan
+    deployments: tuple[DeploymentStatus, ...] = ()
+    stock: tuple[StoredLayers, ...] = ()
+    failures: tuple[ModelProblem, ...] = ()  # models that it could not load, and won't try again yet
+    unplaced: tuple[ModelProblem, ...] = ()  # from a coordinator: why a model has no plan
     awaited: tuple[str, ...] = ()  # models that its clients are asking for
     doubts: tuple[NodeId, ...] = ()  # peers that have only just come, or that keep leaving
     protocol: int = PROTOCOL
@@ -292,9 +307,9 @@ class NodeState:
     warnings: tuple[str, ...] = ()  # what it knows to be wrong with itself
     adapters: tuple[Adapter, ...] = ()
     aliases: tuple[Alias, ...] = ()
-    claims: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
-    fittings: tuple[Fitting, ...] = ()
-    shelved: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
+    leases: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
+    adapter_statuses: tuple[AdapterStatus, ...] = ()
+    stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

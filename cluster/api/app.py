@@ -8,10 +8,10 @@ from aiohttp import web
 
 from cluster.api.anthropic import errors as anthropic_errors
 from cluster.api.anthropic.routes import Anthropic, is_anthropic
+from cluster.api.auth import Auth
 from cluster.api.dialect import ErrorShape, Route, get
-from cluster.api.gate import Gate, server_log
-from cluster.api.guard import Guard
 from cluster.api.helm import Helm
+from cluster.api.middleware import Middleware, server_log
 from cluster.api.ollama import errors as ollama_errors
 from cluster.api.ollama.routes import Ollama
 from cluster.api.openai import errors as openai_errors
@@ -19,13 +19,13 @@ from cluster.api.openai.routes import OpenAI
 from cluster.api.openapi import document
 from cluster.api.openllm import OpenLLM
 from cluster.api.responses.routes import Responses
+from cluster.entry.embedding import Embedder
+from cluster.entry.entry_node import EntryNode
 from cluster.peers.roster import Roster
-from cluster.pipeline.embedding import Embedder
-from cluster.pipeline.entry import Entry
 
 
 def build_app(
-    entry: Entry, embedder: Embedder, roster: Roster, routes: Sequence[Route], guard: Guard
+    entry: EntryNode, embedder: Embedder, roster: Roster, routes: Sequence[Route], guard: Auth
 ) -> web.Application:
     """`routes` are the node's own, beside the dialects'."""
 
@@ -49,7 +49,7 @@ def build_app(
     }
     described = functools.cache(lambda: document(dialects))
 
-    gate = Gate(guard, _error_shape)
+    gate = Middleware(guard, _error_shape)
     app = web.Application(middlewares=[gate.serve], handler_args={"logger": server_log()})
     app.on_response_prepare.append(gate.add_headers)
     app.add_routes(web.route(r.method, r.path, r.handler) for group in dialects.values() for r in group)

@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
-from cluster.errors import InvalidRequest, TooLarge
+from cluster.protocol.errors import InvalidRequest, TooLarge
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -8,8 +8,8 @@ from typing import Literal
 from pydantic import Field
 
 from cluster.api.fields import Effort, Fields, Json
-from cluster.errors import InvalidRequest
-from cluster.pipeline.request import Chat, Message, Tool
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Chat, Message, Tool
 
 Choice = Literal["auto", "none", "required"]
 

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from cluster.api.guard import Guard
-from cluster.errors import Forbidden
+from cluster.api.auth import Auth
+from cluster.protocol.errors import Forbidden
 
 
 def is_preflight(request: web.Request) -> bool:
@@ -12,7 +12,7 @@ def is_preflight(request: web.Request) -> bool:
     )
 
 
-def preflight(request: web.Request, guard: Guard) -> web.Response:
+def preflight(request: web.Request, guard: Auth) -> web.Response:
     """A browser sends no token with it. Any header passes, since SDKs keep inventing them."""
     if not guard.shares_with(origin := request.headers["Origin"]):
         raise Forbidden(f"pages of {origin!r} may not call this node; allow them with --cors-origin")
@@ -24,7 +24,7 @@ def preflight(request: web.Request, guard: Guard) -> web.Response:
     return web.Response(status=204, headers=headers)
 
 
-def share(request: web.Request, response: web.StreamResponse, guard: Guard) -> None:
+def share(request: web.Request, response: web.StreamResponse, guard: Auth) -> None:
     """For every reply, errors too: a page can't read the cause of one that lacks these."""
     if guard.origins:
         response.headers.add("Vary", "Origin")

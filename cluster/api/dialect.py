@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from cluster.api.body import read_body
 from cluster.api.fields import Fields, Json
-from cluster.errors import RequestError
+from cluster.protocol.errors import RequestError
 
 B = TypeVar("B", bound=Fields)
 ErrorShape = Callable[[RequestError], Json]

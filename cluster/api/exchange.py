@@ -7,7 +7,7 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from cluster.errors import RequestError
+from cluster.protocol.errors import RequestError
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from cluster.errors import InvalidRequest
-from cluster.pipeline.request import Options, Prompt, Request
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Options, Prompt, Request
 
 T = TypeVar("T")
 Json = dict[str, Any]

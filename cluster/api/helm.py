@@ -12,10 +12,10 @@ from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Sam
 from cluster.api.listing import look_up
 from cluster.api.reply import Reply
 from cluster.api.transcript import Transcript, logprob, ranked, spelling
-from cluster.models.catalog import Catalog
-from cluster.pipeline.entry import Entry
-from cluster.pipeline.events import Piece
-from cluster.pipeline.request import Options, Request
+from cluster.control.catalog import Catalog
+from cluster.entry.entry_node import EntryNode
+from cluster.protocol.events import Piece
+from cluster.protocol.request import Options, Request
 
 DEFAULTS = Options(temperature=0.8, top_k=200, max_tokens=50)
 GREEDY = 1e-7  # HELM's client sends this for 0
@@ -87,7 +87,7 @@ def _shown(transcript: Transcript) -> Iterator[Piece]:
 
 
 class Helm:
-    def __init__(self, entry: Entry, catalog: Catalog) -> None:
+    def __init__(self, entry: EntryNode, catalog: Catalog) -> None:
         self._entry, self._catalog = entry, catalog
 
     def routes(self) -> list[Route]:

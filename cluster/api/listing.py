@@ -3,8 +3,8 @@
 import contextlib
 from dataclasses import dataclass
 
-from cluster.errors import UnknownModel
-from cluster.models.catalog import Catalog
+from cluster.control.catalog import Catalog
+from cluster.protocol.errors import UnknownModel
 from topology.state import Model
 
 

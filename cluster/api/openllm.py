@@ -21,10 +21,10 @@ from cluster.api.fields import (
 from cluster.api.openai.errors import END, error_body, error_event
 from cluster.api.reply import StreamedReply, dumps, sse
 from cluster.api.transcript import logprob
-from cluster.errors import InvalidRequest, RequestError
-from cluster.pipeline.entry import Entry
-from cluster.pipeline.events import Answers, Done, Event, Piece, Text
-from cluster.pipeline.request import Options, Request
+from cluster.entry.entry_node import EntryNode
+from cluster.protocol.errors import InvalidRequest, RequestError
+from cluster.protocol.events import Answers, Done, Event, Piece, Text
+from cluster.protocol.request import Options, Request
 
 
 class Config(Sampling, Choices):
@@ -144,7 +144,7 @@ class PlainReply(OutputsReply):
 
 
 class OpenLLM:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: EntryNode) -> None:
         self._entry = entry
 
     def routes(self) -> list[Route]:

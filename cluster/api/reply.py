@@ -14,8 +14,8 @@ from cluster.api.dialect import EVENTS, TEXT
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.transcript import Transcript
-from cluster.errors import RequestError
-from cluster.pipeline.events import Answers, Event
+from cluster.protocol.errors import RequestError
+from cluster.protocol.events import Answers, Event
 from cluster.tasks import merged
 
 KEEP_ALIVE_SECONDS = 5.0

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cluster.pipeline.events import CallArguments, CallStart, Done, Echo, Event, Piece, Reasoning, Text
+from cluster.protocol.events import CallArguments, CallStart, Done, Echo, Event, Piece, Reasoning, Text
 
 Kind = Literal["text", "reasoning", "call"]
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from cluster.cli.client import DEFAULT_URL, Client, Json
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag
 from cluster.cli.table import print_table
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL, Client, Json
-from cluster.models.names import typed_path
+from cluster.config.paths import typed_path
 from topology.sizes import show_bytes
 
 NameArgument = Annotated[str, typer.Argument(help="What requests give as their model.")]

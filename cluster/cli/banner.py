@@ -1,11 +1,12 @@
-"""What a node prints once it serves. cluster/launch.py reads its addresses from this."""
+"""What a node prints once it serves. cluster/cli/launch.py reads its addresses from this."""
 
 from cluster import __version__
+from cluster.cli.client import DEFAULT_URL
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL
+from cluster.config.addresses import parse_peer
+from cluster.config.settings import Settings
 from cluster.daemon import Started
-from cluster.peers.addresses import is_loopback, join, parse_peer
-from cluster.settings import Settings
+from cluster.peers.addresses import is_loopback, join
 from topology.sizes import show_bytes
 
 

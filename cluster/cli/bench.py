@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from cluster.cli.client import DEFAULT_URL, Client, Json
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag, flag
 from cluster.cli.terminal import plain
 from cluster.cli.timing import Timing, fresh_prompt, throughput, time_answer
-from cluster.client import DEFAULT_URL, Client, Json
-from cluster.errors import SetupError
+from cluster.protocol.errors import SetupError
 
 SHORT_PROMPT = 8
 # An answer to random tokens soon loops, and guessing a loop would flatter the figures.

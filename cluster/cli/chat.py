@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from cluster.cli.client import DEFAULT_URL, Client
 from cluster.cli.conversation import Conversation
 from cluster.cli.options import TokenFlag, UrlFlag, flag
 from cluster.cli.terminal import explain_failure, plain
-from cluster.client import DEFAULT_URL, Client
-from cluster.errors import SetupError
+from cluster.protocol.errors import SetupError
 
 INTERRUPTED = 130  # what a shell reports for Ctrl-C
 FENCE = '"""'

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from rich.console import Console
 
+from cluster.cli.client import Client, Json
 from cluster.cli.terminal import plain
-from cluster.client import Client, Json
 
 
 @dataclass

@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from cluster.cli.client import Client
 from cluster.cli.conversation import Conversation
+from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.cli.options import HomeFlag
 from cluster.cli.picture import draw
 from cluster.cli.terminal import plain
-from cluster.client import Client
-from cluster.errors import SetupError
-from cluster.home import Home
-from cluster.launch import LOOPBACK, Daemon
+from cluster.config.home import Home
 from cluster.machine.limits import usable_cores
+from cluster.protocol.errors import SetupError
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTION = "In two sentences, why is the sky blue?"

@@ -2,11 +2,11 @@
 
 import typer
 
+from cluster.cli.client import DEFAULT_URL, Client, Json, NoAnswer
 from cluster.cli.options import HomeFlag, TokenFlag, UrlFlag
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL, Client, Json, NoAnswer
-from cluster.home import Home
-from cluster.storage import free_bytes
+from cluster.config.home import Home
+from cluster.config.storage import free_bytes
 from topology.sizes import show_bytes
 
 LOW_DISK_BYTES = 5 << 30

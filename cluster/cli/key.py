@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from cluster.cli.options import HomeFlag, flag
-from cluster.home import Home
+from cluster.config.home import Home
 
 
 def key(

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
+from cluster.cli.client import DEFAULT_URL, Client, Json
 from cluster.cli.options import TokenFlag, UrlFlag, flag
 from cluster.cli.table import print_table
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL, Client, Json
-from cluster.models.names import split_precision, typed_path
+from cluster.config.paths import typed_path
+from cluster.models.names import split_precision
 from topology.sizes import show_bytes
 
 POLL_SECONDS = 0.25

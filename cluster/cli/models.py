@@ -2,9 +2,9 @@
 
 import json
 
+from cluster.cli.client import DEFAULT_URL, Client
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag
 from cluster.cli.table import print_table
-from cluster.client import DEFAULT_URL, Client
 from topology.sizes import show_bytes
 
 

@@ -8,8 +8,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from cluster.cli.client import Json
 from cluster.cli.terminal import plain
-from cluster.client import Json
 from topology.sizes import show_bytes
 
 BAR_WIDTH = 12
@@ -115,9 +115,9 @@ def _facts(deployment: Json, adapters: Sequence[Json]) -> Iterator[str]:
     speeds = {kind: deployment[f"{kind}_tokens_per_second"] for kind in ("measured", "predicted")}
     if not embeds and (known := [f"{_short(speed)} {kind}" for kind, speed in speeds.items() if speed]):
         yield f"tokens a second: {', '.join(known)}"
-    if guessed := deployment["guessed"]:
-        share = deployment["accepted"] / guessed
-        yield f"guesses from {deployment['draft']}: {share:.0%} of {guessed} accepted"
+    if draft_tokens := deployment["guessed"]:
+        share = deployment["accepted"] / draft_tokens
+        yield f"guesses from {deployment['draft']}: {share:.0%} of {draft_tokens} accepted"
     if deployment["offloaded"]:
         rate = deployment["hit_rate"]
         yield "experts on disk" + ("" if rate is None else f": {rate:.0%} found in the cache")

@@ -12,7 +12,7 @@ import typer
 
 from cluster.cli.options import HomeFlag, flag
 from cluster.cli.terminal import start_logging
-from cluster.settings import HTTP_PORT, PEER_PORT, Settings
+from cluster.config.settings import HTTP_PORT, PEER_PORT, Settings
 
 
 class Placement(StrEnum):
@@ -92,7 +92,7 @@ def serve(
     home: HomeFlag = None,
 ) -> None:
     """Run a node. --model, --peer, --memory and --device may be repeated."""
-    from cluster.flags import settings_from
+    from cluster.config.flags import settings_from
 
     _run(settings_from(invocation.params))
 

@@ -11,10 +11,10 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from cluster.cli.client import DEFAULT_URL, Client, Json, NoAnswer
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag, flag
 from cluster.cli.picture import draw
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL, Client, Json, NoAnswer
 
 POLL_SECONDS = 1
 BUSY_POLLS = 3  # a peer's counters come once a heartbeat, so a busy share over one poll would flicker

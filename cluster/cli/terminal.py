@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 
-from cluster.errors import SetupError
+from cluster.protocol.errors import SetupError
 from engines.errors import DeviceError, ModelError
 
 # Control codes, the marks that reorder text, and lone surrogates.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from cluster.client import Client, Json
+from cluster.cli.client import Client, Json
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """`ringlet unload`"""
 
+from cluster.cli.client import DEFAULT_URL, Client
 from cluster.cli.options import ModelArgument, TokenFlag, UrlFlag
 from cluster.cli.terminal import plain
-from cluster.client import DEFAULT_URL, Client
 
 
 def unload(name: ModelArgument, url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None) -> None:

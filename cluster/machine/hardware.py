@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from cluster.errors import SetupError
+from cluster.config.settings import Budget, Settings
 from cluster.machine.limits import Memory, host_memory
 from cluster.machine.worker import Worker
-from cluster.settings import Budget, Settings
-from engines.devices import accelerator_names, canonical_name, open_ops, probe
+from cluster.protocol.errors import SetupError
+from engines.backends.devices import accelerator_names, canonical_name, open_ops, probe
 from topology.sizes import show_bytes
 from topology.state import Device
 
@@ -35,7 +35,7 @@ def open_workers(settings: Settings, threads: int) -> list[Worker]:
         device = Device(
             name=name,
             budget=max(0, automatic - RUNTIME_BYTES) if fixed is None else fixed,
-            on_core=ops.on_core,
+            backend="core" if ops.on_core else "torch",
             spare=name == "cpu" and add_host and len(memories) > 1,
             pool=memory.pool,
             fixed=fixed is not None,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from cluster.storage import free_bytes
-from engines.devices import accelerator_names
-from engines.kernels.core_ops import instruction_sets
+from cluster.config.storage import free_bytes
+from engines.backends.core.ops import instruction_sets
+from engines.backends.devices import accelerator_names
 
 log = logging.getLogger(__name__)
 

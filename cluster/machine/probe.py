@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engines.kernels.matrix import Matrix, blocks_shape
-from engines.kernels.memory import zeros
-from engines.kernels.ops import Linear, Ops
-from engines.kernels.packed_linear import packed_bytes
-from engines.kernels.quantize import to_blocks
+from engines.backends.ops import Linear, Ops
+from engines.backends.quantize import to_blocks
+from engines.backends.torch.packed_linear import packed_bytes
+from engines.formats.matrix import Matrix, blocks_shape
+from engines.formats.memory import zeros
 from engines.precision import Precision
 from topology.state import Speed
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from engines.kernels.ops import Ops
+from engines.backends.ops import Ops
 from topology.state import Device
 
 T = TypeVar("T")

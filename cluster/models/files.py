@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from cluster.config.storage import replacing
 from cluster.models.folder import Folder, read_range
 from cluster.models.hub import HubFiles, Transient
-from cluster.storage import replacing
 from engines.errors import ModelError
 from topology.state import Model
 

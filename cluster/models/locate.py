@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from cluster.config.paths import typed_path
 from cluster.models.folder import Folder, is_needed
 from cluster.models.hub import look_up, look_up_cached
-from cluster.models.names import split_precision, typed_path
-from engines.checkpoint import INDEX, WEIGHTS
+from cluster.models.names import split_precision
 from engines.errors import ModelError
+from engines.formats.checkpoint import INDEX, WEIGHTS
 from engines.precision import Precision
 from topology.state import Model
 

@@ -13,13 +13,13 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from cluster.storage import free_bytes, replacing
-from engines.checkpoint import DTYPES, Entry, read_header
+from cluster.config.storage import free_bytes, replacing
 from engines.errors import ModelError
+from engines.formats.checkpoint import DTYPES, TensorInfo, read_header
+from engines.formats.memory import prefer_huge_pages
+from engines.formats.pieces import Pieces
 from engines.interface import MappedPart, Part
-from engines.kernels.memory import prefer_huge_pages
 from engines.offload.paging import drop
-from engines.pieces import Pieces
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ def _tensors(path: Path, verify: bool) -> Part:
     return tensors
 
 
-def _checksum(region: mmap.mmap, entries: Mapping[str, Entry]) -> int:
+def _checksum(region: mmap.mmap, entries: Mapping[str, TensorInfo]) -> int:
     """It keeps little of the file in memory at once, since all of it may not fit."""
     data, checksum = torch.frombuffer(region, dtype=torch.uint8), 0
     first = min(entry.offset for entry in entries.values())

@@ -5,10 +5,10 @@ from collections import defaultdict
 
 from cluster.models.files import ModelFiles, Peers
 from cluster.models.store import PartStore
+from engines.backends.ops import Ops
 from engines.interface import Engine, Part, Shard, Streaming, shard_parts
-from engines.kernels.ops import Ops
 from engines.offload.cache import ExpertCache
-from engines.precision import AS_STORED, Choice, Precision
+from engines.precision import AS_STORED, Precision, StoragePrecision
 from topology.state import Model
 
 
@@ -18,7 +18,9 @@ class Weights:
     ) -> None:
         self.engine, self.store = engine, store
         self._model, self._files, self._peers = model, files, peers
-        self._precision: Choice = AS_STORED if model.precision == AS_STORED else Precision(model.precision)
+        self._precision: StoragePrecision = (
+            AS_STORED if model.precision == AS_STORED else Precision(model.precision)
+        )
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def fetch(self, part: str) -> None:

@@ -3,12 +3,9 @@
 import asyncio
 import contextlib
 import ipaddress
-import socket
 
 import ifaddr
 
-from cluster.errors import SetupError
-from cluster.settings import PEER_PORT
 from cluster.tasks import Signal
 
 POLL_SECONDS = 2
@@ -16,27 +13,6 @@ POLL_SECONDS = 2
 
 def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def parse_peer(text: str) -> tuple[str, int]:
-    """`host`, `host:port`, `::1` or `[::1]:port`."""
-    host, port = text.strip(), str(PEER_PORT)
-    if host.count(":") == 1 or "]:" in host:
-        host, _, port = host.rpartition(":")
-    host = host.removeprefix("[").removesuffix("]")
-    if not host or set(host) & set("/ ") or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
-        raise SetupError(f"--peer {text!r} is not an address; write it like 192.168.1.20:{PEER_PORT}")
-    return host, int(port)
-
-
-def parse_host(text: str) -> str | None:
-    """One IP address, or None for all interfaces."""
-    try:
-        found = socket.getaddrinfo(text.strip("[]"), None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise SetupError(f"--host {text!r} is neither an IP address nor a known name") from None
-    address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-    return None if ipaddress.ip_address(address).is_unspecified else address
 
 
 def is_loopback(host: str) -> bool:

@@ -7,20 +7,22 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
-import numpy as np
-import torch
 from google.protobuf.message import Message
 
-from cluster.errors import Busy, ContextExceeded, Interrupted, InvalidRequest, RequestError, Unavailable
-from cluster.peers import ringlet_pb2 as pb
-from cluster.pipeline.frame import Frame
-from engines.batch import Batch, Share, Span
-from topology.state import PlanId
+from cluster.protocol.errors import (
+    Busy,
+    ContextExceeded,
+    Interrupted,
+    InvalidRequest,
+    RequestError,
+    Unavailable,
+)
+from cluster.protocol.legacy import backend_of
+from topology.state import Cost, Device
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # Any other status means that the peer, or its plan, is gone.
 STATUSES: dict[type[RequestError], grpc.StatusCode] = {
     Busy: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -41,7 +43,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
         return [_plain(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return {name: _plain(field) for name, field in vars(value).items()}
+        fields = {name: _plain(field) for name, field in vars(value).items()}
+        if isinstance(value, Device | Cost):
+            fields["on_core"] = value.backend == "core"
+        return fields
     return value
 
 
@@ -57,55 +62,12 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return lambda values: tuple(map(_reader(item), values)) if values else ()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda message: kind(**{name: read(getattr(message, name)) for name, read in fields.items()})
+
+        def read_record(message: Any) -> Any:
+            values = {name: read(getattr(message, name)) for name, read in fields.items()}
+            if kind in (Device, Cost) and not message.backend:
+                values["backend"] = backend_of(message.on_core)
+            return kind(**values)
+
+        return read_record
     return lambda value: value
-
-
-def encode_frame(frame: Frame) -> pb.Frame:
-    spans = [
-        pb.Span(
-            slot=s.slot,
-            position=s.position,
-            count=s.count,
-            pages=s.pages.tobytes(),
-            wanted=s.wanted,
-            prompt=s.prompt,
-            length=s.length,
-            mix=[encode(share, pb.Share) for share in s.mix],
-        )
-        for s in frame.batch.spans
-    ]
-    message = pb.Frame(
-        plan=frame.plan, number=frame.number, spans=spans, seconds=frame.seconds, error=frame.error
-    )
-    if frame.hidden is not None and len(frame.hidden):
-        message.dtype = next(name for name, dtype in DTYPES.items() if dtype is frame.hidden.dtype)
-        message.width = frame.hidden.shape[1]
-        message.hidden = frame.hidden.contiguous().view(torch.uint8).numpy().tobytes()
-    return message
-
-
-def decode_frame(message: pb.Frame) -> Frame:
-    """Checks that the bytes make a frame. The stage checks that the frame makes sense."""
-    if any(len(span.pages) % 4 for span in message.spans):
-        raise Interrupted("a frame's page list is malformed")
-    spans = tuple(
-        Span(
-            s.slot,
-            s.position,
-            s.count,
-            np.frombuffer(s.pages, np.int32),
-            s.wanted,
-            s.prompt,
-            s.length,
-            tuple(decode(share, Share) for share in s.mix),
-        )
-        for s in message.spans
-    )
-    hidden = None
-    if data := bytearray(message.hidden):
-        dtype = DTYPES.get(message.dtype)
-        if dtype is None or not message.width or len(data) % (message.width * dtype.itemsize):
-            raise Interrupted("a frame's hidden states are malformed")
-        hidden = torch.frombuffer(data, dtype=dtype).view(-1, message.width)
-    return Frame(PlanId(message.plan), message.number, Batch(spans), hidden, message.seconds, message.error)

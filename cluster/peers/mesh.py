@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cluster.errors import Interrupted, RequestError
 from cluster.peers.addresses import join
-from cluster.peers.connection import Connection
 from cluster.peers.problems import Problems
+from cluster.peers.remote_node import RemoteNode
 from cluster.peers.roster import Roster
 from cluster.peers.transport import Transport
+from cluster.protocol.errors import Interrupted, RequestError
 from cluster.tasks import stop_all, wait_at_most
 from topology.membership import compatible
 from topology.state import NodeId, NodeState
@@ -111,8 +111,8 @@ class Mesh:
             self._problems.other_version(state.name, state.version, older=state.protocol < own.protocol)
         return compatible(own, state)
 
-    def _connection(self, address: str) -> Connection:
-        return Connection(self._transport, address, self.hear)
+    def _connection(self, address: str) -> RemoteNode:
+        return RemoteNode(self._transport, address, self.hear)
 
     async def _follow(self, node: NodeId, lead: _Lead) -> None:
         while time.monotonic() - lead.heard_at < FORGET_SECONDS:
@@ -135,7 +135,7 @@ class Mesh:
         del self._leads[node]
         self._roster.forget(node)
 
-    async def _race(self, node: NodeId, addresses: list[str]) -> tuple[Connection, NodeState] | None:
+    async def _race(self, node: NodeId, addresses: list[str]) -> tuple[RemoteNode, NodeState] | None:
         """The first address at which that very node answers."""
         own, winner = self._roster.own(), None
         connections = [self._connection(address) for address in addresses]
@@ -155,7 +155,7 @@ class Mesh:
                 if not winner or connection is not winner[0]:
                     await connection.aclose()
 
-    async def _keep_alive(self, connection: Connection, first: NodeState) -> None:
+    async def _keep_alive(self, connection: RemoteNode, first: NodeState) -> None:
         self._roster.join(first, connection, connection.address)
         try:
             while True:

@@ -66,14 +66,17 @@ class Device(_message.Message):
     FIXED_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     budget: _builtins.int
     used: _builtins.int
     on_core: _builtins.bool
+    """for protocol 1, which has no `backend`"""
     spare: _builtins.bool
     pool: _builtins.str
     fixed: _builtins.bool
     kernels: _builtins.str
+    backend: _builtins.str
     @_builtins.property
     def speed(self) -> Global___Speed: ...
     def __init__(
@@ -88,14 +91,49 @@ class Device(_message.Message):
         fixed: _builtins.bool = ...,
         kernels: _builtins.str = ...,
         speed: Global___Speed | None = ...,
+        backend: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "fixed", b"fixed", "kernels", b"kernels", "name", b"name", "on_core", b"on_core", "pool", b"pool", "spare", b"spare", "speed", b"speed", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "budget", b"budget", "fixed", b"fixed", "kernels", b"kernels", "name", b"name", "on_core", b"on_core", "pool", b"pool", "spare", b"spare", "speed", b"speed", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
+
+@_typing.final
+class LayerCost(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    weights: _builtins.int
+    page: _builtins.int
+    state: _builtins.int
+    read: _builtins.int
+    experts: _builtins.int
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        weights: _builtins.int = ...,
+        page: _builtins.int = ...,
+        state: _builtins.int = ...,
+        read: _builtins.int = ...,
+        experts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "experts", b"experts", "page", b"page", "read", b"read", "state", b"state", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LayerCost: _TypeAlias = LayerCost  # noqa: Y015
 
 @_typing.final
 class Cost(_message.Message):
@@ -111,8 +149,11 @@ class Cost(_message.Message):
     HEAD_READ_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     LEAST_CACHE_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     on_core: _builtins.bool
+    """for protocol 1, which has no `backend`"""
     layer: _builtins.int
     head: _builtins.int
     page: _builtins.int
@@ -121,6 +162,9 @@ class Cost(_message.Message):
     head_read: _builtins.int
     experts: _builtins.int
     least_cache: _builtins.int
+    backend: _builtins.str
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerCost]: ...
     def __init__(
         self,
         *,
@@ -134,10 +178,12 @@ class Cost(_message.Message):
         head_read: _builtins.int = ...,
         experts: _builtins.int = ...,
         least_cache: _builtins.int = ...,
+        backend: _builtins.str = ...,
+        layers: _abc.Iterable[Global___LayerCost] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "least_cache", b"least_cache", "on_core", b"on_core", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "layers", b"layers", "least_cache", b"least_cache", "on_core", b"on_core", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -166,7 +212,7 @@ class File(_message.Message):
 Global___File: _TypeAlias = File  # noqa: Y015
 
 @_typing.final
-class Ask(_message.Message):
+class LoadOptions(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PRECISION_FIELD_NUMBER: _builtins.int
@@ -194,7 +240,7 @@ class Ask(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ask: _TypeAlias = Ask  # noqa: Y015
+Global___LoadOptions: _TypeAlias = LoadOptions  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -241,7 +287,7 @@ class Model(_message.Message):
     @_builtins.property
     def costs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cost]: ...
     @_builtins.property
-    def ask(self) -> Global___Ask: ...
+    def ask(self) -> Global___LoadOptions: ...
     @_builtins.property
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     def __init__(
@@ -256,7 +302,7 @@ class Model(_message.Message):
         max_context: _builtins.int = ...,
         own_precision: _builtins.str = ...,
         costs: _abc.Iterable[Global___Cost] | None = ...,
-        ask: Global___Ask | None = ...,
+        ask: Global___LoadOptions | None = ...,
         rank: _builtins.int = ...,
         version: _builtins.int = ...,
         precision: _builtins.str = ...,
@@ -361,7 +407,7 @@ class Alias(_message.Message):
 Global___Alias: _TypeAlias = Alias  # noqa: Y015
 
 @_typing.final
-class Stage(_message.Message):
+class StagePlan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NODE_FIELD_NUMBER: _builtins.int
@@ -395,7 +441,7 @@ class Stage(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Stage: _TypeAlias = Stage  # noqa: Y015
+Global___StagePlan: _TypeAlias = StagePlan  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
@@ -416,13 +462,13 @@ class Plan(_message.Message):
     @_builtins.property
     def model(self) -> Global___Model: ...
     @_builtins.property
-    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]: ...
+    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StagePlan]: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         model: Global___Model | None = ...,
-        stages: _abc.Iterable[Global___Stage] | None = ...,
+        stages: _abc.Iterable[Global___StagePlan] | None = ...,
         pages: _builtins.int = ...,
         frame_tokens: _builtins.int = ...,
         reason: _builtins.str = ...,
@@ -477,7 +523,7 @@ class StageReport(_message.Message):
 Global___StageReport: _TypeAlias = StageReport  # noqa: Y015
 
 @_typing.final
-class Holding(_message.Message):
+class DeploymentStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PLAN_FIELD_NUMBER: _builtins.int
@@ -489,7 +535,7 @@ class Holding(_message.Message):
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     LAP_SECONDS_FIELD_NUMBER: _builtins.int
-    GUESSED_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     active_requests: _builtins.int
@@ -498,7 +544,7 @@ class Holding(_message.Message):
     idle_seconds: _builtins.float
     waiting: _builtins.int
     lap_seconds: _builtins.float
-    guessed: _builtins.int
+    draft_tokens: _builtins.int
     accepted: _builtins.int
     @_builtins.property
     def plan(self) -> Global___Plan: ...
@@ -516,19 +562,19 @@ class Holding(_message.Message):
         idle_seconds: _builtins.float = ...,
         waiting: _builtins.int = ...,
         lap_seconds: _builtins.float = ...,
-        guessed: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
         accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "active_requests", b"active_requests", "guessed", b"guessed", "idle_seconds", b"idle_seconds", "lap_seconds", b"lap_seconds", "pages_cached", b"pages_cached", "pages_used", b"pages_used", "plan", b"plan", "ready", b"ready", "stages", b"stages", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "active_requests", b"active_requests", "draft_tokens", b"draft_tokens", "idle_seconds", b"idle_seconds", "lap_seconds", b"lap_seconds", "pages_cached", b"pages_cached", "pages_used", b"pages_used", "plan", b"plan", "ready", b"ready", "stages", b"stages", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Holding: _TypeAlias = Holding  # noqa: Y015
+Global___DeploymentStatus: _TypeAlias = DeploymentStatus  # noqa: Y015
 
 @_typing.final
-class Fitting(_message.Message):
+class AdapterStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PLAN_FIELD_NUMBER: _builtins.int
@@ -559,10 +605,10 @@ class Fitting(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Fitting: _TypeAlias = Fitting  # noqa: Y015
+Global___AdapterStatus: _TypeAlias = AdapterStatus  # noqa: Y015
 
 @_typing.final
-class Note(_message.Message):
+class ModelProblem(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
@@ -587,10 +633,10 @@ class Note(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Note: _TypeAlias = Note  # noqa: Y015
+Global___ModelProblem: _TypeAlias = ModelProblem  # noqa: Y015
 
 @_typing.final
-class Stock(_message.Message):
+class StoredLayers(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_FIELD_NUMBER: _builtins.int
@@ -610,10 +656,10 @@ class Stock(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Stock: _TypeAlias = Stock  # noqa: Y015
+Global___StoredLayers: _TypeAlias = StoredLayers  # noqa: Y015
 
 @_typing.final
-class Contact(_message.Message):
+class PeerLink(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -636,7 +682,7 @@ class Contact(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Contact: _TypeAlias = Contact  # noqa: Y015
+Global___PeerLink: _TypeAlias = PeerLink  # noqa: Y015
 
 @_typing.final
 class NodeState(_message.Message):
@@ -652,7 +698,7 @@ class NodeState(_message.Message):
     PEERS_FIELD_NUMBER: _builtins.int
     FOLLOWS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
-    HOLDINGS_FIELD_NUMBER: _builtins.int
+    DEPLOYMENTS_FIELD_NUMBER: _builtins.int
     STOCK_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     UNPLACED_FIELD_NUMBER: _builtins.int
@@ -664,9 +710,9 @@ class NodeState(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
-    CLAIMS_FIELD_NUMBER: _builtins.int
-    FITTINGS_FIELD_NUMBER: _builtins.int
-    SHELVED_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
+    ADAPTER_STATUSES_FIELD_NUMBER: _builtins.int
+    STORED_ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
@@ -681,17 +727,17 @@ class NodeState(_message.Message):
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property
-    def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Contact]: ...
+    def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerLink]: ...
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     @_builtins.property
-    def holdings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holding]: ...
+    def deployments(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeploymentStatus]: ...
     @_builtins.property
-    def stock(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stock]: ...
+    def stock(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredLayers]: ...
     @_builtins.property
-    def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note]: ...
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelProblem]: ...
     @_builtins.property
-    def unplaced(self) -> _containers.RepeatedCompositeFieldContainer[Global___Note]: ...
+    def unplaced(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelProblem]: ...
     @_builtins.property
     def awaited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -703,11 +749,11 @@ class NodeState(_message.Message):
     @_builtins.property
     def aliases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alias]: ...
     @_builtins.property
-    def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    def leases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     @_builtins.property
-    def fittings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fitting]: ...
+    def adapter_statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterStatus]: ...
     @_builtins.property
-    def shelved(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def stored_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -718,13 +764,13 @@ class NodeState(_message.Message):
         version: _builtins.str = ...,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
         devices: _abc.Iterable[Global___Device] | None = ...,
-        peers: _abc.Iterable[Global___Contact] | None = ...,
+        peers: _abc.Iterable[Global___PeerLink] | None = ...,
         follows: _builtins.str = ...,
         models: _abc.Iterable[Global___Model] | None = ...,
-        holdings: _abc.Iterable[Global___Holding] | None = ...,
-        stock: _abc.Iterable[Global___Stock] | None = ...,
-        failures: _abc.Iterable[Global___Note] | None = ...,
-        unplaced: _abc.Iterable[Global___Note] | None = ...,
+        deployments: _abc.Iterable[Global___DeploymentStatus] | None = ...,
+        stock: _abc.Iterable[Global___StoredLayers] | None = ...,
+        failures: _abc.Iterable[Global___ModelProblem] | None = ...,
+        unplaced: _abc.Iterable[Global___ModelProblem] | None = ...,
         awaited: _abc.Iterable[_builtins.str] | None = ...,
         doubts: _abc.Iterable[_builtins.str] | None = ...,
         protocol: _builtins.int = ...,
@@ -733,13 +779,13 @@ class NodeState(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
         aliases: _abc.Iterable[Global___Alias] | None = ...,
-        claims: _abc.Iterable[Global___Adapter] | None = ...,
-        fittings: _abc.Iterable[Global___Fitting] | None = ...,
-        shelved: _abc.Iterable[_builtins.str] | None = ...,
+        leases: _abc.Iterable[Global___Adapter] | None = ...,
+        adapter_statuses: _abc.Iterable[Global___AdapterStatus] | None = ...,
+        stored_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "claims", b"claims", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "fittings", b"fittings", "follows", b"follows", "holdings", b"holdings", "id", b"id", "incarnation", b"incarnation", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "shelved", b"shelved", "stock", b"stock", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "id", b"id", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -795,8 +841,8 @@ class PlanRef(_message.Message):
 Global___PlanRef: _TypeAlias = PlanRef  # noqa: Y015
 
 @_typing.final
-class Share(_message.Message):
-    """Frames. These mirror engines/batch.py and cluster/pipeline/frame.py."""
+class LoraWeight(_message.Message):
+    """Frames. These mirror engines/batch.py and cluster/protocol/frame.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -816,7 +862,7 @@ class Share(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Share: _TypeAlias = Share  # noqa: Y015
+Global___LoraWeight: _TypeAlias = LoraWeight  # noqa: Y015
 
 @_typing.final
 class Span(_message.Message):
@@ -826,20 +872,23 @@ class Span(_message.Message):
     POSITION_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
-    WANTED_FIELD_NUMBER: _builtins.int
+    LOGIT_ROWS_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     MIX_FIELD_NUMBER: _builtins.int
+    FIRST_PAGE_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     position: _builtins.int
     count: _builtins.int
     pages: _builtins.bytes
-    """little-endian int32"""
-    wanted: _builtins.int
+    """little-endian int32: the slot's page table from `first_page` on"""
+    logit_rows: _builtins.int
     prompt: _builtins.int
     length: _builtins.int
+    first_page: _builtins.int
+    """always 0 in a ring that has a node of protocol 1"""
     @_builtins.property
-    def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]: ...
+    def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraWeight]: ...
     def __init__(
         self,
         *,
@@ -847,14 +896,15 @@ class Span(_message.Message):
         position: _builtins.int = ...,
         count: _builtins.int = ...,
         pages: _builtins.bytes = ...,
-        wanted: _builtins.int = ...,
+        logit_rows: _builtins.int = ...,
         prompt: _builtins.int = ...,
         length: _builtins.int = ...,
-        mix: _abc.Iterable[Global___Share] | None = ...,
+        mix: _abc.Iterable[Global___LoraWeight] | None = ...,
+        first_page: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "length", b"length", "mix", b"mix", "pages", b"pages", "position", b"position", "prompt", b"prompt", "slot", b"slot", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "first_page", b"first_page", "length", b"length", "logit_rows", b"logit_rows", "mix", b"mix", "pages", b"pages", "position", b"position", "prompt", b"prompt", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -872,6 +922,7 @@ class Frame(_message.Message):
     HIDDEN_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    KV_FROM_FIELD_NUMBER: _builtins.int
     plan: _builtins.str
     number: _builtins.int
     dtype: _builtins.str
@@ -880,6 +931,7 @@ class Frame(_message.Message):
     """[rows, width], little-endian"""
     error: _builtins.str
     seconds: _builtins.float
+    kv_from: _builtins.str
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
     def __init__(
@@ -893,10 +945,11 @@ class Frame(_message.Message):
         hidden: _builtins.bytes = ...,
         error: _builtins.str = ...,
         seconds: _builtins.float = ...,
+        kv_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "kv_from", b"kv_from", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -968,7 +1021,7 @@ Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
 
 @_typing.final
 class Bias(_message.Message):
-    """Generation. These mirror cluster/pipeline/job.py."""
+    """Generation. These mirror cluster/protocol/job.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1061,7 +1114,7 @@ class Job(_message.Message):
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
-    def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]: ...
+    def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraWeight]: ...
     def __init__(
         self,
         *,
@@ -1074,7 +1127,7 @@ class Job(_message.Message):
         logprobs: _builtins.bool = ...,
         alternatives: _builtins.int = ...,
         score_from: _builtins.int = ...,
-        mix: _abc.Iterable[Global___Share] | None = ...,
+        mix: _abc.Iterable[Global___LoraWeight] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

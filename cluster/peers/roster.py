@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cluster.errors import Interrupted
-from cluster.models.catalog import Catalog
-from cluster.pipeline.member import Member
+from cluster.control.catalog import Catalog
+from cluster.protocol.errors import Interrupted
+from cluster.protocol.node_api import NodeApi
 from cluster.tasks import Signal
 from topology.membership import SETTLE_SECONDS, coordinator_of, probation
-from topology.state import Contact, NodeId, NodeState, Note
+from topology.state import ModelProblem, NodeId, NodeState, PeerLink
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ LOSS_MEMORY_SECONDS = 600
 @dataclass
 class _Peer:
     state: NodeState
-    member: Member | None  # None once it is lost
+    member: NodeApi | None  # None once it is lost
     address: str
     since: float
     losses: list[float]
@@ -41,7 +41,7 @@ class Roster:
         self._peers: dict[NodeId, _Peer] = {}
         self._serials = itertools.count(1)
 
-    def open(self, host: Member, describe: Callable[[NodeState], NodeState]) -> None:
+    def open(self, host: NodeApi, describe: Callable[[NodeState], NodeState]) -> None:
         """Completes the roster with the parts that need it first. `describe` fills in their fields."""
         self._host, self._describe, self._since = host, describe, time.monotonic()
 
@@ -52,7 +52,7 @@ class Roster:
             incarnation=self.incarnation,
             serial=next(self._serials),
             name=self.name,
-            peers=tuple(Contact(peer.id, peer.addresses, self._peers[peer.id].round_trip) for peer in peers),
+            peers=tuple(PeerLink(peer.id, peer.addresses, self._peers[peer.id].round_trip) for peer in peers),
             follows=coordinator_of(self.id, peers),
             models=self.catalog.records(),
             doubts=self._doubts(),
@@ -69,7 +69,7 @@ class Roster:
         return [self.own(), *self.peers()]
 
     def lost(self) -> list[NodeState]:
-        return [replace(peer.state, holdings=()) for peer in self._peers.values() if not peer.member]
+        return [replace(peer.state, deployments=()) for peer in self._peers.values() if not peer.member]
 
     def is_alive(self, node: NodeId, incarnation: str) -> bool:
         if node == self.id:
@@ -80,7 +80,7 @@ class Roster:
     def name_of(self, node: NodeId) -> str:
         return self.name if node == self.id else self._peers[node].state.name if node in self._peers else node
 
-    def member(self, node: NodeId) -> Member:
+    def member(self, node: NodeId) -> NodeApi:
         if node == self.id:
             return self._host
         if (peer := self._peers.get(node)) and peer.member:
@@ -100,7 +100,7 @@ class Roster:
             time.monotonic() - peer.since < SETTLE_SECONDS for peer in self._peers.values() if peer.member
         )
 
-    def unplaced(self, model: str) -> Note | None:
+    def unplaced(self, model: str) -> ModelProblem | None:
         """Why this node's coordinator can't place the model, if it says so."""
         nodes = self.nodes()
         notes = [note for node in nodes if node.id == nodes[0].follows for note in node.unplaced]
@@ -111,7 +111,7 @@ class Roster:
         self.announced.fire()
         self.changed.fire()
 
-    def join(self, state: NodeState, member: Member, address: str) -> None:
+    def join(self, state: NodeState, member: NodeApi, address: str) -> None:
         log.info("Node %s joined", state.name)
         now, known = time.monotonic(), self._peers.get(state.id)
         losses = [loss for loss in (known.losses if known else []) if now - loss < LOSS_MEMORY_SECONDS]

@@ -7,17 +7,18 @@ from typing import Any
 
 import grpc
 
-from cluster.errors import Interrupted, RequestError
 from cluster.peers import ringlet_pb2 as pb
-from cluster.peers.codec import STATUSES, decode, decode_frame, encode
-from cluster.peers.connection import HANDLING
+from cluster.peers.codec import STATUSES, decode, encode
+from cluster.peers.frame_codec import decode_frame
 from cluster.peers.mesh import Mesh
+from cluster.peers.remote_node import HANDLING
 from cluster.peers.ringlet_pb2_grpc import add_NodeServicer_to_server
 from cluster.peers.roster import Roster
-from cluster.peers.transfer import Lender
-from cluster.pipeline.frame import Frame
-from cluster.pipeline.job import Job
-from cluster.pipeline.member import Member
+from cluster.peers.transfer import PeerFileServer
+from cluster.protocol.errors import Interrupted, RequestError
+from cluster.protocol.frame import Frame
+from cluster.protocol.job import Job
+from cluster.protocol.node_api import NodeApi
 from topology.state import NodeState, Plan, PlanId
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -34,8 +35,8 @@ async def _reporting(context: Context) -> AsyncIterator[None]:
 
 
 class Service:
-    def __init__(self, host: Member, roster: Roster, mesh: Mesh, lender: Lender) -> None:
-        self._lender = lender
+    def __init__(self, host: NodeApi, roster: Roster, mesh: Mesh, file_server: PeerFileServer) -> None:
+        self._file_server = file_server
         self._host, self._roster, self._mesh = host, roster, mesh
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -85,4 +86,4 @@ class Service:
 
     async def Read(self, request: pb.Range, context: Context) -> pb.Bytes:
         async with _reporting(context):
-            return await self._lender.read(request)
+            return await self._file_server.read(request)

@@ -9,15 +9,15 @@ from typing import Any
 
 import grpc
 
-from cluster.errors import Unavailable
-from cluster.experts.shelf import Shelf
-from cluster.models.catalog import Catalog
+from cluster.adapters.store import AdapterStore
+from cluster.control.catalog import Catalog
 from cluster.models.folder import read_range
 from cluster.models.hub import Transient
-from cluster.models.library import Library
+from cluster.models.repository import ModelRepository
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.ringlet_pb2_grpc import NodeStub
 from cluster.peers.transport import Transport
+from cluster.protocol.errors import Unavailable
 from cluster.tasks import Signal
 from engines.errors import ModelError
 from topology.state import Model
@@ -27,7 +27,7 @@ CHUNK_SECONDS = 120  # the peer may have to download it first
 LENDING_THREADS = 4
 
 
-class Borrower:
+class PeerFileClient:
     """Reads from peers. It blocks, on connections that carry nothing else."""
 
     def __init__(self) -> None:
@@ -96,11 +96,11 @@ class Borrower:
         return reply
 
 
-class Lender:
+class PeerFileServer:
     """Serves the files of the cluster's models and adapters, and no others."""
 
-    def __init__(self, library: Library, shelf: Shelf, catalog: Catalog) -> None:
-        self._library, self._shelf, self._catalog = library, shelf, catalog
+    def __init__(self, repository: ModelRepository, adapter_store: AdapterStore, catalog: Catalog) -> None:
+        self._repository, self._adapter_store, self._catalog = repository, adapter_store, catalog
         self._threads = ThreadPoolExecutor(LENDING_THREADS, "lender")
 
     async def read(self, asked: pb.Range) -> pb.Bytes:
@@ -118,18 +118,18 @@ class Lender:
             raise Unavailable(str(error)) from None
 
     def _read_adapter(self, asked: pb.Range) -> pb.Bytes:
-        path = self._shelf.store(asked.revision).path(asked.name)
+        path = self._adapter_store.store(asked.revision).path(asked.name)
         if not re.fullmatch(r"[\w-]+", asked.name) or asked.offset >= (size := path.stat().st_size):
             raise ModelError(f"the adapter has no such bytes of {asked.name}")
         length = min(asked.length, CHUNK_BYTES, size - asked.offset)
         return pb.Bytes(data=bytes(read_range(path, asked.offset, length)), size=size)
 
     def _read(self, model: Model, asked: pb.Range) -> pb.Bytes:
-        files, size, path = self._library.files(model), None, None
+        files, size, path = self._repository.files(model), None, None
         if not asked.precision:
             size = files.sizes.get(asked.name)
         elif re.fullmatch(r"[\w-]+", asked.name):
-            path = self._library.store(replace(model, precision=asked.precision)).path(asked.name)
+            path = self._repository.store(replace(model, precision=asked.precision)).path(asked.name)
             size = path.stat().st_size
         if size is None or asked.offset >= size:
             raise ModelError(f"{model.name} has no such bytes of {asked.name}")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from engines.adapters.config import CONFIG, read_config
-from engines.checkpoint import DTYPES, NOT_WEIGHTS, Entry, Files, read_header, read_json
 from engines.errors import ModelError
+from engines.formats.checkpoint import DTYPES, NOT_WEIGHTS, Files, TensorInfo, read_header, read_json
 
 WEIGHTS = "adapter_model.safetensors"
 PICKLED = "adapter_model.bin"
@@ -34,8 +34,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class _Module:
-    a: Entry
-    b: Entry
+    a: TensorInfo
+    b: TensorInfo
     scale: float
 
 
@@ -53,7 +53,7 @@ class Peft:
             )
             raise ModelError(f"there is no {WEIGHTS}{pickled * (PICKLED in files.sizes)}")
         entries, _ = read_header(WEIGHTS, files.sizes[WEIGHTS], functools.partial(files.read, WEIGHTS))
-        halves: dict[str, dict[str, Entry]] = defaultdict(dict)
+        halves: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, entry in sorted(entries.items()):
             if not (match := _TENSOR.fullmatch(name)):
                 raise ModelError(f"its tensor {name[:200]} is not implemented: only lora_A and lora_B are")
@@ -89,7 +89,7 @@ class Peft:
                 raise ModelError(f"layer {layer}'s {name} holds values that are not finite")
         return part
 
-    def _module(self, name: str, pair: dict[str, Entry]) -> _Module:
+    def _module(self, name: str, pair: dict[str, TensorInfo]) -> _Module:
         rank = self._config.rank(name)
         for half, axis in (("A", 0), ("B", 1)):
             if (entry := pair.get(half)) is None:
@@ -102,6 +102,6 @@ class Peft:
                 )
         return _Module(pair["A"], pair["B"], self._config.scale(name))
 
-    def _read(self, entry: Entry) -> Tensor:
+    def _read(self, entry: TensorInfo) -> Tensor:
         data = self._files.read(WEIGHTS, entry.offset, entry.length)
         return torch.frombuffer(data, dtype=DTYPES[entry.dtype]).view(entry.shape)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engines.adapters.peft import Shape
+from engines.backends.low_rank import strip_weights
 from engines.errors import ModelError
-from engines.kernels.low_rank import strip_weights
 from engines.native.config import Config
 
 

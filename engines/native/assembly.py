@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from engines.backends.ops import Experts, Linear, Mixture, Ops
+from engines.backends.torch.ops import plus
+from engines.formats.matrix import Matrix
 from engines.interface import Part
-from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Experts, Linear, Mixture, Ops
-from engines.kernels.torch_ops import plus
 from engines.native.config import Config, LayerConfig
 from engines.native.decoder import Gated, Head, Layer
 from engines.native.weights import Weight

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engines.backends.ops import Heads, Mixture, Rotary
 from engines.errors import Declined, ModelError
-from engines.kernels.ops import Heads, Mixture, Rotary
+from engines.formats.config_json import ConfigJson
 from engines.native.families import FAMILIES, Family
 from engines.native.rotary import read_rotary
-from engines.native.settings import Settings
 from engines.precision import Precision
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -51,7 +51,7 @@ class Config:
 
 
 def read_config(values: Mapping[str, Any]) -> Config:
-    family, settings = _family(Settings(values))
+    family, settings = _family(ConfigJson(values))
     if family.gemma:
         settings.require("hidden_activation", "gelu_pytorch_tanh")
     else:
@@ -95,18 +95,18 @@ def read_config(values: Mapping[str, Any]) -> Config:
     )
 
 
-def _family(top: Settings) -> tuple[Family, Settings]:
+def _family(top: ConfigJson) -> tuple[Family, ConfigJson]:
     kind, values = top.get("model_type"), top.values
     if kind == "gemma3":  # with a vision tower, which is left unread
-        kind, values = "gemma3_text", Settings(top.get("text_config"), "config.json: text_config").values
+        kind, values = "gemma3_text", ConfigJson(top.get("text_config"), "config.json: text_config").values
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise Declined(f"the native engine has no models of type {kind!r}")
     if not str(top.get("architectures", ["CausalLM"])).endswith(("CausalLM']", "ConditionalGeneration']")):
         raise ModelError(f"config.json: architectures = {top.get('architectures')} does not generate text")
-    return FAMILIES[kind], Settings({**FAMILIES[kind].defaults, **values})
+    return FAMILIES[kind], ConfigJson({**FAMILIES[kind].defaults, **values})
 
 
-def _layers(family: Family, settings: Settings, heads: Heads) -> tuple[LayerConfig, ...]:
+def _layers(family: Family, settings: ConfigJson, heads: Heads) -> tuple[LayerConfig, ...]:
     if (count := settings.count("num_hidden_layers")) > MAX_LAYERS:
         raise ModelError(f"config.json: num_hidden_layers is {count}, over the limit of {MAX_LAYERS}")
     window = settings.count("sliding_window", 0, least=0) * settings.flag("use_sliding_window", True)
@@ -132,7 +132,7 @@ def _layers(family: Family, settings: Settings, heads: Heads) -> tuple[LayerConf
     )
 
 
-def _rotary(settings: Settings, heads: Heads, kind: str) -> Rotary:
+def _rotary(settings: ConfigJson, heads: Heads, kind: str) -> Rotary:
     values, theta = (
         settings.get("rope_scaling") or settings.get("rope_parameters"),
         settings.number("rope_theta"),
@@ -143,7 +143,7 @@ def _rotary(settings: Settings, heads: Heads, kind: str) -> Rotary:
     return read_rotary(values.get(kind) if by_kind else values, settings, heads.dim, theta)
 
 
-def _mixture(settings: Settings, layer: int) -> Mixture | None:
+def _mixture(settings: ConfigJson, layer: int) -> Mixture | None:
     if not isinstance(dense := settings.get("mlp_only_layers", []), list):
         raise ModelError("config.json: mlp_only_layers must be a list")
     if layer in dense or (layer + 1) % settings.count("decoder_sparse_step", 1):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engines.adapters.rack import Mixer, Rack
+from engines.adapters.lora_set import LoraBatch, LoraSet
+from engines.backends.ops import Linear, Ops
 from engines.batch import Batch
-from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Linear, Ops
+from engines.formats.matrix import Matrix
 from engines.native.config import Attention, Config
 
 
@@ -48,7 +48,7 @@ class Decoder:
     pages: int
     layers: dict[int, Layer]
     head: Head | None
-    adapters: Rack
+    adapters: LoraSet
 
     @property
     def vocab_size(self) -> int:
@@ -73,12 +73,12 @@ class Decoder:
             if rope := ropes.get(layer.attention):
                 qkv = rope(qkv)
             mixed = attends[layer.attention](qkv, layer.cache)  # [rows, heads * head_dim]
-            if index == len(config.layers) - 1 and len(wanted := batch.wanted_rows()) < len(h):
+            if index == len(config.layers) - 1 and len(wanted := batch.logit_row_indices()) < len(h):
                 # The other rows have left their KV, and nothing reads more of them.
                 h, mixed = h[wanted], mixed[wanted]
                 if not wanted:
                     break
-                mixer = self.adapters.mixer((span.mix, span.wanted) for span in batch.spans)
+                mixer = self.adapters.mixer((span.mix, span.logit_rows) for span in batch.spans)
             attention_out = mixer.adapted(index, "attention_out", layer.attention_out)
             h = self._residual(h, attention_out, mixed, layer.attention_out_norm)
             mlp = self._gated(index, layer.mlp, mixer) if isinstance(layer.mlp, Gated) else layer.mlp
@@ -92,7 +92,7 @@ class Decoder:
             logits *= 1 / config.logit_divisor
         return (self.ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits).cpu()
 
-    def _gated(self, index: int, mlp: Gated, mixer: Mixer) -> Linear:
+    def _gated(self, index: int, mlp: Gated, mixer: LoraBatch) -> Linear:
         gate_up, down = mixer.adapted(index, "gate_up", mlp.gate_up), mixer.adapted(index, "down", mlp.down)
         return lambda x, add=None: down(self.ops.gate(gate_up(x), self.config.family.gemma), add)
 

@@ -5,9 +5,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from engines.adapters.rack import Rack
+from engines.adapters.lora_set import LoraSet
+from engines.backends.core.ops import padded_dim
+from engines.backends.ops import Ops
+from engines.backends.torch.batched_attention import GATHER_TOKENS, SCORE_PAIRS
 from engines.batch import PAGE_TOKENS
-from engines.checkpoint import Checkpoint
+from engines.capabilities import Capabilities
+from engines.formats.checkpoint import Checkpoint
+from engines.formats.pieces import Pieces, whole
 from engines.interface import (
     HEAD_PART,
     LOGIT_ROWS,
@@ -18,9 +23,6 @@ from engines.interface import (
     layer_part,
     shard_parts,
 )
-from engines.kernels.batched_attention import GATHER_TOKENS, SCORE_PAIRS
-from engines.kernels.core_ops import padded_dim
-from engines.kernels.ops import Ops
 from engines.native.assembly import Assembly
 from engines.native.config import Config
 from engines.native.decoder import Decoder, Head, Layer
@@ -29,9 +31,7 @@ from engines.native.weights import Weight, convert
 from engines.offload.cache import ExpertCache
 from engines.offload.mixture import Mixtures
 from engines.offload.sizes import ExpertBytes, scratch_bytes
-from engines.pieces import Pieces, whole
-from engines.precision import Choice, Precision
-from engines.traits import Traits
+from engines.precision import Precision, StoragePrecision
 
 
 class NativeEngine:
@@ -44,7 +44,9 @@ class NativeEngine:
         self.vocab_size = config.vocab_size
         self.own_precision = config.own_precision
         rotaries = [layer.attention.rotary for layer in config.layers]
-        self.traits = Traits(recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0))
+        self.capabilities = Capabilities(
+            recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0)
+        )
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
             self._weights(part, Precision.F32)
@@ -53,7 +55,7 @@ class NativeEngine:
     def config(self) -> Config:
         return self._config
 
-    def footprint(self, precision: Choice, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
         config, heads = self._config, self._config.heads
         head, *layers = (
             sum(weight.size(on_core) for weight in self._weights(part, precision).values())
@@ -86,10 +88,10 @@ class NativeEngine:
             least_cache=max(each.least_cache for each in experts),
         )
 
-    def convert(self, part: str, precision: Choice) -> Part:
+    def convert(self, part: str, precision: StoragePrecision) -> Part:
         return {name: whole(tensor) for name, tensor in self.stream(part, precision).items()}
 
-    def stream(self, part: str, precision: Choice) -> dict[str, Tensor | Pieces]:
+    def stream(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
         return {
             name: convert(weight, self._checkpoint) for name, weight in self._weights(part, precision).items()
         }
@@ -98,7 +100,7 @@ class NativeEngine:
         self,
         layers: range,
         read: Callable[[str], Part],
-        precision: Choice,
+        precision: StoragePrecision,
         pages: int,
         ops: Ops,
         cache: ExpertCache | None = None,
@@ -124,12 +126,12 @@ class NativeEngine:
             ops=ops,
             dtype=ops.activation_dtype(exact),
             pages=pages,
-            adapters=Rack(config, ops, exact),
+            adapters=LoraSet(config, ops, exact),
             head=head() if layers.start == 0 else None,
             layers={index: layer(index) for index in layers},
         )
 
-    def _expert_bytes(self, layer: int, precision: Choice, on_core: bool) -> ExpertBytes:
+    def _expert_bytes(self, layer: int, precision: StoragePrecision, on_core: bool) -> ExpertBytes:
         if (mixture := self._config.layers[layer].mixture) is None:
             return ExpertBytes()
         count, weights = mixture.experts, self._weights(layer_part(layer), precision)
@@ -139,6 +141,6 @@ class NativeEngine:
         )
         return ExpertBytes(sum(w.size(on_core) for w in stacks) // count, count, mixture.chosen, scratch)
 
-    def _list_weights(self, part: str, precision: Choice) -> dict[str, Weight]:
+    def _list_weights(self, part: str, precision: StoragePrecision) -> dict[str, Weight]:
         parts = Parts(self._config, self._checkpoint, precision)
         return parts.head() if part == HEAD_PART else parts.layer(int(part.rpartition("-")[2]))

@@ -4,26 +4,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engines.native.settings import Settings
+from engines.formats.config_json import ConfigJson
 
 
-def _never(settings: Settings, layer: int) -> bool:
+def _never(settings: ConfigJson, layer: int) -> bool:
     return False
 
 
-def _always(settings: Settings, layer: int) -> bool:
+def _always(settings: ConfigJson, layer: int) -> bool:
     return True
 
 
-def _upper_layers(settings: Settings, layer: int) -> bool:
+def _upper_layers(settings: ConfigJson, layer: int) -> bool:
     return layer >= settings.count("max_window_layers", 28, least=0)
 
 
-def _in_pattern(settings: Settings, layer: int) -> bool:
+def _in_pattern(settings: ConfigJson, layer: int) -> bool:
     return (layer + 1) % settings.count("sliding_window_pattern") != 0
 
 
-def _without_rope(settings: Settings, layer: int) -> bool:
+def _without_rope(settings: ConfigJson, layer: int) -> bool:
     if settings.get("no_rope_layers"):
         return not settings.items("no_rope_layers", layer + 1)[layer]  # despite its name, 1 means RoPE
     return (layer + 1) % settings.count("no_rope_layer_interval", 4) == 0
@@ -32,10 +32,10 @@ def _without_rope(settings: Settings, layer: int) -> bool:
 @dataclass(frozen=True)
 class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
-    slides: Callable[[Settings, int], bool] = (
+    slides: Callable[[ConfigJson, int], bool] = (
         _never  # whether a layer has the window, unless `layer_types` says
     )
-    skips_rope: Callable[[Settings, int], bool] = _never
+    skips_rope: Callable[[ConfigJson, int], bool] = _never
     qkv_bias: bool = False
     head_norms: bool = False  # queries and keys are normed, head by head
     gemma: bool = False  # norms multiply by 1 + weight, and follow each block too; embeddings are scaled up

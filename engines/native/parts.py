@@ -2,12 +2,12 @@
 
 import itertools
 
-from engines.checkpoint import Checkpoint, expect
-from engines.kernels.ggml import GGML_FORMATS
-from engines.kernels.ops import Mixture
+from engines.backends.ops import Mixture
+from engines.formats.checkpoint import Checkpoint, expect
+from engines.formats.ggml import GGML_FORMATS
 from engines.native.config import Config
 from engines.native.weights import Source, Weight, stored_format
-from engines.precision import AS_STORED, Choice, Precision
+from engines.precision import AS_STORED, Precision, StoragePrecision
 
 # Where the decoder lies: alone, or inside a model that also has a vision tower.
 _ROOTS = ("model.", "language_model.model.", "model.language_model.")
@@ -16,7 +16,7 @@ _ROOTS = ("model.", "language_model.model.", "model.language_model.")
 class Parts:
     """A matrix is stored under `name.0` and, where a GGUF mixes types in it, under `name.1` and so on."""
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, precision: Choice) -> None:
+    def __init__(self, config: Config, checkpoint: Checkpoint, precision: StoragePrecision) -> None:
         self._config, self._checkpoint, self._precision = config, checkpoint, precision
         self._root = next((root for root in _ROOTS if self._has(f"{root}embed_tokens.weight")), _ROOTS[0])
 
@@ -117,7 +117,7 @@ class Parts:
     def _vector(self, *pieces: tuple[str, int]) -> Weight:
         return Weight((tuple(self._source(*piece) for piece in pieces),))
 
-    def _matrix(self, piles: list[list[Source]], precision: Choice) -> Weight:
+    def _matrix(self, piles: list[list[Source]], precision: StoragePrecision) -> Weight:
         dtype, *others = {self._dtype(source) for pile in piles for source in pile}
         form = (
             precision

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
+from engines.backends.ops import Rotary
 from engines.errors import Declined, ModelError
-from engines.kernels.ops import Rotary
-from engines.native.settings import Settings
+from engines.formats.config_json import ConfigJson
 
 
-def read_rotary(values: Any, model: Settings, head_dim: int, theta: float) -> Rotary:
+def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> Rotary:
     """`values` are the RoPE settings. Older models keep some of them beside the others, in `model`."""
-    rope = Settings(values or {}, "config.json: the RoPE settings")
+    rope = ConfigJson(values or {}, "config.json: the RoPE settings")
     dim = int(head_dim * rope.number("partial_rotary_factor", model.number("partial_rotary_factor", 1)))
     if dim % 2 or not 0 < dim <= head_dim:
         raise ModelError(f"config.json: RoPE can't rotate {dim} of a head's {head_dim} dimensions")
@@ -21,7 +21,7 @@ def read_rotary(values: Any, model: Settings, head_dim: int, theta: float) -> Ro
     plain = tuple(theta ** (-i / dim) for i in range(0, dim, 2))
 
     def divided(key: str) -> tuple[float, ...]:
-        factors = (Settings({key: factor}).number(key) for factor in rope.items(key, len(plain)))
+        factors = (ConfigJson({key: factor}).number(key) for factor in rope.items(key, len(plain)))
         return tuple(frequency / factor for frequency, factor in zip(plain, factors, strict=True))
 
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -58,7 +58,7 @@ def _blend(plain: tuple[float, ...], shares: list[float], factor: float) -> tupl
     )
 
 
-def _yarn(rope: Settings, plain: tuple[float, ...], theta: float, trained: int, factor: float) -> Rotary:
+def _yarn(rope: ConfigJson, plain: tuple[float, ...], theta: float, trained: int, factor: float) -> Rotary:
     def pair_that_turns(times: float) -> float:
         return len(plain) * math.log(trained / (times * math.tau)) / math.log(max(theta, 2))
 

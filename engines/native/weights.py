@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engines.checkpoint import Checkpoint
+from engines.backends.quantize import to_blocks
+from engines.backends.torch.packed_linear import packed_bytes
 from engines.errors import ModelError
-from engines.kernels.ggml import GGML_FORMATS, from_ggml
-from engines.kernels.matrix import PANEL, blocks_shape
-from engines.kernels.packed_linear import packed_bytes
-from engines.kernels.quantize import to_blocks
-from engines.pieces import READ_WEIGHTS, Pieces
+from engines.formats.checkpoint import Checkpoint
+from engines.formats.ggml import GGML_FORMATS, from_ggml
+from engines.formats.matrix import PANEL, blocks_shape
+from engines.formats.pieces import READ_WEIGHTS, Pieces
 from engines.precision import Format, Precision
 
 CONVERT_ROWS = 4 * PANEL  # at a time, to stay in the cache

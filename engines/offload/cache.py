@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from engines.kernels.ops import Linear
+from engines.backends.ops import Linear
 from engines.offload.expert import Expert
 from engines.offload.history import Choices, Usage
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Linear, Ops
-from engines.kernels.packed_linear import packed_bytes
+from engines.backends.ops import Linear, Ops
+from engines.backends.torch.packed_linear import packed_bytes
+from engines.formats.matrix import Matrix
 from engines.offload.paging import Extent, extents
 from engines.offload.sizes import scratch_bytes
 from engines.precision import KQuant

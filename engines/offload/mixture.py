@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Linear, Mixture, Ops
-from engines.kernels.torch_ops import by_expert
+from engines.backends.ops import Linear, Mixture, Ops
+from engines.backends.torch.ops import by_expert
+from engines.formats.matrix import Matrix
 from engines.offload.cache import ExpertCache
 from engines.offload.expert import stored_experts
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engines.errors import ModelError
-from engines.native.settings import Settings
+from engines.formats.config_json import ConfigJson
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -88,7 +88,7 @@ class Config:
 
 
 def read_config(values: Mapping[str, Any]) -> Config:
-    settings, kind = Settings(values), str(values.get("model_type"))
+    settings, kind = ConfigJson(values), str(values.get("model_type"))
     if kind not in FAMILIES:
         raise ModelError(f"sentence models of type {kind!r} are not implemented, only {', '.join(FAMILIES)}")
     if values.get("auto_map"):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engines.batch import Batch
-from engines.kernels.matrix import Matrix
+from engines.formats.matrix import Matrix
 from engines.sentence.config import RELATIVE_BUCKETS, Config
 from engines.sentence.pooling import POOLINGS
 
@@ -61,7 +61,7 @@ class Encoder:
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[texts, dimensions]"""
-        if any(s.position or s.wanted != 1 or s.count > self.config.max_tokens for s in batch.spans):
+        if any(s.position or s.logit_rows != 1 or s.count > self.config.max_tokens for s in batch.spans):
             raise ValueError("a sentence model takes each text whole, and gives one row for it")
         tables, tokens, counts = self.tables, hidden[:, 0], [span.count for span in batch.spans]
         positions = torch.cat([self._positions(text) for text in tokens.split(counts)])

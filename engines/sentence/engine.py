@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from engines.checkpoint import Files
+from engines.backends.ops import Ops
+from engines.capabilities import Capabilities
 from engines.errors import ModelError
+from engines.formats.checkpoint import Files
+from engines.formats.matrix import Matrix
+from engines.formats.pieces import whole
 from engines.interface import HEAD_PART, Footprint, Part, Shard, layer_part, shard_parts
-from engines.kernels.matrix import Matrix
-from engines.kernels.ops import Ops
 from engines.native.weights import convert
 from engines.offload.cache import ExpertCache
-from engines.pieces import whole
-from engines.precision import Choice, Precision
+from engines.precision import Precision, StoragePrecision
 from engines.sentence.config import FAMILIES, Config, read_config
 from engines.sentence.encoder import QUERY_ROWS, Encoder, Layer, Step, Tables
 from engines.sentence.parts import Parts, Piece
 from engines.sentence.recipe import MODULES, Dense, Normalize, read_recipe
-from engines.traits import Traits
 
 
 def is_sentence_model(config: Mapping[str, Any], files: Files) -> bool:
@@ -29,7 +29,7 @@ def is_sentence_model(config: Mapping[str, Any], files: Files) -> bool:
 
 class SentenceEngine:
     name = "sentence"
-    traits = Traits(
+    capabilities = Capabilities(
         embeds=True, whole_prompt=True, paged=False, unsplittable="a sentence model reads each text whole"
     )
 
@@ -45,7 +45,7 @@ class SentenceEngine:
         self.max_context = min(config.max_tokens, self._recipe.max_tokens or config.max_tokens)
         self.own_precision = Precision.F32 if self._parts.stored_dtype == "F32" else Precision.BF16
 
-    def footprint(self, precision: Choice, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
         config, context = self._config, self.max_context
         head, layer = (
             sum(piece.weight.size(on_core) for piece in self._parts.of(part, Precision(precision)).values())
@@ -56,7 +56,7 @@ class SentenceEngine:
         scores = 12 * config.heads * min(context, QUERY_ROWS) * context
         return Footprint(layer=layer, head=head, page=0, working=activations + scores, layer_read=layer)
 
-    def convert(self, part: str, precision: Choice) -> Part:
+    def convert(self, part: str, precision: StoragePrecision) -> Part:
         pieces = self._parts.of(part, Precision(precision))
         return {key: whole(convert(piece.weight, piece.checkpoint)) for key, piece in pieces.items()}
 
@@ -64,13 +64,13 @@ class SentenceEngine:
         self,
         layers: range,
         read: Callable[[str], Part],
-        precision: Choice,
+        precision: StoragePrecision,
         pages: int,
         ops: Ops,
         cache: ExpertCache | None = None,
     ) -> Shard:
         if layers != range(self.layers):
-            raise ModelError(f"it can't be split: {self.traits.unsplittable}")
+            raise ModelError(f"it can't be split: {self.capabilities.unsplittable}")
 
         def assembly(part: str) -> _Assembly:
             return _Assembly(self._config, read(part), self._parts.of(part, Precision(precision)), ops)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from engines.checkpoint import WEIGHTS, Checkpoint, Files, Safetensors, expect
 from engines.errors import ModelError
+from engines.formats.checkpoint import WEIGHTS, Checkpoint, Files, Safetensors, expect
 from engines.interface import HEAD_PART
 from engines.native.weights import Source, Weight
 from engines.precision import Precision

@@ -1,7 +1,7 @@
 import pytest
 from filelock import FileLock
 
-from engines.kernels.core_ops import CoreOps, instruction_sets
+from engines.backends.core.ops import CoreOps, instruction_sets
 from tests.support import emulated
 
 

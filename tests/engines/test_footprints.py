@@ -1,7 +1,7 @@
 import pytest
 
 from engines.precision import Precision
-from tests.engines.borrowed.support import Borrowed, save_random, tiny_config
+from tests.engines.hf.support import Borrowed, save_random, tiny_config
 from tests.support.families import family_model
 from tests.support.shards import Model
 

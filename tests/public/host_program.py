@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import ringlet
-from cluster.client import Client
-from cluster.launch import LOOPBACK, Daemon
+from cluster.cli.client import Client
+from cluster.cli.launch import LOOPBACK, Daemon
 
 MODEL, FOLDER = map(Path, sys.argv[1:])
 LOCAL = {"host": "127.0.0.1", "peer_port": 0, "no_mdns": True, "threads": 1, "home": FOLDER / "inner"}

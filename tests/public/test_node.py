@@ -11,7 +11,7 @@ import typer
 
 import ringlet
 from cluster.cli.main import app
-from cluster.flags import Flags
+from cluster.config.flags import Flags
 from tests.support.models import END_OF_TURN, scripted_llama
 
 ROOT = Path(__file__).parents[2]

@@ -143,7 +143,7 @@ def test_a_laptop_that_wakes_with_another_address_rejoins(cluster):
 
 def test_a_newer_node_joins_and_one_that_is_too_old_is_named(cluster):
     node = cluster.start("a")
-    cluster.start("next", join="a", environment=patched("protocol", PROTOCOLS="1 2"))
+    cluster.start("next", join="a", environment=patched("protocol", PROTOCOLS="2 3"))
     future = cluster.start("future", join="a", environment=patched("protocol", PROTOCOLS="3 3"))
     future.wait(lambda: "Node a runs Ringlet 0.1.0, which is too old" in future.problems(), "the complaint")
     node.wait(lambda: node.alive() == ["a", "next"] and "future" in node.problems(), "the newer node")

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from cluster.launch import Daemon
+from cluster.cli.launch import Daemon
 from tests.support.cluster import Cluster
 from tests.support.hub import REPO, Hub
 from tests.support.models import tiny_llama

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from engines.checkpoint import Safetensors
+from engines.formats.checkpoint import Safetensors
 from tests.support.cluster import Cluster, patched, ringlet
 from tests.support.families import family_model
 from tests.support.ggufs import open_gguf, reference_of, write_gguf

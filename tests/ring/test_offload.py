@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from cluster.models.library import Library
+from cluster.models.repository import ModelRepository
 from engines.batch import pages_for
-from tests.engines.borrowed.support import save_random, tiny_config
+from tests.engines.hf.support import save_random, tiny_config
 from tests.support.cluster import ringlet
 from tests.support.families import family_model
 from tests.support.models import END, VOCAB, greedy, reference, text_of, write_tokenizer
@@ -18,8 +18,8 @@ PROMPT = list(b"A prompt whose tokens choose more experts than fit.")
 
 def memory_flags(folder, share):
     """For one node to hold that share of the experts."""
-    model = replace(Library(folder.parent / "library").describe(str(folder)), precision="f32")
-    cost = model.cost(on_core=True)
+    model = replace(ModelRepository(folder.parent / "library").describe(str(folder)), precision="f32")
+    cost = model.cost("core")
     layer = cost.layer - (1 - share) * cost.experts + pages_for(CONTEXT) * cost.page
     return "--memory", f"{int(cost.head + cost.working + model.layers * layer) // 1024}K"
 

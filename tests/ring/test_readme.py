@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.launch import Daemon
+from cluster.cli.launch import Daemon
 from tests.support.models import END_OF_TURN, scripted_llama
 from tests.support.network import Network
 

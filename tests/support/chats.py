@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import tokenizers
 
+from cluster.entry.answer import Answer
+from cluster.entry.prompts import prepare
 from cluster.models.folder import Folder
-from cluster.models.language import Language
-from cluster.pipeline.answer import Answer
-from cluster.pipeline.events import CallArguments, CallStart, Reasoning, Text
-from cluster.pipeline.job import Token
-from cluster.pipeline.prompts import prepare
-from cluster.pipeline.request import Chat, Message, Request, Tool
+from cluster.protocol.events import CallArguments, CallStart, Reasoning, Text
+from cluster.protocol.job import Token
+from cluster.protocol.request import Chat, Message, Request, Tool
+from cluster.text.language import Language
 from tests.support.models import END, write_tokenizer
 
 OFFER = "{% if tools %}<s>tools: {{ tools | tojson }}<eot>{% endif %}"
@@ -102,7 +102,7 @@ def language_in(folder, template, special=True):
 
 
 def language_of(folder, vocab_size):
-    engine = SimpleNamespace(vocab_size=vocab_size, traits=SimpleNamespace(whole_prompt=False))
+    engine = SimpleNamespace(vocab_size=vocab_size, capabilities=SimpleNamespace(whole_prompt=False))
     return Language.open(folder.name, SimpleNamespace(engine=engine, text=Folder(folder)), "")
 
 

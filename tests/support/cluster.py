@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from cluster.launch import LOOPBACK, Daemon
+from cluster.cli.launch import LOOPBACK, Daemon
 from tests.support.forked import Forked
 
 KEY = "the tests' cluster key"

@@ -7,11 +7,11 @@ import json
 from aiohttp.test_utils import TestClient, TestServer
 
 from cluster.api.app import build_app
-from cluster.api.guard import Guard
+from cluster.api.auth import Auth
 from cluster.api.node.status import Status
 from cluster.peers.problems import Problems
 from cluster.peers.roster import Roster
-from cluster.pipeline.events import Answers, Done, Text
+from cluster.protocol.events import Answers, Done, Text
 from topology.state import Model
 
 USER = {"role": "user", "content": "hi"}
@@ -75,7 +75,7 @@ async def playing(guard=None):
     roster.catalog._records["played"] = Model("played", "", "", (), "native", 1, 99, "f32", ())
     roster.open(None, lambda state: state)
     status = Status(roster, Problems(), covered=None).routes()
-    app = build_app(player, None, roster, status, guard or Guard("secret", False))
+    app = build_app(player, None, roster, status, guard or Auth("secret", False))
     async with TestClient(TestServer(app)) as client:
         client.player, client.catalog, client.url = player, roster.catalog, str(client.make_url(""))
         yield client

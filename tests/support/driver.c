@@ -1,4 +1,4 @@
-// Calls the C core as engines/kernels/core/module.c does, with the arguments that emulated.py sends.
+// Calls the C core as engines/backends/core/csrc/module.c does, with the arguments that emulated.py sends.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

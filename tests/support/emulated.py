@@ -1,4 +1,4 @@
-"""The C core, built for Arm and run under qemu, behind the interface of the `_core` module."""
+"""The C core, built for Arm and run under qemu, behind the interface of the `_kernels` module."""
 
 import shutil
 import struct
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-CORE = Path(__file__).parents[2] / "engines/kernels/core"
+CORE = Path(__file__).parents[2] / "engines/backends/core/csrc"
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 FUNCTIONS = [
     "instruction_set",

@@ -6,6 +6,6 @@ import os
 
 os.environ |= {"GRPC_VERBOSITY": "NONE", "TOKENIZERS_PARALLELISM": "false"}  # as `ringlet serve` does
 gc.disable()
-for name in ("cluster.cli.main", "cluster.cli.banner", "cluster.flags", "cluster.daemon", "pytest"):
+for name in ("cluster.cli.main", "cluster.cli.banner", "cluster.config.flags", "cluster.daemon", "pytest"):
     importlib.import_module(name)
 gc.freeze()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from engines.batch import Batch, Span, pages_for
-from engines.checkpoint import Safetensors
+from engines.formats.checkpoint import Safetensors
 from engines.select import engine_for
 
 

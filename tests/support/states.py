@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from topology.placement import offers
-from topology.state import Ask, Contact, Cost, Device, Holding, Model, NodeState, Speed
+from topology.state import Cost, DeploymentStatus, Device, LoadOptions, Model, NodeState, PeerLink, Speed
 
 MIB = 1 << 20
 BITS = {"f32": 32, "bf16": 16, "q8": 8, "q4": 4}
@@ -12,11 +12,11 @@ BITS = {"f32": 32, "bf16": 16, "q8": 8, "q4": 4}
 def model(layers=24, precision="q4", context=1024, layer=40 * MIB, head=100 * MIB, page=16 << 10, **fields):
     """The sizes are those at q4. Off the C core a layer is a quarter larger."""
     costs = tuple(
-        Cost(name, on_core, layer * bits * (4 if on_core else 5) // 16, head * bits // 4, page, MIB)
+        Cost(name, backend, layer * bits * (4 if backend == "core" else 5) // 16, head * bits // 4, page, MIB)
         for name, bits in BITS.items()
-        for on_core in (True, False)
+        for backend in ("core", "torch")
     )
-    fields = {"ask": Ask(), "max_context": 32768, "own_precision": "bf16", "revision": "r", **fields}
+    fields = {"ask": LoadOptions(), "max_context": 32768, "own_precision": "bf16", "revision": "r", **fields}
     return Model(
         "m",
         "",
@@ -46,7 +46,7 @@ def nodes(*budgets):
             incarnation="1",
             name=own,
             devices=budget if isinstance(budget, tuple) else (Device("cpu", int(budget * MIB)),),
-            peers=tuple(Contact(other, ()) for other in ids if other != own),
+            peers=tuple(PeerLink(other, ()) for other in ids if other != own),
             follows="n0",
         )
         for own, budget in zip(ids, budgets, strict=True)
@@ -82,6 +82,8 @@ def running(states, plan, active=0):
     def hold(node):
         used = {stage.device: stage.memory for stage in plan.stages if stage.node == node.id}
         devices = tuple(replace(d, used=d.used + used.get(d.name, 0)) for d in node.devices)
-        return replace(node, devices=devices, holdings=(*node.holdings, Holding(plan, (), True, active)))
+        return replace(
+            node, devices=devices, deployments=(*node.deployments, DeploymentStatus(plan, (), True, active))
+        )
 
     return [hold(node) if node.id in plan.nodes else node for node in states]

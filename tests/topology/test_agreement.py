@@ -7,7 +7,7 @@ from pathlib import Path
 
 PLANS = """
 from tests.support.states import mixture, model, nodes, running, timed
-from topology.cover import look_ahead
+from topology.failover import look_ahead
 from topology.reconcile import decide
 
 for equals in (nodes(*[900] * 6), nodes(*[300] * 3), nodes(9000, 9000, 500, 500)):

@@ -12,7 +12,7 @@ from topology.left_out import left_out
 from topology.placement import DoesNotFit, least_pages, offers, place, room_for
 from topology.reconcile import decide
 from topology.settling import settle
-from topology.state import Ask, Device, Note, Plan, Stock
+from topology.state import Device, LoadOptions, ModelProblem, Plan, StoredLayers
 
 
 def chosen(states, wanted=None, previous=None):
@@ -24,7 +24,7 @@ def counts(plan):
 
 
 def stocked(states):
-    return [replace(node, stock=(Stock(model().weights, tuple(range(126))),)) for node in states]
+    return [replace(node, stock=(StoredLayers(model().weights, tuple(range(126))),)) for node in states]
 
 
 def far(*indexes):
@@ -81,13 +81,13 @@ def test_the_ring_crosses_a_slow_link_only_twice():
 
 def test_memory_placement_and_a_node_that_measures_nothing_both_use_every_node():
     states = timed(nodes(2000, 2000), (30, 1))
-    assert len(chosen(states, model(ask=Ask(placement="memory"))).stages) == 2
+    assert len(chosen(states, model(ask=LoadOptions(placement="memory"))).stages) == 2
     assert len(chosen([states[0], nodes(2000, 2000)[1]]).stages) == 2
 
 
 def test_the_ram_behind_a_gpu_is_used_only_when_needed_and_then_before_a_distant_node():
     def devices(budget):
-        gpu = Device("cuda:0", budget * MIB, on_core=False, speed=speed(300))
+        gpu = Device("cuda:0", budget * MIB, backend="torch", speed=speed(300))
         states = timed(nodes((gpu, Device("cpu", 8000 * MIB, spare=True)), 8000), 30, far(1))
         return [(stage.node, stage.device) for stage in chosen(states).stages]
 
@@ -101,7 +101,7 @@ def test_a_model_that_cannot_be_split_goes_to_the_fastest_node_that_holds_it():
 
 
 def test_a_longer_context_is_no_reason_to_use_a_slow_node():
-    unsettled = model(precision="", context=0, ask=Ask("q4"))
+    unsettled = model(precision="", context=0, ask=LoadOptions("q4"))
     alone = settle(offers(timed(nodes(1500))), unsettled)
     assert settle(offers(timed(nodes(1500, 8000), (30, 5))), unsettled) == alone
     assert settle(offers(timed(nodes(1500, 1500))), unsettled).context > alone.context
@@ -136,7 +136,9 @@ def test_a_plan_over_a_lowered_budget_or_short_of_pages_is_replaced_without_a_wa
 def test_a_plan_that_is_loading_starts_again_for_a_new_node_but_not_for_a_new_figure():
     def step(planned_on, states):
         first, second = running(states, chosen(planned_on))
-        return decide([replace(first, holdings=(replace(first.holdings[0], ready=False),)), second], model())
+        return decide(
+            [replace(first, deployments=(replace(first.deployments[0], ready=False),)), second], model()
+        )
 
     assert step(timed(nodes(2000, 2000), (30, 5)), timed(nodes(2000, 2000), (5, 30))) is None
     assert not step(timed(nodes(2000)), timed(nodes(2000, 2000))).held
@@ -146,7 +148,7 @@ def test_each_other_cause_of_being_left_out_is_named():
     states = timed(nodes(2000, 5, 2000, 2000, 2000))
     plan = chosen(states[:1])
     states[0] = replace(states[0], doubts=("n2",))
-    states[3] = replace(states[3], failures=(Note("m", "the disk is full."),))
+    states[3] = replace(states[3], failures=(ModelProblem("m", "the disk is full."),))
     assert left_out(states, running(states[:4], plan), plan) == {
         "n1": "it has no room for a layer",
         "n2": "it has only just joined",

@@ -7,7 +7,7 @@ from tests.support.states import MIB, mixture, model, nodes, offered, running
 from topology.offload import place_offloaded, place_somehow
 from topology.placement import DoesNotFit, place
 from topology.reconcile import Retire, Unplaced, decide
-from topology.state import Adapter, Device, Stock
+from topology.state import Adapter, Device, StoredLayers
 
 
 def planned(*budgets, wanted=None):
@@ -15,17 +15,19 @@ def planned(*budgets, wanted=None):
 
 
 def stocked(states):
-    return [replace(node, stock=(Stock(mixture().weights, tuple(range(24))),)) for node in states]
+    return [replace(node, stock=(StoredLayers(mixture().weights, tuple(range(24))),)) for node in states]
 
 
 @given(
-    st.lists(st.integers(0, 700), min_size=1, max_size=5), st.booleans(), st.sampled_from(["", "one device"])
+    st.lists(st.integers(0, 700), min_size=1, max_size=5),
+    st.sampled_from(["torch", "core"]),
+    st.sampled_from(["", "one device"]),
 )
-def test_a_plan_fills_each_budget_and_offloads_only_when_nothing_else_fits(budgets, on_core, unsplittable):
+def test_a_plan_fills_each_budget_and_offloads_only_when_nothing_else_fits(budgets, backend, unsplittable):
     wanted = mixture(unsplittable=unsplittable)
     offers, cost = (
-        offered(*((Device("cpu", b * MIB, on_core=on_core),) for b in budgets)),
-        wanted.cost(on_core),
+        offered(*((Device("cpu", b * MIB, backend=backend),) for b in budgets)),
+        wanted.cost(backend),
     )
     plan = place_somehow(offers, wanted)
     if isinstance(plan, DoesNotFit):
@@ -62,7 +64,7 @@ def test_the_open_settings_are_q8_and_a_short_context_and_the_reason_names_q4():
 
 def test_behind_a_gpu_the_host_takes_layers_only_if_the_dense_parts_need_it():
     def devices(gpu):
-        both = Device("cuda:0", gpu * MIB, on_core=False), Device("cpu", 300 * MIB, spare=True)
+        both = Device("cuda:0", gpu * MIB, backend="torch"), Device("cpu", 300 * MIB, spare=True)
         return [stage.device for stage in planned(both).stages]
 
     assert (devices(400), devices(200)) == (["cuda:0"], ["cuda:0", "cpu"])

@@ -11,7 +11,9 @@ from topology.memory import share
 from topology.placement import DoesNotFit, place
 from topology.state import Device
 
-devices = st.builds(Device, name=st.just("cpu"), budget=st.integers(0, 3000 * MIB), on_core=st.booleans())
+devices = st.builds(
+    Device, name=st.just("cpu"), budget=st.integers(0, 3000 * MIB), backend=st.sampled_from(["torch", "core"])
+)
 clusters = st.lists(devices.map(lambda device: (device,)), max_size=10).map(lambda found: offered(*found))
 models = st.builds(
     model,
@@ -27,7 +29,7 @@ def counts(plan):
 
 
 def size(offer, wanted, layers, head, pages=None):
-    cost = wanted.cost(offer.device.on_core)
+    cost = wanted.cost(offer.device.backend)
     pages = pages or batch.pages_for(wanted.context)
     return cost.working + cost.head * head + layers * (cost.layer + cost.page * pages)
 
@@ -110,7 +112,7 @@ def test_a_newcomer_joins_the_end_of_the_ring():
 
 def test_the_hosts_ram_takes_only_what_the_gpus_cannot():
     def machine(gpu):
-        gpus = (Device(f"cuda:{index}", gpu * MIB, on_core=False) for index in range(2))
+        gpus = (Device(f"cuda:{index}", gpu * MIB, backend="torch") for index in range(2))
         return offered((*gpus, Device("cpu", 30_000 * MIB, spare=True)))
 
     assert [stage.device for stage in place(machine(800), model()).stages] == ["cuda:0", "cuda:1"]

@@ -9,7 +9,7 @@ from tests.support.states import MIB, mixture, model, nodes, running
 from topology.placement import DoesNotFit
 from topology.preview import disk_bytes, previews
 from topology.reconcile import Deploy, decide
-from topology.state import Adapter, Ask
+from topology.state import Adapter, LoadOptions
 
 
 @example(mixture, [1110], 2)  # the adapter's room puts the experts on disk
@@ -21,9 +21,9 @@ from topology.state import Adapter, Ask
 def test_each_precision_gets_the_coordinators_plan(kind, budgets, adapter_size):
     adapters = (Adapter("a", "m", "", "", "r", (), adapter_size * MIB),)
     states = [replace(node, adapters=adapters) for node in nodes(*budgets)]
-    asked = kind(precision="", context=0, ask=Ask(context=1024))
+    asked = kind(precision="", context=0, ask=LoadOptions(context=1024))
     for preview in previews(states, asked):
-        step = decide(states, replace(asked, ask=Ask(preview.model.precision, 1024)))
+        step = decide(states, replace(asked, ask=LoadOptions(preview.model.precision, 1024)))
         assert (
             preview.verdict == step.plan
             if isinstance(step, Deploy)
@@ -34,7 +34,7 @@ def test_each_precision_gets_the_coordinators_plan(kind, budgets, adapter_size):
 
 def test_it_names_the_models_that_would_give_way():
     states = running(nodes(3000), decide(nodes(3000), replace(model(), name="other")).plan)
-    found = previews(states, model(precision="", context=0, ask=Ask(context=1024)))
+    found = previews(states, model(precision="", context=0, ask=LoadOptions(context=1024)))
     assert [(p.model.precision, isinstance(p.verdict, DoesNotFit), p.unloads) for p in found] == [
         ("f32", True, ()),
         ("bf16", True, ()),

@@ -1,14 +1,14 @@
 from dataclasses import replace
 
 from tests.support.states import model, nodes, running
-from topology.cover import look_ahead
+from topology.failover import look_ahead
 from topology.membership import coordinator_of, group_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide
-from topology.state import Holding, Note, Stock
+from topology.state import DeploymentStatus, ModelProblem, StoredLayers
 
 
 def holding(node, layers):
-    return replace(node, stock=(Stock(model().weights, tuple(layers)),))
+    return replace(node, stock=(StoredLayers(model().weights, tuple(layers)),))
 
 
 def deployed(*budgets, id="p"):
@@ -87,7 +87,7 @@ def test_of_two_deployments_the_lower_id_stays():
 
 def test_a_node_that_failed_to_load_is_left_out_and_named():
     good, bad = nodes(2000, 2000)
-    bad = replace(bad, failures=(Note("m", "the disk is full."),))
+    bad = replace(bad, failures=(ModelProblem("m", "the disk is full."),))
     step = decide([good, bad], model())
     assert isinstance(step, Deploy) and step.plan.nodes == ["n0"]
     assert decide([bad], model()) == Unplaced("Node n1 can't load it: the disk is full.")
@@ -118,4 +118,4 @@ def test_a_deployment_that_serves_outlasts_one_that_is_still_loading():
     serving = deployed(2000, id="b")
     loading = replace(serving, id="a", stages=(replace(serving.stages[0], node="n1"),))
     first, second = running(nodes(2000, 2000), serving)
-    assert decide([first, replace(second, holdings=(Holding(loading),))], model()).plan == loading
+    assert decide([first, replace(second, deployments=(DeploymentStatus(loading),))], model()).plan == loading

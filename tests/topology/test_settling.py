@@ -3,15 +3,15 @@ import pytest
 from tests.support.states import MIB, model, offered
 from topology.placement import place
 from topology.settling import explain, settle
-from topology.state import Ask, Device
+from topology.state import Device, LoadOptions
 
 
 def unsettled(**ask):
-    return model(precision="", context=0, page=128 << 10, ask=Ask(**ask))
+    return model(precision="", context=0, page=128 << 10, ask=LoadOptions(**ask))
 
 
 def gpu(budget):
-    return (Device("cuda:0", budget * MIB, on_core=False), Device("cpu", 60_000 * MIB, spare=True))
+    return (Device("cuda:0", budget * MIB, backend="torch"), Device("cpu", 60_000 * MIB, spare=True))
 
 
 @pytest.mark.parametrize(

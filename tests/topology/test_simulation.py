@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from tests.support.states import MIB, model, running, speed
-from topology.cover import look_ahead
+from topology.failover import look_ahead
 from topology.membership import coordinator_of, group_of, probation
 from topology.reconcile import Deploy, Retire, decide, successor
-from topology.state import Contact, Device, NodeState, Speed, Stock
+from topology.state import Device, NodeState, PeerLink, Speed, StoredLayers
 
 
 class World:
@@ -39,7 +39,7 @@ class World:
     def views(self):
         for side in set(self.sides.values()):
             ids = [node for node, own in self.sides.items() if own == side]
-            contacts = tuple(Contact(node, ()) for node in ids)
+            contacts = tuple(PeerLink(node, ()) for node in ids)
             doubts = tuple(n for n in ids if self.now - self.born[n] < probation(self.losses.get(n, 0)))
             states = [
                 NodeState(
@@ -49,7 +49,7 @@ class World:
                     peers=contacts,
                     doubts=doubts,
                     stock=tuple(
-                        Stock(weights, tuple(layers)) for weights, layers in self.stock[node].items()
+                        StoredLayers(weights, tuple(layers)) for weights, layers in self.stock[node].items()
                     ),
                 )
                 for node in ids
@@ -91,9 +91,9 @@ class World:
 
     def _store(self, plan):
         shelves = [(self.stock[stage.node][plan.model.weights], set(stage.layers)) for stage in plan.stages]
-        missing = any(layers - shelf for shelf, layers in shelves)
-        for shelf, layers in shelves:
-            shelf |= layers
+        missing = any(layers - adapter_store for adapter_store, layers in shelves)
+        for adapter_store, layers in shelves:
+            adapter_store |= layers
         return missing
 
     def check(self):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.states import model
-from topology.state import Ask
+from topology.state import LoadOptions
 from topology.wanted import ask, merge
 
 records = st.builds(
@@ -21,7 +21,7 @@ def test_asking_again_keeps_what_was_settled_and_asking_for_more_overrides_it():
     known = {"m": model(precision="q8", context=4096, version=3)}
 
     def asking(**fields):
-        return ask(known, model(precision="", context=0, revision="newer", ask=Ask(**fields)))
+        return ask(known, model(precision="", context=0, revision="newer", ask=LoadOptions(**fields)))
 
     assert asking() == asking(precision="q8") == asking(context=4096) == known
     assert asking(draft="ngram") == known != asking(draft="off")  # the first is the default

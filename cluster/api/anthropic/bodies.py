@@ -22,8 +22,8 @@ from cluster.api.fields import (
     one_text,
     or_string,
 )
-from cluster.errors import InvalidRequest
-from cluster.pipeline.request import Call, Chat, Message, Request, Tool
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Call, Chat, Message, Request, Tool
 
 # Claude Code begins `system` with this line. It is for billing, and it differs in every request, so it would
 # spoil the prefix cache.

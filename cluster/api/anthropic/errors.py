@@ -2,7 +2,7 @@
 
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
-from cluster.errors import ContextExceeded, RequestError
+from cluster.protocol.errors import ContextExceeded, RequestError
 
 TYPES = {
     401: "authentication_error",

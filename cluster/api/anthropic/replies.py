@@ -9,8 +9,8 @@ from cluster.api.anthropic.errors import error_body
 from cluster.api.fields import Json
 from cluster.api.reply import StreamedReply, named_sse
 from cluster.api.transcript import Part
-from cluster.errors import RequestError
-from cluster.pipeline.events import Answers, CallArguments, Event, Reasoning, Text
+from cluster.protocol.errors import RequestError
+from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
 
 SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 

@@ -10,12 +10,12 @@ from cluster.api.anthropic.replies import MessageReply
 from cluster.api.dialect import EVENTS, Route, post
 from cluster.api.fields import Json
 from cluster.api.listing import Listed, look_up
-from cluster.models.catalog import Catalog
-from cluster.pipeline.entry import Entry
+from cluster.control.catalog import Catalog
+from cluster.entry.entry_node import EntryNode
 
 
 class Anthropic:
-    def __init__(self, entry: Entry, catalog: Catalog) -> None:
+    def __init__(self, entry: EntryNode, catalog: Catalog) -> None:
         self._entry, self._catalog = entry, catalog
 
     def routes(self) -> list[Route]:

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from cluster.adapters.loader import AdapterLoader
 from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import AdapterLoad, AdapterName
-from cluster.errors import Interrupted, InvalidRequest, NotFound, Unavailable
-from cluster.experts.claims import Claims
-from cluster.experts.register import check_name, publish, withdraw
-from cluster.experts.supply import Supplier
+from cluster.control.adapter_registry import check_name, publish, withdraw
+from cluster.entry.leases import AdapterLeases
 from cluster.peers.roster import Roster
+from cluster.protocol.errors import Interrupted, InvalidRequest, NotFound, Unavailable
 from engines.errors import ModelError
 from topology.adapters import held_bytes
 from topology.reconcile import deployments
@@ -24,8 +24,13 @@ SPREAD_SECONDS = 30  # for every node to hear of a change. One that takes longer
 
 
 class Adapters:
-    def __init__(self, roster: Roster, supplier: Supplier, claims: Claims) -> None:
-        self._roster, self._catalog, self._supplier, self._claims = roster, roster.catalog, supplier, claims
+    def __init__(self, roster: Roster, adapter_loader: AdapterLoader, leases: AdapterLeases) -> None:
+        self._roster, self._catalog, self._adapter_loader, self._leases = (
+            roster,
+            roster.catalog,
+            adapter_loader,
+            leases,
+        )
 
     def routes(self) -> list[Route]:
         return [
@@ -49,7 +54,7 @@ class Adapters:
         except ModelError as error:
             raise InvalidRequest(str(error), "name") from None
         try:
-            adapter = await self._supplier.describe(body.name, body.source, base)
+            adapter = await self._adapter_loader.describe(body.name, body.source, base)
         except ModelError as error:
             raise InvalidRequest(str(error), "source") from None
         old = next((known for known in catalog.adapters() if known.name == adapter.name), None)
@@ -61,7 +66,7 @@ class Adapters:
                 patterns=old.patterns,
                 sampling=old.sampling,
             )
-        with self._claims.holding([old.key] if old else []):  # it stays until its successor is in place
+        with self._leases.hold([old.key] if old else []):  # it stays until its successor is in place
             publish(catalog, adapter)
             try:
                 await self._fitted(adapter)
@@ -71,7 +76,7 @@ class Adapters:
                     if old:
                         publish(catalog, old)
                 raise
-        await self._spread(lambda node: adapter.revision in node.shelved and _lists(node, adapter))
+        await self._spread(lambda node: adapter.revision in node.stored_adapters and _lists(node, adapter))
         return web.json_response(self._summary(adapter))
 
     async def _unload(self, request: web.Request, body: AdapterName) -> web.Response:
@@ -86,10 +91,10 @@ class Adapters:
 
     async def _fitted(self, adapter: Adapter) -> None:
         """A base that is not running takes its adapters when it starts."""
-        with self._claims.holding([adapter.key]):  # or an unload meanwhile would leave this waiting
+        with self._leases.hold([adapter.key]):  # or an unload meanwhile would leave this waiting
             while ready := [h.plan for h in deployments(self._roster.nodes(), adapter.model) if h.ready]:
                 with contextlib.suppress(Interrupted):
-                    await self._claims.fitted(ready[0], [adapter.key])
+                    await self._leases.fitted(ready[0], [adapter.key])
                     return
 
     async def _spread(self, has_heard: Callable[[NodeState], bool]) -> None:
@@ -100,15 +105,19 @@ class Adapters:
 
     def _summary(self, adapter: Adapter) -> Json:
         nodes = self._roster.nodes()
-        plan = next((holding.plan for holding in deployments(nodes, adapter.model)), None)
+        plan = next((deployment.plan for deployment in deployments(nodes, adapter.model)), None)
         found = [
-            (node, fitting)
+            (node, adapter_status)
             for node in nodes
-            for fitting in node.fittings
-            if plan and (fitting.plan, fitting.adapter) == (plan.id, adapter.key)
+            for adapter_status in node.adapter_statuses
+            if plan and (adapter_status.plan, adapter_status.adapter) == (plan.id, adapter.key)
         ]
-        faults = [f"node {node.name}: {fitting.fault}" for node, fitting in found if fitting.fault]
-        ready = plan and sum(fitting.ready for _, fitting in found) == len(plan.stages)
+        faults = [
+            f"node {node.name}: {adapter_status.fault}"
+            for node, adapter_status in found
+            if adapter_status.fault
+        ]
+        ready = plan and sum(adapter_status.ready for _, adapter_status in found) == len(plan.stages)
         return {
             "name": adapter.name,
             "model": adapter.model,
@@ -118,7 +127,7 @@ class Adapters:
             "state": "failed" if faults else "ready" if ready else "loading" if plan else "waiting",
             "error": "; ".join(faults) or None,
             "memory_bytes": held_bytes(adapter, self._catalog.find(adapter.model)) * len(adapter.layers),
-            "copies": sum(adapter.revision in node.shelved for node in nodes),
+            "copies": sum(adapter.revision in node.stored_adapters for node in nodes),
         }
 
 

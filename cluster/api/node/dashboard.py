@@ -9,8 +9,8 @@ from aiohttp import web
 
 from cluster.api.dialect import Route, get
 from cluster.api.node.journal import Journal
-from cluster.errors import NotFound
 from cluster.peers.roster import Roster
+from cluster.protocol.errors import NotFound
 from cluster.tasks import wait_at_most
 
 FOLDER = Path(__file__).parents[2] / "web"

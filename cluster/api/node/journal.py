@@ -75,7 +75,9 @@ class Journal:
         if course.serving and course.broken_at is None and not self._whole(course.serving):
             course.broken_at = now
         # A head goes on reporting its plan as ready until it too has noticed the loss.
-        if ready := [holding.plan for holding in running if holding.ready and self._whole(holding.plan)]:
+        if ready := [
+            deployment.plan for deployment in running if deployment.ready and self._whole(deployment.plan)
+        ]:
             if course.broken_at is not None or not (course.serving and _among(course.serving, ready)):
                 yield _arrival(ready[0], course, now)
                 self._courses[model.name] = _Course(ready[0])

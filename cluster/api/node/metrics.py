@@ -9,18 +9,18 @@ from prometheus_client.registry import Collector
 
 from cluster.api.dialect import TEXT, Route, get
 from cluster.peers.roster import Roster
-from topology.state import Device, Holding, StageReport
+from topology.state import DeploymentStatus, Device, StageReport
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 # A name that ends in _total is a counter. Those of a plan start again with the next plan.
-HEADS: dict[str, tuple[str, Callable[[Holding], float]]] = {
+HEADS: dict[str, tuple[str, Callable[[DeploymentStatus], float]]] = {
     "running_requests": ("Requests that have pages", lambda h: max(0, h.active_requests - h.waiting)),
     "waiting_requests": ("Requests in the queue", lambda h: h.waiting),
     "pages": ("KV pages", lambda h: h.plan.pages),
     "used_pages": ("KV pages of running requests", lambda h: h.pages_used),
     "cached_pages": ("KV pages that only the prefix cache holds", lambda h: h.pages_cached),
-    "guesses_total": ("Guessed tokens that were sent round the ring", lambda h: h.guessed),
+    "guesses_total": ("Guessed tokens that were sent round the ring", lambda h: h.draft_tokens),
     "accepted_guesses_total": ("Guessed tokens that held", lambda h: h.accepted),
 }
 STAGES: dict[str, tuple[str, Callable[[StageReport], float]]] = {
@@ -46,10 +46,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         own, *peers = self._roster.nodes()
         yield GaugeMetricFamily("ringlet_nodes", "Live nodes that this one sees, with itself", 1 + len(peers))
-        heads = {(h.plan.model.name,): h for h in own.holdings if h.plan.head == own.id}
+        heads = {(h.plan.model.name,): h for h in own.deployments if h.plan.head == own.id}
         for name, (text, of_head) in HEADS.items():
             yield _family(name, text, ["model"], {key: of_head(head) for key, head in heads.items()})
-        stages = {(h.plan.model.name, str(r.index)): r for h in own.holdings for r in h.stages}
+        stages = {(h.plan.model.name, str(r.index)): r for h in own.deployments for r in h.stages}
         for name, (text, of_stage) in STAGES.items():
             yield _family(name, text, ["model", "stage"], {key: of_stage(r) for key, r in stages.items()})
         for name, (text, of_device) in DEVICES.items():

@@ -10,11 +10,11 @@ from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import ModelLoad, ModelName
 from cluster.api.node.figures import model_fields, per_second
-from cluster.errors import InvalidRequest, Unavailable
-from cluster.models.library import Library
+from cluster.entry.dispatcher import Dispatcher
 from cluster.models.names import split_precision
+from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
-from cluster.pipeline.attempts import Attempts
+from cluster.protocol.errors import InvalidRequest, Unavailable
 from engines.errors import ModelError
 from topology.cost import predict
 from topology.drafts import set_draft
@@ -28,8 +28,15 @@ from topology.state import Model, NodeState
 
 
 class Models:
-    def __init__(self, roster: Roster, library: Library, attempts: Attempts, placement: str) -> None:
-        self._roster, self._library, self._attempts, self._placement = roster, library, attempts, placement
+    def __init__(
+        self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher, placement: str
+    ) -> None:
+        self._roster, self._repository, self._dispatcher, self._placement = (
+            roster,
+            repository,
+            dispatcher,
+            placement,
+        )
 
     def routes(self) -> list[Route]:
         return [
@@ -43,7 +50,7 @@ class Models:
         listed = []
         for model in self._roster.catalog.models():
             state = _state(model, self._roster.nodes())
-            stored = await self._library.run(self._library.stored_bytes, model.name)
+            stored = await self._repository.run(self._repository.stored_bytes, model.name)
             listed.append({**_summary(model), "state": state, "stored_bytes": stored})
         return web.json_response({"models": listed})
 
@@ -63,11 +70,11 @@ class Models:
             old = running[0].plan.model
             model = replace(model, precision=old.precision, context=old.context)
         if running and (model.ask.precision or model.ask.context or body.draft):
-            offered = offers(nodes, *(holding.plan.model.name for holding in deployments(nodes)))
+            offered = offers(nodes, *(deployment.plan.model.name for deployment in deployments(nodes)))
             if isinstance(verdict := place_somehow(offered, settled := settle(offered, model)), DoesNotFit):
                 raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")
         catalog.add(model, afresh=any(note.model == model.name for node in nodes for note in node.failures))
-        plan = await self._attempts.ready(await self._attempts.settled(model.name))
+        plan = await self._dispatcher.ready(await self._dispatcher.settled(model.name))
         return web.json_response({**_summary(plan.model), "stages": len(plan.stages), "reason": plan.reason})
 
     async def _describe(self, body: ModelLoad) -> Model:
@@ -76,7 +83,7 @@ class Models:
         if not body.draft:
             return model
         try:
-            return await self._library.run(self._library.with_draft, model, body.draft, known)
+            return await self._repository.run(self._repository.with_draft, model, body.draft, known)
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "draft") from None
 
@@ -93,8 +100,8 @@ class Models:
             )
             return replace(model, ask=ask, precision="", context=0, unloaded=False)
         try:
-            model = await self._library.run(
-                self._library.describe, body.model, body.context or 0, self._placement, known
+            model = await self._repository.run(
+                self._repository.describe, body.model, body.context or 0, self._placement, known
             )
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "model") from None
@@ -104,7 +111,9 @@ class Models:
         return model
 
     async def _options(self, model: Model) -> list[Json]:
-        local = bool(model.folder) or await self._library.run(lambda: self._library.files(model).is_local)
+        local = bool(model.folder) or await self._repository.run(
+            lambda: self._repository.files(model).is_local
+        )
         nodes = self._roster.nodes()
         group = group_of(nodes[0].follows, nodes)
         return [

@@ -15,7 +15,7 @@ from topology.cost import predict
 from topology.left_out import left_out
 from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import Adapter, Holding, Model, NodeState, Plan, StageReport
+from topology.state import Adapter, DeploymentStatus, Model, NodeState, Plan, StageReport
 
 Covered = Callable[[Sequence[NodeState], Plan], bool]
 
@@ -30,7 +30,7 @@ class Status:
     async def _serve(self, request: web.Request) -> web.Response:
         nodes = self._roster.nodes()
         status = _status(nodes, self._roster, self._problems, self._covered)
-        plans = {holding.plan.id: holding.plan for holding in deployments(nodes)}
+        plans = {deployment.plan.id: deployment.plan for deployment in deployments(nodes)}
         for listed in status["deployments"]:
             if (plan := plans.get(listed.get("plan"))) and any(node.id not in plan.nodes for node in nodes):
                 # This runs the planner, which would hold up every answer's tokens.
@@ -43,7 +43,7 @@ def _status(nodes: Sequence[NodeState], roster: Roster, problems: Problems, cove
     listed = []
     for model in roster.catalog.records():
         if running := [
-            _deployment(holding, nodes, roster, covered) for holding in deployments(nodes, model.name)
+            _deployment(deployment, nodes, roster, covered) for deployment in deployments(nodes, model.name)
         ]:
             listed += running
         elif note := roster.unplaced(model.name):
@@ -129,9 +129,11 @@ def _model(model: Model, state: str, reason: str) -> Json:
     }
 
 
-def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster, covered: Covered) -> Json:
+def _deployment(head: DeploymentStatus, nodes: Sequence[NodeState], roster: Roster, covered: Covered) -> Json:
     plan, group = head.plan, group_of(nodes[0].follows, nodes)
-    reports = {r.index: r for node in nodes for h in node.holdings if h.plan.id == plan.id for r in h.stages}
+    reports = {
+        r.index: r for node in nodes for h in node.deployments if h.plan.id == plan.id for r in h.stages
+    }
     stages = [
         {
             "node": roster.name_of(stage.node),
@@ -158,7 +160,7 @@ def _deployment(head: Holding, nodes: Sequence[NodeState], roster: Roster, cover
         "covered": covered(group, plan),
         "predicted_tokens_per_second": per_second(predict(nodes, plan)),
         "measured_tokens_per_second": per_second(head.lap_seconds),
-        "guessed": head.guessed,
+        "guessed": head.draft_tokens,
         "accepted": head.accepted,
         "offloaded": plan.offloaded,
         "hit_rate": _hit_rate(list(reports.values())),

@@ -30,7 +30,7 @@ from cluster.api.fields import (
     joined,
     or_string,
 )
-from cluster.pipeline.request import Call, Chat, Message, Options, Prompt, Request
+from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request
 
 DEFAULTS = Options(temperature=0.8, top_k=40, top_p=0.9)
 

@@ -1,7 +1,7 @@
 """Ollama's errors."""
 
 from cluster.api.fields import Json
-from cluster.errors import ContextExceeded, RequestError
+from cluster.protocol.errors import ContextExceeded, RequestError
 
 
 def error_body(error: RequestError) -> Json:

@@ -11,8 +11,8 @@ from cluster.api.fields import Json
 from cluster.api.ollama.errors import error_body
 from cluster.api.reply import StreamedReply, dumps
 from cluster.api.transcript import Part, scored
-from cluster.errors import RequestError
-from cluster.pipeline.events import Answers, Done, Event, Piece, Reasoning, Text
+from cluster.protocol.errors import RequestError
+from cluster.protocol.events import Answers, Done, Event, Piece, Reasoning, Text
 
 
 def now() -> str:

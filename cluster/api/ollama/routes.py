@@ -21,10 +21,10 @@ from cluster.api.ollama.bodies import (
 )
 from cluster.api.ollama.replies import GenerateReply, OllamaChatReply, OllamaReply, nanoseconds, now
 from cluster.api.reply import dumps
+from cluster.entry.embedding import Embedder, Embeddings
+from cluster.entry.entry_node import EntryNode
 from cluster.peers.roster import Roster
-from cluster.pipeline.embedding import Embedder, Embeddings
-from cluster.pipeline.entry import Entry
-from cluster.pipeline.request import Request
+from cluster.protocol.request import Request
 from topology.reconcile import deployments
 
 B = TypeVar("B", bound=AnswerBody)
@@ -35,7 +35,7 @@ FAMILY = "ringlet"  # clients read `model_info` under the name that it gives as 
 
 
 class Ollama:
-    def __init__(self, entry: Entry, embedder: Embedder, roster: Roster) -> None:
+    def __init__(self, entry: EntryNode, embedder: Embedder, roster: Roster) -> None:
         self._entry, self._embedder, self._roster, self._started = entry, embedder, roster, now()
 
     def routes(self) -> list[Route]:
@@ -118,7 +118,7 @@ class Ollama:
 
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
-        for plan in (holding.plan for holding in deployments(self._roster.nodes()) if holding.ready):
+        for plan in (deployment.plan for deployment in deployments(self._roster.nodes()) if deployment.ready):
             memory = {
                 "size": sum(stage.memory for stage in plan.stages),
                 "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),

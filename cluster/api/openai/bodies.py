@@ -24,8 +24,8 @@ from cluster.api.fields import (
     joined,
     or_string,
 )
-from cluster.errors import InvalidRequest
-from cluster.pipeline.request import Call, Chat, Message, Options, Prompt, Request, Schema
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request, Schema
 
 Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 

@@ -2,7 +2,7 @@
 
 from cluster.api.fields import Json
 from cluster.api.reply import sse
-from cluster.errors import ContextExceeded, RequestError
+from cluster.protocol.errors import ContextExceeded, RequestError
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 END = "data: [DONE]\n\n"

@@ -10,8 +10,8 @@ from cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from cluster.api.openai.errors import END, error_event
 from cluster.api.reply import StreamedReply, sse
 from cluster.api.transcript import Transcript, logprob, ranked, scored, spelling
-from cluster.errors import RequestError
-from cluster.pipeline.events import (
+from cluster.protocol.errors import RequestError
+from cluster.protocol.events import (
     Answers,
     CallArguments,
     CallStart,

@@ -14,13 +14,13 @@ from cluster.api.fields import Json
 from cluster.api.listing import Listed, listing, look_up
 from cluster.api.openai.bodies import ChatBody, CompletionBody, EmbeddingsBody
 from cluster.api.openai.replies import ChatReply, CompletionReply
-from cluster.models.catalog import Catalog
-from cluster.pipeline.embedding import Embedder, Embeddings
-from cluster.pipeline.entry import Entry
+from cluster.control.catalog import Catalog
+from cluster.entry.embedding import Embedder, Embeddings
+from cluster.entry.entry_node import EntryNode
 
 
 class OpenAI:
-    def __init__(self, entry: Entry, embedder: Embedder, catalog: Catalog) -> None:
+    def __init__(self, entry: EntryNode, embedder: Embedder, catalog: Catalog) -> None:
         self._entry, self._embedder, self._catalog = entry, embedder, catalog
         self._created = int(time.time())
 

@@ -24,8 +24,8 @@ from cluster.api.fields import (
     or_string,
 )
 from cluster.api.responses.tools import AnyTool, full_name, offered
-from cluster.errors import InvalidRequest
-from cluster.pipeline.request import Call, Chat, Message, Request
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Call, Chat, Message, Request
 
 
 class MessageItem(Fields):

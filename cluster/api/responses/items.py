@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from cluster.api.fields import Json
 from cluster.api.responses.tools import CustomTool, Offered, custom_input
 from cluster.api.transcript import Part, scored
-from cluster.pipeline.events import Piece
+from cluster.protocol.events import Piece
 
 Events = Iterator[tuple[str, Json]]  # each one's type, less "response.", and its own fields
 

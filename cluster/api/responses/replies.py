@@ -10,8 +10,8 @@ from cluster.api.reply import COMMENT, StreamedReply, named_sse
 from cluster.api.responses.bodies import ResponsesBody
 from cluster.api.responses.items import Events, Item, MessageOutput, item_for
 from cluster.api.responses.tools import described, offered
-from cluster.errors import Busy, ContextExceeded, RequestError
-from cluster.pipeline.events import Answers, CallArguments, Event, Reasoning, Text
+from cluster.protocol.errors import Busy, ContextExceeded, RequestError
+from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
 
 
 class ResponseReply(StreamedReply):

@@ -5,11 +5,11 @@ from aiohttp import web
 from cluster.api.dialect import EVENTS, Route, post
 from cluster.api.responses.bodies import ResponsesBody
 from cluster.api.responses.replies import ResponseReply
-from cluster.pipeline.entry import Entry
+from cluster.entry.entry_node import EntryNode
 
 
 class Responses:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: EntryNode) -> None:
         self._entry = entry
 
     def routes(self) -> list[Route]:

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from cluster.api.chats import Function
 from cluster.api.fields import Fields, Json, Many
-from cluster.errors import InvalidRequest
-from cluster.pipeline.request import Tool
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Tool
 
 
 class FlatFunction(Function):

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.pipeline.events import CallArguments, CallStart, Done, Piece, Reasoning, Text
-from cluster.pipeline.request import Call, Message, Options, Tool
+from cluster.protocol.events import CallArguments, CallStart, Done, Piece, Reasoning, Text
+from cluster.protocol.request import Call, Message, Options, Tool
 from tests.support.dialects import DONE, USER, WHOLE, objects, playing
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": ["string", "null"], "default": None}}}

@@ -1,6 +1,6 @@
 from cluster.cli.banner import banner
+from cluster.config.settings import Settings
 from cluster.daemon import Started
-from cluster.settings import Settings
 
 
 def test_a_first_start_says_how_other_machines_call_and_join():

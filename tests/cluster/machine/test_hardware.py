@@ -4,11 +4,11 @@ import psutil
 import pytest
 import torch
 
-from cluster.errors import SetupError
+from cluster.config.settings import Budget, Settings
 from cluster.machine import hardware
 from cluster.machine.limits import Memory, host_memory, usable_cores
-from cluster.settings import Budget, Settings
-from engines.devices import accelerator_names, probe
+from cluster.protocol.errors import SetupError
+from engines.backends.devices import accelerator_names, probe
 from engines.errors import DeviceError
 
 GIB = 1 << 30

@@ -11,13 +11,14 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.errors import Interrupted
 from cluster.peers import ringlet_pb2 as pb
-from cluster.peers.codec import decode, decode_frame, encode, encode_frame
-from cluster.pipeline.frame import Frame
-from cluster.pipeline.job import Job, Token
+from cluster.peers.codec import decode, encode
+from cluster.peers.frame_codec import decode_frame, encode_frame
+from cluster.protocol.errors import Interrupted
+from cluster.protocol.frame import Frame
+from cluster.protocol.job import Job, Token
+from engines.backends.devices import open_ops
 from engines.batch import Batch
-from engines.devices import open_ops
 from engines.precision import Precision
 from tests.support.shards import Model, span
 from topology.state import NodeState
@@ -53,7 +54,7 @@ def test_hidden_states_cross_without_loss(dtype):
     frame = decode_frame(pb.Frame.FromString(encode_frame(sent).SerializeToString()))
     assert frame.hidden.dtype == dtype and torch.equal(frame.hidden, sent.hidden)
     (got,) = frame.batch.spans
-    assert (got.slot, got.position, got.count, got.wanted, got.pages.tolist()) == (
+    assert (got.slot, got.position, got.count, got.logit_rows, got.pages.tolist()) == (
         5,
         30,
         3,
@@ -102,6 +103,6 @@ def test_fuzzed_frames_are_refused_or_run_but_never_crash_the_kernels(tiny):
         with contextlib.suppress(DecodeError, Interrupted, ValueError):
             frame = decode_frame(pb.Frame.FromString(bytes(data)))
             if frame.hidden is not None:
-                assert len(shard.forward(frame.hidden, frame.batch)) == len(frame.batch.wanted_rows())
+                assert len(shard.forward(frame.hidden, frame.batch)) == len(frame.batch.logit_row_indices())
                 ran += 1
     assert 20 < ran < 2000

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from engines.adapters.peft import Peft
-from engines.batch import Share
-from engines.kernels.core_ops import CoreOps, instruction_sets
-from engines.kernels.device_ops import DeviceOps
-from engines.kernels.torch_ops import TorchOps
+from engines.backends.core.ops import CoreOps, instruction_sets
+from engines.backends.torch.device_ops import DeviceOps
+from engines.backends.torch.ops import TorchOps
+from engines.batch import LoraWeight
 from engines.precision import Precision
 from engines.select import open_model
 from tests.support.adapters import adapted, edit_config, one_thread, random_adapter  # noqa: F401
@@ -38,7 +38,7 @@ def fit(ring, **folders):
 
 
 def logits(ring, tokens=TOKENS, **weights):
-    mix = tuple(Share(*item) for item in weights.items())
+    mix = tuple(LoraWeight(*item) for item in weights.items())
     return ring.run(tokens, replace(span(0, len(tokens)), mix=mix))
 
 
@@ -136,7 +136,7 @@ def test_a_sequences_bits_do_not_depend_on_its_batch_the_split_or_the_threads(ti
             own = draw.choices(range(256), k=draw.choice([1, 2, 7, 30]))
             weights = {key: draw.random() for key in draw.sample(list(three), draw.randint(0, 3))}
             wanted = draw.randint(slot == 0, len(own))
-            mix = tuple(Share(*item) for item in reversed(weights.items()))
+            mix = tuple(LoraWeight(*item) for item in reversed(weights.items()))
             spans.append(replace(span(0, len(own), range(2 * slot, 64), wanted, slot), mix=mix))
             expected.append(logits(whole, own, **weights)[len(own) - wanted :])
             tokens += own

@@ -12,8 +12,8 @@ from engines.adapters.config import read_config
 from engines.adapters.names import same_base
 from engines.adapters.peft import WEIGHTS, Peft
 from engines.adapters.sites import layer_bytes
+from engines.backends.core.ops import CoreOps, instruction_sets
 from engines.errors import ModelError
-from engines.kernels.core_ops import CoreOps, instruction_sets
 from engines.native.config import read_config as read_base
 from engines.precision import Precision
 from tests.support.adapters import edit_config, random_adapter

@@ -6,9 +6,9 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from engines.backends.core.ops import CoreOps, instruction_sets
+from engines.backends.devices import accelerator_names, open_ops
 from engines.batch import Batch, Span
-from engines.devices import accelerator_names, open_ops
-from engines.kernels.core_ops import CoreOps, instruction_sets
 from engines.precision import Precision
 from tests.support.models import VOCAB, random_model, reference, save, tiny_config
 from tests.support.shards import Model, span

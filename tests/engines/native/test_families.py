@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from engines.devices import open_ops
-from engines.kernels.torch_ops import TorchOps
+from engines.backends.devices import open_ops
+from engines.backends.torch.ops import TorchOps
 from engines.precision import Precision
 from tests.support.families import FAMILIES, family_model
 from tests.support.models import VOCAB, reference, tiny_config

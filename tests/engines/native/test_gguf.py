@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 
-from engines.devices import open_ops
+from engines.backends.devices import open_ops
 from engines.precision import AS_STORED, KQuant, Precision
 from engines.select import open_model
 from tests.support.families import FAMILIES, family_model

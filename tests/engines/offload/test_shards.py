@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from cluster.models.store import PartStore
-from engines.devices import accelerator_names, open_ops
+from engines.backends.core.ops import instruction_sets
+from engines.backends.devices import accelerator_names, open_ops
+from engines.backends.torch.ops import TorchOps
 from engines.interface import shard_parts
-from engines.kernels.core_ops import instruction_sets
-from engines.kernels.torch_ops import TorchOps
 from engines.offload import paging
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision
-from tests.engines.borrowed.support import OPS, Borrowed, random_tokens, save_random, tiny_config
+from tests.engines.hf.support import OPS, Borrowed, random_tokens, save_random, tiny_config
 from tests.support.families import family_model
 from tests.support.shards import Model, Ring, span
 

@@ -7,10 +7,10 @@ from sentence_transformers.base.modules import Dense, Normalize
 from sentence_transformers.sentence_transformer.modules import Pooling
 
 from cluster.models.folder import Folder
-from cluster.models.language import Language
-from cluster.models.sentences import SentenceReader
+from cluster.text.language import Language
+from cluster.text.sentences import SentenceReader
+from engines.backends.devices import open_ops
 from engines.batch import Batch
-from engines.devices import open_ops
 from engines.errors import ModelError
 from engines.interface import shard_parts
 from engines.precision import Precision

@@ -51,7 +51,7 @@ if "memory" in WANTED:  # another program has taken the memory of any layers bey
 
 if "gpus" in WANTED:  # two devices, both of which are really the CPU
     from cluster.machine import hardware
-    from engines import devices
+    from engines.backends import devices
 
     def two_devices(settings, threads, real=hardware.open_workers):
         (cpu,) = real(settings, threads)
@@ -63,17 +63,19 @@ if "gpus" in WANTED:  # two devices, both of which are really the CPU
     put(hardware, "open_workers", two_devices)
 
 if "impatience" in WANTED:
-    from cluster.pipeline import attempts, coordinator
+    from cluster.control import coordinator
+    from cluster.entry import dispatcher as attempts
 
     attempts.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5
 
 if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain need last only 3 s
-    from cluster.machine import gauge, probe
+    from cluster.machine import probe
+    from cluster.machine import speed as gauge
     from topology import reconcile, state
 
     rate = float(os.environ["SPEED"])
     reading = probe.Reading(state.Speed(rate, rate, rate, rate), disturbed=False)
-    gauge.Gauge.__init__.__defaults__ = (lambda ops: reading,)
+    gauge.SpeedMonitor.__init__.__defaults__ = (lambda ops: reading,)
     put(reconcile, "HOLD_SECONDS", 3)
 
 if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests

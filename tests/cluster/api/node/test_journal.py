@@ -5,9 +5,9 @@ import pytest
 from cluster.api.node.journal import MAX_EVENTS, Journal
 from tests.support.states import model, nodes, offered, running
 from topology.placement import place
-from topology.state import Ask, Holding, Note
+from topology.state import DeploymentStatus, LoadOptions, ModelProblem
 
-MODEL = model(ask=Ask(placement="memory"))
+MODEL = model(ask=LoadOptions(placement="memory"))
 
 
 def plan_on(count, id):
@@ -38,8 +38,8 @@ def see():
 def test_a_models_life(see):
     first, second = plan_on(2, "first"), plan_on(3, "second")
     assert see(cluster(1)) == ["Node n0 started"]
-    assert see(cluster(1, unplaced=(Note("m", "It needs more."),))) == ["It needs more."]
-    loading = [replace(node, holdings=(Holding(first),)) for node in cluster(2)]
+    assert see(cluster(1, unplaced=(ModelProblem("m", "It needs more."),))) == ["It needs more."]
+    loading = [replace(node, deployments=(DeploymentStatus(first),)) for node in cluster(2)]
     assert see(loading) == ["Node n1 joined", "m is loading"]
     assert see(cluster(2, first)) == ["m is ready on 2 nodes"]
     assert see(cluster(3, first)) == ["Node n2 joined"]
@@ -64,7 +64,7 @@ def test_a_restart_between_two_looks_is_a_loss_and_a_join(see):
 
 
 def test_a_failure_is_told_each_time_that_it_returns(see):
-    failing = cluster(1, failures=(Note("m", "the disk is full"),))
+    failing = cluster(1, failures=(ModelProblem("m", "the disk is full"),))
     see(cluster(1))
     for _ in range(2):
         assert see(failing) == ["Node n0 can't load m: the disk is full"]

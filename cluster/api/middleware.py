@@ -1,0 +1,120 @@
+"""What every request passes through: its id, the guard, the limit on waiting, errors and the log."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from cluster.api import cors
+from cluster.api.auth import Auth
+from cluster.api.dialect import ErrorShape
+from cluster.api.exchange import CURRENT, Exchange
+from cluster.protocol.errors import Busy, InvalidRequest, NotFound, RequestError, Unauthorized, WrongMethod
+from cluster.ring.head.loop import MAX_WAITING
+from engines.capabilities import MAX_SLOTS
+
+log = logging.getLogger(__name__)
+
+MAX_POSTS = MAX_SLOTS + MAX_WAITING  # the head has its own limit, but only once a model is ready
+ERROR_HEADERS = {Busy.status: {"Retry-After": "1"}, Unauthorized.status: {"WWW-Authenticate": "Bearer"}}
+HUNG_UP = 499  # as nginx logs it
+
+
+class Middleware:
+    def __init__(self, guard: Auth, error_shape: Callable[[web.Request], ErrorShape]) -> None:
+        self._guard, self._error_shape = guard, error_shape
+        self._posts = asyncio.Semaphore(MAX_POSTS)
+
+    @web.middleware
+    async def serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        exchange, status = Exchange.begin(request.headers.get("x-request-id", "")), HUNG_UP
+        try:
+            response = await self._answer(request, handler, exchange)
+            status = response.status
+            return response
+        except web.HTTPException as redirect:
+            status = redirect.status
+            raise
+        finally:
+            _log(request, exchange, status)
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Runs just before any reply's headers go out, a stream's too."""
+        if exchange := CURRENT.get(None):
+            response.headers["x-request-id"] = exchange.id
+            response.headers["request-id"] = exchange.id  # Anthropic's name
+        cors.share(request, response, self._guard)
+
+    async def _answer(self, request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
+        try:
+            return await self._admit(request, handler)
+        except web.HTTPError as refusal:
+            response = self._failure(request, exchange.fail(_explain(request, refusal)))
+            if "Allow" in refusal.headers:
+                response.headers["Allow"] = refusal.headers["Allow"]
+            return response
+        except web.HTTPException:
+            raise
+        except ConnectionError:
+            return web.Response(status=HUNG_UP)
+        except Exception as error:
+            return self._failure(request, exchange.fail(error))
+
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if cors.is_preflight(request):
+            return cors.preflight(request, self._guard)
+        if not _is_public(request.path):
+            self._guard.check(request.remote or "", request.headers)
+        if request.method != "POST" or request.path == "/cluster/unload":  # which may be the remedy
+            return await handler(request)
+        if self._posts.locked():
+            raise Busy(f"{MAX_WAITING} requests are already waiting at this node; try again shortly")
+        async with self._posts:
+            return await handler(request)
+
+    def _failure(self, request: web.Request, error: RequestError) -> web.Response:
+        body = self._error_shape(request)(error)
+        return web.json_response(body, status=error.status, headers=ERROR_HEADERS.get(error.status))
+
+
+def server_log() -> logging.Logger:
+    """For aiohttp, whose report of malformed HTTP is a traceback that quotes the header, key and all."""
+    logger = log.getChild("server")
+    logger.addFilter(_brief)
+    return logger
+
+
+def _brief(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "Refused a request that is not valid HTTP", (), None
+        record.levelno, record.levelname = logging.INFO, "INFO"
+    return True
+
+
+def _is_public(path: str) -> bool:
+    """These tell nothing about the cluster."""
+    return path in ("/health", "/") or path.startswith("/static/")
+
+
+def _explain(request: web.Request, refusal: web.HTTPError) -> RequestError:
+    path = request.path[:200]
+    if isinstance(refusal, web.HTTPMethodNotAllowed):
+        return WrongMethod(f"{path} takes {refusal.headers['Allow']}, not {request.method}")
+    if isinstance(refusal, web.HTTPNotFound | web.HTTPForbidden):
+        return NotFound(
+            f"there is no route {path!r}; /openapi.json lists them. The base URL ends in /v1 for OpenAI's "
+            "clients, and not for Anthropic's or Ollama's."
+        )
+    return InvalidRequest(refusal.reason)
+
+
+def _log(request: web.Request, exchange: Exchange, status: int) -> None:
+    """A query can hold a key, and an error's message can quote a prompt, so neither is here."""
+    polled = request.method != "POST" and status in (*range(200, 400), HUNG_UP)
+    details = "".join(f" {text}" for text in (exchange.summary, exchange.error) if text)
+    level = logging.DEBUG if polled and not request.path.startswith(("/v1/", "/api/")) else logging.INFO
+    line = f"{exchange.id} {request.method} {request.path[:80]} {status} {exchange.seconds:.2f}s{details}"
+    log.log(level, "%s", line)

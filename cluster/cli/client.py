@@ -1,0 +1,86 @@
+"""A small client of a node's HTTP API, for the command line. It imports nothing heavy."""
+
+import contextlib
+import http.client
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from cluster.config.settings import HTTP_PORT
+from cluster.protocol.errors import SetupError
+
+DEFAULT_URL = f"http://127.0.0.1:{HTTP_PORT}"
+Json = dict[str, Any]
+
+
+class NoAnswer(SetupError):
+    """No node is listening."""
+
+
+class Client:
+    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        if not self.url.startswith(("http://", "https://")):
+            raise SetupError(f"--url {url!r} must begin with http:// or https://")
+        self._headers = {"Content-Type": "application/json"} | ({"x-api-key": api_key} if api_key else {})
+        # A node is never behind a proxy.
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(self, path: str) -> Json:
+        with self._call(path, None, timeout=10) as response:
+            return dict(json.load(response))
+
+    def post(self, path: str, body: Json) -> Json:
+        """It waits as long as the node works."""
+        with self._call(path, body, timeout=None) as response:
+            return dict(json.load(response))
+
+    def status(self) -> Json:
+        if "nodes" not in (status := self.get("/cluster/status")):
+            raise SetupError(f"{self.url} is not a Ringlet node")
+        return status
+
+    def model_card(self, name: str) -> Json:
+        return self.get(f"/v1/models/{urllib.parse.quote(name, errors='replace')}")
+
+    def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
+        """The chunks of a streamed answer. The last has its usage."""
+        with self._call(
+            path, {**body, "stream": True, "stream_options": {"include_usage": True}}, 600
+        ) as response:
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: "):
+                    chunk = json.loads(line[6:])
+                    if "error" in chunk:
+                        raise SetupError(chunk["error"]["message"])
+                    yield chunk
+        raise SetupError(f"{self.url} closed the connection in mid-answer")
+
+    @contextlib.contextmanager
+    def _call(
+        self, path: str, body: Json | None, timeout: float | None
+    ) -> Iterator[http.client.HTTPResponse]:
+        try:
+            request = urllib.request.Request(
+                self.url + path, (body and json.dumps(body).encode()) or None, self._headers
+            )
+            with self._opener.open(request, timeout=timeout) as response:
+                yield response
+        except urllib.error.HTTPError as error:
+            try:
+                message = json.load(error)["error"]["message"]
+            except (ValueError, LookupError, TypeError):
+                message = f"{self.url} answered HTTP {error.code}; is it a Ringlet node?"
+            raise SetupError(message) from None
+        except json.JSONDecodeError:
+            raise SetupError(f"{self.url} is not a Ringlet node") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise NoAnswer(
+                f"can't reach a node at {self.url} ({getattr(error, 'reason', error)}). "
+                "Start one with `ringlet serve`, or name one with --url."
+            ) from None

@@ -1,0 +1,1 @@
+"""Flags, settings, the home folder and the files in it."""

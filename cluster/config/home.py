@@ -1,0 +1,73 @@
+"""Where a node keeps its identity, the cluster key and its weights."""
+
+import contextlib
+import itertools
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from cluster.config.paths import typed_path
+from cluster.config.storage import read_record, write_record
+from cluster.protocol.errors import SetupError
+from topology.state import NodeId
+
+KEY_FORMAT = 1
+IDENTITY_FORMAT = 1
+MIN_KEY_LENGTH = 16
+
+
+def check_key(text: str) -> str:
+    """Without the white space that pasting adds."""
+    if len(key := text.strip()) < MIN_KEY_LENGTH:
+        raise SetupError(f"--key needs at least {MIN_KEY_LENGTH} characters; this one has {len(key)}")
+    return key
+
+
+@dataclass(frozen=True)
+class Home:
+    data: Path
+    cache: Path
+
+    @classmethod
+    def at(cls, folder: Path | None) -> "Home":
+        if folder is None:
+            return cls(
+                platformdirs.user_data_path("ringlet", False), platformdirs.user_cache_path("ringlet", False)
+            )
+        folder = typed_path(folder).absolute()
+        return cls(folder, folder / "cache")
+
+    @contextlib.contextmanager
+    def key(self, given: str | None = None) -> Iterator[tuple[str, bool]]:
+        """The key to use, and whether it was made just now. It is stored if the block succeeds."""
+        self.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(self.data / "key.lock"):  # daemons that start together must agree
+            record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
+            stored = record["key"] if record else None
+            key = given or stored or secrets.token_hex(16)
+            yield key, not (given or stored)
+            if key != stored:
+                write_record(self.data / "key.json", KEY_FORMAT, key=key)
+
+    @contextlib.contextmanager
+    def identity(self) -> Iterator[tuple[NodeId, int]]:
+        """Holds the first identity that no other daemon has. Gives its id and its number."""
+        folder = self.data / "identities"
+        folder.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count():
+            lock = FileLock(folder / f"{number}.lock")
+            with contextlib.suppress(Timeout):
+                lock.acquire(blocking=False)
+                break
+        try:
+            path = folder / f"{number}.json"
+            if (record := read_record(path, IDENTITY_FORMAT, id=str)) is None:
+                record = {"id": secrets.token_hex(8)}
+                write_record(path, IDENTITY_FORMAT, **record)
+            yield NodeId(record["id"]), number
+        finally:
+            lock.release()

@@ -1,0 +1,1 @@
+"""What the cluster should run: the catalog, the coordinator, and fetching layers ahead."""

@@ -1,0 +1,54 @@
+"""What this node, as an entry node, has seen of its answers."""
+
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from cluster.protocol.job import Token
+
+FIRST_TOKEN_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5)
+
+
+class RequestMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()  # its own, since a program may run several nodes
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, text, ["model"], "ringlet", registry=registry, buckets=buckets)
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(name, text, ["model"], "ringlet", registry=registry)
+
+        self.first_token = histogram(
+            "first_token_seconds", "Until an answer's first token", FIRST_TOKEN_SECONDS
+        )
+        self.token = histogram("token_seconds", "Between an answer's tokens", TOKEN_SECONDS)
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts")
+        self.cached_tokens = counter("cached_tokens", "Tokens of prompts that came from the prefix cache")
+        self.generated_tokens = counter("generated_tokens", "Tokens of answers")
+        self.recoveries = counter("recoveries", "Times that an answer went on in another plan")
+
+
+class Stopwatch:
+    """Meters one job."""
+
+    def __init__(self, meters: RequestMetrics, model: str, prompt_tokens: int) -> None:
+        self._meters, self._model, self._prompt = meters, model, prompt_tokens
+        self._token, self._generated = meters.token.labels(model), meters.generated_tokens.labels(model)
+        self._recoveries = meters.recoveries.labels(model)
+        self._last, self._begun = time.monotonic(), False
+
+    def add(self, token: Token, resumed: bool) -> None:
+        meters, model, now = self._meters, self._model, time.monotonic()
+        if not self._begun:
+            meters.prompt_tokens.labels(model).inc(self._prompt)
+            meters.cached_tokens.labels(model).inc(token.cached)
+            self._begun = True
+        if resumed:
+            self._recoveries.inc()
+        if token.position >= self._prompt and not token.vector:
+            first = token.position == self._prompt
+            (meters.first_token.labels(model) if first else self._token).observe(now - self._last)
+            self._generated.inc()
+            self._last = now

@@ -1,0 +1,1 @@
+"""Chooses the adapters that answer a request."""

@@ -1,0 +1,78 @@
+"""Keeps a device's published speed true.
+
+It is measured once, as the node starts. Only a figure that is in doubt is taken again, at an idle moment.
+A running stage's own time never becomes the figure: it grows with the context, so the devices that are
+in use would always look slower than those that are not.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cluster.machine.probe import Reading, probe
+from cluster.machine.worker import Worker
+from engines.backends.ops import Ops
+from topology.cost import layer_seconds
+from topology.placement import Offer
+from topology.reconcile import deployments
+from topology.state import NodeState
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 1
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 10, 600  # the first is well within a plan's HOLD_SECONDS
+IDLE_SECONDS = 2
+SAME = 1.15  # speeds within this factor are the same: a steady figure keeps plans and spare layers steady
+DOUBTFUL = 1.3
+
+
+class SpeedMonitor:
+    def __init__(self, worker: Worker, measure: Callable[[Ops], Reading] = probe) -> None:
+        self._worker, self._measure = worker, measure
+        self._disturbed, self._best = False, 0.0
+        self._wait, self._due = float(FIRST_WAIT_SECONDS), 0.0
+
+    async def read(self) -> None:
+        worker, old = self._worker, self._worker.device.speed.q4
+        self._wait = min(2 * self._wait, LONGEST_WAIT_SECONDS)
+        try:
+            reading = await worker.run(lambda: self._measure(worker.ops))
+        except (RuntimeError, MemoryError, OSError) as error:
+            log.warning("Can't measure the speed of %s: %s", worker.device.name, error)
+            self._disturbed = True
+        else:
+            self._disturbed, self._best = reading.disturbed, max(self._best, reading.speed.q4)
+            if not old / SAME <= reading.speed.q4 <= old * SAME:
+                worker.device, self._wait = replace(worker.device, speed=reading.speed), FIRST_WAIT_SECONDS
+        # Nodes that share a machine must not keep measuring at the same moment.
+        self._due = time.monotonic() + self._wait * random.uniform(0.7, 1.3)
+
+    async def run(self, nodes: Callable[[], Sequence[NodeState]]) -> None:
+        """`nodes` gives the live ones, this node first."""
+        while True:
+            await asyncio.sleep(max(LOOK_SECONDS, self._due - time.monotonic()))
+            if self.wants_reading(nodes()):
+                await self.read()
+
+    def wants_reading(self, nodes: Sequence[NodeState]) -> bool:
+        own, device = nodes[0], self._worker.device
+        if not any(model.ask.placement == "auto" and not model.unloaded for model in own.models):
+            return False
+        heads = [deployment for deployment in deployments(nodes) if own.id in deployment.plan.nodes]
+        if any(not head.ready or head.idle_seconds < IDLE_SECONDS for head in heads):
+            return False
+        return self._disturbed or self._best > DOUBTFUL * device.speed.q4 or self._contradicted(own)
+
+    def _contradicted(self, own: NodeState) -> bool:
+        offer = Offer(own.id, own.incarnation, self._worker.device, 0)
+        ratios = [
+            report.token_seconds / (len(stage.layers) * layer_seconds(offer, deployment.plan.model))
+            for deployment in own.deployments
+            for report in deployment.stages
+            if (stage := deployment.plan.stages[report.index]).device == offer.device.name
+            and report.token_seconds
+        ]
+        return any(not 1 / DOUBTFUL <= ratio <= DOUBTFUL for ratio in ratios)

@@ -1,0 +1,30 @@
+"""Binds the daemon's two ports."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+from cluster.protocol.errors import SetupError
+
+T = TypeVar("T")
+
+
+def bind(flag: str, chosen: int | None, default: int, attempt: Callable[[int], T]) -> T:
+    """A taken default moves up, two at a time so that the two ports stay a pair. A chosen port must be free."""
+    if chosen is None:
+        for port in range(default, default + 40, 2):
+            with contextlib.suppress(OSError):
+                return attempt(port)
+    try:
+        return attempt(chosen or 0)
+    except OSError as error:
+        raise SetupError(f"can't listen on {flag} {chosen or default}: {error.strerror or error}") from None
+
+
+def http_socket(host: str | None, port: int) -> socket.socket:
+    if host is None and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(
+        (host or "", port), family=socket.AF_INET6 if ":" in (host or "") else socket.AF_INET
+    )

@@ -1,0 +1,1 @@
+"""The first stage: the scheduler, the sampler and speculative decoding."""

@@ -1,0 +1,62 @@
+"""Draws a token from logits, without sorting the vocabulary."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cluster.protocol.job import Sampling
+
+GREEDY_BELOW = 1e-5
+BINS_PER_NAT = 32
+NEGLIGIBLE_NATS = 40  # below the likeliest token; no draw is fine enough to reach further
+
+
+def noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    """An exponential variate for each of some ascending tokens. It depends on nothing but the seed, the
+    position and the token, so a resumed sequence draws what it would have drawn."""
+    bits = np.random.SFC64([position, seed]).random_raw(int(tokens[-1]) + 1)[tokens]
+    return -np.log(((bits >> np.uint64(12)).view(np.int64) + 0.5) / (1 << 52))
+
+
+def sample(logits: NDArray[np.float32], settings: Sampling, position: int) -> int | None:
+    """Temperature, top-k, top-p and min-p, in transformers' order. None if the logits are not numbers.
+
+    The tokens race, each on its own noise. So a draft model with similar logits draws the same token.
+    """
+    best = int(logits.argmax())  # the first NaN, if there is one
+    if not np.isfinite(logits[best]):
+        return None
+    if settings.temperature < GREEDY_BELOW or settings.top_k == 1:
+        return best
+    floor = logits[best] - np.float32(NEGLIGIBLE_NATS * settings.temperature)
+    if 0 < settings.top_k < len(logits):
+        floor = max(floor, np.partition(logits, -settings.top_k)[-settings.top_k])
+    tokens = np.flatnonzero(logits >= floor)
+    gaps = (logits[best] - logits[tokens]).astype(np.float64) / settings.temperature
+    weights = np.exp(-gaps)
+    if settings.top_p < 1 or settings.min_p:
+        kept = weights >= min(1, settings.min_p)
+        if settings.top_p < 1:
+            kept &= _nucleus(gaps, weights, settings.top_p)
+        tokens, weights = tokens[kept], weights[kept]
+    return int(tokens[(weights / noise(settings.seed, position, tokens)).argmax()])
+
+
+def log_total(logits: NDArray[np.float32]) -> float:
+    """A logit less this is its token's logprob."""
+    most = logits.max()
+    return float(most) + float(np.log(np.exp(logits - most).sum(dtype=np.float64)))
+
+
+def _nucleus(gaps: NDArray[np.float64], weights: NDArray[np.float64], top_p: float) -> NDArray[np.bool_]:
+    """The fewest likeliest tokens that reach `top_p`. A histogram finds the bin in which that
+    happens, and only that bin is sorted."""
+    bins = (gaps * BINS_PER_NAT).astype(np.intp)
+    masses = np.bincount(bins, weights).cumsum()
+    target = top_p * masses[-1]
+    last = int(masses.searchsorted(target))
+    edge = np.flatnonzero(bins == last)
+    edge = edge[gaps[edge].argsort(kind="stable")]
+    count = weights[edge].cumsum().searchsorted(target - (masses[last - 1] if last else 0)) + 1
+    kept: NDArray[np.bool_] = bins < last
+    kept[edge[:count]] = True
+    return kept

@@ -1,0 +1,91 @@
+"""gpt-oss's format. The whole reply is messages, and each one's header says what it is."""
+
+import re
+from collections.abc import Sequence
+
+from cluster.protocol.request import Call
+from cluster.text.formats.base import Demand, Format
+from cluster.text.lark import Lark, either
+from cluster.text.output import Output
+from cluster.text.scanner import Scanner, Step
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+)
+ENDS = (END, "<|call|>", "<|return|>")
+
+
+class Harmony(Format):
+    name = "gpt-oss"
+    sign = r"(?s)<\|start\|>.*<\|channel\|>.*<\|message\|>"
+    openers = (START, CHANNEL)
+    unmarked = ("to=",)  # the prompt ends inside the first header
+    markers = (*openers, CONSTRAIN, MESSAGE, *ENDS)
+    exact = True
+
+    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+        """Reads the whole reply: reasoning and text too."""
+        while (yield from scanner.more()):
+            if opener := (yield from scanner.token(*self.openers, *self.unmarked)):
+                yield from self._read_message(scanner, output, scanner.at - len(opener))
+            else:
+                yield from scanner.until((*self.openers, *ENDS), output.text)
+            yield from scanner.take(*ENDS)
+
+    def _read_message(self, scanner: Scanner, output: Output, start: int) -> Step[None]:
+        has_body = (yield from scanner.until((MESSAGE, *ENDS), lambda _: None)) == MESSAGE
+        header = scanner.text[start : scanner.at]
+        yield from scanner.take(MESSAGE)
+        recipient = re.search(r"\bto=([^\s<]+)", header)
+        name = recipient[1].removeprefix("functions.") if recipient else ""
+        ends = (*self.openers, *ENDS)
+        if has_body and name in output.tools:
+            output.call(name)
+            body = scanner.at
+            yield from scanner.until(ends, output.arguments)
+            output.arguments("{}" if scanner.at == body and (yield from scanner.more()) else "")
+        elif has_body and f"{CHANNEL}analysis" in header and not recipient:
+            output.thinking = True
+            yield from scanner.until(ends, output.reasoning)
+            output.thinking = False
+        elif has_body or recipient or not _is_bare(header):
+            output.text("\n\n" if output.has_text else "")
+            if recipient or not has_body:  # a call to no tool of ours, or a header that ran on into text
+                output.text(header + MESSAGE * has_body)
+            yield from scanner.until(ends, output.text)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"<|call|>{START}assistant".join(
+            f"{CHANNEL}commentary to=functions.{call.name} {CONSTRAIN}json{MESSAGE}{call.arguments}"
+            for call in calls
+        )
+
+    def expression(self, lark: Lark, demand: Demand) -> str:
+        """A call ends the turn, so there is one. Its recipient may come before or after the channel."""
+        calls = []
+        for tool in demand.tools:
+            channel, recipient = f"{CHANNEL}commentary", f" to=functions.{tool.name}"
+            headers = (
+                lark.literal(f"{start} {kind}{MESSAGE}")
+                for start in (channel + recipient, recipient + channel)
+                for kind in ("json", f"{CONSTRAIN}json")
+            )
+            calls.append(f"{either(headers)} {lark.arguments(tool)}")
+        return either(calls)
+
+    def thought(self, lark: Lark) -> str:
+        start, end = lark.literal(f"{CHANNEL}analysis{MESSAGE}"), lark.literal(f"{START}assistant")
+        return f"{start} {lark.through(END)} {end}"
+
+    def final(self, lark: Lark) -> str:
+        """The header of an answer in JSON."""
+        return either(lark.literal(f"{CHANNEL}final{kind}{MESSAGE}") for kind in ("", f" {CONSTRAIN}json"))
+
+
+def _is_bare(header: str) -> bool:
+    """Whether a header that was cut short holds nothing but a role and a channel."""
+    return re.fullmatch(r"(<\|\w+\|>\w* ?)*", header) is not None

@@ -1,0 +1,186 @@
+"""Qwen3-Coder's format. Each argument is bare text in a tag, and only the tool's schema tells its type."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cluster.protocol.request import Call, Schema, Tool
+from cluster.text.formats.base import Demand, Format
+from cluster.text.lark import Lark, either, on_lines
+from cluster.text.output import Output
+from cluster.text.scanner import Scanner, Step
+from cluster.text.values import parse, parse_object
+
+CLOSE = "</parameter>"
+# The last two end a value that the model left open.
+VALUE_ENDS = (f"\n{CLOSE}", CLOSE, "\n<parameter=", "\n</function>\n</tool_call>")
+TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+DEFINITIONS = ("$defs", "definitions")
+MAX_DEPTH = 32  # of references and unions
+
+
+class QwenXml(Format):
+    name = "Qwen3-Coder XML"
+    sign = r"<tool_call>\s*<function=\w+>\s*<parameter="
+    openers = ("<tool_call>", "<function=")  # the models often leave the first out
+    markers = (*openers, "</tool_call>", "</function>", "<parameter=", CLOSE)
+
+    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+        yield from scanner.take("<tool_call>")
+        heads = {f"<function={name}>": tool for name, tool in output.tools.items()}
+        if not (tool := heads.get((yield from scanner.token(*heads)))):
+            return
+        output.call(tool.name)
+        output.arguments("{")
+        separator = ""
+        while key := (yield from _read_key(scanner)):
+            output.arguments(f"{separator}{_dumps(key)}: ")
+            separator = ", "
+            if not (yield from _read_value(scanner, output, _types(tool, key))):
+                return
+        if not _is_cut_short(scanner.text[scanner.at :].lstrip()):  # such a call must not look whole
+            output.arguments("}")
+        yield from scanner.token("</function>")
+        yield from scanner.token("</tool_call>")
+
+    def write(self, calls: Sequence[Call]) -> str:
+        lines = []
+        for call in calls:
+            lines += ["<tool_call>", f"<function={call.name}>"]
+            for key, value in (parse_object(call.arguments) or {}).items():
+                lines += [f"<parameter={key}>", _bare(value), CLOSE]
+            lines += ["</function>", "</tool_call>"]
+        return "\n".join(lines)
+
+    def expression(self, lark: Lark, demand: Demand) -> str:
+        functions = (
+            " ".join([lark.literal(f"<function={tool.name}>\n"), *_parameters(lark, tool)])
+            for tool in demand.tools
+        )
+        start, end = lark.literal("<tool_call>\n"), lark.literal("</function>\n</tool_call>")
+        call = lark.rule(f"{start} {either(functions)} {end}")
+        return on_lines(call, demand.many)
+
+
+def _read_key(scanner: Scanner) -> Step[str]:
+    start, parts = scanner.at, list[str]()
+    if (yield from scanner.token("<parameter=")):
+        yield from scanner.until((">", "\n"), parts.append)
+        if (key := "".join(parts)) and (yield from scanner.take(">")):
+            return key
+    scanner.at = start
+    return ""
+
+
+def _is_cut_short(rest: str) -> bool:
+    """Whether another argument may have been coming. `_read_key` leaves such text only at the reply's end."""
+    return "<parameter=".startswith(rest) or re.fullmatch(r"<parameter=[^>\n]*", rest) is not None
+
+
+def _read_value(scanner: Scanner, output: Output, types: set[str]) -> Step[bool]:
+    """A string streams. Any other value is known only when it is whole."""
+    if not (yield from scanner.peek(*VALUE_ENDS)):
+        yield from scanner.take("\n")
+    if types == {"string"}:
+        output.arguments('"')
+        end = yield from scanner.until(VALUE_ENDS, lambda text: output.arguments(_dumps(text)[1:-1]))
+        output.arguments('"' if end else "")
+    else:
+        parts: list[str] = []
+        end = yield from scanner.until(VALUE_ENDS, parts.append)
+        output.arguments(_typed("".join(parts), types))
+    yield from scanner.token(CLOSE)
+    return bool(end)
+
+
+def _typed(text: str, types: set[str]) -> str:
+    """As JSON. Text that is no value of the right type stays a string."""
+    # Templates print earlier calls' values as Python does, and the models follow them.
+    for read in (parse, lambda text: parse(json.dumps(ast.literal_eval(text.strip())))):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            kind = _type_of(value := read(text))
+            if kind != "string" and (kind in types or not types):
+                return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return _dumps(text)
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _bare(value: Any) -> str:
+    return value if isinstance(value, str) else _dumps(value)
+
+
+def _type_of(value: Any) -> str:
+    return TYPES.get(type(value), "null")
+
+
+def _field(schema: Schema, key: str, kind: type) -> Any:
+    """Nothing has checked a tool's schema."""
+    return value if isinstance(value := schema.get(key), kind) else kind()
+
+
+def _branches(schema: Any, root: Schema, followed: set[str], depth: int = 0) -> Iterator[Schema]:
+    """The schemas that a value may follow, behind any references and unions."""
+    if not isinstance(schema, dict) or depth > MAX_DEPTH:
+        return
+    inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in _field(schema, key, list)]
+    match (reference := _field(schema, "$ref", str)).split("/"):
+        case ["#", section, name] if reference not in followed:
+            followed.add(reference)
+            inner.append(_field(root, section, dict).get(name))
+    if not inner or "type" in schema:
+        yield schema
+    else:
+        for branch in inner:
+            yield from _branches(branch, root, followed, depth + 1)
+
+
+def _choices(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else list(_field(schema, "enum", list))
+
+
+def _types_of(schema: Schema) -> set[str]:
+    names = [*_field(schema, "type", list), _field(schema, "type", str), *map(_type_of, _choices(schema))]
+    return {"number" if name == "integer" else str(name) for name in names if name}
+
+
+def _types(tool: Tool, key: str) -> set[str]:
+    schema = _field(tool.parameters, "properties", dict).get(key)
+    return {name for branch in _branches(schema, tool.parameters, set()) for name in _types_of(branch)}
+
+
+def _parameters(lark: Lark, tool: Tool) -> Iterator[str]:
+    root = tool.parameters
+    if "properties" not in root:
+        root = {**root, **next(_branches(root, root, set()), {})}
+    required = [key for key in _field(root, "required", list) if isinstance(key, str)]
+    listed = _field(root, "properties", dict)
+    for key in dict.fromkeys([*listed, *required]):
+        branches = list(_branches(listed.get(key), root, set())) or [{}]
+        values = either(value for branch in branches for value in _values(lark, branch, root))
+        start = lark.literal(f"<parameter={key}>\n")
+        yield lark.rule(f'{start} {values} "\\n"') + "?" * (key not in required)
+
+
+def _length(schema: Schema, key: str) -> str:
+    """Empty if there is no such bound. JSON Schema counts 3.0 as an integer."""
+    value = schema.get(key)
+    return str(int(value)) if isinstance(value, int | float) and 0 <= value < 2**31 else ""
+
+
+def _values(lark: Lark, schema: Schema, root: Schema) -> Iterator[str]:
+    """Each with its closing tag."""
+    types, close = _types_of(schema), lark.literal(f"\n{CLOSE}")
+    if choices := _choices(schema):
+        yield from (lark.literal(f"{_bare(choice)}\n{CLOSE}") for choice in choices)
+    elif "string" in types or not types:
+        count = f"{_length(schema, 'minLength') or 0},{_length(schema, 'maxLength')}"
+        yield lark.through(CLOSE, f"/(?s:.{{{count}}})\\n/")
+    else:
+        definitions = {section: root[section] for section in DEFINITIONS if section in root}
+        yield f"{lark.json({**definitions, **schema}, lenient=True)} {close}"

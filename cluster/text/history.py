@@ -1,0 +1,140 @@
+"""Rewrites a chat's messages into those that its template can express. What it can express stays as it is."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cluster.protocol.request import Call, Message
+from cluster.text.formats.harmony import Harmony
+from cluster.text.style import Style, in_parts
+from cluster.text.values import parse_object
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
+
+
+def for_template(messages: Sequence[Message], style: Style, instructions: str = "") -> list[dict[str, Any]]:
+    """`instructions` are added to the system message."""
+    history = list(_linked(messages, style))
+    if instructions:
+        first = history.pop(0).content if history and history[0].role == "system" else ""
+        history.insert(0, Message("system", _joined(first, instructions)))
+    if style.writes_calls and not style.writes_many_calls:
+        history = list(_one_call_each(history))
+    written = [_fields(message, style) for message in map(_merged, _turns(history, style))]
+    return [*map(in_parts, written)] if style.parts else written
+
+
+def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
+    """The messages as the template can express them, in runs that must each become one."""
+    turns: list[list[Message]] = []
+    leading, rewritten = True, False
+    for given in history:
+        message, last = _expressible(given, style, leading), turns[-1][-1] if turns else None
+        # Turns that we made of other roles join their neighbours, as do any that the template would refuse.
+        joins = rewritten or message.role != given.role or not style.repeated_roles
+        joins |= message.role == "system" and not style.late_system
+        if joins and last and last.role == message.role != "tool" and not last.calls:
+            turns[-1].append(message)
+        else:
+            if last and (last.role, message.role) == ("tool", "user") and not style.user_after_result:
+                turns.append([Message("assistant")])
+            turns.append([message])
+        leading, rewritten = leading and message.role == "system", message.role != given.role
+    return turns
+
+
+def _merged(turn: Sequence[Message]) -> Message:
+    content = _joined(*(message.content for message in turn))
+    return replace(turn[-1], content=content, reasoning="".join(message.reasoning for message in turn))
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+class _Unanswered:
+    """One message's calls. A result takes the first that fits it, by id, by name or else by place."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = dict(enumerate(calls))
+        self._places = defaultdict[tuple[str, str], deque[int]](deque)
+        for place, call in self._calls.items():
+            for key in ((call.id, ""), ("", call.name), ("", "")):
+                self._places[key].append(place)
+
+    def take(self, call_id: str, name: str) -> Call | None:
+        places = self._places[(call_id, "") if call_id else ("", name)]
+        while places:
+            if call := self._calls.pop(places.popleft(), None):
+                return call
+        return None
+
+
+def _linked(messages: Sequence[Message], style: Style) -> Iterator[Message]:
+    """Gives each call an id, and each result its call's id and name. Dialects leave out one or the other."""
+    waiting, call_id = _Unanswered(()), style.format.call_id
+    for position, message in enumerate(messages):
+        if message.calls:
+            calls = tuple(
+                Call(call_id(call.id or f"call_{position}_{n}"), call.name, call.arguments.strip() or "{}")
+                for n, call in enumerate(message.calls)
+            )
+            message, waiting = replace(message, calls=calls), _Unanswered(calls)
+        elif message.role == "tool":
+            wanted = call_id(message.call_id or f"call_{position}")
+            if call := waiting.take(message.call_id and wanted, message.name):
+                message = replace(message, call_id=call.id, name=message.name or call.name)
+            else:
+                message = replace(message, call_id=wanted)
+        yield message
+
+
+def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
+    """Calls made together become a run of turns, each with its result."""
+    left = list(reversed(messages))
+    while left:
+        message = left.pop()
+        if len(message.calls) < 2:
+            yield message
+            continue
+        results, by_call = [], defaultdict[str, list[Message]](list)
+        while left and left[-1].role == "tool":
+            results.append(result := left.pop())
+            by_call[result.call_id].append(result)
+        for n, call in enumerate(message.calls):
+            yield replace(Message("assistant") if n else message, calls=(call,))
+            yield from by_call.pop(call.id, ())
+        yield from (result for result in results if result.call_id in by_call)
+
+
+def _expressible(message: Message, style: Style, leading: bool) -> Message:
+    if message.role == "system" and not (style.system and (leading or style.late_system)):
+        return Message("user", message.content)
+    if message.role == "tool" and not style.writes_results:
+        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+    if message.calls and not style.writes_calls:
+        return replace(message, content=_joined(message.content, style.format.write(message.calls)), calls=())
+    if message.calls and message.reasoning and isinstance(style.format, Harmony):  # it refuses to have both
+        return replace(message, content="", reasoning=_joined(message.reasoning, message.content))
+    return message
+
+
+def _fields(message: Message, style: Style) -> dict[str, Any]:
+    """Templates ask whether a key is there, so an empty one is left out."""
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _arguments(c, style)}}
+        for c in message.calls
+    ]
+    optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
+    optional |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
+    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+
+
+def _arguments(call: Call, style: Style) -> dict[str, Any] | str:
+    """A client sends a model's malformed call back as it got it. Refusing that would end the conversation."""
+    value = parse_object(call.arguments)
+    if not style.object_arguments:
+        return call.arguments if value is not None else json.dumps({"arguments": call.arguments})
+    return value if value is not None else {"arguments": call.arguments}

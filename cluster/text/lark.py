@@ -1,0 +1,94 @@
+"""Builds a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from cluster.protocol.request import Schema, Tool
+
+# With no bound, a model that would rather write something else writes white space until its tokens run out.
+JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+SPACE = r"/[ \n]{1,4}/?"
+ANY_TEXT = "/(?s:.*)/"
+_WIDENING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+# llguidance follows references by recursion. At about twice this, it overflows 8 MiB of stack and ends the process.
+MAX_REACH = 1000
+
+
+class TooDeep(Exception):
+    """A schema's references may lead further than llguidance can follow."""
+
+
+def _reach(schema: Schema) -> int:
+    """A bound on how deep references can lead: a path follows each one once, from no deeper than it is written."""
+    depths: dict[tuple[int, str], int] = {}
+    left: list[tuple[object, int, int]] = [(dict(schema), 0, 0)]
+    while left:
+        value, depth, scope = left.pop()
+        if isinstance(value, dict):
+            if isinstance(value.get("$id", value.get("id")), str):  # references below it have another base
+                scope = id(value)
+            if isinstance(reference := value.get("$ref"), str):
+                depths[scope, reference] = max(depth, depths.get((scope, reference), 1))
+            value = list(value.values())
+        if isinstance(value, list):
+            left += [(inner, depth + 1, scope) for inner in value if isinstance(inner, dict | list)]
+    return sum(depths.values())
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def on_lines(item: str, many: bool) -> str:
+    """Some models end their last line too, which must not commit them to another."""
+    return f'{item} ("\\n" {item})* "\\n"?' if many else item
+
+
+class Lark:
+    """Each method gives an expression, and keeps the rules that it needs."""
+
+    def __init__(self, special: Mapping[str, int]) -> None:
+        """`special` has the markers that are special tokens, which no text in a grammar matches."""
+        self._special = special
+        self._split = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})").split
+        self._rules: dict[str, str] = {}
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])
+
+    def rule(self, body: str, options: str = "") -> str:
+        return self._rules.setdefault(f"{options}: {body}", f"rule_{len(self._rules)}")
+
+    def literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self._special[part]}]>" if part in self._special else json.dumps(part, ensure_ascii=False)
+            for part in self._split(text)
+            if part
+        )
+
+    def through(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text up to and with the first marker, whether that comes as its token or is spelled out."""
+        spelled = self.rule(f"{text} {json.dumps(marker)}", "[lazy]")
+        if marker not in self._special:
+            return spelled
+        return either([spelled, f"{self.rule(text)} {self.literal(marker)}"])
+
+    def json(self, schema: Schema, lenient: bool = False) -> str:
+        """`lenient` passes over the keywords that llguidance can't enforce."""
+        if (reach := _reach(schema)) > MAX_REACH:
+            raise TooDeep(
+                f"too many different `$ref`s; their depths add up to {reach}, and the limit is {MAX_REACH}"
+            )
+        options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+    def arguments(self, tool: Tool) -> str:
+        """A schema allows properties that it doesn't list, but a function takes no such arguments."""
+        schema = {**tool.parameters, "type": "object"}
+        listed, required = schema.get("properties", {}), schema.get("required", [])
+        plain = isinstance(listed, dict) and isinstance(required, list) and not _WIDENING & schema.keys()
+        if plain and (listed or "properties" in schema or not tool.parameters):
+            names = list(listed)
+            schema.setdefault("additionalProperties", any(name not in names for name in required))
+        return self.json(schema, lenient=True)

@@ -1,0 +1,84 @@
+"""Splits a reply's text, as it arrives, into reasoning, the answer and tool calls."""
+
+from cluster.protocol.events import Event
+from cluster.text.formats.harmony import Harmony
+from cluster.text.output import DISARMED, Output
+from cluster.text.prompt import Opening, Turn
+from cluster.text.scanner import Scanner, Step
+
+
+class Reader:
+    """Only markers, and the white space around them, are dropped. What proves to be no call comes out as text."""
+
+    def __init__(self, turn: Turn | None, is_json: bool = False) -> None:
+        """Without a turn, all is text. With `is_json` so is an answer that doesn't start with a call."""
+        self._scanner = Scanner()
+        self._output = Output(turn.tools if turn else ())
+        self._steps = self._read(turn, is_json)
+        next(self._steps, None)
+
+    @property
+    def thinking(self) -> bool:
+        return self._output.thinking
+
+    def add(self, text: str, disarm: bool = False) -> list[Event]:
+        """With `disarm`, a marker that the text spells out is only text."""
+        self._scanner.text += text.replace("<", DISARMED) if disarm else text
+        next(self._steps, None)
+        return self._output.drain()
+
+    def end(self) -> list[Event]:
+        self._scanner.ended = True
+        return self.add("")
+
+    def _read(self, turn: Turn | None, is_json: bool) -> Step[None]:
+        if turn and isinstance(turn.style.format, Harmony):
+            yield from turn.style.format.read(self._scanner, self._output)
+        elif turn:
+            yield from self._read_reasoning(turn)
+            if turn.tools:
+                yield from self._read_answer(turn, is_json)
+        yield from self._scanner.until((), self._output.text)
+
+    def _read_reasoning(self, turn: Turn) -> Step[None]:
+        scanner, output, (opener, closer) = self._scanner, self._output, turn.style.think_tags
+        if turn.opening is Opening.CONTINUING:
+            return
+        if turn.opening is not Opening.CONTINUING_THOUGHT:
+            output.thinking = turn.opening is Opening.THINKING
+            if not (yield from scanner.token(opener)) and not output.thinking:
+                return
+            output.thinking = True
+            yield from scanner.skip_space()
+        output.thinking = True
+        yield from scanner.until((closer,), output.reasoning, trim=True)
+        yield from scanner.token(closer)
+        output.thinking = False
+        yield from scanner.skip_space()
+
+    def _read_answer(self, turn: Turn, is_json: bool) -> Step[None]:
+        scanner, output, format = self._scanner, self._output, turn.style.format
+        unmarked = () if is_json or turn.opening is Opening.CONTINUING else format.unmarked
+        if not (yield from self._read_calls(turn, format.openers + unmarked)) and is_json:
+            return
+        while (yield from scanner.until(format.openers, output.text, trim=True)):
+            if not (yield from self._read_calls(turn, format.openers)):
+                start = scanner.at
+                yield from scanner.token(*format.openers)
+                output.text(scanner.text[start : scanner.at])
+
+    def _read_calls(self, turn: Turn, starts: tuple[str, ...]) -> Step[bool]:
+        """If no call comes next, nothing is read."""
+        scanner, output = self._scanner, self._output
+        start, calls = scanner.at, output.calls
+        yield from scanner.skip_space()
+        if (yield from scanner.peek(*starts)):
+            yield from turn.style.format.read(scanner, output)
+        if output.calls == calls:
+            scanner.at = start
+            return False
+        end = scanner.at
+        yield from scanner.skip_space()
+        if output.has_text and (yield from scanner.more()):  # the space keeps two runs of text apart
+            scanner.at = end
+        return True

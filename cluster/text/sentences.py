@@ -1,0 +1,50 @@
+"""A sentence model's input, tokenized as sentence-transformers would."""
+
+from cluster.protocol.errors import ContextExceeded, InvalidRequest
+from cluster.text.language import Language
+from engines.sentence.recipe import Recipe
+
+CUT_TOKENS = 64  # cutting a text may change this many of its last tokens
+
+
+class SentenceReader:
+    def __init__(self, language: Language, recipe: Recipe) -> None:
+        self._encode, self._vocab_size, self._recipe = language.tokenizer.encode, language.vocab_size, recipe
+        bare, framed = self._encode("a", False), self._encode("a", True)
+        # How many special tokens follow a text. Truncation keeps them.
+        self._closing = framed[::-1].index(bare[-1]) if bare else 0
+
+    def tokens(
+        self, given: str | tuple[int, ...], context: int, truncate: bool, label: str
+    ) -> tuple[int, ...]:
+        """Token ids are taken as they are. `label` names the input in an error."""
+        tokens, whole = self._start_of(given, context) if isinstance(given, str) else (given, True)
+        if not tokens:
+            raise InvalidRequest(f"{label} is empty", "input")
+        if not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
+            raise InvalidRequest(
+                f"{label} has a token outside the vocabulary of {self._vocab_size}. "
+                "Send text, or ids from this model's own tokenizer.",
+                "input",
+            )
+        if len(tokens) <= context:
+            return tokens
+        if not truncate:
+            count = len(tokens) if whole else f"at least {len(tokens) - CUT_TOKENS}"
+            raise ContextExceeded(
+                f"This model's maximum context length is {context} tokens, but {label} has {count} tokens. "
+                "Shorten it, or split it.",
+                "input",
+            )
+        closing = min(self._closing, context) if isinstance(given, str) else 0
+        return tokens[: context - closing] + tokens[len(tokens) - closing :]
+
+    def _start_of(self, text: str, context: int) -> tuple[tuple[int, ...], bool]:
+        """The tokens of enough of it to overfill the context, and whether that was all of it."""
+        size = 16 * (context + CUT_TOKENS)
+        while True:
+            start = self._recipe.prefix + text[:size]
+            tokens = self._encode(start.lower() if self._recipe.lower_case else start, True)
+            if size >= len(text) or len(tokens) > context + CUT_TOKENS:
+                return tuple(tokens), size >= len(text)
+            size *= 4

@@ -1,0 +1,99 @@
+"""A model's chat template, rendered in Jinja's sandbox as transformers would render it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cluster.protocol.errors import InvalidRequest
+from engines.formats.checkpoint import Files, read_file, read_json
+
+SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    # Jinja's own `tojson` escapes HTML and sorts keys, which no model was trained on.
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    return environment
+
+
+def special_tokens(files: Files) -> dict[str, str]:
+    settings = read_json(files, "special_tokens_map.json") | read_json(files, "tokenizer_config.json")
+    tokens = {name: settings.get(name) for name in SPECIAL_TOKENS}
+    texts = {
+        name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _sources(files: Files) -> dict[str, str]:
+    """By name. Some models have one called `tool_use` beside the `default`."""
+    if files.sizes.get("chat_template.jinja"):
+        return {"default": read_file(files, "chat_template.jinja").decode("utf-8-sig", "replace")}
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        match read_json(files, name).get("chat_template"):
+            case str(source):
+                return {"default": source}
+            case list(named):
+                return {str(e.get("name")): str(e.get("template")) for e in named if isinstance(e, dict)}
+    return {}
+
+
+def _compile(source: str) -> Template | str:
+    """The template, or why there is none."""
+    if not source:
+        return "this model has no chat template"
+    try:
+        return _environment().from_string(source)
+    except TemplateError as error:
+        return f"this model's chat template is broken ({error})"
+
+
+class ChatTemplate:
+    def __init__(self, files: Files, replacement: str = "") -> None:
+        self._tokens = special_tokens(files)
+        sources = {"default": replacement} if replacement else _sources(files)
+        self.source = sources.get("default", "")
+        self._plain = _compile(self.source)
+        self._with_tools = _compile(sources["tool_use"]) if "tool_use" in sources else self._plain
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        template = self._with_tools if variables.get("tools") else self._plain
+        if isinstance(template, str):
+            raise InvalidRequest(
+                f"{template}; use /v1/completions, or serve it with --chat-template", "messages"
+            )
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return template.render({**self._tokens, **defaults, **variables, "messages": list(messages)})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidRequest(
+                f"the model's chat template refused `messages`: {error}", "messages"
+            ) from None

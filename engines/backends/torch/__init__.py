@@ -1,0 +1,1 @@
+"""torch's kernels: the oracle, and any GPU that torch can use."""

@@ -1,0 +1,103 @@
+"""Paged attention for a whole batch through torch's fused kernel.
+
+Sequences of like shape are padded to one bucket, and a bucket is one call. A batch needs more
+than one bucket only to keep the gathered KV and the scores within the working space.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from engines.backends.ops import Attend, Heads
+from engines.backends.torch.ops import cache_rows, visible
+from engines.batch import Batch
+
+GATHER_TOKENS = 1 << 14  # positions gathered at once, unless one sequence is longer
+SCORE_PAIRS = 1 << 19  # queries times positions, for each head
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    """Consecutive rows of one span."""
+
+    first_row: int
+    count: int
+    seen: NDArray[np.int64]  # the cache rows that its queries see
+
+
+class _Bucket:
+    def __init__(self, pieces: list[_Piece], heads: Heads, device: torch.device) -> None:
+        sharing = heads.queries // heads.kv
+        counts = np.array([piece.count for piece in pieces])[:, None]
+        lengths = np.array([len(piece.seen) for piece in pieces])[:, None]
+        # Padding repeats a piece's last query and last position, so it never reads unwritten memory.
+        queries = np.minimum(np.arange(counts.max()), counts - 1)
+        rows = np.array([piece.first_row for piece in pieces])[:, None] + queries
+        places = np.stack([np.pad(p.seen, (0, lengths.max() - len(p.seen)), mode="edge") for p in pieces])
+        real = np.flatnonzero(np.arange(counts.max()) < counts)
+        self.rows, self.places, self.real, self.real_rows, positions = (
+            torch.from_numpy(array).to(device)
+            for array in (
+                rows,
+                places,
+                real,
+                rows.ravel()[real],
+                (lengths - counts + queries).repeat(sharing, 1),
+            )
+        )
+        self.mask = visible(heads, positions[:, None], places.shape[1])
+
+
+def _pieces(batch: Batch, window: int) -> list[_Piece]:
+    pieces, row = [], 0
+    for span in batch.spans:
+        seen, step = cache_rows(span), max(1, SCORE_PAIRS // span.end)
+        for start in range(0, span.count, step):
+            count = min(step, span.count - start)
+            first = max(0, span.position + start + 1 - window) if window else 0
+            pieces.append(_Piece(row + start, count, seen[first : span.position + start + count]))
+        row += span.count
+    return pieces
+
+
+def _group(pieces: list[_Piece]) -> list[list[_Piece]]:
+    groups: list[list[_Piece]] = []
+    for piece in sorted(pieces, key=lambda piece: (piece.count > 1, len(piece.seen))):
+        if groups and (groups[-1][0].count > 1) == (piece.count > 1):
+            gathered = (len(groups[-1]) + 1) * len(piece.seen)
+            queries = max(other.count for other in (piece, *groups[-1]))
+            if gathered <= GATHER_TOKENS and gathered * queries <= SCORE_PAIRS:
+                groups[-1].append(piece)
+                continue
+        groups.append([piece])
+    return groups
+
+
+def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Attend:
+    sharing = heads.queries // heads.kv
+    buckets = [_Bucket(group, heads, device) for group in _group(_pieces(batch, heads.window))]
+    written = torch.from_numpy(np.concatenate([cache_rows(s)[s.position :] for s in batch.spans])).to(device)
+
+    def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+        split = qkv.unflatten(1, (-1, heads.dim))
+        cache[written] = split[:, heads.queries :].unflatten(1, (2, -1)).to(cache.dtype)
+        queries = split[:, : heads.queries].unflatten(1, (heads.kv, sharing))
+        out = qkv.new_empty(len(qkv), heads.queries * heads.dim)
+        for bucket in buckets:
+            # The heads that share a KV head go in as more rows of it, so KV is never repeated.
+            q = queries[bucket.rows].transpose(1, 2).flatten(2, 3)  # [pieces, kv, rows * sharing, dim]
+            keys, values = cache[bucket.places].to(qkv.dtype).permute(2, 0, 3, 1, 4)
+            if heads.cap:  # the fused kernel has no soft cap
+                scores = ((q @ keys.mT).float() * (heads.scale / heads.cap)).tanh() * heads.cap
+                mixed = scores.masked_fill(~bucket.mask, -torch.inf).softmax(dim=3).to(q.dtype) @ values
+            else:
+                mixed = scaled_dot_product_attention(q, keys, values, bucket.mask, scale=heads.scale)
+            padded = mixed.unflatten(2, (-1, sharing)).transpose(1, 2).reshape(-1, out.shape[1])
+            out[bucket.real_rows] = padded[bucket.real]
+        return out
+
+    return attend

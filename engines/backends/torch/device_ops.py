@@ -1,0 +1,97 @@
+"""The operations for GPUs: plain torch, with a faster one wherever that passes its check.
+
+torch's low-bit kernels are private and differ by device, so none is trusted until it has given
+the plain operation's result on this device, for the shape at hand.
+"""
+
+import logging
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engines.backends.ops import Attend, Heads, Linear
+from engines.backends.torch.batched_attention import batched_attention
+from engines.backends.torch.ops import TorchOps
+from engines.backends.torch.packed_linear import packed_linear
+from engines.batch import Batch, Span
+from engines.formats.matrix import Matrix
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.03  # of the result's norm. bf16 rounding gives a tenth of that, and a wrong layout over 1.
+
+
+def _working_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where there is one. f16 would overflow in some models' residuals."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            supported = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        supported = device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.bfloat16 if supported else torch.float32
+
+
+class DeviceOps(TorchOps):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device, _working_dtype(device))
+        self._passed: dict[Hashable, bool] = {}
+
+    def linear(self, matrix: Matrix) -> Linear:
+        if matrix.precision.quantized and self._passes(
+            f"packed {matrix.precision} matmul",
+            (matrix.outputs, matrix.inputs),
+            lambda: self._linear_results(matrix),
+        ):
+            return packed_linear(matrix, self.device, self._dtype)
+        return super().linear(matrix)
+
+    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
+        if not self._passes(
+            "batched attention", (heads, exact), lambda: self._attention_results(heads, exact)
+        ):
+            self._passed[heads] = False
+        return super().new_cache(heads, pages, exact)
+
+    def attention(self, heads: Heads, batch: Batch) -> Attend:
+        if self._passed.get(heads, True):
+            return batched_attention(heads, batch, self.device)
+        return super().attention(heads, batch)
+
+    def _passes(self, what: str, shape: Hashable, results: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+        if (what, shape) not in self._passed:
+            try:
+                fast, plain = (result.float().cpu() for result in results())
+                fault = "" if (fast - plain).norm() <= TOLERANCE * plain.norm() else "its result is wrong"
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, AttributeError, TypeError) as error:  # this torch lacks it, or refuses it
+                fault = str(error).partition("\n")[0] or type(error).__name__
+            if fault:
+                log.warning("Using a slower operation than the %s on %s: %s", what, self.device, fault)
+            self._passed[what, shape] = not fault
+        return self._passed[what, shape]
+
+    def _sample(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.randn(rows, width, generator=torch.Generator().manual_seed(0)).to(self.device, dtype)
+
+    def _linear_results(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
+        x = self._sample(6, matrix.inputs, self._dtype)
+        fast = packed_linear(matrix, self.device, self._dtype)
+        plain = TorchOps(torch.device("cpu")).linear(matrix)
+        return torch.cat([fast(x[:1]), fast(x[1:])]), plain(x.float().cpu())
+
+    def _attention_results(self, heads: Heads, exact: bool) -> tuple[Tensor, Tensor]:
+        first, second = np.array([2, 0], dtype=np.int32), np.array([1], dtype=np.int32)
+        batches = [
+            Batch((Span(0, 0, 19, first, 0), Span(1, 0, 5, second, 0))),
+            Batch((Span(0, 19, 1, first, 1), Span(1, 5, 1, second, 1))),
+        ]
+        fast, plain = [], []
+        caches = [TorchOps.new_cache(self, heads, 3, exact) for _ in range(2)]
+        for batch in batches:
+            qkv = self._sample(batch.rows, heads.qkv_width, self.activation_dtype(exact))
+            fast.append(batched_attention(heads, batch, self.device)(qkv, caches[0]))
+            plain.append(super().attention(heads, batch)(qkv, caches[1]))
+        return torch.cat(fast), torch.cat(plain)

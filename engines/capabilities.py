@@ -1,0 +1,20 @@
+"""What the planner and the scheduler must allow for in a model."""
+
+from dataclasses import dataclass
+
+MAX_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    # Without pages, state is kept by slot: there is no prefix cache, and position 0 resets a slot.
+    # The head still gives each sequence pages, which then only count its memory.
+    paged: bool = True
+    slots: int = MAX_SLOTS  # sequences that can run at once
+    unsplittable: str = ""  # why all the layers must be on one device
+    # An encoder-decoder: a sequence's first span holds all of its prompt, which the answer doesn't continue.
+    whole_prompt: bool = False
+    # LongRoPE: all of a sequence's KV changes when it grows longer than this. 0 for never.
+    recompute_after: int = 0
+    # A sentence model: it takes its prompt whole, and `logits` gives each sequence's embedding.
+    embeds: bool = False

@@ -1,0 +1,1 @@
+"""How weights lie in files and in memory: safetensors, GGUF, and Ringlet's own blocks."""

@@ -1,0 +1,55 @@
+"""The architectures that can be read, and how each differs from Llama."""
+
+from dataclasses import dataclass
+
+from engines.errors import ModelError
+from engines.formats.gguf.metadata import Metadata
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_name: str
+    interleaved: bool = False  # q and k have RoPE's pairs in neighbouring rows, not half a head apart
+    biases: tuple[str, ...] = ()  # the switches that its config.json has
+    qkv_bias: bool = False  # always there, with none on the output
+    qk_norm: bool = False
+    fused: bool = False
+    experts: bool = False
+    windowed: bool = False  # a sliding window, if there is one, is on every layer
+    gemma: bool = False
+    granite: bool = False
+
+
+_ATTENTION, _BOTH = ("attention_bias",), ("attention_bias", "mlp_bias")
+MISTRAL = Family("mistral", "MistralForCausalLM", interleaved=True, windowed=True)
+MIXTRAL = Family("mixtral", "MixtralForCausalLM", interleaved=True, windowed=True, experts=True)
+FAMILIES = {
+    "llama": Family("llama", "LlamaForCausalLM", interleaved=True, biases=_BOTH),
+    "qwen2": Family("qwen2", "Qwen2ForCausalLM", qkv_bias=True),
+    "qwen3": Family("qwen3", "Qwen3ForCausalLM", biases=_ATTENTION, qk_norm=True),
+    "qwen3moe": Family("qwen3_moe", "Qwen3MoeForCausalLM", biases=_ATTENTION, qk_norm=True, experts=True),
+    "gemma2": Family("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True),
+    "gemma3": Family("gemma3_text", "Gemma3ForCausalLM", biases=_ATTENTION, qk_norm=True, gemma=True),
+    "phi3": Family("phi3", "Phi3ForCausalLM", fused=True, windowed=True),
+    "smollm3": Family("smollm3", "SmolLM3ForCausalLM", interleaved=True, biases=_BOTH),
+    "granite": Family("granite", "GraniteForCausalLM", interleaved=True, biases=_BOTH, granite=True),
+    "granitemoe": Family(
+        "granitemoe", "GraniteMoeForCausalLM", interleaved=True, biases=_ATTENTION, experts=True, granite=True
+    ),
+}
+
+
+def family_of(metadata: Metadata) -> Family:
+    architecture = metadata.text("general.architecture")
+    if architecture not in FAMILIES:
+        raise ModelError(
+            f"GGUF models of architecture {architecture[:80]!r} are not supported; these are: {', '.join(FAMILIES)}"
+        )
+    if (kind := metadata.text("general.type", "model")) != "model":
+        raise ModelError(f"this GGUF file is of type {kind[:80]!r}, not a model")
+    if architecture == "llama" and metadata.count("llama.expert_count", 0, least=0):
+        return MIXTRAL
+    if architecture == "llama" and metadata.count("llama.attention.sliding_window", 0, least=0):
+        return MISTRAL
+    return FAMILIES[architecture]

@@ -1,0 +1,78 @@
+"""RoPE's settings, which a GGUF file keeps partly in keys and partly in tensors."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from engines.errors import ModelError
+from engines.formats.gguf.metadata import Metadata
+
+FACTORS, LONG, SHORT = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
+TENSORS = (FACTORS, LONG, SHORT)
+
+
+def rope_parameters(
+    keys: Metadata, tensors: Mapping[str, list[float]], dimensions: int, context: int
+) -> dict[str, Any]:
+    """In transformers 5's form, with one more type: "factors" divides each frequency by its own."""
+    for name, factors in tensors.items():
+        if len(factors) != dimensions // 2 or not all(0 < factor < 1e30 for factor in factors):
+            raise ModelError(f"{name} must hold {dimensions // 2} positive numbers")
+    kind = keys.text("rope.scaling.type", "linear")
+    old_factor = keys.optional_number("rope.scale_linear")
+    factor = keys.optional_number("rope.scaling.factor", old_factor) or 1.0
+    original = keys.count("rope.scaling.original_context_length", 0, least=0) or context
+    if kind == "none" or (kind in ("linear", "longrope") and factor == 1):
+        scaling = _from_tensors(keys, tensors, original, context, kind == "longrope")
+    elif tensors:
+        raise ModelError(
+            f"{min(tensors)} together with RoPE scaling of type {kind[:80]!r} is not implemented"
+        )
+    elif kind == "linear":
+        scaling = {"rope_type": "linear", "factor": factor}
+    elif kind == "yarn":
+        scaling = _yarn(keys, factor, original)
+    else:
+        keys.refuse("rope.scaling.type")
+    if "attention_factor" not in scaling:
+        keys.require("rope.scaling.attn_factor", 1)
+    return scaling | {"rope_theta": keys.number("rope.freq_base", 10_000)}
+
+
+def _from_tensors(
+    keys: Metadata, tensors: Mapping[str, list[float]], original: int, context: int, long: bool
+) -> dict[str, Any]:
+    if not long and not tensors:
+        return {"rope_type": "default"}
+    if not long and tensors.keys() == {FACTORS}:
+        return {"rope_type": "factors", "factors": tensors[FACTORS]}
+    if tensors.keys() != {LONG, SHORT}:
+        raise ModelError(f"longrope scaling needs both {LONG} and {SHORT}, and no {FACTORS}")
+    return {
+        "rope_type": "longrope",
+        "long_factor": tensors[LONG],
+        "short_factor": tensors[SHORT],
+        "factor": context / original,
+        "original_max_position_embeddings": original,
+        "attention_factor": keys.number("rope.scaling.attn_factor", 1),
+    }
+
+
+def _yarn(keys: Metadata, factor: float, original: int) -> dict[str, Any]:
+    keys.require("rope.scaling.yarn_ext_factor", 1, -1)
+    keys.require("rope.scaling.yarn_log_multiplier", 0)
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    attention = keys.number("rope.scaling.yarn_attn_factor", usual)
+    # Converters store either of config.json's `attention_factor` and `attn_factor` under that key. The
+    # second is set to cancel the usual value, and neither transformers nor llama.cpp applies it.
+    if math.isclose(attention * usual, 1, rel_tol=1e-6):
+        attention = usual
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": original,
+        "attention_factor": attention * keys.number("rope.scaling.attn_factor", 1),
+        "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32),
+        "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1),
+        "truncate": keys.flag("rope.scaling.yarn_truncate", True),
+    }

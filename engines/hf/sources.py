@@ -1,0 +1,161 @@
+"""Where in the checkpoint each of a model's tensors is, by transformers' own rules for names."""
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from engines.errors import ModelError
+from engines.formats.checkpoint import Checkpoint, expect
+from engines.hf.architecture import Architecture, refusing
+
+# Reads a tensor in the model's layout, so many indices of its outermost dimension at a time.
+Source = Callable[[int], Iterator[Tensor]]
+Shape = tuple[int, ...]
+
+MXFP4_GROUP = 32
+MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of a nibble's low three bits; the fourth is its sign
+MXFP4_EXPONENT_BIAS = 127
+WRAPPER_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+
+
+def find_sources(architecture: Architecture, model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
+    """For the model's tensors that the checkpoint has. Their shapes are checked, and nothing is read."""
+    tensors = model.state_dict()
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    transforms: list[Any] = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    sources: dict[str, Source] = {}
+    pieces: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for stored in sorted(checkpoint.entries, key=dot_natural_key):
+        key = _unwrapped(stored) if architecture.wrapped else stored
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
+        if name not in shapes and key in shapes:
+            name, pattern = key, None
+        if architecture.mxfp4 and (packed := name.removesuffix("_blocks")) != name and packed in shapes:
+            sources[packed] = _mxfp4(checkpoint, stored.removesuffix("_blocks"), shapes[packed])
+        elif name in shapes and pattern is None:
+            sources[name] = _plain(checkpoint, stored, shapes[name])
+        elif name in shapes and pattern is not None:
+            pieces[name][pattern].append(stored)
+
+    for name, found in pieces.items():
+        converter = by_pattern[next(iter(found))]
+        if _stacks_experts(converter):
+            columns = [found[pattern] for pattern in converter.source_patterns]
+            sources[name] = _stacked(checkpoint, name, columns, shapes[name])
+        else:
+            sources |= _converted(checkpoint, model, converter, name, found, shapes)
+    return sources
+
+
+def _unwrapped(name: str) -> str:
+    for prefix, replacement in WRAPPER_PREFIXES.items():
+        if name.startswith(prefix):
+            return replacement + name.removeprefix(prefix)
+    return name
+
+
+def _whole(checkpoint: Checkpoint, name: str) -> Tensor:
+    shape = checkpoint.entries[name].shape
+    return checkpoint.rows(name, 0, shape[0] if shape else 1).view(shape)
+
+
+def _plain(checkpoint: Checkpoint, name: str, shape: Shape) -> Source:
+    expect(checkpoint, name, shape)
+    rows = shape[0] if shape else 1
+    return lambda step: (checkpoint.rows(name, at, min(at + step, rows)) for at in range(0, rows, step))
+
+
+def _stacks_experts(converter: Any) -> bool:
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+
+def _stacked(checkpoint: Checkpoint, name: str, columns: list[list[str]], shape: Shape) -> Source:
+    """Each column names one projection of every expert. An expert's projections are joined by row."""
+    if any(len(column) != shape[0] for column in columns):
+        raise ModelError(f"the checkpoint doesn't have all {shape[0]} experts of {name}")
+    experts = list(zip(*columns, strict=True))
+    for expert in experts:
+        for stored in expert:
+            expect(checkpoint, stored, (shape[1] // len(columns), *shape[2:]))
+
+    def read(step: int) -> Iterator[Tensor]:
+        for at in range(0, len(experts), step):
+            some = experts[at : at + step]
+            yield torch.stack([torch.cat([_whole(checkpoint, stored) for stored in each]) for each in some])
+
+    return read
+
+
+def _converted(
+    checkpoint: Checkpoint,
+    model: Any,
+    converter: Any,
+    name: str,
+    found: Mapping[str, list[str]],
+    shapes: Mapping[str, Shape],
+) -> dict[str, Source]:
+    """Any other of transformers' conversions. It may make several tensors, and needs its inputs whole."""
+
+    def run(fetch: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        fresh = copy.deepcopy(converter)
+        for pattern, names in found.items():
+            for stored in names:
+                fresh.add_tensor(name, stored, pattern, functools.partial(fetch, stored))
+        with refusing(f"make {name} from the checkpoint"):
+            made = fresh.convert(name, model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+    def blank(stored: str) -> Tensor:
+        return torch.empty(expect(checkpoint, stored, checkpoint.entries[stored].shape).shape, device="meta")
+
+    def read(target: str, step: int) -> Iterator[Tensor]:
+        yield from run(lambda stored: _whole(checkpoint, stored).float())[target].split(step)
+
+    made = {target: tuple(tensor.shape) for target, tensor in run(blank).items() if target in shapes}
+    for target, shape in made.items():
+        if shape != shapes[target]:
+            raise ModelError(
+                f"{target} has shape {list(shape)}, but the model's settings imply {list(shapes[target])}"
+            )
+    return {target: functools.partial(read, target) for target in made}
+
+
+def _mxfp4(checkpoint: Checkpoint, name: str, shape: Shape) -> Source:
+    """Stored by output, as pairs of 4-bit floats with one power of two for each group."""
+    experts, inputs, outputs = shape
+    groups = (experts, outputs, inputs // MXFP4_GROUP)
+    for suffix, expected in (("_blocks", (*groups, MXFP4_GROUP // 2)), ("_scales", groups)):
+        entry = checkpoint.entries.get(name + suffix)
+        if entry is None or entry.dtype != "U8" or entry.shape != expected or inputs % MXFP4_GROUP:
+            raise ModelError(f"MXFP4 needs {name}{suffix} as U8 of shape {list(expected)}")
+
+    def read(step: int) -> Iterator[Tensor]:
+        values = torch.tensor([*MXFP4_MAGNITUDES, *(-value for value in MXFP4_MAGNITUDES)])
+        pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, low nibble first
+        for at in range(0, experts, step):
+            end = min(at + step, experts)
+            blocks = checkpoint.rows(f"{name}_blocks", at, end)
+            exponents = checkpoint.rows(f"{name}_scales", at, end).float() - MXFP4_EXPONENT_BIAS
+            weights = torch.embedding(pairs, blocks.int()).flatten(3).mul_(exponents.exp2()[..., None])
+            yield weights.flatten(2).mT
+
+    return read

@@ -1,0 +1,61 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cluster.config.addresses import parse_peer
+from cluster.config.settings import Budget
+from cluster.protocol.errors import SetupError
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("text", "device", "size"),
+    [
+        *((text, None, 8 * GIB) for text in ("8G", "8GiB", "8gb", " 8 GB ", "8192M", str(8 * GIB))),
+        ("1.5g", None, 3 * GIB // 2),
+        ("60%", None, 6 * GIB),
+        ("cuda:0=10G", "cuda:0", 10 * GIB),
+    ],
+)
+def test_sizes(text, device, size):
+    budget = Budget.parse(text)
+    assert (budget.device, budget.of(10 * GIB)) == (device, size)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "8", "lots", "-1G", "0%", "101%", "8X", "1,5G", "cuda:0=", "9" * 400 + "G"]
+)
+def test_a_wrong_size_is_quoted(text):
+    with pytest.raises(SetupError, match=f"--memory {text!r}"):
+        Budget.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("a.local:9", ("a.local", 9)),
+        ("a", ("a", 7465)),
+        ("[::1]:9", ("::1", 9)),
+        ("::1", ("::1", 7465)),
+        ("[::1]", ("::1", 7465)),
+    ],
+)
+def test_peers(text, address):
+    assert parse_peer(text) == address
+
+
+@pytest.mark.parametrize("text", ["", ":9", "a:", "a:0", "a:70000", "a:²", "http://a:9"])
+def test_a_wrong_peer_is_quoted(text):
+    with pytest.raises(SetupError, match="is not an address"):
+        parse_peer(text)
+
+
+@given(st.text("0123456789.%=:[]gGmMiB e-_²", max_size=12) | st.text(max_size=8))
+def test_any_text_parses_or_gives_a_setup_error(text):
+    with contextlib.suppress(SetupError):
+        assert Budget.parse(text).of(GIB) >= 0
+    with contextlib.suppress(SetupError):
+        assert 0 < parse_peer(text)[1] < 65536

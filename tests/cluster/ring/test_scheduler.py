@@ -1,0 +1,258 @@
+"""The scheduler, on a ring whose "KV" is the token history itself, so any wrong page shows."""
+
+import random
+import zlib
+from collections import deque
+
+import pytest
+
+from cluster.protocol.job import Job, Sampling, Token
+from cluster.ring.head.scheduler import Scheduler
+from cluster.ring.head.sequence import Guess, Sequence
+from engines.capabilities import Capabilities
+
+POISON = 250  # a stage raises on any frame that holds it
+
+
+def next_token(history):
+    return zlib.crc32(bytes(history)) % 200
+
+
+def solo(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Ring:
+    def __init__(self, pages=64, stages=2, frame_tokens=128, slots=64, **capabilities):
+        self.scheduler = Scheduler(pages, stages, frame_tokens, Capabilities(slots=slots, **capabilities))
+        self.stages, self.frame_tokens = stages, frame_tokens
+        self.capabilities, self.kv = capabilities, {}
+        self.results = deque()
+        self.steps = []
+
+    def add(self, prompt, count, stop=()):
+        sequence = Sequence(Job(tuple(prompt), count, stop, Sampling()))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def guess(self, rng):
+        """More guesses for each stream, mostly right, and any length of run."""
+        for sequence in self.scheduler.running:
+            if sequence.decoding:
+                for _ in range(rng.randint(0, 12) * (len(sequence.guesses) < 40)):
+                    token = next_token(sequence.line()) if rng.random() < 0.9 else rng.randrange(200)
+                    sequence.guesses.append(Guess(token, "any", 0.5))
+                sequence.run = rng.randint(0, 20)
+
+    def launch(self, fail=False):
+        if not (step := self.scheduler.schedule()):
+            return False
+        step.batch.check(self.scheduler.pool.count)
+        assert len(step.tokens) <= self.frame_tokens or self.capabilities.get("whole_prompt")
+        assert len(self.scheduler.in_flight) <= self.stages + 1
+        fail = fail or POISON in step.tokens
+        switch = self.capabilities.get("recompute_after", 0)
+        assert all((len(s.tokens) > switch) == (span.length > switch) for s, span, _ in step.live())
+        tokens, sampled = iter(step.tokens), {}
+        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+            places = [(span.pages[position // 16], position % 16) for position in range(span.end)]
+            for place in places[span.position :]:
+                self.kv[place] = 255 if fail else next(tokens)
+            history = [self.kv[place] for place in places]
+            told = range(span.end - span.logit_rows + 1, span.end + 1)
+            sampled[sequence] = [Token(next_token(history[:position]), position) for position in told]
+        self.results.append((sampled, fail))
+        self.steps.append(step)
+        return True
+
+    def land(self):
+        return self.scheduler.record(*self.results.popleft())
+
+    def turn(self):
+        while self.launch():
+            pass
+        return self.land()
+
+    def finish(self):
+        for _ in range(20_000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                assert (
+                    self.scheduler.pool.used == 0
+                    and self.scheduler.pool.available == self.scheduler.pool.count
+                )
+                return
+            self.turn()
+        pytest.fail("the scheduler makes no progress")
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_each_sequence_gets_its_solo_tokens_through_crowding_guesses_cancels_and_failures(seed):
+    rng = random.Random(seed)
+    ring = Ring(
+        rng.choice([8, 10, 16, 60]),
+        rng.randint(1, 5),
+        rng.choice([4, 32, 128]),
+        rng.choice([2, 64]),
+        recompute_after=rng.choice([0, 0, 40]),
+    )
+    stems, sequences, cancelled = [rng.choices(range(200), k=80) for _ in range(2)], [], set()
+    for _ in range(250):
+        chance = rng.random()
+        if chance < 0.08:
+            prompt = rng.choice(stems + [s.tokens for s in sequences if not s.failed])[: rng.randint(1, 80)]
+            sequences.append(ring.add(prompt, rng.randint(1, 128 - len(prompt))))
+        elif chance < 0.10 and sequences:
+            cancelled.add(victim := rng.choice(sequences))
+            ring.scheduler.cancel(victim)
+        elif chance < 0.6:
+            if seed % 2:
+                ring.guess(rng)
+            ring.launch(fail=rng.random() < 0.02)
+        elif ring.results:
+            ring.land()
+    ring.finish()
+    for sequence in sequences:
+        expected = solo(sequence.job.tokens, sequence.job.max_tokens)
+        assert (
+            sequence.tokens
+            == expected[: len(sequence.tokens) if sequence.failed or sequence in cancelled else None]
+        )
+
+
+def test_a_stop_token_ends_the_sequence():
+    ring, expected = Ring(), solo([1, 2], 3)
+    ring.add([1, 2], 50, stop=(expected[-1],))
+    assert [token.finish for _ in range(3) for _, token in ring.turn()] == ["", "", "stop"]
+    ring.finish()
+
+
+def test_a_chats_next_turn_computes_less_than_a_page_again():
+    ring = Ring(pages=100)
+    first = ring.add(random.Random(0).choices(range(200), k=900), 100)
+    ring.finish()
+    second = ring.add([*first.tokens, 1, 2, 3], 1)
+    ring.finish()
+    assert (first.cached, second.cached) == (0, 992)
+
+
+def test_a_whole_hit_leaves_a_token_to_compute():
+    ring = Ring()
+    for cached in (0, 16):
+        sequence = ring.add(range(32), 1)
+        ring.finish()
+        assert (sequence.cached, sequence.tokens) == (cached, solo(range(32), 1))
+
+
+def test_a_cancelled_prompt_keeps_the_pages_that_were_in_flight():
+    ring = Ring()
+    sequence = ring.add([5] * 600, 1)
+    ring.turn()
+    sent = sequence.sent
+    ring.scheduler.cancel(sequence)
+    ring.finish()
+    again = ring.add([5] * 600, 1)
+    ring.finish()
+    assert 0 < sent == again.cached < 600
+
+
+@pytest.mark.parametrize("stages", [1, 2, 4])
+def test_streams_settle_into_one_even_group_a_stage(stages):
+    ring = Ring(pages=200, stages=stages)
+    for index in range(8):
+        ring.add([index], 100)
+        ring.turn()
+    for _ in range(30):
+        ring.turn()
+    assert [len(step.sequences) for step in ring.steps[-8:]] == [8 // stages] * 8
+
+
+def test_a_prompt_fills_the_ring():
+    ring = Ring(stages=3)
+    ring.add([1] * 600, 1)
+    assert [ring.launch() for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
+    ring = Ring(pages=400, stages=1)
+    stream = ring.add([1], 500)
+    ring.turn()
+    long, short = ring.add([2] * 4000, 1), ring.add([3] * 20, 1)
+    for _ in range(4):
+        ring.turn()
+    assert len(stream.tokens) == 6 and short.ended and 0 < long.sent <= 4 * 32
+
+
+def test_a_failed_frames_sequences_retry_alone_and_only_the_guilty_one_fails():
+    ring = Ring()
+    sequences = [ring.add(prompt, 30) for prompt in ([1, 2], [3, POISON], [4] * 40)]
+    ring.finish()
+    assert [sequence.failed for sequence in sequences] == [False, True, False]
+    assert all(sequence.tokens == solo(sequence.job.tokens, 30) for sequence in sequences[::2])
+    assert len(ring.steps[0].sequences) == 3 and len(ring.steps[-5].sequences) <= 2
+
+
+def test_one_failure_costs_even_a_lone_sequence_nothing():
+    ring = Ring()
+    sequence = ring.add([1], 5)
+    ring.launch(fail=True)
+    ring.finish()
+    assert sequence.tokens == solo([1], 5)
+
+
+def test_a_sequence_that_outgrows_longrope_is_computed_again_and_shares_no_page_with_short_ones():
+    ring = Ring(stages=1, recompute_after=40)
+    sequence = ring.add(range(38), 5)
+    ring.finish()
+    spans = [(s.position, s.count, s.length) for step in ring.steps for s in step.batch.spans]
+    assert spans == [(0, 38, 38), (38, 1, 39), (39, 1, 40), (0, 41, 41), (41, 1, 42)]
+    assert sequence.tokens == solo(range(38), 5)
+
+
+def test_an_engine_without_pages_gets_no_cache_hits_and_may_take_its_prompt_whole():
+    ring = Ring(paged=False, whole_prompt=True)
+    for _ in range(2):
+        ring.add([1] * 300, 2)
+        ring.finish()
+        assert [(s.position, s.count) for step in ring.steps[-2:] for s in step.batch.spans] == [
+            (0, 300),
+            (300, 1),
+        ]
+
+
+def test_runs_follow_each_other_round_the_ring_and_those_behind_a_wrong_guess_are_dropped():
+    ring, truth = Ring(), solo([1], 20)
+    sequence = ring.add([1], 20)
+    ring.turn()
+    sequence.guesses = [Guess(token + (at == 7), "any", 0.5) for at, token in enumerate(truth)][2:]
+    for _ in range(3):
+        sequence.run = 4
+        assert ring.launch()
+    assert [[token.position for _, token in ring.land()] for _ in range(2)] == [[2, 3, 4, 5], [6, 7]]
+    assert ring.launch() and ring.steps[-1].tokens == [truth[7]]  # with no wait for the third
+    assert ring.land() == []
+    ring.finish()
+    assert sequence.tokens == truth
+
+
+def test_a_guess_that_breaks_a_stage_costs_the_sequence_nothing():
+    ring = Ring()
+    sequence = ring.add([1], 9)
+    ring.turn()
+    sequence.guesses, sequence.run = [Guess(POISON, "any", 0.5)], 2
+    ring.finish()
+    assert sequence.tokens == solo([1], 9)
+
+
+def test_a_page_that_ends_in_a_wrong_guess_is_not_cached():
+    ring, truth = Ring(), solo(range(14), 6)
+    sequence = ring.add(truth[:14], 6, stop=(truth[15],))
+    ring.turn()
+    sequence.guesses, sequence.run = [Guess(truth[15] + 1, "any", 0.5)], 2
+    ring.finish()
+    assert sequence.tokens == truth[:16] and ring.steps[-1].batch.spans[0].end == 16
+    later = ring.add(truth[:17], 3)
+    ring.finish()
+    assert later.tokens == truth
