@@ -62,7 +62,8 @@ class Started:
 
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
-    home, file_client = Home.at(settings.home), PeerFileClient()
+    home = Home.at(settings.home)
+    file_client = PeerFileClient()
     repository = ModelRepository(home.cache, file_client)
     adapter_store = AdapterStore(home.cache, repository, file_client)
     workers = open_workers(settings, settings.threads or usable_cores())
@@ -94,10 +95,12 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         name = settings.name or socket.gethostname() + (f"-{number + 1}" if number else "")
         roster = Roster(node, name, renamable=not settings.name)
-        own, problems = OwnAddresses(settings.host, peer_port), Problems()
+        own = OwnAddresses(settings.host, peer_port)
+        problems = Problems()
         mesh = Mesh(roster, transport, problems, tasks)
         discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)
-        coordinator, dispatcher = Coordinator(roster, catalog_store.last_plans), Dispatcher(roster)
+        coordinator = Coordinator(roster, catalog_store.last_plans)
+        dispatcher = Dispatcher(roster)
         adapter_loader = AdapterLoader(roster, adapter_store, dispatcher.leases)
         host = LocalNode(workers, repository, roster, adapter_loader, tasks)
         prefetcher = LayerPrefetcher(repository, roster, host.note_failure)
@@ -135,7 +138,8 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         Service(host, roster, mesh, PeerFileServer(repository, adapter_store, roster.catalog)).add_to(server)
         await server.start()
 
-        embedder, dashboard = Embedder(roster, repository, dispatcher), Dashboard(roster)
+        embedder = Embedder(roster, repository, dispatcher)
+        dashboard = Dashboard(roster)
         router = Router(roster, repository, embedder)
         entry = EntryNode(roster, repository, dispatcher, router)
         routes = [

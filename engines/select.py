@@ -52,7 +52,8 @@ def open_model(name: str, files: Files) -> Opened:
     """Reads settings and headers, but no weights."""
     if any(file.endswith(".gguf") for file in files.sizes):
         gguf = GgufModel(files)
-        if slow := {entry.dtype for entry in gguf.entries.values()} - {"F32", "F16", "BF16", *GGML_FORMATS}:
+        slow = {entry.dtype for entry in gguf.entries.values()} - {"F32", "F16", "BF16", *GGML_FORMATS}
+        if slow:
             log.warning(
                 "%s has tensors of type %s, which have no kernel. They are unpacked and held as q8, in more memory.",
                 name,

@@ -46,7 +46,8 @@ def gains(offered: Sequence[Offer], plan: Plan, current: Plan) -> bool:
     Under steady figures this can't go in circles. A chosen plan is within TOLERANCE of the fastest, so
     no other has GAIN on it for a stream, and any later change makes prompts faster.
     """
-    new, old = ring_of(offered, plan), ring_of(offered, current)
+    new = ring_of(offered, plan)
+    old = ring_of(offered, current)
     if not (new and old):
         return False
     stream = token_seconds(old, current.model) / token_seconds(new, plan.model)
@@ -65,14 +66,16 @@ def _widened(search: Search, ring: list[int], model: Model, limit: float) -> Rin
     for device in sorted(outside, key=lambda i: search.cost_of_joining(ring, i)):
         if search.seconds(wider := inserted(search.hops, ring, device)) <= limit:
             # With whole layers, one more device may gain nothing where two more would.
-            ring, split = wider, _split(search, wider, model, limit)
+            ring = wider
+            split = _split(search, wider, model, limit)
             best = split if prompt_cost(split) < prompt_cost(best) else best
     return best
 
 
 def _split(search: Search, ring: list[int], model: Model, limit: float) -> Ring:
     """By memory, if that is within the limit. If not, the slowest devices give layers to faster ones."""
-    offered, layer = search.offered, search.layer
+    offered = search.offered
+    layer = search.layer
     shares = share_layers([offered[i] for i in ring], model, least_pages(model))
     assert shares, "the ring was found to hold the model"
     counts = {i: shares[offered[i]] for i in ring}

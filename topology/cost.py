@@ -19,7 +19,8 @@ def measured(offered: Sequence[Offer]) -> bool:
 
 def rate(offer: Offer, model: Model) -> float:
     """Bytes a second. Only its name tells a GGUF's type, and the K types count as q4."""
-    speed, kind = offer.device.speed, model.name.lower() if model.precision == "gguf" else model.precision
+    speed = offer.device.speed
+    kind = model.name.lower() if model.precision == "gguf" else model.precision
     return speed.dense if "f16" in kind or "f32" in kind else speed.q8 if "q8" in kind else speed.q4
 
 
@@ -37,7 +38,8 @@ def hop_seconds(one: Offer, other: Offer) -> float:
     """Both ends time a link. A busy end only ever adds to its figure, so the lower is nearer the truth."""
     if one.node == other.node:
         return HANDOVER_SECONDS * (one is not other)
-    there, back = one.round_trips.get(other.node, 0), other.round_trips.get(one.node, 0)
+    there = one.round_trips.get(other.node, 0)
+    back = other.round_trips.get(one.node, 0)
     return LINK_SECONDS + (min(there, back) or there or back) / 2
 
 

@@ -14,11 +14,14 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
     outside = [node for node in sorted(nodes, key=lambda node: node.name) if node.id not in plan.nodes]
     if not outside:
         return {}
-    model, offered, coming = plan.model, offers(group, plan.model.name), successor(group, plan)
+    model = plan.model
+    offered = offers(group, plan.model.name)
+    coming = successor(group, plan)
 
     def reason(node: NodeState) -> str:
         own = [o for o in offered if o.node == node.id and room_for(o, model, least_pages(model), head=False)]
-        if failure := next((note for note in node.failures if note.model == model.name), None):
+        failure = next((note for note in node.failures if note.model == model.name), None)
+        if failure:
             return f"it can't load the model: {failure.text.rstrip('.')}"
         if all(node.id != member.id for member in group):
             return "it lacks a link to one of the other nodes"
@@ -40,9 +43,11 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
 
 def _too_slow(own: Sequence[Offer], offered: Sequence[Offer], plan: Plan) -> str:
     """What its best device would cost the plan as it is, with an equal share of the layers."""
-    if not (ring := ring_of(offered, plan)):
+    ring = ring_of(offered, plan)
+    if not ring:
         return "the plan is ending"
-    model, devices = plan.model, [offer for offer, _ in ring]
+    model = plan.model
+    devices = [offer for offer, _ in ring]
     offer = min(own, key=lambda offer: layer_seconds(offer, model))
     usual = sum(layers * layer_seconds(device, model) for device, layers in ring) / model.layers
     computing = (layer_seconds(offer, model) - usual) * model.layers / (len(ring) + 1)

@@ -72,7 +72,8 @@ def _with_caches(plan: Plan, offered: Sequence[Offer], model: Model) -> Plan:
     by_key = {offer.key: offer for offer in offered}
 
     def filled(stage: StagePlan) -> StagePlan:
-        offer, layers = by_key[stage.node, stage.device], len(stage.layers)
+        offer = by_key[stage.node, stage.device]
+        layers = len(stage.layers)
         cost = model.cost(offer.device.backend)
         resident = (
             cost.working + cost.head * (stage.start == 0) + layers * (cost.layer + plan.pages * cost.page)

@@ -78,7 +78,8 @@ def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) 
         ring = ring_order(devices, previous)
         for head in ring:
             others = [] if model.unsplittable else [offer for offer in ring if offer is not head]
-            if counts := share_layers([head, *others], model, pages):
+            counts = share_layers([head, *others], model, pages)
+            if counts:
                 return build(counts, model, pages, digest(offered))
     backend = "core" if all(offer.device.backend == "core" for offer in offered) else "torch"
     cost = model.cost(backend)
@@ -162,7 +163,8 @@ def build(counts: dict[Offer, int], model: Model, least: int, offered: str) -> P
         # KV beyond one context takes half of what the weights leave. The rest is for other models.
         room = (offer.free - _bytes(offer, model, layers, 0, index == 0)) // 2
         pages = min(pages, max(least, room // max(1, layers * model.cost(offer.device.backend).page)))
-    stages, start = [], 0
+    stages = []
+    start = 0
     for offer, layers in counts.items():
         memory = _bytes(offer, model, layers, pages, start == 0)
         stages.append(

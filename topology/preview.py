@@ -27,7 +27,8 @@ def _preview(nodes: Sequence[NodeState], model: Model) -> Preview:
     others = tuple(h.plan.model.name for h in deployments(nodes) if h.plan.model.name != model.name)
     for leaving in ((), others):
         freed = [_without(node, leaving) for node in nodes]
-        if plan := target(freed, model, None):
+        plan = target(freed, model, None)
+        if plan:
             return Preview(plan.model, plan, leaving)
     offered = offers(freed, model.name)
     settled = settle(offered, model)

@@ -71,7 +71,8 @@ def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> 
         return None
     for pool in (trusted, nodes):
         offered = offers(pool, model.name)
-        if offloaded := place_offloaded(offered, settle(offered, model), previous):
+        offloaded = place_offloaded(offered, settle(offered, model), previous)
+        if offloaded:
             return offloaded
     if not model.settled or _fits_instead_of(nodes, model, deployments(group), offloading=True):
         return None
@@ -151,7 +152,8 @@ def _fits_instead_of(
 
 def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
     """Only a request makes one model give way to another, and only an idle one gives way."""
-    nodes, others = usable(group, model.name), deployments(group)
+    nodes = usable(group, model.name)
+    others = deployments(group)
     offloading = not _fits_instead_of(nodes, model, others)
     if _fits_instead_of(nodes, model, others, offloading):
         awaited = _awaited(group)

@@ -47,10 +47,12 @@ class Search:
                 continue
             if effort > SEEDING_EFFORT and grown:
                 break
-            if ring := self.grown([seed]):
+            ring = self.grown([seed])
+            if ring:
                 grown.setdefault(frozenset(ring), ring)
                 effort += len(ring)
-        improved, effort = [], 0
+        improved = []
+        effort = 0
         for ring in sorted((self.headed(ring) for ring in grown.values()), key=self.seconds):
             if effort < IMPROVING_EFFORT:
                 improved.append(self._improved(ring))
@@ -68,7 +70,8 @@ class Search:
                     i: hop for i, hop in near.items() if self._capacity([*ring, i]) >= self.layers
                 } or near
             best = min(near, key=lambda i: self.layer[i] + near[i] / min(self.room[i], missing))
-            ring, row = inserted(self.hops, ring, best), self.hops[best]
+            ring = inserted(self.hops, ring, best)
+            row = self.hops[best]
             near = {i: min(hop, row[i]) for i, hop in near.items() if i != best}
         return ring
 
@@ -83,7 +86,11 @@ class Search:
 
     def _computing(self, ring: Sequence[int], heads: Sequence[int]) -> tuple[float, int]:
         """The least time without links, and which of `heads` gives it. Each device has at least a layer."""
-        layer, left, counts, vacant, seconds = self.layer, self.layers - len(ring), {}, [], 0.0
+        layer = self.layer
+        left = self.layers - len(ring)
+        counts = {}
+        vacant = []
+        seconds = 0.0
         for i in sorted(ring, key=layer.__getitem__):
             counts[i] = count = min(self.room[i], left + 1)
             left -= count - 1
@@ -92,7 +99,8 @@ class Search:
                 vacant.append((i, self.room[i] - count))
         best = math.inf, heads[0]
         for head in heads if not left and len(ring) <= self.most_stages else ():
-            total, displaced = seconds + self.head[head], counts[head] - self.head_room[head]
+            total = seconds + self.head[head]
+            displaced = counts[head] - self.head_room[head]
             if total >= best[0] or not self.head_room[head]:
                 continue
             for i, space in vacant:
@@ -119,13 +127,16 @@ class Search:
 
     def _changes(self, ring: list[int]) -> Iterator[list[int]]:
         """The likeliest rings with a device less, one more, or one in place of one or two."""
-        hops, slowest = self.hops, max(self.layer[i] for i in ring)
+        hops = self.hops
+        slowest = max(self.layer[i] for i in ring)
 
         def worth(i: int) -> float:
             return min(self.room[i], self.layers) * (slowest - self.layer[i]) - self.head[i]
 
         def saved(place: int) -> float:
-            before, i, after = ring[place - 1], ring[place], ring[(place + 1) % len(ring)]
+            before = ring[place - 1]
+            i = ring[place]
+            after = ring[(place + 1) % len(ring)]
             return hops[before][i] + hops[i][after] - hops[before][after] - worth(i)
 
         leaving = [ring[place] for place in sorted(range(len(ring)), key=saved, reverse=True)[:CHOICES]]
@@ -133,7 +144,8 @@ class Search:
         coming = sorted(outside, key=lambda i: 2 * min(map(hops[i].__getitem__, ring)) - worth(i))[:CHOICES]
         groups = [(), *((i,) for i in leaving), *pairwise(leaving)]
         for gone in groups:
-            if rest := [i for i in ring if i not in gone]:
+            rest = [i for i in ring if i not in gone]
+            if rest:
                 yield rest
             for i in coming:
                 yield inserted(hops, rest, i) if rest else [i]

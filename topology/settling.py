@@ -52,7 +52,8 @@ def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
         next((f"as :{p}" for p in smaller if fits(replace(model, precision=p))), None),
         next((f"with --context {c}" for c in shorter if fits(replace(model, context=c))), None),
     ]
-    if fitting := " or ".join(filter(None, options)):
+    fitting = " or ".join(filter(None, options))
+    if fitting:
         return f"{text}. It would fit {fitting}, or with another node."
     return f"{text}. Add a node, or raise --memory."
 

@@ -13,10 +13,14 @@ def length(hops: Hops, tour: Sequence[int]) -> float:
 
 def detour(hops: Hops, tour: Sequence[int], device: int) -> tuple[float, int]:
     """The least that one more device adds, and its place for that. The end wins a tie."""
-    row, best, place = hops[device], float("inf"), 0
+    row = hops[device]
+    best = float("inf")
+    place = 0
     for index, (before, after) in enumerate(zip(tour, [*tour[1:], tour[0]], strict=True), 1):
-        if (extra := row[before] + row[after] - hops[before][after]) < best + NOTHING:
-            best, place = extra, index
+        extra = row[before] + row[after] - hops[before][after]
+        if extra < best + NOTHING:
+            best = extra
+            place = index
     return best, place
 
 
@@ -27,13 +31,16 @@ def inserted(hops: Hops, tour: Sequence[int], device: int) -> list[int]:
 
 def untangled(hops: Hops, tour: Sequence[int]) -> list[int]:
     """2-opt: reverses stretches until none shortens it. The first device stays first."""
-    tour, improved = list(tour), True
+    tour = list(tour)
+    improved = True
     while improved:
         improved = False
         for start in range(1, len(tour) - 1):
             before = hops[tour[start - 1]]
             for end in range(start + 1, len(tour)):
-                first, last, after = tour[start], tour[end], hops[tour[(end + 1) % len(tour)]]
+                first = tour[start]
+                last = tour[end]
+                after = hops[tour[(end + 1) % len(tour)]]
                 if before[last] + after[first] < before[first] + after[last] - NOTHING:
                     tour[start : end + 1], improved = reversed(tour[start : end + 1]), True
     return tour

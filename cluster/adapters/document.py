@@ -62,7 +62,8 @@ class Document:
             self._index((*keys, key), key_start, value_start)
 
     def _at(self, offset: int, problem: str) -> SetupError:
-        line, column = self._text.count("\n", 0, offset) + 1, offset - self._text.rfind("\n", 0, offset)
+        line = self._text.count("\n", 0, offset) + 1
+        column = offset - self._text.rfind("\n", 0, offset)
         return SetupError(f"{self._path}, line {line}, column {column}: {problem}")
 
 
@@ -78,11 +79,13 @@ def _members(text: str, start: int) -> Iterator[tuple[str | int, int, int]]:
     """Of the object or array at `start` in valid JSON: each key, where it starts, and where its value does."""
     if text[start] not in "{[":
         return
-    at, count = _skip(text, start + 1), 0
+    at = _skip(text, start + 1)
+    count = 0
     while text[at] not in "}]":
         key, end = _DECODER.raw_decode(text, at) if text[start] == "{" else (count, at)
         yield key, at, (value := _skip(text, end))
-        at, count = _skip(text, _DECODER.raw_decode(text, value)[1]), count + 1
+        at = _skip(text, _DECODER.raw_decode(text, value)[1])
+        count = count + 1
 
 
 def _show(keys: Keys) -> str:
@@ -92,7 +95,8 @@ def _show(keys: Keys) -> str:
 
 def _diagnose(error: json.JSONDecodeError) -> tuple[int, str]:
     """The parser says what it expected. This says what was typed instead, where that is a common slip."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
     if "escape" in error.msg:
         return error.pos, f"this is not one of JSON's escapes; {BACKSLASHES}"
     if "control character" in error.msg:

@@ -56,7 +56,8 @@ def _text(text: str) -> str:
 
 
 def _path(text: str) -> str:
-    if found := re.search("[\0-\x1f]", text):
+    found = re.search("[\0-\x1f]", text)
+    if found:
         raise ValueError(f"has the control character {json.dumps(found[0])}; {BACKSLASHES}")
     return text.strip()
 
@@ -149,7 +150,8 @@ def _source(text: str, beside: Path) -> str:
 
 
 def _explain(document: Document, details: ErrorDetails) -> SetupError:
-    keys, kind = details["loc"], details["type"]
+    keys = details["loc"]
+    kind = details["type"]
     if kind == "extra_forbidden":
         fields = list((_Expert if len(keys) == 2 else _Sampling).model_fields)
         close = difflib.get_close_matches(str(keys[-1]).lower(), fields, 1)

@@ -28,7 +28,9 @@ GRACE_SECONDS = 3  # a cancelled answer's last frame may still be on its way rou
 
 class AdapterLoader:
     def __init__(self, roster: Roster, adapter_store: AdapterStore, leases: AdapterLeases) -> None:
-        self._roster, self._adapter_store, self._leases = roster, adapter_store, leases
+        self._roster = roster
+        self._adapter_store = adapter_store
+        self._leases = leases
         self._plans: dict[tuple[PlanId, int], Plan] = {}
         self._adapter_statuses: dict[tuple[PlanId, int], dict[str, AdapterStatus]] = {}
         self._stored_adapters: set[str] = set()
@@ -69,13 +71,15 @@ class AdapterLoader:
 
     async def supply(self, plan: Plan, index: int, shard: Shard) -> None:
         """For as long as the stage runs. Each adapter has a task of its own, so a slow one delays no other."""
-        loras, place = shard.adapters if isinstance(shard, Decoder) else None, (plan.id, index)
+        loras = shard.adapters if isinstance(shard, Decoder) else None
+        place = (plan.id, index)
         self._plans[place], self._adapter_statuses[place] = plan, {}
         tasks: dict[str, asyncio.Task[None]] = {}
         wanted_at: dict[str, float] = {}
         try:
             while True:
-                changed, now = self._roster.changed.next(), time.monotonic()
+                changed = self._roster.changed.next()
+                now = time.monotonic()
                 for adapter in self._wanted():
                     if adapter.model == plan.model.name:
                         wanted_at[adapter.key] = now
@@ -97,7 +101,8 @@ class AdapterLoader:
         tasks: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                changed, now = self._roster.changed.next(), time.monotonic()
+                changed = self._roster.changed.next()
+                now = time.monotonic()
                 while self._described:
                     wanted_at[self._described.popleft()] = now
                 for adapter in self._wanted():
@@ -138,7 +143,9 @@ class AdapterLoader:
 
     async def _fit(self, plan: Plan, index: int, loras: LoraSet | None, adapter: Adapter) -> None:
         """Holds the adapter until it is cancelled."""
-        adapter_statuses, key, fault = self._adapter_statuses[plan.id, index], adapter.key, ""
+        adapter_statuses = self._adapter_statuses[plan.id, index]
+        key = adapter.key
+        fault = ""
         bare = AdapterStatus(plan.id, index, key)
         adapter_statuses[key] = bare
         try:
@@ -163,11 +170,9 @@ class AdapterLoader:
             self._roster.announce()
 
     async def _load(self, plan: Plan, index: int, loras: LoraSet, adapter: Adapter) -> None:
-        adapter_statuses, stage, adapter_store = (
-            self._adapter_statuses[plan.id, index],
-            plan.stages[index],
-            self._adapter_store,
-        )
+        adapter_statuses = self._adapter_statuses[plan.id, index]
+        stage = plan.stages[index]
+        adapter_store = self._adapter_store
         layers = [layer for layer in adapter.layers if layer in stage.layers]
         adapter_status = replace(
             adapter_statuses[adapter.key], memory=held_bytes(adapter, plan.model) * len(layers)

@@ -47,7 +47,8 @@ class Patterns:
 
     def _found(self, expert: Adapter, pattern: str, texts: Sequence[str]) -> bool:
         try:
-            search, deadline = compile_pattern(pattern).search, time.monotonic() + SEARCH_SECONDS
+            search = compile_pattern(pattern).search
+            deadline = time.monotonic() + SEARCH_SECONDS
             return any(
                 search(text, concurrent=True, timeout=max(deadline - time.monotonic(), 1e-6))
                 for text in texts

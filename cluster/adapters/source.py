@@ -40,7 +40,9 @@ class HubSource:
     folder = ""
 
     def __init__(self, repo: str, revision: str, sizes: Mapping[str, int]) -> None:
-        self.name, self.revision, self.sizes = repo, revision, sizes
+        self.name = repo
+        self.revision = revision
+        self.sizes = sizes
         self._files = HubFiles(repo, revision, sizes)
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
@@ -63,7 +65,8 @@ def find_source(text: str) -> Source:
     try:
         return HubSource(text, *look_up(text, _choose))
     except ModelError:
-        if cached := look_up_cached(text, _choose):
+        cached = look_up_cached(text, _choose)
+        if cached:
             return HubSource(text, *cached)
         raise
 

@@ -38,7 +38,9 @@ class AdapterStore:
     """Adapters go by revision here, so two names for the same files share them."""
 
     def __init__(self, cache: Path, repository: ModelRepository, peers: Peers) -> None:
-        self._root, self._repository, self._peers = cache / f"adapters-{FORMAT}", repository, peers
+        self._root = cache / f"adapters-{FORMAT}"
+        self._repository = repository
+        self._peers = peers
         self._locks: defaultdict[tuple[str, int], threading.Lock] = defaultdict(threading.Lock)
         self._threads = ThreadPoolExecutor(THREADS, "shelf")
         sweep(self._root)
@@ -79,7 +81,8 @@ class AdapterStore:
         )
 
     def fetch(self, adapter: Adapter, layer: int) -> None:
-        store, part = self.store(adapter.revision), layer_part(layer)
+        store = self.store(adapter.revision)
+        part = layer_part(layer)
         with self._locks[adapter.revision, layer]:
             if not (store.has(part) or store.copy(part, self._peers.adapter_copies(adapter.revision, part))):
                 self._convert(source := recorded_source(adapter), Peft(source))
@@ -99,7 +102,8 @@ class AdapterStore:
             del self._locks[key]
 
     def _convert(self, source: Source, peft: Peft) -> None:
-        store, fresh = self.store(source.revision), not self._folder(source.revision).exists()
+        store = self.store(source.revision)
+        fresh = not self._folder(source.revision).exists()
         try:
             for layer in peft.layers:
                 if not store.has(layer_part(layer)):

@@ -41,7 +41,8 @@ class Auth:
                 "has none, the token that `ringlet key --api` prints there, as `Authorization: Bearer TOKEN`."
             )
         # A web page can make the user's browser call loopback, directly or by rebinding its own name.
-        host, origin = headers.get("Host", "localhost"), headers.get("Origin")
+        host = headers.get("Host", "localhost")
+        origin = headers.get("Origin")
         if not _names_this_machine(host):
             raise Forbidden(f"a request for Host {host!r} needs the token from `ringlet key --api`")
         if origin is not None and origin.lower() != f"http://{host.lower()}" and not self._trusts(origin):
@@ -55,7 +56,8 @@ def _origin(url: str) -> str:
     """As a browser writes it: in lower case, with no path and no default port."""
     if url == ANY:
         return url
-    if not (found := re.fullmatch(r"([a-z][a-z0-9+.-]*)://([^/?#@*\s]+)([/?#].*)?", url.strip().lower())):
+    found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([^/?#@*\s]+)([/?#].*)?", url.strip().lower())
+    if not found:
         raise SetupError(f"--cors-origin {url!r} must be a site such as https://chat.example.com, or *")
     return f"{found[1]}://{found[2].removesuffix(DEFAULT_PORTS.get(found[1], ''))}"
 

@@ -53,7 +53,8 @@ def parse(data: bytes | bytearray, kind: type[M]) -> M:
 
 
 def _explain(fault: ErrorDetails, body: Any) -> InvalidRequest:
-    place, context = _place(fault["loc"], body), fault.get("ctx", {})
+    place = _place(fault["loc"], body)
+    context = fault.get("ctx", {})
     message = fault["msg"].removeprefix("Value error, ")
     match fault["type"]:
         case "unsupported":
@@ -90,6 +91,7 @@ def _check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
             return
     raise InvalidRequest(f"the body is nested more than {MAX_NESTING} deep")

@@ -17,7 +17,8 @@ def preflight(request: web.Request, guard: Auth) -> web.Response:
     if not guard.shares_with(origin := request.headers["Origin"]):
         raise Forbidden(f"pages of {origin!r} may not call this node; allow them with --cors-origin")
     headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
-    if (asked := request.headers.get("Access-Control-Request-Headers", "")) and _is_plain(asked):
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    if asked and _is_plain(asked):
         headers["Access-Control-Allow-Headers"] = asked
     if "Access-Control-Request-Private-Network" in request.headers:
         headers["Access-Control-Allow-Private-Network"] = "true"
@@ -28,7 +29,8 @@ def share(request: web.Request, response: web.StreamResponse, guard: Auth) -> No
     """For every reply, errors too: a page can't read the cause of one that lacks these."""
     if guard.origins:
         response.headers.add("Vary", "Origin")
-    if (origin := request.headers.get("Origin")) and _is_plain(origin) and guard.shares_with(origin):
+    origin = request.headers.get("Origin")
+    if origin and _is_plain(origin) and guard.shares_with(origin):
         response.headers["Access-Control-Allow-Origin"] = origin
         response.headers["Access-Control-Expose-Headers"] = "*"
 

@@ -14,7 +14,9 @@ from cluster.protocol.errors import RequestError
 B = TypeVar("B", bound=Fields)
 ErrorShape = Callable[[RequestError], Json]
 
-EVENTS, LINES, TEXT = "text/event-stream", "application/x-ndjson", "text/plain"
+EVENTS = "text/event-stream"
+LINES = "application/x-ndjson"
+TEXT = "text/plain"
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,8 @@ def _shown(transcript: Transcript) -> Iterator[Piece]:
 
 class Helm:
     def __init__(self, entry: EntryNode, catalog: Catalog) -> None:
-        self._entry, self._catalog = entry, catalog
+        self._entry = entry
+        self._catalog = catalog
 
     def routes(self) -> list[Route]:
         return [

@@ -25,12 +25,14 @@ HUNG_UP = 499  # as nginx logs it
 
 class Middleware:
     def __init__(self, guard: Auth, error_shape: Callable[[web.Request], ErrorShape]) -> None:
-        self._guard, self._error_shape = guard, error_shape
+        self._guard = guard
+        self._error_shape = error_shape
         self._posts = asyncio.Semaphore(MAX_POSTS)
 
     @web.middleware
     async def serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        exchange, status = Exchange.begin(request.headers.get("x-request-id", "")), HUNG_UP
+        exchange = Exchange.begin(request.headers.get("x-request-id", ""))
+        status = HUNG_UP
         try:
             response = await self._answer(request, handler, exchange)
             status = response.status
@@ -43,7 +45,8 @@ class Middleware:
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         """Runs just before any reply's headers go out, a stream's too."""
-        if exchange := CURRENT.get(None):
+        exchange = CURRENT.get(None)
+        if exchange:
             response.headers["x-request-id"] = exchange.id
             response.headers["request-id"] = exchange.id  # Anthropic's name
         cors.share(request, response, self._guard)
@@ -89,8 +92,11 @@ def server_log() -> logging.Logger:
 
 def _brief(record: logging.LogRecord) -> bool:
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
-        record.msg, record.args, record.exc_info = "Refused a request that is not valid HTTP", (), None
-        record.levelno, record.levelname = logging.INFO, "INFO"
+        record.msg = "Refused a request that is not valid HTTP"
+        record.args = ()
+        record.exc_info = None
+        record.levelno = logging.INFO
+        record.levelname = "INFO"
     return True
 
 

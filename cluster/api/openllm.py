@@ -56,7 +56,8 @@ class OpenLLMBody(Addressed):
         return self.llm_config or self.sampling_params or Config()
 
     def request(self, plain: bool) -> Request:
-        config, samples = self.config, self.config.samples()
+        config = self.config
+        samples = self.config.samples()
         if len(stop := tuple(dict.fromkeys(self.stop + config.stop))) > MAX_STOPS:
             raise InvalidRequest(f"`stop` has {len(stop)} strings, and the limit is {MAX_STOPS}", "stop")
         return replace(
@@ -74,7 +75,8 @@ class OpenLLMBody(Addressed):
 class OutputsReply(StreamedReply):
     def __init__(self, answers: Answers, body: OpenLLMBody) -> None:
         super().__init__(answers)
-        self._body, self._sums = body, [0.0] * len(answers.streams)
+        self._body = body
+        self._sums = [0.0] * len(answers.streams)
 
     def whole(self) -> Json:
         return self._object(

@@ -46,7 +46,8 @@ class Usage:
 
 class Reply(ABC):
     def __init__(self, answers: Answers) -> None:
-        self.answers, self.exchange = answers, CURRENT.get()
+        self.answers = answers
+        self.exchange = CURRENT.get()
         self.transcripts = [Transcript() for _ in answers.streams]
         self.created = int(time.time())
 
@@ -68,7 +69,8 @@ class Reply(ABC):
 
     def routed(self) -> Json:
         """The fields that a routed reply adds."""
-        if not (routing := self.answers.routing):
+        routing = self.answers.routing
+        if not routing:
             return {}
         return {
             "expert": routing.experts,
@@ -131,7 +133,8 @@ class StreamedReply(Reply):
         response = web.StreamResponse(
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **self.headers()}
         )
-        response.content_type, response.charset = self.media_type, "utf-8"
+        response.content_type = self.media_type
+        response.charset = "utf-8"
         written = time.monotonic()
         try:
             async with contextlib.aclosing(self._events()) as events:

@@ -51,7 +51,8 @@ class Transcript:
             case CallArguments(index, text):
                 self.calls[index].fragments.append(text)
             case Done():
-                self.done, self.parts = event, self.parts or [Part("text")]
+                self.done = event
+                self.parts = self.parts or [Part("text")]
 
     def _extend(self, kind: Kind, text: str) -> None:
         if not self.parts or self.parts[-1].kind != kind:

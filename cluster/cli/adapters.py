@@ -34,7 +34,8 @@ def show(as_json: JsonFlag = False, url: UrlFlag = DEFAULT_URL, api_key: TokenFl
 
 
 def _row(each: Json) -> list[object]:
-    routed, memory = "yes" if each["routed"] else "no", show_bytes(each["memory_bytes"])
+    routed = "yes" if each["routed"] else "no"
+    memory = show_bytes(each["memory_bytes"])
     return [each["name"], each["model"], each["state"], routed, memory, each["copies"], each["source"]]
 
 

@@ -60,7 +60,8 @@ def bench(
         "throughput": (f"{streams} streams", "tokens/s", together),
     }
     base = _base(client, model) if model else ""
-    results, before = {}, _deployment(client, base)
+    results = {}
+    before = _deployment(client, base)
     with Console(stderr=True).status("Measuring") as spinner:
         for name, (label, unit, test) in tests.items():
             spinner.update(f"Measuring: {label.lower()}")

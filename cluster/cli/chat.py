@@ -54,7 +54,8 @@ def chat(
         _converse(conversation)
         return
     parts = [" ".join(question or ()), "" if sys.stdin.isatty() else _piped()]
-    if not (text := "\n\n".join(part for part in parts if part.strip())):
+    text = "\n\n".join(part for part in parts if part.strip())
+    if not text:
         raise SetupError("there is nothing to ask: give a question, or pipe one in")
     if conversation.ask(text).ending == "stopped":
         raise typer.Exit(INTERRUPTED)
@@ -78,7 +79,8 @@ def _converse(conversation: Conversation) -> None:
     while True:
         try:
             message = _read_message()
-            if command := re.fullmatch(r"/([a-z?]+)(?:\s+(.*))?", message.strip(), re.DOTALL):
+            command = re.fullmatch(r"/([a-z?]+)(?:\s+(.*))?", message.strip(), re.DOTALL)
+            if command:
                 note = _obey(conversation, command[1], command[2] or "")
             elif message.strip():
                 note = conversation.ask(message).summary()
@@ -129,6 +131,7 @@ def _choose(conversation: Conversation, name: str) -> str:
         conversation.client.model_card(name)
         conversation.fields["model"] = name
         return name
-    if not (cards := conversation.client.get("/v1/models")["data"]):
+    cards = conversation.client.get("/v1/models")["data"]
+    if not cards:
         raise SetupError("no model is loaded. Add one with `ringlet load NAME`.")
     return str(cards[0]["id"])

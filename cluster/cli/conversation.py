@@ -23,7 +23,8 @@ class Reply:
         parts = [f"{self.tokens} token{'s' * (self.tokens != 1)}"]
         if self.last > self.first:
             parts.append(f"{(self.tokens - 1) / (self.last - self.first):.1f} a second")
-        if ending := {"stopped": "stopped", "length": "reached the limit"}.get(self.ending):
+        ending = {"stopped": "stopped", "length": "reached the limit"}.get(self.ending)
+        if ending:
             parts.append(ending)
         return ", ".join(parts)
 
@@ -37,7 +38,8 @@ class Conversation:
 
     def ask(self, question: str) -> Reply:
         """Prints the answer as it comes. Ctrl-C stops it, and what had come stays in the history."""
-        turn, reply = {"role": "user", "content": question}, Reply()
+        turn = {"role": "user", "content": question}
+        reply = Reply()
         system = [{"role": "system", "content": self.system}] if self.system else []
         chunks = self.client.stream(
             "/v1/chat/completions", {**self.fields, "messages": [*system, *self.turns, turn]}
@@ -79,9 +81,11 @@ class _Printer:
 
 def _take(chunk: Json, reply: Reply, printer: _Printer) -> None:
     for choice in chunk["choices"]:
-        text, reasoning = choice["delta"].get("content"), choice["delta"].get("reasoning_content")
+        text = choice["delta"].get("content")
+        reasoning = choice["delta"].get("reasoning_content")
         if text or reasoning:
-            reply.tokens, reply.last = reply.tokens + 1, time.perf_counter()
+            reply.tokens = reply.tokens + 1
+            reply.last = time.perf_counter()
             reply.first = reply.first or reply.last
         if reasoning:
             printer.reasoning(reasoning)
@@ -89,5 +93,6 @@ def _take(chunk: Json, reply: Reply, printer: _Printer) -> None:
             reply.text += text
             printer.answer(text)
         reply.ending = choice["finish_reason"] or reply.ending
-    if usage := chunk.get("usage"):
+    usage = chunk.get("usage")
+    if usage:
         reply.tokens = usage["completion_tokens"]

@@ -14,7 +14,8 @@ from topology.sizes import show_bytes
 
 BAR_WIDTH = 12
 COLOURS = ("bright_blue", "cyan", "yellow", "magenta", "green", "blue", "bright_magenta", "bright_cyan")
-GOOD, BAD = ("alive", "ready", "joined", "recovered"), ("lost", "waiting", "failed")
+GOOD = ("alive", "ready", "joined", "recovered")
+BAD = ("lost", "waiting", "failed")
 STYLES = dict.fromkeys(GOOD, "green") | dict.fromkeys(BAD, "red")
 
 
@@ -106,7 +107,8 @@ def _deployment(deployment: Json, state: Json, earlier: Json | None) -> Iterator
 
 def _facts(deployment: Json, adapters: Sequence[Json]) -> Iterator[str]:
     """A line each."""
-    waiting, embeds = deployment["waiting_requests"], deployment["embeds"]
+    waiting = deployment["waiting_requests"]
+    embeds = deployment["embeds"]
     yield (
         f"{deployment['reason']}, {'embeddings, ' * embeds}context {deployment['context']}, "
         f"{deployment['active_requests']} active{f', {waiting} waiting' * bool(waiting)}"
@@ -115,13 +117,15 @@ def _facts(deployment: Json, adapters: Sequence[Json]) -> Iterator[str]:
     speeds = {kind: deployment[f"{kind}_tokens_per_second"] for kind in ("measured", "predicted")}
     if not embeds and (known := [f"{_short(speed)} {kind}" for kind, speed in speeds.items() if speed]):
         yield f"tokens a second: {', '.join(known)}"
-    if draft_tokens := deployment["guessed"]:
+    draft_tokens = deployment["guessed"]
+    if draft_tokens:
         share = deployment["accepted"] / draft_tokens
         yield f"guesses from {deployment['draft']}: {share:.0%} of {draft_tokens} accepted"
     if deployment["offloaded"]:
         rate = deployment["hit_rate"]
         yield "experts on disk" + ("" if rate is None else f": {rate:.0%} found in the cache")
-    if names := [adapter["name"] for adapter in adapters if adapter["model"] == deployment["model"]]:
+    names = [adapter["name"] for adapter in adapters if adapter["model"] == deployment["model"]]
+    if names:
         yield f"adapters: {', '.join(names)}"
 
 
@@ -135,7 +139,8 @@ def _ring(deployment: Json, state: Json, earlier: Json | None) -> Table:
     figures = ("Memory", "Loaded" if loading else "Busy", "Token", "Link")
     table = _table("   Stage", "Layers", *(Column(name, justify="right", no_wrap=True) for name in figures))
     for index, stage in enumerate(stages):
-        colour, last = _colour(state, stage["node_id"]), index == len(stages) - 1
+        colour = _colour(state, stage["node_id"])
+        last = index == len(stages) - 1
         edge = "· " if len(stages) == 1 else "╭▶" if index == 0 else "╰─" if last else "│ "
         share = stage["loaded"] if loading else _busy(stage, before[0][index] if before else None)
         table.add_row(

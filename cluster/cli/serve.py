@@ -114,7 +114,8 @@ def _run(settings: Settings) -> None:
 
     async def run() -> None:
         serving = daemon.serve(settings, lambda started: print(banner(started, settings), flush=True))
-        loop, node = asyncio.get_running_loop(), asyncio.create_task(serving)
+        loop = asyncio.get_running_loop()
+        node = asyncio.create_task(serving)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(node.cancel))
         with contextlib.suppress(asyncio.CancelledError):

@@ -30,7 +30,8 @@ def status(
     api_key: TokenFlag = None,
 ) -> None:
     """Show the nodes, their memory and links, and who holds which layers."""
-    client, console = Client(url, api_key), Console()
+    client = Client(url, api_key)
+    console = Console()
     state = client.status()
     if not watch:
         if as_json:

@@ -41,7 +41,8 @@ def fresh_prompt(tokens: int) -> list[int]:
 def time_answer(client: Client, prompt: Sequence[int] | str, tokens: int, **fields: object) -> Timing:
     body: Json = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, **fields}
     usage: Json = {}
-    sent, times = time.perf_counter(), []
+    sent = time.perf_counter()
+    times = []
     for chunk in client.stream("/v1/completions", body):
         times.append(time.perf_counter())
         usage = chunk.get("usage") or usage

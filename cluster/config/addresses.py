@@ -9,7 +9,8 @@ from cluster.protocol.errors import SetupError
 
 def parse_peer(text: str) -> tuple[str, int]:
     """`host`, `host:port`, `::1` or `[::1]:port`."""
-    host, port = text.strip(), str(PEER_PORT)
+    host = text.strip()
+    port = str(PEER_PORT)
     if host.count(":") == 1 or "]:" in host:
         host, _, port = host.rpartition(":")
     host = host.removeprefix("[").removesuffix("]")

@@ -46,8 +46,12 @@ class Flags(TypedDict, total=False):
 
 def settings_from(given: Mapping[str, object]) -> Settings:
     flags = _validated(given)
-    key, name, host = flags.get("key"), flags.get("name"), flags.get("host")
-    home, experts, template = flags.get("home"), flags.get("experts"), flags.get("chat_template")
+    key = flags.get("key")
+    name = flags.get("name")
+    host = flags.get("host")
+    home = flags.get("home")
+    experts = flags.get("experts")
+    template = flags.get("chat_template")
     if template and not flags.get("model"):
         raise SetupError("--chat-template needs a --model to belong to")
     return Settings(

@@ -65,7 +65,8 @@ class Home:
                 break
         try:
             path = folder / f"{number}.json"
-            if (record := read_record(path, IDENTITY_FORMAT, id=str)) is None:
+            record = read_record(path, IDENTITY_FORMAT, id=str)
+            if record is None:
                 record = {"id": secrets.token_hex(8)}
                 write_record(path, IDENTITY_FORMAT, **record)
             yield NodeId(record["id"]), number

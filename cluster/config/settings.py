@@ -25,7 +25,8 @@ class Budget:
     def parse(cls, text: str) -> "Budget":
         """Every unit is binary, as it is on a memory module: 8G, 8GB and 8GiB are the same."""
         device, _, size = text.rpartition("=")
-        if not (match := _SIZE.fullmatch(size.strip())):
+        match = _SIZE.fullmatch(size.strip())
+        if not match:
             raise SetupError(f"--memory {text!r} is not a size; write it like 8G, 512M, 60% or cuda:0=10G")
         number, percent, prefix, _ = match.groups()
         amount = float(number) * (1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1)

@@ -19,7 +19,9 @@ class StateFile(Generic[T]):
     """`empty` is a frozen dataclass, whose fields are those of the file."""
 
     def __init__(self, path: Path, version: int, empty: T) -> None:
-        self._path, self._version, self._empty = path, version, empty
+        self._path = path
+        self._version = version
+        self._empty = empty
         self._codec = TypeAdapter(type(empty))
         record = read_record(path, version, cluster=str, **dict.fromkeys(vars(empty), list))
         self._cluster = record["cluster"] if record else ""
@@ -31,7 +33,8 @@ class StateFile(Generic[T]):
     def adopt(self, cluster: str) -> None:
         """What was kept under another key is forgotten."""
         if cluster != self._cluster:
-            self._cluster, self.value = cluster, self._empty
+            self._cluster = cluster
+            self.value = self._empty
 
     async def keep(self, value: T) -> None:
         if value != self.value:

@@ -60,7 +60,8 @@ def withdraw(catalog: Catalog, adapter: Adapter) -> None:
 
 class AdapterRegistry:
     def __init__(self, path: Path, settings: Settings, adapter_store: AdapterStore) -> None:
-        self._settings, self._adapter_store = settings, adapter_store
+        self._settings = settings
+        self._adapter_store = adapter_store
         self._file = StateFile(path, ADAPTERS_FORMAT, _Kept())
         self._routed = read_experts(settings.experts) if settings.experts else []
         self._given = [*(AdapterSpec(*pair) for pair in settings.adapters), *self._routed]
@@ -92,7 +93,8 @@ class AdapterRegistry:
 
     async def follow_flags(self, roster: Roster) -> None:
         """Without `--model`, the flags' adapters wait for the cluster's default model."""
-        catalog, deadline = roster.catalog, time.monotonic() + JOINING_SECONDS
+        catalog = roster.catalog
+        deadline = time.monotonic() + JOINING_SECONDS
         if self._given and not self._asked:
             self._fault = "Its adapters are waiting for a model: load one with `ringlet load NAME`."
             while roster.starting() or not (models := [m for m in catalog.models() if not m.embeds]):
@@ -113,7 +115,8 @@ class AdapterRegistry:
 
     async def keep(self, roster: Roster) -> None:
         while True:
-            changed, catalog = roster.changed.next(), roster.catalog
+            changed = roster.changed.next()
+            catalog = roster.catalog
             removed = {model.name for model in catalog.records() if model.removed}
             for adapter in catalog.adapter_records():
                 if adapter.model in removed and not adapter.removed:

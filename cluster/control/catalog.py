@@ -60,7 +60,8 @@ class Catalog:
     def merge_adapters(self, adapters: Iterable[Adapter]) -> None:
         merged = dict(self._adapters)
         for adapter in adapters:
-            if (mine := merged.setdefault(adapter.name, adapter)) != adapter:
+            mine = merged.setdefault(adapter.name, adapter)
+            if mine != adapter:
                 merged[adapter.name] = max(mine, adapter, key=lambda a: (a.version, not a.removed, repr(a)))
         if merged != self._adapters:
             self._adapters = merged

@@ -41,12 +41,14 @@ class Coordinator:
     async def run(self) -> None:
         while True:
             changed = self._roster.changed.next()
-            notes, self._pondered = [], 0
+            notes = []
+            self._pondered = 0
             if not self._roster.catalog.records():  # patience starts with the first model, not with the node
                 self._agreed_at = time.monotonic()
             for model in self._roster.catalog.records():
                 try:
-                    if verdict := await self._reconcile(model):
+                    verdict = await self._reconcile(model)
+                    if verdict:
                         notes.append(ModelProblem(model.name, verdict.reason, verdict.standby, model.version))
                 except Interrupted as error:
                     log.debug("Could not place %s yet: %s", model.name, error)
@@ -61,7 +63,8 @@ class Coordinator:
 
     def _group(self, nodes: list[NodeState], first_placement: bool) -> list[NodeState] | None:
         """None if this node doesn't coordinate, or should wait for the membership to settle."""
-        own, now = nodes[0], time.monotonic()
+        own = nodes[0]
+        now = time.monotonic()
         group = group_of(own.id, nodes)
         unmet = {peer.id for node in nodes for peer in node.peers} - {node.id for node in nodes}
         settling = self._roster.settling() or bool(unmet)
@@ -99,7 +102,8 @@ class Coordinator:
 
     def _waited(self, model: Model, step: Deploy | Retire | Unplaced | None) -> float:
         """Seconds since the step was due, which is negative while it is held. Any break starts it again."""
-        now, wanted = time.monotonic(), self._wanted_since.pop(model.name, None)
+        now = time.monotonic()
+        wanted = self._wanted_since.pop(model.name, None)
         if not isinstance(step, Deploy | Retire):
             return 0
         ending, held = (step.replaces, step.held) if isinstance(step, Deploy) else (step.plan, False)

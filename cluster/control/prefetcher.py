@@ -26,7 +26,9 @@ class LayerPrefetcher:
     def __init__(
         self, repository: ModelRepository, roster: Roster, on_failure: Callable[[str, str], None]
     ) -> None:
-        self._repository, self._roster, self._on_failure = repository, roster, on_failure
+        self._repository = repository
+        self._roster = roster
+        self._on_failure = on_failure
         self._stock: dict[str, StoredLayers] = {}
         self._outlooks: dict[PlanId, tuple[object, Outlook]] = {}  # and the circumstances that each is for
         self._done: dict[str, Outlook] = {}  # for which a model's stock is complete
@@ -58,13 +60,15 @@ class LayerPrefetcher:
             for ended in self._outlooks.keys() - {deployment.plan.id for deployment in running.values()}:
                 del self._outlooks[ended]
             if time.monotonic() > links_due:
-                links, links_due = [node.peers for node in group], time.monotonic() + LINKS_SECONDS
+                links = [node.peers for node in group]
+                links_due = time.monotonic() + LINKS_SECONDS
             circumstances = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group], links
             busy = False
             for name, deployment in running.items():
                 if not deployment.ready:  # until then, a plan's own downloads have the network to themselves
                     continue
-                plan, due = deployment.plan, self._faults.get(name, ("", 0))[1] < time.monotonic()
+                plan = deployment.plan
+                due = self._faults.get(name, ("", 0))[1] < time.monotonic()
                 if plan.id not in self._outlooks or self._outlooks[plan.id][0] != circumstances:
                     self._outlooks[plan.id] = circumstances, await asyncio.to_thread(look_ahead, group, plan)
                 if due and self._done.get(name) is not (outlook := self._outlooks[plan.id][1]):
@@ -76,7 +80,9 @@ class LayerPrefetcher:
 
     async def _fetch_one(self, plan: Plan, needed: list[int], spare: list[int]) -> bool:
         """Whether there was a layer to fetch. One at a time, since the cluster may change meanwhile."""
-        model, repository, layer = plan.model, self._repository, None
+        model = plan.model
+        repository = self._repository
+        layer = None
         try:
             await repository.run(repository.language, model)  # any survivor may have to be an entry node
             weights = await repository.run(repository.weights, model)

@@ -15,7 +15,8 @@ class Answer:
     """Stop strings apply to the answer's text alone: one in reasoning or in a call's arguments ends nothing."""
 
     def __init__(self, request: Request, prompt: Prepared, tokenizer: Tokenizer) -> None:
-        self._prompt, self._tokenizer = prompt, tokenizer
+        self._prompt = prompt
+        self._tokenizer = tokenizer
         turn = prompt.turn
         self._detokenizer = Detokenizer(
             tokenizer, prompt.tokens if prompt.continued else (), turn.markers if turn else ()
@@ -27,7 +28,8 @@ class Answer:
         }
         self._stops = StopFilter(request.stop)
         self._many_calls = turn is None or turn.many_calls
-        self._logprobs, self._echo_due = request.logprobs is not None, request.echo
+        self._logprobs = request.logprobs is not None
+        self._echo_due = request.echo
         first = prompt.tokens[0]
         self._scored = [Piece(first, tokenizer.bytes_of(first), None)] if self._logprobs else []
         self._pieces: list[Piece] = []  # not yet in an event
@@ -44,7 +46,8 @@ class Answer:
             self._scored.append(self._piece(token))
             return []
         self._count += 1
-        was_thinking, found = self._reader.thinking, []
+        was_thinking = self._reader.thinking
+        found = []
         # A completion reports its end of text too: lm-eval drops the last logprob, whichever token's it is.
         if self._logprobs and (token.finish != "stop" or self._prompt.turn is None):
             self._pieces.append(self._piece(token))
@@ -62,7 +65,8 @@ class Answer:
         events = self._echo()
         if not self.over:
             events += self._pass(self._reader.add(self._detokenizer.flush()) + self._reader.end())
-        if (text := self._stops.flush()) or self._pieces:
+        text = self._stops.flush()
+        if text or self._pieces:
             events.append(self._text(text))
         stop = self._stops.found
         ended = self.over or self._finish == "stop"
@@ -74,7 +78,8 @@ class Answer:
         return [*events, done]
 
     def _echo(self) -> list[Event]:
-        due, self._echo_due = self._echo_due, False
+        due = self._echo_due
+        self._echo_due = False
         return [Echo(self._prompt.text, tuple(self._scored))] if due else []
 
     def _pass(self, found: list[Event]) -> list[Event]:
@@ -99,12 +104,14 @@ class Answer:
 
     def _text(self, text: str) -> Text:
         count = self._count_before(self._stops.held)
-        pieces, self._pieces = self._pieces[:count], self._pieces[count:]
+        pieces = self._pieces[:count]
+        self._pieces = self._pieces[count:]
         return Text(text, tuple(pieces))
 
     def _count_before(self, ending: str) -> int:
         """How many of the waiting pieces wrote more than a part of this last text."""
-        count, left = len(self._pieces), len(ending.encode())
+        count = len(self._pieces)
+        left = len(ending.encode())
         while count and left and (left := left - len(self._pieces[count - 1].data)) >= 0:
             count -= 1
         return count

@@ -28,7 +28,8 @@ SHUN_SECONDS = 0.5  # a plan that broke may still be listed. One that still is a
 class Dispatcher:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.leases, self.meters = AdapterLeases(roster), RequestMetrics()
+        self.leases = AdapterLeases(roster)
+        self.meters = RequestMetrics()
         self._awaited = Counter[str]()
         self._waiting: list[str] = []
         self._closed = False
@@ -58,9 +59,11 @@ class Dispatcher:
 
     async def tokens(self, model: Model, job: Job) -> AsyncGenerator[Token, None]:
         """Each attempt is the same job with the tokens so far added, and draws what the last would have."""
-        tokens, broken = list(job.tokens), dict[PlanId, float]()
+        tokens = list(job.tokens)
+        broken = dict[PlanId, float]()
         first = position = job.score_from or len(tokens)
-        stopwatch, resumed = Stopwatch(self.meters, model.name, len(tokens)), False
+        stopwatch = Stopwatch(self.meters, model.name, len(tokens))
+        resumed = False
         adapters = {share.adapter for share in job.mix}
         with self._awaiting(model.name), self.leases.hold(adapters):
             while True:
@@ -86,7 +89,8 @@ class Dispatcher:
                             if position == len(tokens):
                                 tokens.append(token.id)
                             stopwatch.add(token, resumed)
-                            position, resumed = position + 1, False
+                            position = position + 1
+                            resumed = False
                             yield token
                             if token.finish:
                                 return
@@ -105,9 +109,8 @@ class Dispatcher:
             if deployment.ready
         ]
         usable = (p for p in plans if p.model.serves_like(model) and broken.get(p.id, 0) < time.monotonic())
-        if (plan := next(usable, None)) is None and not self._roster.catalog.find(model.name).serves_like(
-            model
-        ):
+        plan = next(usable, None)
+        if plan is None and not self._roster.catalog.find(model.name).serves_like(model):
             raise Unavailable(
                 f"{model.name} has been loaded again with other settings; send the request again"
             )
@@ -141,7 +144,8 @@ class Dispatcher:
 
     def _is_loading(self, name: str) -> bool:
         """Or about to, once the answers that run with its old settings have ended."""
-        model, running = self._roster.catalog.find(name), deployments(self._roster.nodes(), name)
+        model = self._roster.catalog.find(name)
+        running = deployments(self._roster.nodes(), name)
         return any(
             not (deployment.ready and deployment.plan.model.serves_like(model)) for deployment in running
         )
@@ -150,7 +154,8 @@ class Dispatcher:
         """A model that has run before gets time for its memory to return. One that never has is refused at once."""
         if self._closed:
             raise Unavailable(f"node {self._roster.name} is stopping; send the request to another")
-        model, note = self._roster.catalog.find(name), self._roster.unplaced(name)
+        model = self._roster.catalog.find(name)
+        note = self._roster.unplaced(name)
         failed = any(failure.model == name for node in self._roster.nodes() for failure in node.failures)
         if note and (overdue or not (resuming or note.standby or (model.settled and not failed))):
             raise Unavailable(note.text)

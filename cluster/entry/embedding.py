@@ -35,7 +35,9 @@ class Embeddings:
 
 class Embedder:
     def __init__(self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher) -> None:
-        self._roster, self._repository, self._dispatcher = roster, repository, dispatcher
+        self._roster = roster
+        self._repository = repository
+        self._dispatcher = dispatcher
         self._extra_jobs = asyncio.Semaphore(EXTRA_JOBS)
         self._readers: dict[str, tuple[str, SentenceReader]] = {}  # by model, each with its revision
 
@@ -46,7 +48,8 @@ class Embedder:
         """That sentence model or, for an empty name, the first, once its precision and context are known."""
         first = self.first_model()
         remedy = f"Name {first.name}" if first else f"Add one with `ringlet load {SUGGESTED_MODEL}`"
-        if not (model := self._roster.catalog.find(name) if name else first):
+        model = self._roster.catalog.find(name) if name else first
+        if not model:
             raise UnknownModel(f"the cluster has no sentence model. {remedy}.", "model")
         if not model.embeds:
             raise InvalidRequest(
@@ -93,7 +96,8 @@ class Embedder:
         self, model: Model, prompts: list[tuple[int, ...]], dimensions: int | None
     ) -> tuple[Vector, ...]:
         """A request always has one job at the head, so a short one never queues here behind a long one."""
-        todo, done = deque(enumerate(prompts)), dict[int, Vector]()
+        todo = deque(enumerate(prompts))
+        done = dict[int, Vector]()
 
         async def work(turn: contextlib.AbstractAsyncContextManager[None]) -> None:
             while todo:

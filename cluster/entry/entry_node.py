@@ -27,17 +27,16 @@ class EntryNode:
     def __init__(
         self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher, router: Router
     ) -> None:
-        self._roster, self._repository, self._dispatcher, self._router = (
-            roster,
-            repository,
-            dispatcher,
-            router,
-        )
+        self._roster = roster
+        self._repository = repository
+        self._dispatcher = dispatcher
+        self._router = router
 
     async def answer(self, request: Request) -> Answers:
         """Raises here for a fault in the request itself, before any work is queued."""
         route = await self._router.choose(request)
-        if (found := self._roster.catalog.find(route.model)).embeds:
+        found = self._roster.catalog.find(route.model)
+        if found.embeds:
             raise InvalidRequest(
                 f"{found.name} is a sentence model, which writes no text; use it with /v1/embeddings", "model"
             )
@@ -52,7 +51,8 @@ class EntryNode:
         settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
         prompts = await asyncio.to_thread(prepare, request, language, model.context, limit > 0)
         scores = request.echo and request.logprobs is not None
-        places, streams = asyncio.Semaphore(MAX_JOBS), []
+        places = asyncio.Semaphore(MAX_JOBS)
+        streams = []
         for prompt in prompts:
             # Only a stop token can follow a grammar's end.
             endless = request.ignore_eos and not prompt.grammar

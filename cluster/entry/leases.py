@@ -30,7 +30,8 @@ class AdapterLeases:
     @contextlib.contextmanager
     def hold(self, keys: Collection[str]) -> Iterator[None]:
         known = {a.key: a for a in (*self._counts, *self._roster.catalog.adapters())} if keys else {}
-        if gone := [adapter_name(key) for key in keys if key not in known]:
+        gone = [adapter_name(key) for key in keys if key not in known]
+        if gone:
             raise Unavailable(f"the adapter {gone[0]} was just unloaded or replaced; send the request again")
         mine = Counter(replace(known[key], examples=(), patterns=()) for key in keys)
         self._counts += mine
@@ -46,14 +47,16 @@ class AdapterLeases:
         """
         start = time.monotonic()
         while keys:
-            changed, nodes = self._roster.changed.next(), self._roster.nodes()
+            changed = self._roster.changed.next()
+            nodes = self._roster.nodes()
             if not any(h.plan.id == plan.id and h.ready for node in nodes for h in node.deployments):
                 raise Interrupted("the plan has ended")
             found = {
                 (f.stage, f.adapter): f for node in nodes for f in node.adapter_statuses if f.plan == plan.id
             }
             places = itertools.product(range(len(plan.stages)), keys)
-            if not (missing := [place for place in places if not (place in found and found[place].ready)]):
+            missing = [place for place in places if not (place in found and found[place].ready)]
+            if not missing:
                 return
             overdue = time.monotonic() - start > PATIENCE_SECONDS
             for index, key in missing:

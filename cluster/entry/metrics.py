@@ -34,13 +34,19 @@ class Stopwatch:
     """Meters one job."""
 
     def __init__(self, meters: RequestMetrics, model: str, prompt_tokens: int) -> None:
-        self._meters, self._model, self._prompt = meters, model, prompt_tokens
-        self._token, self._generated = meters.token.labels(model), meters.generated_tokens.labels(model)
+        self._meters = meters
+        self._model = model
+        self._prompt = prompt_tokens
+        self._token = meters.token.labels(model)
+        self._generated = meters.generated_tokens.labels(model)
         self._recoveries = meters.recoveries.labels(model)
-        self._last, self._begun = time.monotonic(), False
+        self._last = time.monotonic()
+        self._begun = False
 
     def add(self, token: Token, resumed: bool) -> None:
-        meters, model, now = self._meters, self._model, time.monotonic()
+        meters = self._meters
+        model = self._model
+        now = time.monotonic()
         if not self._begun:
             meters.prompt_tokens.labels(model).inc(self._prompt)
             meters.cached_tokens.labels(model).inc(token.cached)

@@ -30,7 +30,8 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
     for prompt in request.prompts:
         param = _param(prompt)
         text, turn = _text(prompt, language)
-        if count := language.tokenizer.count_beyond(text, context):
+        count = language.tokenizer.count_beyond(text, context)
+        if count:
             raise _too_long(count, context, param, "at least ")
         tokens = prompt if isinstance(prompt, tuple) else _encode(text, prompt, language)
         if not tokens:
@@ -48,7 +49,8 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
 
 def tokenize(prompt: Chat | str, language: Language) -> tuple[int, ...]:
     text, _ = _text(prompt, language)
-    if count := language.tokenizer.count_beyond(text, MAX_TOKENIZED):
+    count = language.tokenizer.count_beyond(text, MAX_TOKENIZED)
+    if count:
         param = "messages" if isinstance(prompt, Chat) else "text"
         raise InvalidRequest(
             f"`{param}` has at least {count} tokens, too many to tokenize at once; send it in parts", param

@@ -21,9 +21,12 @@ class StopFilter:
             return ""
         text = self.held + text
         # The match that completes first, so the result doesn't depend on how the text was divided.
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
             end, start = min(matches)
-            self.found, self.dropped, self.held = text[start:end], text[start:], ""
+            self.found = text[start:end]
+            self.dropped = text[start:]
+            self.held = ""
             return text[:start]
         undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         keep = next(undecided, len(text))
@@ -31,5 +34,6 @@ class StopFilter:
         return text[:keep]
 
     def flush(self) -> str:
-        held, self.held = self.held, ""
+        held = self.held
+        self.held = ""
         return held

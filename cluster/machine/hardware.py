@@ -11,7 +11,8 @@ from topology.sizes import show_bytes
 from topology.state import Device
 
 # What an automatic budget leaves alone: a share for other programs, and the runtime's own needs.
-HOST_SHARE, ACCELERATOR_SHARE = 0.8, 0.9
+HOST_SHARE = 0.8
+ACCELERATOR_SHARE = 0.9
 RUNTIME_BYTES = 256 << 20
 
 

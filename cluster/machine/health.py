@@ -38,13 +38,15 @@ class Machine:
 def hardware_warnings(devices: Sequence[str], root: Path = Path("/")) -> list[str]:
     """`devices` are those that the user chose."""
     warnings = []
-    if not (available := instruction_sets()):
+    available = instruction_sets()
+    if not available:
         warnings.append(
             "The C kernels were not built, so the CPU is slow. Install a C compiler, then Ringlet again."
         )
     elif available == ["portable"]:
         warnings.append("This CPU has neither AVX2 nor NEON's dot product, so its kernels are slow.")
-    if (gpu := _gpu_in_sight(root)) and not devices and not accelerator_names():
+    gpu = _gpu_in_sight(root)
+    if gpu and not devices and not accelerator_names():
         warnings.append(
             f"This machine has {gpu} that torch {torch.__version__} can't use. "
             "Check its driver, and install the build of torch for it from pytorch.org."

@@ -23,7 +23,9 @@ class Memory:
 
 def host_memory(root: Path = ROOT) -> Memory:
     system = psutil.virtual_memory()
-    free, total, pool = system.available, system.total, _machine_id(root)
+    free = system.available
+    total = system.total
+    pool = _machine_id(root)
     for folder in _cgroups(root, "memory"):
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
             v2 = (folder / "memory.max").exists()
@@ -35,7 +37,8 @@ def host_memory(root: Path = ROOT) -> Memory:
             )
             free = min(free, max(0, limit - usage + cache))
             if limit < total:
-                total, pool = limit, f"{_machine_id(root)}-{folder.stat().st_ino}"
+                total = limit
+                pool = f"{_machine_id(root)}-{folder.stat().st_ino}"
     return Memory(free, total, pool)
 
 
@@ -73,7 +76,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if not controllers or controller in controllers.split(","):
-            mount, group = root / "sys/fs/cgroup" / controllers, PurePosixPath(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / controllers
+            group = PurePosixPath(path.lstrip("/"))
             yield from (mount / folder for folder in (group, *group.parents))
 
 

@@ -23,7 +23,8 @@ DISTINCT_ROWS = 96
 PROMPT_ROWS = 32
 LAYER_STEPS = 16  # this many norms and tiny matmuls take as long as all of a layer's small operations
 # A container's CPU quota is dealt out ten times a second. Where there is such a pattern, look for longer.
-CALM_SECONDS, DISTURBED_SECONDS = 0.2, 0.6
+CALM_SECONDS = 0.2
+DISTURBED_SECONDS = 0.6
 CALM_SHARE = 0.8
 
 
@@ -44,7 +45,8 @@ def probe(ops: Ops) -> Reading:
         torch.ones(size, dtype=ops.activation_dtype(exact=False), device=ops.device)
         for size in ((1, shape[1]), (PROMPT_ROWS, shape[1]), (1, 128))
     )
-    tiny, weight = ops.linear(_matrix(Precision.Q4, (DISTINCT_ROWS, 128))), small[0].float()
+    tiny = ops.linear(_matrix(Precision.Q4, (DISTINCT_ROWS, 128)))
+    weight = small[0].float()
 
     def through(stack: list[Linear], x: Tensor) -> Tensor:
         return [linear(x) for linear in stack][-1]
@@ -87,7 +89,8 @@ def _time(works: list[Callable[[], Tensor]]) -> tuple[list[float], float]:
 
 def _stack(ops: Ops, form: Precision, shape: tuple[int, int], seconds: float) -> list[Linear]:
     """Fewer where loading is slow: such kernels are not held back by memory."""
-    deadline, stack = time.perf_counter() + seconds, list[Linear]()
+    deadline = time.perf_counter() + seconds
+    stack = list[Linear]()
     while len(stack) * _bytes(ops, form, shape) < FORMAT_BYTES * (4 if ops.device.type != "cpu" else 1):
         stack.append(ops.linear(_matrix(form, shape)))
         if not ops.on_core and time.perf_counter() > deadline:
@@ -96,7 +99,8 @@ def _stack(ops: Ops, form: Precision, shape: tuple[int, int], seconds: float) ->
 
 
 def _matrix(form: Precision, shape: tuple[int, int]) -> Matrix:
-    pattern, blocks = _pattern(form, shape[1]), zeros(blocks_shape(form, *shape), torch.uint8)
+    pattern = _pattern(form, shape[1])
+    blocks = zeros(blocks_shape(form, *shape), torch.uint8)
     blocks.view(-1, *pattern.shape)[:] = pattern
     return Matrix(form, *shape, blocks)
 

@@ -23,7 +23,8 @@ from topology.state import NodeState
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 1
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 10, 600  # the first is well within a plan's HOLD_SECONDS
+FIRST_WAIT_SECONDS = 10
+LONGEST_WAIT_SECONDS = 600  # the first is well within a plan's HOLD_SECONDS
 IDLE_SECONDS = 2
 SAME = 1.15  # speeds within this factor are the same: a steady figure keeps plans and spare layers steady
 DOUBTFUL = 1.3
@@ -31,12 +32,16 @@ DOUBTFUL = 1.3
 
 class SpeedMonitor:
     def __init__(self, worker: Worker, measure: Callable[[Ops], Reading] = probe) -> None:
-        self._worker, self._measure = worker, measure
-        self._disturbed, self._best = False, 0.0
-        self._wait, self._due = float(FIRST_WAIT_SECONDS), 0.0
+        self._worker = worker
+        self._measure = measure
+        self._disturbed = False
+        self._best = 0.0
+        self._wait = float(FIRST_WAIT_SECONDS)
+        self._due = 0.0
 
     async def read(self) -> None:
-        worker, old = self._worker, self._worker.device.speed.q4
+        worker = self._worker
+        old = self._worker.device.speed.q4
         self._wait = min(2 * self._wait, LONGEST_WAIT_SECONDS)
         try:
             reading = await worker.run(lambda: self._measure(worker.ops))
@@ -44,9 +49,11 @@ class SpeedMonitor:
             log.warning("Can't measure the speed of %s: %s", worker.device.name, error)
             self._disturbed = True
         else:
-            self._disturbed, self._best = reading.disturbed, max(self._best, reading.speed.q4)
+            self._disturbed = reading.disturbed
+            self._best = max(self._best, reading.speed.q4)
             if not old / SAME <= reading.speed.q4 <= old * SAME:
-                worker.device, self._wait = replace(worker.device, speed=reading.speed), FIRST_WAIT_SECONDS
+                worker.device = replace(worker.device, speed=reading.speed)
+                self._wait = FIRST_WAIT_SECONDS
         # Nodes that share a machine must not keep measuring at the same moment.
         self._due = time.monotonic() + self._wait * random.uniform(0.7, 1.3)
 
@@ -58,7 +65,8 @@ class SpeedMonitor:
                 await self.read()
 
     def wants_reading(self, nodes: Sequence[NodeState]) -> bool:
-        own, device = nodes[0], self._worker.device
+        own = nodes[0]
+        device = self._worker.device
         if not any(model.ask.placement == "auto" and not model.unloaded for model in own.models):
             return False
         heads = [deployment for deployment in deployments(nodes) if own.id in deployment.plan.nodes]

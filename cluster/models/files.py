@@ -34,7 +34,8 @@ class ModelFiles:
 
     def __init__(self, model: Model, kept: Path, peers: Peers | None) -> None:
         self.sizes = {file.name: file.size for file in model.files}
-        self._model, self._kept = model, kept
+        self._model = model
+        self._kept = kept
         self._stamp: str | None = None
         self._hub = (
             None if model.folder else HubFiles(model.name.partition(":")[0], model.revision, self.sizes)
@@ -68,7 +69,8 @@ class ModelFiles:
     def _read(
         self, name: str, offset: int, length: int, keep: bool, remotes: list[Read], delays: Sequence[float]
     ) -> bytearray:
-        if path := self.local_path(name):
+        path = self.local_path(name)
+        if path:
             return read_range(path, offset, length)
         if not keep:
             return _download(remotes, delays, name, offset, length, keep)

@@ -67,7 +67,8 @@ def _size(repo: str, revision: str, name: str) -> int:
 
 class HubFiles:
     def __init__(self, repo: str, revision: str, sizes: Mapping[str, int]) -> None:
-        self._repo, self._revision = repo, revision
+        self._repo = repo
+        self._revision = revision
         self.sizes = sizes
 
     def cached(self, name: str) -> Path | None:
@@ -90,7 +91,8 @@ class HubFiles:
         return data
 
     def _fetch(self, name: str, start: int, end: int, data: bytearray) -> None:
-        size, whole = self.sizes[name], (start, end) == (0, self.sizes[name])
+        size = self.sizes[name]
+        whole = (start, end) == (0, self.sizes[name])
         headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
         url = hf_hub_url(self._repo, name, revision=self._revision)
         with get_session().stream(
@@ -105,6 +107,7 @@ class HubFiles:
                     f"the hub did not send the bytes of {name} that were asked for; does it serve ranges?"
                 )
             for chunk in response.iter_bytes():
-                if (start := start + len(chunk)) > end:
+                start = start + len(chunk)
+                if start > end:
                     raise ModelError(f"the hub sent more of {name} than was asked for")
                 data += chunk

@@ -44,8 +44,10 @@ def locate(text: str, remembered: dict[str, Model]) -> Location:
     try:
         revision, sizes = look_up(repo, choose)
     except ModelError:
-        if (known := remembered.get(name)) and not known.folder:
-            revision, sizes = known.revision, {file.name: file.size for file in known.files}
+        known = remembered.get(name)
+        if known and not known.folder:
+            revision = known.revision
+            sizes = {file.name: file.size for file in known.files}
         elif cached := look_up_cached(repo, choose):
             revision, sizes = cached
         else:
@@ -57,10 +59,12 @@ def _on_disk(path: Path, precision: str) -> Location:
     if re.search("[\ud800-\udfff]", f"{path} {path.resolve()}"):
         raise ModelError("its path is not valid UTF-8, so other nodes can't be told of it; rename it")
     if path.is_dir():
-        name, folder = path.resolve().name if path.name in ("", "..") else path.name, path.resolve()
+        name = path.resolve().name if path.name in ("", "..") else path.name
+        folder = path.resolve()
         files = Folder(folder)
     elif match := _GGUF.fullmatch(path.name):
-        name, folder = match["stem"], path.parent.resolve()
+        name = match["stem"]
+        folder = path.parent.resolve()
         files = Folder(folder, lambda other: _stem(other) == name)
     else:
         raise ModelError("that file is not a .gguf; for safetensors, name the folder that holds config.json")
@@ -76,7 +80,8 @@ def _gguf_sets(names: list[str]) -> dict[str, list[str]]:
     """Each model's files, by their common stem. A vision projector is not a model."""
     sets: dict[str, list[str]] = {}
     for name in names:
-        if (stem := _stem(name)) and not re.search("mmproj|imatrix", name.lower()):
+        stem = _stem(name)
+        if stem and not re.search("mmproj|imatrix", name.lower()):
             sets.setdefault(stem, []).append(name)
     return sets
 

@@ -92,7 +92,8 @@ class ModelRepository:
         for each in (model, draft):
             if not self._open(each).engine.capabilities.paged:
                 raise ModelError(f"--draft {text} needs the native engine, which doesn't run {each.name}")
-        if difference := self.language(draft).tokenizer.differs_from(self.language(model).tokenizer):
+        difference = self.language(draft).tokenizer.differs_from(self.language(model).tokenizer)
+        if difference:
             raise ModelError(f"--draft {text} has another vocabulary than {model.name}: {difference}")
         return set_draft(model, text, draft)
 
@@ -103,9 +104,11 @@ class ModelRepository:
         return self._open(model).engine
 
     def language(self, model: Model) -> Language:
-        book, opened = self._book(model), self._open(model)
+        book = self._book(model)
+        opened = self._open(model)
         with book.lock:
-            if (template := model.ask.template) not in book.languages:
+            template = model.ask.template
+            if template not in book.languages:
                 book.languages[template] = Language.open(model.name, opened, template)
             return book.languages[template]
 
@@ -114,7 +117,8 @@ class ModelRepository:
         return self._book(model).languages.get(model.ask.template)
 
     def weights(self, model: Model) -> Weights:
-        book, engine = self._book(model), self._open(model).engine
+        book = self._book(model)
+        engine = self._open(model).engine
         made = Weights(model, engine, book.files, self.store(model), self._peers)
         return book.weights.setdefault(model.precision, made)
 

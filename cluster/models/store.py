@@ -49,7 +49,10 @@ class PartStore:
         """It holds one piece at a time. The header goes in last, once the checksum is known."""
         ordered = sorted(tensors.items(), key=lambda item: _order(*item))
         names = {dtype: name for name, dtype in DTYPES.items()}
-        entries, starts, offset, checksum = {}, {}, 0, 0
+        entries = {}
+        starts = {}
+        offset = 0
+        checksum = 0
         for name, tensor in ordered:
             starts[name], span = offset, [offset, offset := offset + tensor.nbytes]
             entries[name] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
@@ -159,7 +162,8 @@ def _tensors(path: Path, verify: bool) -> Part:
 
 def _checksum(region: mmap.mmap, entries: Mapping[str, TensorInfo]) -> int:
     """It keeps little of the file in memory at once, since all of it may not fit."""
-    data, checksum = torch.frombuffer(region, dtype=torch.uint8), 0
+    data = torch.frombuffer(region, dtype=torch.uint8)
+    checksum = 0
     first = min(entry.offset for entry in entries.values())
     for key, entry in entries.items():
         checksum = zlib.crc32(_label(key, entry.offset - first, entry.shape), checksum)

@@ -16,8 +16,11 @@ class Weights:
     def __init__(
         self, model: Model, engine: Engine, files: ModelFiles, store: PartStore, peers: Peers | None
     ) -> None:
-        self.engine, self.store = engine, store
-        self._model, self._files, self._peers = model, files, peers
+        self.engine = engine
+        self.store = store
+        self._model = model
+        self._files = files
+        self._peers = peers
         self._precision: StoragePrecision = (
             AS_STORED if model.precision == AS_STORED else Precision(model.precision)
         )

@@ -40,7 +40,8 @@ class OwnAddresses:
     """This node's addresses, which change when a laptop wakes on another network."""
 
     def __init__(self, bound: str | None, port: int) -> None:
-        self._bound, self.port = bound, port
+        self._bound = bound
+        self.port = port
         self.hosts = own_hosts(bound)
         self.changed = Signal()
 
@@ -52,6 +53,7 @@ class OwnAddresses:
         while not self._bound:
             await asyncio.sleep(POLL_SECONDS)
             with contextlib.suppress(OSError):
-                if (hosts := await asyncio.to_thread(own_hosts, None)) != self.hosts:
+                hosts = await asyncio.to_thread(own_hosts, None)
+                if hosts != self.hosts:
                     self.hosts = hosts
                     self.changed.fire()

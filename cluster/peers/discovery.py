@@ -31,13 +31,11 @@ class Discovery:
     def __init__(
         self, roster: Roster, fingerprint: str, own: OwnAddresses, mesh: Mesh, problems: Problems
     ) -> None:
-        self._roster, self._fingerprint, self._own, self._mesh, self._problems = (
-            roster,
-            fingerprint,
-            own,
-            mesh,
-            problems,
-        )
+        self._roster = roster
+        self._fingerprint = fingerprint
+        self._own = own
+        self._mesh = mesh
+        self._problems = problems
         self._faults: dict[str, str] = {}
         self._unheard_since: float | None = time.monotonic()
 
@@ -119,7 +117,8 @@ class Discovery:
 
     def _found(self, info: AsyncServiceInfo) -> None:
         self._unheard_since = None
-        node, hosts = info.decoded_properties.get("id"), info.parsed_addresses()
+        node = info.decoded_properties.get("id")
+        hosts = info.parsed_addresses()
         if node and hosts and info.port:
             addresses = [join(host, info.port) for host in hosts]
             if info.decoded_properties.get("cluster") == self._fingerprint:

@@ -55,7 +55,8 @@ def decode_frame(message: pb.Frame) -> Frame:
         for s in message.spans
     )
     hidden = None
-    if data := bytearray(message.hidden):
+    data = bytearray(message.hidden)
+    if data:
         dtype = DTYPES.get(message.dtype)
         if dtype is None or not message.width or len(data) % (message.width * dtype.itemsize):
             raise Interrupted("a frame's hidden states are malformed")

@@ -46,7 +46,9 @@ class Mesh:
         self, roster: Roster, transport: Transport, problems: Problems, tasks: asyncio.TaskGroup
     ) -> None:
         self._problems = problems
-        self._roster, self._transport, self._tasks = roster, transport, tasks
+        self._roster = roster
+        self._transport = transport
+        self._tasks = tasks
         self._leads: dict[NodeId, _Lead] = {}
 
     def suggest(self, node: NodeId, addresses: Iterable[str]) -> None:
@@ -59,7 +61,8 @@ class Mesh:
         merged = list(dict.fromkeys([*addresses, *lead.addresses]))[:MAX_ADDRESSES]
         if set(merged) != set(lead.addresses):
             lead.news.set()
-        lead.addresses, lead.heard_at = merged, time.monotonic()
+        lead.addresses = merged
+        lead.heard_at = time.monotonic()
 
     def hear(self, state: NodeState) -> None:
         """A peer's state, from its call or its answer to ours."""
@@ -137,7 +140,8 @@ class Mesh:
 
     async def _race(self, node: NodeId, addresses: list[str]) -> tuple[RemoteNode, NodeState] | None:
         """The first address at which that very node answers."""
-        own, winner = self._roster.own(), None
+        own = self._roster.own()
+        winner = None
         connections = [self._connection(address) for address in addresses]
         calls = {asyncio.create_task(connection.heartbeat(own)): connection for connection in connections}
         try:

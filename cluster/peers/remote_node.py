@@ -31,7 +31,8 @@ class RemoteNode:
         self.address = address
         self.round_trip = RoundTrip()
         self._connected = False
-        self._transport, self._on_state = transport, on_state
+        self._transport = transport
+        self._on_state = on_state
         self._name = address
         self._channel = transport.channel(address)
         self._stub: Any = NodeStub(self._channel)
@@ -43,13 +44,16 @@ class RemoteNode:
     async def heartbeat(self, own: NodeState) -> NodeState:
         message = encode(own, pb.NodeState)
         with self._translated():
-            sent, call = time.perf_counter(), self._stub.Heartbeat(message, timeout=CALL_SECONDS)
-            answer, seconds = await call, time.perf_counter() - sent
+            sent = time.perf_counter()
+            call = self._stub.Heartbeat(message, timeout=CALL_SECONDS)
+            answer = await call
+            seconds = time.perf_counter() - sent
             handling = float((await call.trailing_metadata()).get(HANDLING, 0))
         if self._connected and seconds > handling:  # the first call's time has the TLS handshake in it
             self.round_trip.add(seconds - handling, time.monotonic())
         state = decode(answer, NodeState)
-        self._name, self._connected = state.name, True
+        self._name = state.name
+        self._connected = True
         return state
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:

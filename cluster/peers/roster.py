@@ -33,7 +33,9 @@ class _Peer:
 
 class Roster:
     def __init__(self, id: NodeId, name: str, renamable: bool = False) -> None:
-        self.id, self.name, self._renamable = id, name, renamable
+        self.id = id
+        self.name = name
+        self._renamable = renamable
         self.incarnation = secrets.token_hex(8)
         self.changed = Signal()  # anything, here or on a peer
         self.announced = Signal()  # something here that peers should hear of at once
@@ -43,7 +45,9 @@ class Roster:
 
     def open(self, host: NodeApi, describe: Callable[[NodeState], NodeState]) -> None:
         """Completes the roster with the parts that need it first. `describe` fills in their fields."""
-        self._host, self._describe, self._since = host, describe, time.monotonic()
+        self._host = host
+        self._describe = describe
+        self._since = time.monotonic()
 
     def own(self) -> NodeState:
         peers = self.peers()
@@ -83,7 +87,8 @@ class Roster:
     def member(self, node: NodeId) -> NodeApi:
         if node == self.id:
             return self._host
-        if (peer := self._peers.get(node)) and peer.member:
+        peer = self._peers.get(node)
+        if peer and peer.member:
             return peer.member
         raise Interrupted(f"node {self.name_of(node)} was lost")
 
@@ -113,7 +118,8 @@ class Roster:
 
     def join(self, state: NodeState, member: NodeApi, address: str) -> None:
         log.info("Node %s joined", state.name)
-        now, known = time.monotonic(), self._peers.get(state.id)
+        now = time.monotonic()
+        known = self._peers.get(state.id)
         losses = [loss for loss in (known.losses if known else []) if now - loss < LOSS_MEMORY_SECONDS]
         self._peers[state.id] = _Peer(state, member, address, now, losses)
         self._hear(state)

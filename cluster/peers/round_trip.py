@@ -2,7 +2,8 @@
 
 WINDOW_SECONDS = 16
 # The figure moves only by more than both of these, so that plans and spare layers don't follow noise.
-SAME_FACTOR, SAME_SECONDS = 1.2, 0.0002
+SAME_FACTOR = 1.2
+SAME_SECONDS = 0.0002
 
 
 class RoundTrip:

@@ -37,7 +37,9 @@ async def _reporting(context: Context) -> AsyncIterator[None]:
 class Service:
     def __init__(self, host: NodeApi, roster: Roster, mesh: Mesh, file_server: PeerFileServer) -> None:
         self._file_server = file_server
-        self._host, self._roster, self._mesh = host, roster, mesh
+        self._host = host
+        self._roster = roster
+        self._mesh = mesh
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_NodeServicer_to_server(self, server)

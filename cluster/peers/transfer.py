@@ -37,7 +37,8 @@ class PeerFileClient:
 
     def open(self, transport: Transport, addresses: Callable[[], dict[str, str]]) -> None:
         """Until now there are no peers: a node reads its own models before it has a key."""
-        self._transport, self._addresses = transport, addresses
+        self._transport = transport
+        self._addresses = addresses
 
     async def watch(self, changed: Signal) -> None:
         """Ends the reads that wait on a peer which is gone."""
@@ -47,7 +48,8 @@ class PeerFileClient:
                 self._channels.pop(address).close()
 
     def read(self, model: Model, name: str, offset: int, length: int, keep: bool) -> bytearray:
-        faults, which = [], {"model": model.name, "revision": model.revision, "name": name, "keep": keep}
+        faults = []
+        which = {"model": model.name, "revision": model.revision, "name": name, "keep": keep}
         for address in self._peers():
             data = bytearray()
             try:
@@ -70,10 +72,12 @@ class PeerFileClient:
 
     def _copies(self, **which: Any) -> Iterator[Iterator[bytes]]:
         def pieces(address: str) -> Iterator[bytes]:
-            offset, size = 0, 1
+            offset = 0
+            size = 1
             while offset < size:
                 reply = self._call(address, **which, offset=offset, length=CHUNK_BYTES)
-                offset, size = offset + CHUNK_BYTES, reply.size
+                offset = offset + CHUNK_BYTES
+                size = reply.size
                 yield reply.data
 
         return map(pieces, self._peers())
@@ -100,7 +104,9 @@ class PeerFileServer:
     """Serves the files of the cluster's models and adapters, and no others."""
 
     def __init__(self, repository: ModelRepository, adapter_store: AdapterStore, catalog: Catalog) -> None:
-        self._repository, self._adapter_store, self._catalog = repository, adapter_store, catalog
+        self._repository = repository
+        self._adapter_store = adapter_store
+        self._catalog = catalog
         self._threads = ThreadPoolExecutor(LENDING_THREADS, "lender")
 
     async def read(self, asked: pb.Range) -> pb.Bytes:
@@ -125,7 +131,9 @@ class PeerFileServer:
         return pb.Bytes(data=bytes(read_range(path, asked.offset, length)), size=size)
 
     def _read(self, model: Model, asked: pb.Range) -> pb.Bytes:
-        files, size, path = self._repository.files(model), None, None
+        files = self._repository.files(model)
+        size = None
+        path = None
         if not asked.precision:
             size = files.sizes.get(asked.name)
         elif re.fullmatch(r"[\w-]+", asked.name):

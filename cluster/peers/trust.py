@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 NODE_NAME = "node.ringlet"  # in every certificate: addresses change, and any member may be any node
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 # A laptop's clock may be years out.
-VALID_FROM, VALID_UNTIL = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
+VALID_UNTIL = datetime(9999, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,8 @@ class Trust:
 
     def certificates(self) -> Certificates:
         scalar = int.from_bytes(self._derive(b"authority")) % (P256_ORDER - 1) + 1
-        authority, node = (
-            ec.derive_private_key(scalar, ec.SECP256R1()),
-            ec.generate_private_key(ec.SECP256R1()),
-        )
+        authority = ec.derive_private_key(scalar, ec.SECP256R1())
+        node = ec.generate_private_key(ec.SECP256R1())
         pem = serialization.Encoding.PEM
         return Certificates(
             authority=_sign(authority, authority).public_bytes(pem),

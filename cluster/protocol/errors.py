@@ -17,7 +17,8 @@ class RequestError(Exception):
 
 
 class InvalidRequest(RequestError):
-    status, code = 400, "invalid_request"
+    status = 400
+    code = "invalid_request"
 
 
 class ContextExceeded(InvalidRequest):
@@ -26,19 +27,23 @@ class ContextExceeded(InvalidRequest):
     def __init__(self, message: str, param: str | None = None, tokens: int = 0, limit: int = 0) -> None:
         """The numbers, where they are known, are for the dialects whose clients parse them."""
         super().__init__(message, param)
-        self.tokens, self.limit = tokens, limit
+        self.tokens = tokens
+        self.limit = limit
 
 
 class Unauthorized(RequestError):
-    status, code = 401, "invalid_api_key"
+    status = 401
+    code = "invalid_api_key"
 
 
 class Forbidden(RequestError):
-    status, code = 403, "forbidden"
+    status = 403
+    code = "forbidden"
 
 
 class NotFound(RequestError):
-    status, code = 404, "not_found"
+    status = 404
+    code = "not_found"
 
 
 class UnknownModel(NotFound):
@@ -46,19 +51,23 @@ class UnknownModel(NotFound):
 
 
 class WrongMethod(RequestError):
-    status, code = 405, "method_not_allowed"
+    status = 405
+    code = "method_not_allowed"
 
 
 class TooLarge(RequestError):
-    status, code = 413, "request_too_large"
+    status = 413
+    code = "request_too_large"
 
 
 class Busy(RequestError):
-    status, code = 429, "too_many_requests"
+    status = 429
+    code = "too_many_requests"
 
 
 class Unavailable(RequestError):
-    status, code = 503, "model_unavailable"
+    status = 503
+    code = "model_unavailable"
 
 
 class Interrupted(Unavailable):

@@ -39,9 +39,12 @@ class Deployment:
         self.plan = plan
         self.started = asyncio.Event()
         self.reason = ""  # why it ended
-        self._ended, self._serving = asyncio.Event(), asyncio.Event()
+        self._ended = asyncio.Event()
+        self._serving = asyncio.Event()
         self._fault: Exception | None = None
-        self._repository, self._roster, self._adapter_loader = repository, roster, adapter_loader
+        self._repository = repository
+        self._roster = roster
+        self._adapter_loader = adapter_loader
         own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
         self.head = Head(plan, own[0], self._ready, self._vocabulary) if 0 in own else None
         self.stages = {i: self.head if self.head and i == 0 else Stage(plan, i, w) for i, w in own.items()}
@@ -50,7 +53,8 @@ class Deployment:
         reports = tuple(stage.report() for stage in self.stages.values())
         if self.head is None:
             return DeploymentStatus(self.plan, reports)
-        pool, speculator = self.head.scheduler.pool, self.head.speculator
+        pool = self.head.scheduler.pool
+        speculator = self.head.speculator
         return DeploymentStatus(
             self.plan,
             reports,
@@ -151,7 +155,8 @@ class Deployment:
         )
 
     async def _load(self, stage: Stage, weights: Weights) -> Shard:
-        model, place = self.plan.model, self.plan.stages[stage.index]
+        model = self.plan.model
+        place = self.plan.stages[stage.index]
         log.info(
             "Loading layers %d-%d of %s:%s on %s",
             place.start,
@@ -189,7 +194,8 @@ class Deployment:
         return self._repository.language(self.plan.model).tokenizer.for_grammars
 
     def _ready(self) -> None:
-        model, count = self.plan.model, len(self.plan.stages)
+        model = self.plan.model
+        count = len(self.plan.stages)
         log.info("%s:%s is ready on %d stage%s", model.name, model.precision, count, "s" * (count > 1))
         self._serving.set()
         self._roster.announce()

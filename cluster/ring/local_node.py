@@ -25,7 +25,8 @@ from topology.state import DeploymentStatus, Device, ModelProblem, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 600
+FIRST_RETRY_SECONDS = 10
+LAST_RETRY_SECONDS = 600
 SHORTAGE_SHARE = 0.7  # of what a device held when it ran out, which is its budget for a while
 SHORTAGE_SECONDS = 600
 
@@ -50,7 +51,9 @@ class LocalNode:
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._workers = {worker.device.name: worker for worker in workers}
-        self._repository, self._roster, self._tasks = repository, roster, tasks
+        self._repository = repository
+        self._roster = roster
+        self._tasks = tasks
         self._adapter_loader = adapter_loader
         self._deployments: dict[PlanId, Deployment] = {}
         self._failures: dict[str, _Failure] = {}
@@ -111,7 +114,8 @@ class LocalNode:
         self._roster.announce()
 
     async def release(self, plan: PlanId, only_if_idle: bool = False) -> None:
-        if deployment := self._deployments.get(plan):
+        deployment = self._deployments.get(plan)
+        if deployment:
             if only_if_idle and deployment.head and deployment.head.active_requests:
                 raise Interrupted("the deployment is busy")
             deployment.end("its coordinator released it")
@@ -120,7 +124,8 @@ class LocalNode:
         await self._find(plan).feed(stage, frames)
 
     async def generate(self, plan: PlanId, job: Job) -> AsyncGenerator[Token, None]:
-        if (head := self._find(plan).head) is None:
+        head = self._find(plan).head
+        if head is None:
             raise Interrupted("this node is not the plan's head")
         async with contextlib.aclosing(head.generate(job)) as tokens:
             async for token in tokens:

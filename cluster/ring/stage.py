@@ -39,7 +39,9 @@ class OutOfMemory(Exception):
 
 class Stage:
     def __init__(self, plan: Plan, index: int, worker: Worker) -> None:
-        self.plan, self.index, self.worker = plan, index, worker
+        self.plan = plan
+        self.index = index
+        self.worker = worker
         # Room for every frame that can be in flight, so the ring can't deadlock.
         self.inbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
         self.outbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
@@ -48,10 +50,12 @@ class Stage:
         budget = plan.stages[index].expert_cache
         self.experts = ExpertCache(budget) if budget else None
         self._received = self._frames = self._failed = 0
-        self._busy, self._born = 0.0, time.monotonic()
+        self._busy = 0.0
+        self._born = time.monotonic()
 
     def report(self) -> StageReport:
-        age, experts = time.monotonic() - self._born, self.experts
+        age = time.monotonic() - self._born
+        experts = self.experts
         counts = (experts.hits, experts.misses) if experts else (0, 0)
         return StageReport(
             self.index, self.loaded, self._frames, self._busy, age, self.token_seconds.value, *counts
@@ -83,7 +87,8 @@ class Stage:
             self._frames += 1
             try:
                 before = self._busy
-                frame, self._failed = await self._compute(forward), 0
+                frame = await self._compute(forward)
+                self._failed = 0
                 if frame.batch.rows == 1:
                     self.token_seconds.add(self._busy - before)
                 if self.index:

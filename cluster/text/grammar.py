@@ -38,7 +38,8 @@ def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) 
         grammar = lark.grammar(_reply(lark, turn, schema) if turn else lark.json(schema or {}))
     except TooDeep as error:
         raise InvalidRequest(f"can't enforce {subject}: {error}", param) from None
-    if cause := _fault(grammar, vocabulary):
+    cause = _fault(grammar, vocabulary)
+    if cause:
         raise InvalidRequest(f"can't enforce {subject}: {cause}", param)
     return grammar
 

@@ -29,9 +29,11 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
 def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
     """The messages as the template can express them, in runs that must each become one."""
     turns: list[list[Message]] = []
-    leading, rewritten = True, False
+    leading = True
+    rewritten = False
     for given in history:
-        message, last = _expressible(given, style, leading), turns[-1][-1] if turns else None
+        message = _expressible(given, style, leading)
+        last = turns[-1][-1] if turns else None
         # Turns that we made of other roles join their neighbours, as do any that the template would refuse.
         joins = rewritten or message.role != given.role or not style.repeated_roles
         joins |= message.role == "system" and not style.late_system
@@ -41,7 +43,8 @@ def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
             if last and (last.role, message.role) == ("tool", "user") and not style.user_after_result:
                 turns.append([Message("assistant")])
             turns.append([message])
-        leading, rewritten = leading and message.role == "system", message.role != given.role
+        leading = leading and message.role == "system"
+        rewritten = message.role != given.role
     return turns
 
 
@@ -67,24 +70,28 @@ class _Unanswered:
     def take(self, call_id: str, name: str) -> Call | None:
         places = self._places[(call_id, "") if call_id else ("", name)]
         while places:
-            if call := self._calls.pop(places.popleft(), None):
+            call = self._calls.pop(places.popleft(), None)
+            if call:
                 return call
         return None
 
 
 def _linked(messages: Sequence[Message], style: Style) -> Iterator[Message]:
     """Gives each call an id, and each result its call's id and name. Dialects leave out one or the other."""
-    waiting, call_id = _Unanswered(()), style.format.call_id
+    waiting = _Unanswered(())
+    call_id = style.format.call_id
     for position, message in enumerate(messages):
         if message.calls:
             calls = tuple(
                 Call(call_id(call.id or f"call_{position}_{n}"), call.name, call.arguments.strip() or "{}")
                 for n, call in enumerate(message.calls)
             )
-            message, waiting = replace(message, calls=calls), _Unanswered(calls)
+            message = replace(message, calls=calls)
+            waiting = _Unanswered(calls)
         elif message.role == "tool":
             wanted = call_id(message.call_id or f"call_{position}")
-            if call := waiting.take(message.call_id and wanted, message.name):
+            call = waiting.take(message.call_id and wanted, message.name)
+            if call:
                 message = replace(message, call_id=call.id, name=message.name or call.name)
             else:
                 message = replace(message, call_id=wanted)
@@ -99,7 +106,8 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
         if len(message.calls) < 2:
             yield message
             continue
-        results, by_call = [], defaultdict[str, list[Message]](list)
+        results = []
+        by_call = defaultdict[str, list[Message]](list)
         while left and left[-1].role == "tool":
             results.append(result := left.pop())
             by_call[result.call_id].append(result)

@@ -23,7 +23,8 @@ class Language:
     @classmethod
     def open(cls, name: str, opened: Opened, template: str) -> Self:
         """`template`, unless it is empty, replaces the model's own."""
-        engine, text = opened.engine, opened.text
+        engine = opened.engine
+        text = opened.text
         chat_template = ChatTemplate(text, template)
         style = style_of(chat_template)
         if style.unknown_tools:

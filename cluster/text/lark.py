@@ -76,7 +76,8 @@ class Lark:
 
     def json(self, schema: Schema, lenient: bool = False) -> str:
         """`lenient` passes over the keywords that llguidance can't enforce."""
-        if (reach := _reach(schema)) > MAX_REACH:
+        reach = _reach(schema)
+        if reach > MAX_REACH:
             raise TooDeep(
                 f"too many different `$ref`s; their depths add up to {reach}, and the limit is {MAX_REACH}"
             )
@@ -86,7 +87,8 @@ class Lark:
     def arguments(self, tool: Tool) -> str:
         """A schema allows properties that it doesn't list, but a function takes no such arguments."""
         schema = {**tool.parameters, "type": "object"}
-        listed, required = schema.get("properties", {}), schema.get("required", [])
+        listed = schema.get("properties", {})
+        required = schema.get("required", [])
         plain = isinstance(listed, dict) and isinstance(required, list) and not _WIDENING & schema.keys()
         if plain and (listed or "properties" in schema or not tool.parameters):
             names = list(listed)

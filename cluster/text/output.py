@@ -33,7 +33,8 @@ class Output:
         self._add(CallArguments(self.calls - 1, text))
 
     def drain(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _add(self, event: Text | Reasoning | CallArguments) -> None:

@@ -59,7 +59,8 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
     named = chat.tool_name if must_call else ""
     callable_ = tuple(tool for tool in offered if named in ("", tool.name))
 
-    variables, instructions = _variables(chat, style), ""
+    variables = _variables(chat, style)
+    instructions = ""
     definitions = [_definition(tool) for tool in offered]
     if offered and style.offers_tools:
         variables["tools"] = [{"type": "function", "function": function} for function in definitions]
@@ -69,11 +70,13 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
     elif style.needs_offer:  # earlier calls and results go in as text
         style = replace(style, writes_calls=False, writes_results=False)
 
-    messages, start = list(chat.messages), ""
+    messages = list(chat.messages)
+    start = ""
     if chat.continues:
         if not messages or messages[-1].role != "assistant" or messages[-1].calls:
             raise InvalidRequest("only a last message of the assistant's text can be continued", "messages")
-        if not (start := messages[-1].content):
+        start = messages[-1].content
+        if not start:
             messages.pop()
     if start:
         # The prompt ends where this mark lands. Its space shows whether the template trims.
@@ -90,7 +93,8 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
 
     opening = _opening(text, start, style)
     if opening is Opening.THINKING and chat.thinking is False:  # the template has no switch
-        text, opening = f"{text}\n{style.think_tags[1]}\n\n", Opening.ANSWERING
+        text = f"{text}\n{style.think_tags[1]}\n\n"
+        opening = Opening.ANSWERING
     return text, Turn(style, opening, callable_, must_call, chat.parallel_calls and not named)
 
 

@@ -57,7 +57,9 @@ class Reader:
         yield from scanner.skip_space()
 
     def _read_answer(self, turn: Turn, is_json: bool) -> Step[None]:
-        scanner, output, format = self._scanner, self._output, turn.style.format
+        scanner = self._scanner
+        output = self._output
+        format = turn.style.format
         unmarked = () if is_json or turn.opening is Opening.CONTINUING else format.unmarked
         if not (yield from self._read_calls(turn, format.openers + unmarked)) and is_json:
             return
@@ -69,8 +71,10 @@ class Reader:
 
     def _read_calls(self, turn: Turn, starts: tuple[str, ...]) -> Step[bool]:
         """If no call comes next, nothing is read."""
-        scanner, output = self._scanner, self._output
-        start, calls = scanner.at, output.calls
+        scanner = self._scanner
+        output = self._output
+        start = scanner.at
+        calls = output.calls
         yield from scanner.skip_space()
         if (yield from scanner.peek(*starts)):
             yield from turn.style.format.read(scanner, output)

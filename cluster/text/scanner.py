@@ -48,7 +48,8 @@ class Scanner:
         """`take`, after any white space. If no option follows, the space stays unread."""
         start = self.at
         yield from self.skip_space()
-        if not (found := (yield from self.take(*options))):
+        found = yield from self.take(*options)
+        if not found:
             self.at = start
         return found
 
@@ -77,7 +78,9 @@ class Scanner:
 
     def json(self, sink: Sink, markers: Sequence[str]) -> Step[bool]:
         """Passes on one JSON object, array or string, unchecked. False if the end or a marker cuts it short."""
-        depth, quoted, escaped = 0, False, False
+        depth = 0
+        quoted = False
+        escaped = False
         while (yield from self.more()):
             if not quoted and (yield from self.peek(*markers)):
                 break
@@ -85,7 +88,8 @@ class Scanner:
             self.at += 1
             sink(character)
             if quoted:
-                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+                quoted = escaped or character != '"'
+                escaped = not escaped and character == "\\"
             else:
                 quoted = character == '"'
                 depth += (character in "{[") - (character in "}]")

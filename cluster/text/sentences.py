@@ -9,8 +9,11 @@ CUT_TOKENS = 64  # cutting a text may change this many of its last tokens
 
 class SentenceReader:
     def __init__(self, language: Language, recipe: Recipe) -> None:
-        self._encode, self._vocab_size, self._recipe = language.tokenizer.encode, language.vocab_size, recipe
-        bare, framed = self._encode("a", False), self._encode("a", True)
+        self._encode = language.tokenizer.encode
+        self._vocab_size = language.vocab_size
+        self._recipe = recipe
+        bare = self._encode("a", False)
+        framed = self._encode("a", True)
         # How many special tokens follow a text. Truncation keeps them.
         self._closing = framed[::-1].index(bare[-1]) if bare else 0
 

@@ -101,7 +101,8 @@ def style_of(template: ChatTemplate) -> Style:
 
 
 def _round_trip(count: int, objects: bool) -> list[Mapping[str, Any]]:
-    calls, results = [], []
+    calls = []
+    results = []
     for n in range(count):
         arguments = {"probe_key": f"probe_value_{n}"} if objects else f'{{"probe_key": "probe_value_{n}"}}'
         function = {"name": "probe_tool", "arguments": arguments}

@@ -67,7 +67,8 @@ class Tokenizer:
         """How the vocabularies differ; empty if they don't. Added tokens are renamed between releases, and may."""
         added = {*self._tokenizer.get_added_tokens_decoder(), *other._tokenizer.get_added_tokens_decoder()}
         for token in range(max(self._tokenizer.get_vocab_size(), other._tokenizer.get_vocab_size())):
-            mine, theirs = self._tokenizer.id_to_token(token), other._tokenizer.id_to_token(token)
+            mine = self._tokenizer.id_to_token(token)
+            theirs = other._tokenizer.id_to_token(token)
             if mine != theirs and token not in added:
                 return f"token {token} is {mine!r}, not {theirs!r}"
         return ""
@@ -132,7 +133,8 @@ class Detokenizer:
             return ""
         new = text[self._shown : len(text) - unfinished]
         self._window = self._window[-(LOOK_BACK if unfinished else self._held) :]
-        self._shown, self._held = len(self._decode(self._window)) - unfinished, 0
+        self._shown = len(self._decode(self._window)) - unfinished
+        self._held = 0
         return new
 
     def flush(self) -> str:

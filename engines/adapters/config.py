@@ -55,7 +55,8 @@ class LoraConfig(BaseModel):
 
     def targets(self, module: str) -> bool:
         """PEFT passes over a file's weights for any other module."""
-        targets, layers = self.target_modules, self.layers_to_transform
+        targets = self.target_modules
+        layers = self.layers_to_transform
         if _names(self.exclude_modules, module):
             return False
         if targets != "all-linear" and not _names(targets, module):
@@ -67,7 +68,8 @@ class LoraConfig(BaseModel):
     def _layer(self, module: str) -> int | None:
         given = self.layers_pattern or r"[^.]*"
         for pattern in [given] if isinstance(given, str) else given:
-            if match := _match(rf"(?:.*?\.)?(?:{pattern})\.(?P<layer>\d+)\..*", module):
+            match = _match(rf"(?:.*?\.)?(?:{pattern})\.(?P<layer>\d+)\..*", module)
+            if match:
                 return int(match["layer"])
         return None
 

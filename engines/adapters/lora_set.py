@@ -19,7 +19,9 @@ class LoraSet:
     """One thread may hold and drop adapters while another runs a batch."""
 
     def __init__(self, config: Config, ops: Ops, exact: bool) -> None:
-        self._config, self._ops, self._exact = config, ops, exact
+        self._config = config
+        self._ops = ops
+        self._exact = exact
         self._held: dict[str, Held] = {}
 
     def prepare(self, parts: Iterable[tuple[int, Mapping[str, Tensor]]]) -> Held:
@@ -56,7 +58,8 @@ class LoraSet:
             total += count
         used = []
         for key in sorted(shares):  # so that the order of a row's sum doesn't depend on the other rows
-            if (updates := self._held.get(key)) is None:
+            updates = self._held.get(key)
+            if updates is None:
                 raise ValueError(f"this shard does not hold the adapter {key}")
             if shares[key]:
                 used.append((updates, Users.of(shares[key], total, self._ops.device)))
@@ -65,12 +68,14 @@ class LoraSet:
 
 class LoraBatch:
     def __init__(self, ops: Ops, used: list[tuple[Held, Users]]) -> None:
-        self._ops, self._used = ops, used
+        self._ops = ops
+        self._used = used
 
     def adapted(self, layer: int, projection: str, base: Linear) -> Linear:
         """`base`, with each row's adapters added to it."""
         site = layer, projection
-        if not (terms := [(held[site], users) for held, users in self._used if site in held]):
+        terms = [(held[site], users) for held, users in self._used if site in held]
+        if not terms:
             return base
 
         def linear(x: Tensor, add: Tensor | None = None) -> Tensor:

@@ -45,7 +45,8 @@ class Peft:
     def __init__(self, files: Files) -> None:
         if CONFIG not in files.sizes:
             raise ModelError(f"there is no {CONFIG}, so it is not a PEFT adapter")
-        self._files, self._config = files, read_config(read_json(files, CONFIG))
+        self._files = files
+        self._config = read_config(read_json(files, CONFIG))
         self.base = self._config.base_model_name_or_path
         if WEIGHTS not in files.sizes:
             pickled = (
@@ -55,14 +56,16 @@ class Peft:
         entries, _ = read_header(WEIGHTS, files.sizes[WEIGHTS], functools.partial(files.read, WEIGHTS))
         halves: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, entry in sorted(entries.items()):
-            if not (match := _TENSOR.fullmatch(name)):
+            match = _TENSOR.fullmatch(name)
+            if not match:
                 raise ModelError(f"its tensor {name[:200]} is not implemented: only lora_A and lora_B are")
             halves[match["module"]][match["half"]] = entry
         self._layers: dict[int, dict[str, _Module]] = defaultdict(dict)
         for module, pair in halves.items():
             if _VISION.fullmatch(module) or not self._config.targets(module):
                 continue
-            if not (match := _MODULE.fullmatch(module)):
+            match = _MODULE.fullmatch(module)
+            if not match:
                 raise ModelError(
                     f"LoRA on {module[:200]} is not implemented: only on a decoder layer's attention and dense MLP"
                 )
@@ -92,7 +95,8 @@ class Peft:
     def _module(self, name: str, pair: dict[str, TensorInfo]) -> _Module:
         rank = self._config.rank(name)
         for half, axis in (("A", 0), ("B", 1)):
-            if (entry := pair.get(half)) is None:
+            entry = pair.get(half)
+            if entry is None:
                 raise ModelError(f"{name} has no lora_{half}")
             if entry.dtype not in DTYPES or entry.dtype in NOT_WEIGHTS:
                 raise ModelError(f"{name}.lora_{half} is {entry.dtype}, not F32, F16 or BF16")

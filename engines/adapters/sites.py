@@ -21,8 +21,11 @@ class Site:
 
 def sites(config: Config, layer: int) -> dict[str, Site]:
     """By the module's name within its layer. Some checkpoints, like Phi-3's, are fused already."""
-    width, mlp, heads = config.width, config.mlp_width, config.heads
-    q, kv = heads.queries * heads.dim, heads.kv * heads.dim
+    width = config.width
+    mlp = config.mlp_width
+    heads = config.heads
+    q = heads.queries * heads.dim
+    kv = heads.kv * heads.dim
     found = {
         "self_attn.q_proj": Site("qkv", 0, q, width, heads.qkv_width),
         "self_attn.k_proj": Site("qkv", q, kv, width, heads.qkv_width),
@@ -46,7 +49,8 @@ def locate(config: Config, layer: int, shapes: Mapping[str, Shape]) -> dict[str,
         raise ModelError(f"it is for another base: it adapts layer {layer}, of {len(config.layers)} here")
     known = sites(config, layer)
     for name, shape in shapes.items():
-        if (site := known.get(name)) is None:
+        site = known.get(name)
+        if site is None:
             raise ModelError(f"it is for another base: layer {layer} has no {name} here")
         if (shape.outputs, shape.inputs) != (site.outputs, site.inputs):
             raise ModelError(

@@ -91,7 +91,9 @@ def held_dtype(exact: bool) -> torch.dtype:
 
 def core_blocks(updates: Sequence[Update], exact: bool) -> list[Tensor]:
     """Each as a `LowRank` of core.h. They share one mapping: huge pages read faster, and it is freed whole."""
-    dtype, headers, sizes = held_dtype(exact), [_header(update, exact) for update in updates], []
+    dtype = held_dtype(exact)
+    headers = [_header(update, exact) for update in updates]
+    sizes = []
     for update, header in zip(updates, headers, strict=True):
         weights = strip_weights(len(update.scales), update.inputs)
         weights += sum(strip_weights(*patch.b.shape) for patch in update.patches)
@@ -113,7 +115,8 @@ def _whole_lines(size: int) -> int:
 
 
 def _header(update: Update, exact: bool) -> Tensor:
-    scales, form = update.scales, FORMATS.index(Precision.F32 if exact else Precision.BF16)
+    scales = update.scales
+    form = FORMATS.index(Precision.F32 if exact else Precision.BF16)
     table = [number for patch in update.patches for number in (patch.first, *patch.b.shape)]
     layout = struct.Struct(f"{6 + len(table)}i{len(scales)}f")
     header = bytearray(_whole_lines(layout.size))

@@ -19,7 +19,8 @@ def to_blocks(precision: Precision, weights: Tensor) -> Tensor:
         weights = pad(weights, (0, -inputs % GROUP, 0, -outputs % PANEL))
     if not precision.quantized:
         return dense_blocks(precision, weights)
-    if available := core_ops.instruction_sets():
+    available = core_ops.instruction_sets()
+    if available:
         return core_ops.CoreOps(available[0], threads=1).quantize(precision, weights.float().contiguous())
     return quantize(precision, weights.float())
 
@@ -27,12 +28,15 @@ def to_blocks(precision: Precision, weights: Tensor) -> Tensor:
 def quantize(precision: Precision, weights: Tensor) -> Tensor:
     """The twin of core/quantize.h."""
     columns = weights.reshape(-1, GROUP).T.contiguous()  # [GROUP, all groups]
-    low, high = columns.amin(0).clamp(max=0), columns.amax(0).clamp(min=0)
+    low = columns.amin(0).clamp(max=0)
+    high = columns.amax(0).clamp(min=0)
     extremes = torch.where(high >= -low, high, low)
     if precision is Precision.Q4:
-        scales, bounds = _fit_q4_scales(columns, extremes).half(), (-8, 7)
+        scales = _fit_q4_scales(columns, extremes).half()
+        bounds = (-8, 7)
     else:
-        scales, bounds = (extremes.abs() / 127).half(), (-127, 127)
+        scales = (extremes.abs() / 127).half()
+        bounds = (-127, 127)
     levels = (columns * _invert(scales.float())).round().clamp(*bounds).to(torch.int8)
     rows = len(weights)
     return quantized_blocks(precision, levels.T.contiguous().view(rows, -1, GROUP), scales.view(rows, -1))
@@ -43,9 +47,13 @@ def _invert(scales: Tensor) -> Tensor:
 
 
 def _fit_q4_scales(columns: Tensor, extremes: Tensor) -> Tensor:
-    best, scales, inverses = torch.zeros_like(extremes), torch.zeros_like(extremes), _invert(extremes)
+    best = torch.zeros_like(extremes)
+    scales = torch.zeros_like(extremes)
+    inverses = _invert(extremes)
     for target in Q4_TARGETS:
-        product, square, inverse = torch.zeros_like(best), torch.zeros_like(best), inverses * target
+        product = torch.zeros_like(best)
+        square = torch.zeros_like(best)
+        inverse = inverses * target
         for w in columns:  # summed in the C core's order
             q = (w * inverse).round_().clamp_(-8, 7)
             weighted = w * w * q
@@ -53,5 +61,6 @@ def _fit_q4_scales(columns: Tensor, extremes: Tensor) -> Tensor:
             square += weighted * q
         scale = product / square.clamp(min=1e-30)
         gain = scale * product
-        scales, best = torch.where(gain > best, scale, scales), torch.maximum(gain, best)
+        scales = torch.where(gain > best, scale, scales)
+        best = torch.maximum(gain, best)
     return scales

@@ -56,7 +56,8 @@ class Checkpoint(Protocol):
 
 def expect(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> TensorInfo:
     """A tensor of weights, which must have that shape."""
-    if (entry := checkpoint.entries.get(name)) is None:
+    entry = checkpoint.entries.get(name)
+    if entry is None:
         raise ModelError(f"the checkpoint has no tensor {name}")
     if entry.dtype in NOT_WEIGHTS:
         raise ModelError(f"{name} is {entry.dtype}; use the model's F32, F16 or BF16 checkpoint")
@@ -147,6 +148,7 @@ def _weight_files(files: Files) -> list[str]:
     if not isinstance(index, dict):
         raise ModelError(f"{INDEX} has no weight_map")
     names = sorted(set(map(str, index.values())))
-    if missing := [name for name in names if name not in files.sizes]:
+    missing = [name for name in names if name not in files.sizes]
+    if missing:
         raise ModelError(f"{missing[0]} is missing, though {INDEX} names it")
     return names

@@ -41,7 +41,8 @@ def from_ggml(form: Format, raw: Tensor) -> Tensor:
         )
 
     # Eight 6-bit scales and eight minimums in 12 bytes: the first four of each whole, the rest in pieces.
-    first, pieces = data[..., 4:12].unflatten(2, (2, 4)), _fields(data[..., 12:16], 4, 4).unflatten(2, (2, 4))
+    first = data[..., 4:12].unflatten(2, (2, 4))
+    pieces = _fields(data[..., 12:16], 4, 4).unflatten(2, (2, 4))
     scales = torch.cat([first & 63, pieces | first >> 6 << 4], dim=3).transpose(2, 3)
     levels = _fields(data[..., -128:], 4, 32)
     if form is KQuant.Q5_K:

@@ -55,7 +55,8 @@ def quantized_blocks(form: Format, levels: Tensor, scales: Tensor, headers: Tens
     quads = (levels + _BIASES.get(form, 0)).view(torch.uint8).unflatten(2, (8, 4))
     if form is not Precision.Q8:
         planes = [quads[:, :, ::2] & 15 | quads[:, :, 1::2] << 4]
-        if upper := BITS[form] - 4:
+        upper = BITS[form] - 4
+        if upper:
             shifts = torch.arange(0, 8, upper, dtype=torch.uint8)[:, None]
             planes.append(((quads >> 4).unflatten(2, (upper, -1)) << shifts).sum(dim=3, dtype=torch.uint8))
         quads = torch.cat(planes, dim=2)
@@ -94,7 +95,9 @@ class Matrix:
 
         Levels are int8 [rows, groups, GROUP], or half that wide for Q6_K. The others are f32 [rows, groups].
         """
-        form, panels, within = self.precision, rows // PANEL, rows % PANEL
+        form = self.precision
+        panels = rows // PANEL
+        within = rows % PANEL
 
         def own(data: Tensor, dtype: torch.dtype, width: int) -> Tensor:
             """[panels, ..., bytes of [sets, PANEL, width]] -> [rows, ..., sets, width]"""
@@ -106,7 +109,8 @@ class Matrix:
         quads = own(blocks[..., SCALE_BYTES:], torch.uint8, 4).flatten(1, 2)  # [rows, groups, sets, 4]
         if form is not Precision.Q8:
             low = torch.stack([quads[:, :, :4] & 15, quads[:, :, :4] >> 4], dim=3).flatten(2, 3)
-            if upper := BITS[form] - 4:
+            upper = BITS[form] - 4
+            if upper:
                 shifts = torch.arange(0, 8, upper, dtype=torch.uint8, device=quads.device)[:, None]
                 low |= (quads[:, :, 4:, None] >> shifts & (1 << upper) - 1).flatten(2, 3) << 4
             quads = low

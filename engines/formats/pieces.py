@@ -31,7 +31,8 @@ class Pieces:
         """The pieces. Raises ModelError unless they fill the shape exactly."""
         left = self.nbytes
         for piece in self.pieces:
-            if (left := left - piece.nbytes) < 0:
+            left = left - piece.nbytes
+            if left < 0:
                 break
             yield piece
         if left:
@@ -41,7 +42,8 @@ class Pieces:
 def whole(tensor: Tensor | Pieces) -> Tensor:
     if isinstance(tensor, Tensor):
         return tensor
-    out, at = zeros((tensor.nbytes,), torch.uint8), 0
+    out = zeros((tensor.nbytes,), torch.uint8)
+    at = 0
     for piece in tensor.checked():
         out[at : (at := at + piece.numel())] = piece.flatten()
     return out.view(tensor.shape)

@@ -155,7 +155,8 @@ def _generator(config: Any) -> tuple[Any, Any]:
 
 def _shorten_scan(config: Any) -> None:
     """Mamba-2 pads its input to whole chunks, and a chunk costs its length squared. Any gives the same sums."""
-    if setting := SCAN_CHUNKS.get(config.model_type):
+    setting = SCAN_CHUNKS.get(config.model_type)
+    if setting:
         setattr(config, setting, min(getattr(config, setting), SCAN_TOKENS))
 
 

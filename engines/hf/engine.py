@@ -59,7 +59,8 @@ class HfEngine:
         for name, buffer in model.named_non_persistent_buffers():
             self._buffer_bytes[part_of(name, layers)] += buffer.nbytes
 
-        parts, cpu = shard_parts(range(self.layers)), TorchOps(torch.device("cpu"))
+        parts = shard_parts(range(self.layers))
+        cpu = TorchOps(torch.device("cpu"))
         with refusing(f"run this {architecture.family} model"):
             hollow = assemble(architecture, self._weights, parts, {}, Precision.F32, cpu)
             self._measures = measure(self._whole(hollow), hollow, layers)
@@ -111,7 +112,8 @@ class HfEngine:
         cache: ExpertCache | None = None,
     ) -> Shard:
         precision = Precision(precision)
-        architecture, parts = self._architecture, shard_parts(layers)
+        architecture = self._architecture
+        parts = shard_parts(layers)
         if self.capabilities.unsplittable and layers != range(self.layers):
             raise ValueError(f"the model can't be split: {self.capabilities.unsplittable}")
         read_parts = [read(part) for part in parts]
@@ -187,10 +189,14 @@ class HfEngine:
         )
 
     def _working_bytes(self, rows: int) -> int:
-        measures, text, context = self._measures, self._architecture.text, self.max_context
+        measures = self._measures
+        text = self._architecture.text
+        context = self.max_context
         logit_rows = min(rows, LOGIT_ROWS)
         if self.capabilities.whole_prompt:
-            rows, logit_rows, pairs = context, context, context * context
+            rows = context
+            logit_rows = context
+            pairs = context * context
         else:
             pairs = min(rows * context, SCORE_PAIRS)
         matrices = [w for w in self._weights.values() if w.kind is not Kind.DENSE and not w.vocabulary]
@@ -201,7 +207,8 @@ class HfEngine:
         if self._architecture.stepwise:
             # A first piece's scan holds one layer's state for every row, four times.
             values += 4 * rows * measures.fixed_values // self.layers
-        if kv := max(measures.token_values):
+        kv = max(measures.token_values)
+        if kv:
             layer_configs = [text] if self.capabilities.whole_prompt else text.per_layer_config
             heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in layer_configs]
             shared = [getattr(layer, "num_key_value_heads", None) for layer in layer_configs]

@@ -20,7 +20,9 @@ class Offloading:
     def __init__(
         self, cache: ExpertCache, modules: Mapping[str, Sequence[Sequence[Place]]], mapped: bool
     ) -> None:
-        self._cache, self._modules, self._mapped = cache, modules, mapped
+        self._cache = cache
+        self._modules = modules
+        self._mapped = mapped
 
     def attach(
         self, model: Any, matrix_at: Callable[[Place], Matrix], ops: Ops, exact: bool
@@ -48,7 +50,8 @@ class _Layer:
         ops: Ops,
         before: "_Layer | None",
     ) -> None:
-        self._cache, self._before = cache, before
+        self._cache = cache
+        self._before = before
         self._experts = stored_experts(matrices, mapped, ops)
         self._number = cache.add_layer(self._experts)
         self._choices: Choices | None = None  # the latest, until the next layer has learnt from them
@@ -64,7 +67,8 @@ class _Layer:
             chosen = chosen.nonzero()[:, 2:]
         self._choices = choices = chosen.cpu().numpy()
         self._cache.begin(self._number, choices)
-        if (before := self._before) and before._following:
+        before = self._before
+        if before and before._following:
             if before._choices is not None and len(before._choices) == len(choices):
                 before._following[1].observe(before._choices, choices)
             before._choices = None

@@ -13,7 +13,8 @@ from engines.hf.slots import State
 
 CHECK_PIECES = (5, 1, 4, 1, 1)
 # Of the logits' spread. Rounding activations to 8 or 16 bits magnifies differences in the last bit.
-EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.1
+EXACT_TOLERANCE = 1e-3
+ROUNDED_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)

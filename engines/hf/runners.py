@@ -28,12 +28,14 @@ class Causal:
     """Its rows are tokens, and its outputs are logits already."""
 
     def __init__(self, architecture: Architecture, model: Any) -> None:
-        self._architecture, self._model = architecture, model
+        self._architecture = architecture
+        self._model = model
 
     def run(self, state: State, rows: Tensor, wanted: int, prompt: int) -> Tensor:
         if state.cache is None:
             state.cache = DynamicCache(config=self._model.config)
-        end, outputs = state.position + len(rows), []
+        end = state.position + len(rows)
+        outputs = []
         while state.position < end:
             step = 1 if self._architecture.stepwise and state.position else max(1, SCORE_PAIRS // end)
             piece = last(rows, end - state.position)[:step]
@@ -63,7 +65,8 @@ class EncoderDecoder:
     """The prompt goes to the encoder. In its last token's place, the decoder takes the start token."""
 
     def __init__(self, architecture: Architecture, model: Any) -> None:
-        config, self._model = architecture.config, model
+        config = architecture.config
+        self._model = model
         start = getattr(config, "decoder_start_token_id", None)
         self._start = (config.pad_token_id or 0) if start is None else start
         # Switch's experts drop the tokens of one call beyond their capacity. A resumed answer must lose none.

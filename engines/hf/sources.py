@@ -47,7 +47,8 @@ def find_sources(architecture: Architecture, model: Any, checkpoint: Checkpoint)
         key = _unwrapped(stored) if architecture.wrapped else stored
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
         if name not in shapes and key in shapes:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if architecture.mxfp4 and (packed := name.removesuffix("_blocks")) != name and packed in shapes:
             sources[packed] = _mxfp4(checkpoint, stored.removesuffix("_blocks"), shapes[packed])
         elif name in shapes and pattern is None:

@@ -57,20 +57,24 @@ class Split(Causal):
         kv_dtype: torch.dtype,
     ) -> None:
         super().__init__(architecture, model)
-        self._layers, self._kv_dtype, self._relay = layers, kv_dtype, _Relay(layers)
+        self._layers = layers
+        self._kv_dtype = kv_dtype
+        self._relay = _Relay(layers)
         for index, name in enumerate(architecture.layer_names(model)):
             layer = model.get_submodule(name)
             layer.forward = self._relay.forward_of(index, layer, extras[index])
 
     def logits(self, outputs: Tensor) -> Tensor:
         """With every layer skipped, what remains is the family's final norm, output matrix and scaling."""
-        self._relay.hidden, self._relay.skip_all = outputs[:, None], True
+        self._relay.hidden = outputs[:, None]
+        self._relay.skip_all = True
         tokens = outputs.new_zeros(len(outputs), 1, dtype=torch.long)
         logits: Tensor = self._model(input_ids=tokens, use_cache=False, return_dict=True).logits
         return logits[:, 0]
 
     def _advance(self, state: State, rows: Tensor, wanted: int) -> Tensor:
-        self._relay.hidden, self._relay.skip_all = rows[None], False
+        self._relay.hidden = rows[None]
+        self._relay.skip_all = False
         tokens = rows[:, 0] if self._layers.start == 0 else rows.new_zeros(len(rows), dtype=torch.long)
         try:
             self._call(state, tokens, wanted)

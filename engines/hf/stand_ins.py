@@ -32,7 +32,8 @@ class StoredWeight(Tensor):
         cls, matrix: Matrix | None, shape: Sequence[int], transposed: bool, device: torch.device
     ) -> Tensor:
         weight: StoredWeight = cls._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
-        weight.matrix, weight.transposed = matrix, transposed
+        weight.matrix = matrix
+        weight.transposed = transposed
         return weight
 
     @classmethod

@@ -57,7 +57,8 @@ class Weight:
     def size(self, chosen: Precision, on_core: bool) -> int:
         if self.kind is Kind.DENSE:
             return 4 * math.prod(self.shape)
-        precision, count = self.precision(chosen), math.prod(self.shape[:-2])
+        precision = self.precision(chosen)
+        count = math.prod(self.shape[:-2])
         if precision.quantized and not on_core:
             return count * packed_bytes(precision, self.outputs, self.inputs)
         return count * math.prod(blocks_shape(precision, self.outputs, self.inputs))
@@ -74,7 +75,8 @@ def list_weights(model: Any, layers: Sequence[str], sources: Mapping[str, Source
     tokens = model.get_input_embeddings().weight.shape[0]
     weights = {}
     for name, tensor in tensors.items():
-        if (stored_as := name if name in sources else present.get(id(tensor))) is None:
+        stored_as = name if name in sources else present.get(id(tensor))
+        if stored_as is None:
             raise ModelError(f"the checkpoint has no tensor {name}")
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)

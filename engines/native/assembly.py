@@ -23,7 +23,10 @@ class Assembly:
         ops: Ops,
         experts: Callable[[Mixture, Linear, Matrix, Matrix], Experts] | None = None,
     ) -> None:
-        self._config, self._part, self._weights, self._ops = config, part, weights, ops
+        self._config = config
+        self._part = part
+        self._weights = weights
+        self._ops = ops
         self._experts = experts or (
             lambda mixture, router, gate_up, down: ops.experts(mixture, gate_up, down)
         )
@@ -33,7 +36,9 @@ class Assembly:
         return Head(self._matrix("embedding.0"), self._norm("norm"), output)
 
     def layer(self, config: LayerConfig, pages: int, exact: bool) -> Layer:
-        heads, family, head_norms = config.attention.heads, self._config.family, None
+        heads = config.attention.heads
+        family = self._config.family
+        head_norms = None
         if family.head_norms:
             head_norms = self._norm("head_norms").view(2, -1)[[0] * heads.queries + [1] * heads.kv]
         return Layer(

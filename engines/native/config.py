@@ -12,7 +12,8 @@ from engines.native.families import FAMILIES, Family
 from engines.native.rotary import read_rotary
 from engines.precision import Precision
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 MAX_LAYERS = 4096
 
 
@@ -59,8 +60,10 @@ def read_config(values: Mapping[str, Any]) -> Config:
     settings.require("rope_interleaved", False)
     settings.require("use_bidirectional_attention", False)
 
-    width, queries = settings.count("hidden_size"), settings.count("num_attention_heads")
-    kv, dim = settings.count("num_key_value_heads", queries), settings.count("head_dim", width // queries)
+    width = settings.count("hidden_size")
+    queries = settings.count("num_attention_heads")
+    kv = settings.count("num_key_value_heads", queries)
+    dim = settings.count("head_dim", width // queries)
     if queries % kv or dim > 4096:
         raise ModelError(f"config.json: {queries} heads of {dim} dimensions can't share {kv} key-value heads")
     scale = (settings.number("query_pre_attn_scalar") if family.gemma else dim) ** -0.5
@@ -96,9 +99,11 @@ def read_config(values: Mapping[str, Any]) -> Config:
 
 
 def _family(top: ConfigJson) -> tuple[Family, ConfigJson]:
-    kind, values = top.get("model_type"), top.values
+    kind = top.get("model_type")
+    values = top.values
     if kind == "gemma3":  # with a vision tower, which is left unread
-        kind, values = "gemma3_text", ConfigJson(top.get("text_config"), "config.json: text_config").values
+        kind = "gemma3_text"
+        values = ConfigJson(top.get("text_config"), "config.json: text_config").values
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise Declined(f"the native engine has no models of type {kind!r}")
     if not str(top.get("architectures", ["CausalLM"])).endswith(("CausalLM']", "ConditionalGeneration']")):
@@ -107,13 +112,15 @@ def _family(top: ConfigJson) -> tuple[Family, ConfigJson]:
 
 
 def _layers(family: Family, settings: ConfigJson, heads: Heads) -> tuple[LayerConfig, ...]:
-    if (count := settings.count("num_hidden_layers")) > MAX_LAYERS:
+    count = settings.count("num_hidden_layers")
+    if count > MAX_LAYERS:
         raise ModelError(f"config.json: num_hidden_layers is {count}, over the limit of {MAX_LAYERS}")
     window = settings.count("sliding_window", 0, least=0) * settings.flag("use_sliding_window", True)
     kinds = settings.items(
         "layer_types", count, [SLIDING if family.slides(settings, i) else FULL for i in range(count)]
     )
-    if unknown := [kind for kind in kinds if kind not in (FULL, SLIDING)]:
+    unknown = [kind for kind in kinds if kind not in (FULL, SLIDING)]
+    if unknown:
         raise Declined(f"config.json: layer_types has {unknown[0]!r}, which is not implemented")
     attentions = {
         (kind, skips): Attention(
@@ -133,13 +140,12 @@ def _layers(family: Family, settings: ConfigJson, heads: Heads) -> tuple[LayerCo
 
 
 def _rotary(settings: ConfigJson, heads: Heads, kind: str) -> Rotary:
-    values, theta = (
-        settings.get("rope_scaling") or settings.get("rope_parameters"),
-        settings.number("rope_theta"),
-    )
+    values = settings.get("rope_scaling") or settings.get("rope_parameters")
+    theta = settings.number("rope_theta")
     by_kind = isinstance(values, dict) and (FULL in values or SLIDING in values)
     if kind == SLIDING and settings.get("rope_local_base_freq"):  # Gemma 3 stretches only its full layers
-        values, theta = values if by_kind else None, settings.number("rope_local_base_freq")
+        values = values if by_kind else None
+        theta = settings.number("rope_local_base_freq")
     return read_rotary(values.get(kind) if by_kind else values, settings, heads.dim, theta)
 
 
@@ -149,7 +155,8 @@ def _mixture(settings: ConfigJson, layer: int) -> Mixture | None:
     if layer in dense or (layer + 1) % settings.count("decoder_sparse_step", 1):
         return None
     experts = settings.count("num_experts" if settings.get("num_experts") else "num_local_experts")
-    if (chosen := settings.count("num_experts_per_tok")) > experts:
+    chosen = settings.count("num_experts_per_tok")
+    if chosen > experts:
         raise ModelError(f"config.json: num_experts_per_tok is {chosen}, but there are {experts} experts")
     width = settings.count("moe_intermediate_size", settings.count("intermediate_size"))
     return Mixture(experts, chosen, width, settings.flag("norm_topk_prob"))

@@ -58,7 +58,9 @@ class Decoder:
         return self._head().embedding.rows(torch.tensor(tokens)) * self.config.embedding_scale
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        config, ops, epsilon = self.config, self.ops, self.config.norm_epsilon
+        config = self.config
+        ops = self.ops
+        epsilon = self.config.norm_epsilon
         batch.check(self.pages)
         h = self._received(hidden, batch.rows)  # [rows, width]
         kinds = {layer.attention for layer in self.layers.values()}
@@ -70,12 +72,14 @@ class Decoder:
             qkv = mixer.adapted(index, "qkv", layer.qkv)(ops.rms_norm(h, layer.attention_norm, epsilon))
             if layer.head_norms is not None:
                 qkv = ops.norm_heads(qkv, layer.head_norms, epsilon)
-            if rope := ropes.get(layer.attention):
+            rope = ropes.get(layer.attention)
+            if rope:
                 qkv = rope(qkv)
             mixed = attends[layer.attention](qkv, layer.cache)  # [rows, heads * head_dim]
             if index == len(config.layers) - 1 and len(wanted := batch.logit_row_indices()) < len(h):
                 # The other rows have left their KV, and nothing reads more of them.
-                h, mixed = h[wanted], mixed[wanted]
+                h = h[wanted]
+                mixed = mixed[wanted]
                 if not wanted:
                     break
                 mixer = self.adapters.mixer((span.mix, span.logit_rows) for span in batch.spans)
@@ -86,14 +90,17 @@ class Decoder:
         return h
 
     def logits(self, hidden: Tensor) -> Tensor:
-        config, head, h = self.config, self._head(), self._received(hidden, len(hidden))
+        config = self.config
+        head = self._head()
+        h = self._received(hidden, len(hidden))
         logits = head.output(self.ops.rms_norm(h, head.norm, config.norm_epsilon)).float()
         if config.logit_divisor != 1:
             logits *= 1 / config.logit_divisor
         return (self.ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits).cpu()
 
     def _gated(self, index: int, mlp: Gated, mixer: LoraBatch) -> Linear:
-        gate_up, down = mixer.adapted(index, "gate_up", mlp.gate_up), mixer.adapted(index, "down", mlp.down)
+        gate_up = mixer.adapted(index, "gate_up", mlp.gate_up)
+        down = mixer.adapted(index, "down", mlp.down)
         return lambda x, add=None: down(self.ops.gate(gate_up(x), self.config.family.gemma), add)
 
     def _residual(self, h: Tensor, block: Linear, x: Tensor, norm: Tensor | None) -> Tensor:

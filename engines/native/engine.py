@@ -38,7 +38,8 @@ class NativeEngine:
     name = "native"
 
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
-        self._config, self._checkpoint = config, checkpoint
+        self._config = config
+        self._checkpoint = checkpoint
         self.layers = len(config.layers)
         self.max_context = config.max_context
         self.vocab_size = config.vocab_size
@@ -56,7 +57,8 @@ class NativeEngine:
         return self._config
 
     def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
-        config, heads = self._config, self._config.heads
+        config = self._config
+        heads = self._config.heads
         head, *layers = (
             sum(weight.size(on_core) for weight in self._weights(part, precision).values())
             for part in shard_parts(range(self.layers))
@@ -105,12 +107,14 @@ class NativeEngine:
         ops: Ops,
         cache: ExpertCache | None = None,
     ) -> Shard:
-        config, exact = self._config, precision is Precision.F32
+        config = self._config
+        exact = precision is Precision.F32
 
         mixtures = Mixtures(cache, ops) if cache else None
 
         def layer(index: int) -> Layer:
-            part, weights = read(layer_part(index)), self._weights(layer_part(index), precision)
+            part = read(layer_part(index))
+            weights = self._weights(layer_part(index), precision)
             mapped = isinstance(part, MappedPart)
             experts = functools.partial(mixtures.add, mapped) if mixtures else None
             made = Assembly(config, part, weights, ops, experts).layer(config.layers[index], pages, exact)
@@ -132,9 +136,11 @@ class NativeEngine:
         )
 
     def _expert_bytes(self, layer: int, precision: StoragePrecision, on_core: bool) -> ExpertBytes:
-        if (mixture := self._config.layers[layer].mixture) is None:
+        mixture = self._config.layers[layer].mixture
+        if mixture is None:
             return ExpertBytes()
-        count, weights = mixture.experts, self._weights(layer_part(layer), precision)
+        count = mixture.experts
+        weights = self._weights(layer_part(layer), precision)
         stacks = weights["gate_up.0"], weights["down.0"]
         scratch = max(
             scratch_bytes(w.size(True) // count, w.outputs * w.inputs // count, on_core) for w in stacks

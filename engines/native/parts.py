@@ -17,7 +17,9 @@ class Parts:
     """A matrix is stored under `name.0` and, where a GGUF mixes types in it, under `name.1` and so on."""
 
     def __init__(self, config: Config, checkpoint: Checkpoint, precision: StoragePrecision) -> None:
-        self._config, self._checkpoint, self._precision = config, checkpoint, precision
+        self._config = config
+        self._checkpoint = checkpoint
+        self._precision = precision
         self._root = next((root for root in _ROOTS if self._has(f"{root}embed_tokens.weight")), _ROOTS[0])
 
     def head(self) -> dict[str, Weight]:
@@ -35,9 +37,13 @@ class Parts:
         return weights
 
     def layer(self, index: int) -> dict[str, Weight]:
-        config, at = self._config, f"{self._root}layers.{index}."
-        width, mlp, heads = config.width, config.mlp_width, config.heads
-        q, kv = heads.queries * heads.dim, heads.kv * heads.dim
+        config = self._config
+        at = f"{self._root}layers.{index}."
+        width = config.width
+        mlp = config.mlp_width
+        heads = config.heads
+        q = heads.queries * heads.dim
+        kv = heads.kv * heads.dim
 
         norms = {"attention_norm": "input", "mlp_norm": "post_attention"}
         if config.family.gemma:
@@ -57,7 +63,8 @@ class Parts:
         qkv_bias = config.attention_bias or config.family.qkv_bias
         weights |= self._linear("qkv", f"{at}self_attn.", {"q": q, "k": kv, "v": kv}, width, qkv_bias)
         weights |= self._linear("attention_out", f"{at}self_attn.", {"o": width}, q, config.attention_bias)
-        if mixture := config.layers[index].mixture:
+        mixture = config.layers[index].mixture
+        if mixture:
             return weights | self._experts(at, mixture)
         weights |= self._linear("gate_up", f"{at}mlp.", {"gate": mlp, "up": mlp}, width, config.mlp_bias)
         return weights | self._linear("down", f"{at}mlp.", {"down": width}, mlp, config.mlp_bias)
@@ -77,14 +84,17 @@ class Parts:
         return weights
 
     def _experts(self, at: str, mixture: Mixture) -> dict[str, Weight]:
-        width, mlp, each = self._config.width, mixture.mlp_width, range(mixture.experts)
+        width = self._config.width
+        mlp = mixture.mlp_width
+        each = range(mixture.experts)
         at += "mlp." if self._has(f"{at}mlp.gate.weight") else "block_sparse_moe."
         router = next((n for n in ("router.layer", "router") if self._has(f"{at}{n}.weight")), "gate")
         stacks = [
             ("input_linear.weight", "output_linear.weight"),
             ("experts.gate_up_proj", "experts.down_proj"),
         ]
-        if stack := next((names for names in stacks if self._has(at + names[0])), None):
+        stack = next((names for names in stacks if self._has(at + names[0])), None)
+        if stack:
             firsts = [[self._source(at + stack[0], len(each), 2 * mlp, width, expert=e)] for e in each]
             seconds = [[self._source(at + stack[1], len(each), width, mlp, expert=e)] for e in each]
         else:

@@ -14,7 +14,8 @@ def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> 
     dim = int(head_dim * rope.number("partial_rotary_factor", model.number("partial_rotary_factor", 1)))
     if dim % 2 or not 0 < dim <= head_dim:
         raise ModelError(f"config.json: RoPE can't rotate {dim} of a head's {head_dim} dimensions")
-    theta, longest = rope.number("rope_theta", theta), model.count("max_position_embeddings")
+    theta = rope.number("rope_theta", theta)
+    longest = model.count("max_position_embeddings")
     trained = model.count(
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", longest)
     )
@@ -33,7 +34,8 @@ def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> 
         case "factors":  # how a GGUF holds Llama 3's
             return Rotary(divided("factors"))
         case "llama3":
-            low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            low = rope.number("low_freq_factor")
+            high = rope.number("high_freq_factor")
             turns = [trained * frequency / math.tau for frequency in plain]
             return Rotary(_blend(plain, [1 - _ramp(t, low, high) for t in turns], rope.number("factor")))
         case "yarn":
@@ -65,10 +67,13 @@ def _yarn(rope: ConfigJson, plain: tuple[float, ...], theta: float, trained: int
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(1, factor))
 
-    low, high = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    low = pair_that_turns(rope.number("beta_fast", 32))
+    high = pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
+        low = math.floor(low)
+        high = math.ceil(high)
     shares = [_ramp(pair, max(low, 0), min(high, 2 * len(plain) - 1)) for pair in range(len(plain))]
-    own, overall = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    own = rope.number("mscale", 0)
+    overall = rope.number("mscale_all_dim", 0)
     scale = rope.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
     return Rotary(_blend(plain, shares, factor), scale)

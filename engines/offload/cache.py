@@ -59,7 +59,9 @@ class ExpertCache:
         first = self._layers[layer].start
         self._usage.observe(layer, choices)
         self._wanted = dict.fromkeys(sorted({first + expert for row in choices.tolist() for expert in row}))
-        self._missed, self._guessed, self._taken = set(), set(), []
+        self._missed = set()
+        self._guessed = set()
+        self._taken = []
         self._since_disk += 1
         for number, read in list(self._reads.items()):
             if number not in self._wanted and read.cancel():  # a wrong guess, which the disk is spared
@@ -140,7 +142,8 @@ class ExpertCache:
         return self.used + size <= self._room
 
     def _await(self, number: int) -> None:
-        if read := self._reads.get(number):
+        read = self._reads.get(number)
+        if read:
             try:
                 if read.cancel():
                     self._expert(number).read()
@@ -157,7 +160,8 @@ class ExpertCache:
             self.hits += 1
 
     def _evict(self, number: int) -> None:
-        if (read := self._reads.pop(number, None)) and not read.cancel():
+        read = self._reads.pop(number, None)
+        if read and not read.cancel():
             read.exception()  # waits, or its pages would come back after they were dropped
         expert = self._expert(number)
         expert.close()

@@ -18,7 +18,9 @@ class Expert:
     """
 
     def __init__(self, matrices: Sequence[Matrix], pages: Sequence[Extent], ops: Ops) -> None:
-        self._matrices, self._pages, self._ops = matrices, pages, ops
+        self._matrices = matrices
+        self._pages = pages
+        self._ops = ops
         self._claimed = False
         self._linears: list[Linear] = []
         self.size = sum(

@@ -49,7 +49,8 @@ class Usage:
 
     def _learn(self, layer: int, choices: Choices) -> None:
         own = slice(self._starts[layer], self._starts[layer + 1])
-        counts, rows = np.bincount(choices.ravel(), minlength=own.stop - own.start), max(1, len(choices))
+        counts = np.bincount(choices.ravel(), minlength=own.stop - own.start)
+        rows = max(1, len(choices))
         shares = self._shares[:, own]
         shares += (1 - self._decays**rows)[:, None] * (counts / rows - shares)
         self._chances[own] = self._weights @ shares + LEAST_CHANCE

@@ -19,7 +19,8 @@ class Mixtures:
     """Makes a shard's mixtures, in order."""
 
     def __init__(self, cache: ExpertCache, ops: Ops) -> None:
-        self._cache, self._ops = cache, ops
+        self._cache = cache
+        self._ops = ops
         self._last: CachedMixture | None = None
 
     def add(
@@ -42,7 +43,10 @@ class CachedMixture:
         router: Linear,
         stacks: tuple[Matrix, Matrix],
     ) -> None:
-        self._cache, self._ops, self._mixture, self._router = cache, ops, mixture, router
+        self._cache = cache
+        self._ops = ops
+        self._mixture = mixture
+        self._router = router
         self._surest = replace(mixture, chosen=max(1, round(GUESSED_SHARE * mixture.chosen)))
         self.following: CachedMixture | None = None
         gate_up, down = stacks

@@ -75,7 +75,8 @@ class Extent:
     def release(self) -> None:
         self.users[self.first] -= 1
         self.users[self.stop - 1] -= 1
-        first, stop = self.first + bool(self.users[self.first]), self.stop - bool(self.users[self.stop - 1])
+        first = self.first + bool(self.users[self.first])
+        stop = self.stop - bool(self.users[self.stop - 1])
         _fence(first, stop)
 
     def on_disk(self) -> bool:

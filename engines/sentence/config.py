@@ -88,7 +88,8 @@ class Config:
 
 
 def read_config(values: Mapping[str, Any]) -> Config:
-    settings, kind = ConfigJson(values), str(values.get("model_type"))
+    settings = ConfigJson(values)
+    kind = str(values.get("model_type"))
     if kind not in FAMILIES:
         raise ModelError(f"sentence models of type {kind!r} are not implemented, only {', '.join(FAMILIES)}")
     if values.get("auto_map"):
@@ -99,7 +100,8 @@ def read_config(values: Mapping[str, Any]) -> Config:
     settings.require("is_decoder", False)
     settings.require("add_cross_attention", False)
     settings.require("relative_attention_num_buckets", RELATIVE_BUCKETS)
-    family, distilled = FAMILIES[kind], kind == "distilbert"
+    family = FAMILIES[kind]
+    distilled = kind == "distilbert"
     activation = "activation" if distilled else "hidden_act"
     settings.require(activation, *_ACTIVATIONS)
     padding = 1 if kind == "mpnet" else settings.count("pad_token_id", 1, least=0)

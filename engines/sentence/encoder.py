@@ -63,7 +63,9 @@ class Encoder:
         """[texts, dimensions]"""
         if any(s.position or s.logit_rows != 1 or s.count > self.config.max_tokens for s in batch.spans):
             raise ValueError("a sentence model takes each text whole, and gives one row for it")
-        tables, tokens, counts = self.tables, hidden[:, 0], [span.count for span in batch.spans]
+        tables = self.tables
+        tokens = hidden[:, 0]
+        counts = [span.count for span in batch.spans]
         positions = torch.cat([self._positions(text) for text in tokens.split(counts)])
         h = tables.words.rows(tokens) + tables.token_type + tables.positions.rows(positions)
         h = tables.norm(h.to(self.device))  # [rows, width]
@@ -82,17 +84,20 @@ class Encoder:
         return hidden.cpu()
 
     def _positions(self, tokens: Tensor) -> Tensor:
-        if (padding := self.config.padding) is None:
+        padding = self.config.padding
+        if padding is None:
             return torch.arange(len(tokens))
         counted = tokens != padding
         return counted.cumsum(0) * counted + padding
 
     def _attend(self, qkv: Tensor) -> Tensor:
         """Every token of one text sees every other."""
-        length, outs = len(qkv), []
+        length = len(qkv)
+        outs = []
         queries, keys, values = qkv.view(1, length, 3, self.config.heads, -1).permute(2, 0, 3, 1, 4)
         for start in range(0, length, QUERY_ROWS):
-            end, bias = min(start + QUERY_ROWS, length), None
+            end = min(start + QUERY_ROWS, length)
+            bias = None
             if self.tables.relative is not None:
                 ahead = torch.arange(length) - torch.arange(start, end)[:, None]
                 bias = self.tables.relative[None, :, _buckets(ahead).to(self.device)]
@@ -102,7 +107,8 @@ class Encoder:
 
 def _buckets(ahead: Tensor) -> Tensor:
     """Half of them look back and half ahead. Near distances have one each, and far ones share by logarithm."""
-    side, distance = RELATIVE_BUCKETS // 2, ahead.abs()
+    side = RELATIVE_BUCKETS // 2
+    distance = ahead.abs()
     near = side // 2
     far = near + ((distance.clamp(min=near) / near).log() / math.log(RELATIVE_REACH / near) * near).long()
     return torch.where(distance < near, distance, far.clamp(max=side - 1)) + side * (ahead > 0)

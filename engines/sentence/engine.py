@@ -41,12 +41,14 @@ class SentenceEngine:
         self._parts = Parts(config, self._recipe, files)
         for part in shard_parts(range(config.layers)):
             self._parts.of(part, Precision.F32)
-        self.layers, self.vocab_size = config.layers, config.vocab_size
+        self.layers = config.layers
+        self.vocab_size = config.vocab_size
         self.max_context = min(config.max_tokens, self._recipe.max_tokens or config.max_tokens)
         self.own_precision = Precision.F32 if self._parts.stored_dtype == "F32" else Precision.BF16
 
     def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
-        config, context = self._config, self.max_context
+        config = self._config
+        context = self.max_context
         head, layer = (
             sum(piece.weight.size(on_core) for piece in self._parts.of(part, Precision(precision)).values())
             for part in shard_parts(range(1))
@@ -90,10 +92,14 @@ class _Assembly:
     """Makes the encoder's pieces from one stored part, on a device."""
 
     def __init__(self, config: Config, part: Part, pieces: dict[str, Piece], ops: Ops) -> None:
-        self._config, self._part, self._pieces, self._ops = config, part, pieces, ops
+        self._config = config
+        self._part = part
+        self._pieces = pieces
+        self._ops = ops
 
     def tables(self) -> Tables:
-        token_type, relative = torch.zeros(self._config.width), None
+        token_type = torch.zeros(self._config.width)
+        relative = None
         if "token_types" in self._pieces:
             token_type = self._matrix("token_types").rows(torch.tensor([0]))
         if "relative" in self._pieces:
@@ -119,8 +125,10 @@ class _Assembly:
         return Matrix(weight.form, weight.outputs, weight.inputs, self._part[key])
 
     def _linear(self, key: str) -> Step:
-        matrix, ops = self._matrix(key), self._ops
-        multiply, dtype = ops.linear(matrix), ops.activation_dtype(matrix.precision is Precision.F32)
+        matrix = self._matrix(key)
+        ops = self._ops
+        multiply = ops.linear(matrix)
+        dtype = ops.activation_dtype(matrix.precision is Precision.F32)
         bias = self._part.get(f"{key}_bias", torch.zeros(matrix.outputs)).to(ops.device)
         return lambda x: multiply(x.to(dtype).contiguous()).float().add_(bias)
 

@@ -19,7 +19,8 @@ class Piece:
 
 class _Subfolder:
     def __init__(self, files: Files, folder: str) -> None:
-        self._files, self._at = files, f"{folder}/"
+        self._files = files
+        self._at = f"{folder}/"
         if self._at + WEIGHTS not in files.sizes:
             raise ModelError(f"there is no {self._at}{WEIGHTS}, and other formats can run code")
         self.sizes = {WEIGHTS: files.sizes[self._at + WEIGHTS]}
@@ -30,7 +31,8 @@ class _Subfolder:
 
 class Parts:
     def __init__(self, config: Config, recipe: Recipe, files: Files) -> None:
-        self._config, self._recipe = config, recipe
+        self._config = config
+        self._recipe = recipe
         self._main = Safetensors(files)
         self._dense = {
             step: Safetensors(_Subfolder(files, step.folder))
@@ -49,7 +51,9 @@ class Parts:
         return self._head(precision) if part == HEAD_PART else self._layer(part.rpartition("-")[2], precision)
 
     def _head(self, precision: Precision) -> dict[str, Piece]:
-        config, at, width = self._config, f"{self._root}embeddings.", self._config.width
+        config = self._config
+        at = f"{self._root}embeddings."
+        width = self._config.width
 
         def table(name: str, rows: int, columns: int, form: Precision = Precision.F32) -> Piece:
             return _piece(self._main, [f"{name}.weight"], (rows, columns), form)
@@ -74,7 +78,9 @@ class Parts:
         return pieces
 
     def _layer(self, index: str, precision: Precision) -> dict[str, Piece]:
-        family, width, mlp = self._config.family, self._config.width, self._config.mlp_width
+        family = self._config.family
+        width = self._config.width
+        mlp = self._config.mlp_width
         at = f"{self._root}{family.layer}.{index}."
         pieces = {
             "attention_norm": self._norm(at + family.attention_norm),

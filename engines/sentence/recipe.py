@@ -79,7 +79,8 @@ class _File:
 
 def read_recipe(files: Files) -> Recipe:
     """Without modules.json, it is what sentence-transformers makes of a bare encoder: the mean."""
-    general, tokenizer = _File(files, GENERAL), _File(files, "tokenizer_config.json")
+    general = _File(files, GENERAL)
+    tokenizer = _File(files, "tokenizer_config.json")
     general.require(model_type="SentenceTransformer", truncate_dim=None)
     tokenizer.require(truncation_side="right")
     named = sorted(name for name in files.sizes if re.fullmatch(r"sentence_[\w-]+_config\.json", name))
@@ -131,7 +132,8 @@ def _modules(files: Files) -> list[tuple[str, str]]:
 
 
 def _module_file(files: Files, folder: str) -> _File:
-    if (name := f"{folder}/config.json") not in files.sizes:
+    name = f"{folder}/config.json"
+    if name not in files.sizes:
         raise ModelError(f"{name} is missing, though {MODULES} names its folder")
     return _File(files, name)
 
@@ -159,6 +161,7 @@ def _poolings(file: _File, prefix: str) -> tuple[str, ...]:
 def _dense(file: _File, folder: str) -> Dense:
     file.require(use_residual=False)
     path = str(file.values.get("activation_function", "torch.nn.Tanh"))
-    if not (activation := _ACTIVATIONS.get(re.sub(r"^torch\.(\w+\.)*", "", path))):
+    activation = _ACTIVATIONS.get(re.sub(r"^torch\.(\w+\.)*", "", path))
+    if not activation:
         raise file.refusal("activation_function")
     return Dense(folder, file.count("out_features"), bool(file.values.get("bias", True)), activation)

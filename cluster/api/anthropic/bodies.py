@@ -140,7 +140,8 @@ class CountBody(Addressed):
 
     def chat(self) -> Chat:
         messages = [message for turn in self.messages for message in turn.messages()]
-        if system := joined(part for part in self.system if not part.text.startswith(BILLING_LINE)):
+        system = joined(part for part in self.system if not part.text.startswith(BILLING_LINE))
+        if system:
             messages.insert(0, Message("system", system))
         chat = with_effort(prefilled(chat_of(messages, self.chat_template_kwargs)), self.output_config.effort)
         return self._with_tools(replace(chat, thinking=self.thinking.type != "disabled"))
@@ -153,7 +154,8 @@ class CountBody(Addressed):
         }
         shown = (tool for tool in self.tools if not tool.defer_loading or tool.name in found)
         tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in shown]
-        choice, parallel = self.tool_choice, not self.tool_choice.disable_parallel_tool_use
+        choice = self.tool_choice
+        parallel = not self.tool_choice.disable_parallel_tool_use
         if choice.type != "tool":
             return with_tools(chat, tools, "required" if choice.type == "any" else choice.type, "", parallel)
         if not choice.name:

@@ -18,7 +18,8 @@ SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 class MessageReply(StreamedReply):
     def __init__(self, answers: Answers, body: MessagesBody) -> None:
         super().__init__(answers)
-        self._body, self._id = body, f"msg_{secrets.token_hex(12)}"
+        self._body = body
+        self._id = f"msg_{secrets.token_hex(12)}"
         self._opened = 0  # blocks
 
     def note(self, index: int, event: Event) -> None:
@@ -36,7 +37,8 @@ class MessageReply(StreamedReply):
         )
 
     def chunk(self, index: int, event: Event) -> str:
-        parts, text = self.transcripts[0].parts, ""
+        parts = self.transcripts[0].parts
+        text = ""
         if len(parts) > self._opened:
             text = self._close_block()
             text += named_sse("content_block_start", index=self._opened, content_block=_block(parts[-1], ""))

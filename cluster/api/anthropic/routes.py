@@ -16,7 +16,8 @@ from cluster.entry.entry_node import EntryNode
 
 class Anthropic:
     def __init__(self, entry: EntryNode, catalog: Catalog) -> None:
-        self._entry, self._catalog = entry, catalog
+        self._entry = entry
+        self._catalog = catalog
 
     def routes(self) -> list[Route]:
         return [

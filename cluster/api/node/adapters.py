@@ -25,12 +25,10 @@ SPREAD_SECONDS = 30  # for every node to hear of a change. One that takes longer
 
 class Adapters:
     def __init__(self, roster: Roster, adapter_loader: AdapterLoader, leases: AdapterLeases) -> None:
-        self._roster, self._catalog, self._adapter_loader, self._leases = (
-            roster,
-            roster.catalog,
-            adapter_loader,
-            leases,
-        )
+        self._roster = roster
+        self._catalog = roster.catalog
+        self._adapter_loader = adapter_loader
+        self._leases = leases
 
     def routes(self) -> list[Route]:
         return [
@@ -80,8 +78,10 @@ class Adapters:
         return web.json_response(self._summary(adapter))
 
     async def _unload(self, request: web.Request, body: AdapterName) -> web.Response:
-        name, known = body.name, {a.name: a for a in self._catalog.adapters()}
-        if (adapter := known.get(name)) is None:
+        name = body.name
+        known = {a.name: a for a in self._catalog.adapters()}
+        adapter = known.get(name)
+        if adapter is None:
             raise NotFound(
                 f"there is no adapter {name[:200]!r}. Loaded: {', '.join(known) or 'none'}.", "name"
             )

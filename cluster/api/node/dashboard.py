@@ -41,7 +41,8 @@ HEADERS = {
 
 class Dashboard:
     def __init__(self, roster: Roster) -> None:
-        self._roster, self._journal = roster, Journal()
+        self._roster = roster
+        self._journal = Journal()
         # These are served without a token, so a request picks among them and never names a path.
         self._files = {path.name: path for path in FOLDER.iterdir() if path.suffix in TYPES}
 
@@ -61,7 +62,8 @@ class Dashboard:
             await wait_at_most(changed, 1)
 
     async def _file(self, request: web.Request) -> web.Response:
-        if not (path := self._files.get(request.match_info.get("name", "index.html"))):
+        path = self._files.get(request.match_info.get("name", "index.html"))
+        if not path:
             raise NotFound(f"the dashboard has no file {request.match_info['name'][:200]!r}")
         body = await asyncio.to_thread(path.read_bytes)
         return web.Response(body=body, content_type=TYPES[path.suffix], charset="utf-8", headers=HEADERS)

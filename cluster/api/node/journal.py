@@ -48,7 +48,8 @@ class Journal:
         self.events.extend(Event(next(self._ids), now, *change) for change in changes)
 
     def _membership(self, nodes: Sequence[NodeState]) -> Iterator[Change]:
-        before, self._names = self._names, {(node.id, node.incarnation): node.name for node in nodes}
+        before = self._names
+        self._names = {(node.id, node.incarnation): node.name for node in nodes}
         for key, name in before.items():
             if key not in self._names:
                 yield "lost", f"Node {name} was lost"
@@ -57,7 +58,8 @@ class Journal:
                 yield "joined", f"Node {name} {'started' if key[0] == nodes[0].id else 'joined'}"
 
     def _new_failures(self, nodes: Sequence[NodeState]) -> Iterator[Change]:
-        before, self._failures = self._failures, set()
+        before = self._failures
+        self._failures = set()
         for node in nodes:
             for note in node.failures:
                 self._failures.add((node.id, note.model))
@@ -75,9 +77,10 @@ class Journal:
         if course.serving and course.broken_at is None and not self._whole(course.serving):
             course.broken_at = now
         # A head goes on reporting its plan as ready until it too has noticed the loss.
-        if ready := [
+        ready = [
             deployment.plan for deployment in running if deployment.ready and self._whole(deployment.plan)
-        ]:
+        ]
+        if ready:
             if course.broken_at is not None or not (course.serving and _among(course.serving, ready)):
                 yield _arrival(ready[0], course, now)
                 self._courses[model.name] = _Course(ready[0])
@@ -98,7 +101,8 @@ def _among(plan: Plan, plans: Sequence[Plan]) -> bool:
 
 
 def _arrival(plan: Plan, course: _Course, now: float) -> Change:
-    name, nodes = _stem(plan.model), _nodes_of(plan)
+    name = _stem(plan.model)
+    nodes = _nodes_of(plan)
     if course.broken_at is not None:
         return "recovered", f"{name} recovered on {nodes}, {now - course.broken_at:.1f} s after the loss"
     if course.serving and course.serving.model.serves_like(plan.model):

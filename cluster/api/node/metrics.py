@@ -37,7 +37,8 @@ DEVICES: dict[str, tuple[str, Callable[[Device], float]]] = {
 
 class Metrics(Collector):
     def __init__(self, roster: Roster, registry: CollectorRegistry) -> None:
-        self._roster, self._registry = roster, registry
+        self._roster = roster
+        self._registry = registry
         registry.register(self)
 
     def routes(self) -> list[Route]:

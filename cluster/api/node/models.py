@@ -31,12 +31,10 @@ class Models:
     def __init__(
         self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher, placement: str
     ) -> None:
-        self._roster, self._repository, self._dispatcher, self._placement = (
-            roster,
-            repository,
-            dispatcher,
-            placement,
-        )
+        self._roster = roster
+        self._repository = repository
+        self._dispatcher = dispatcher
+        self._placement = placement
 
     def routes(self) -> list[Route]:
         return [
@@ -56,7 +54,8 @@ class Models:
 
     async def _load(self, request: web.Request, body: ModelLoad) -> web.Response:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""
-        model, catalog = await self._describe(body), self._roster.catalog
+        model = await self._describe(body)
+        catalog = self._roster.catalog
         if any(adapter.name == model.name for adapter in catalog.adapters()):
             raise InvalidRequest(
                 f"an adapter is called {model.name}; unload it, or rename the model's folder", "model"
@@ -90,7 +89,8 @@ class Models:
     async def _find(self, body: ModelLoad, known: dict[str, Model]) -> Model:
         """A model that the cluster knows goes by its API name too, on any node, and keeps its settings."""
         name, precision = split_precision(body.model)
-        if model := known.get(name):
+        model = known.get(name)
+        if model:
             if (body.context or 0) > model.max_context:
                 raise InvalidRequest(
                     f"--context {body.context} is over the model's limit of {model.max_context}", "context"
@@ -105,7 +105,8 @@ class Models:
             )
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "model") from None
-        if (old := known.get(model.name)) and old.folder == model.folder:  # named by its path
+        old = known.get(model.name)
+        if old and old.folder == model.folder:  # named by its path
             model = replace(model, ask=replace(model.ask, template=old.ask.template))
             return set_draft(model, old.ask.draft, next(iter(old.drafts), None))
         return model
@@ -132,7 +133,8 @@ def _summary(model: Model) -> Json:
 
 
 def _state(model: Model, nodes: Sequence[NodeState]) -> str:
-    if running := deployments(nodes, model.name):
+    running = deployments(nodes, model.name)
+    if running:
         return "ready" if running[0].ready else "loading"
     return "unloaded" if model.unloaded else "waiting"
 

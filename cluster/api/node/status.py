@@ -22,7 +22,9 @@ Covered = Callable[[Sequence[NodeState], Plan], bool]
 
 class Status:
     def __init__(self, roster: Roster, problems: Problems, covered: Covered) -> None:
-        self._roster, self._problems, self._covered = roster, problems, covered
+        self._roster = roster
+        self._problems = problems
+        self._covered = covered
 
     def routes(self) -> list[Route]:
         return [get("/cluster/status", self._serve, "Nodes, deployments and problems")]
@@ -32,7 +34,8 @@ class Status:
         status = _status(nodes, self._roster, self._problems, self._covered)
         plans = {deployment.plan.id: deployment.plan for deployment in deployments(nodes)}
         for listed in status["deployments"]:
-            if (plan := plans.get(listed.get("plan"))) and any(node.id not in plan.nodes for node in nodes):
+            plan = plans.get(listed.get("plan"))
+            if plan and any(node.id not in plan.nodes for node in nodes):
                 # This runs the planner, which would hold up every answer's tokens.
                 listed["left_out"] = await asyncio.to_thread(_left_out, nodes, plan)
         return web.json_response(status)
@@ -42,9 +45,10 @@ def _status(nodes: Sequence[NodeState], roster: Roster, problems: Problems, cove
     states = [(node, "alive") for node in nodes] + [(node, "lost") for node in roster.lost()]
     listed = []
     for model in roster.catalog.records():
-        if running := [
+        running = [
             _deployment(deployment, nodes, roster, covered) for deployment in deployments(nodes, model.name)
-        ]:
+        ]
+        if running:
             listed += running
         elif note := roster.unplaced(model.name):
             listed.append(_model(model, "standby" if note.standby else "waiting", note.text))
@@ -130,7 +134,8 @@ def _model(model: Model, state: str, reason: str) -> Json:
 
 
 def _deployment(head: DeploymentStatus, nodes: Sequence[NodeState], roster: Roster, covered: Covered) -> Json:
-    plan, group = head.plan, group_of(nodes[0].follows, nodes)
+    plan = head.plan
+    group = group_of(nodes[0].follows, nodes)
     reports = {
         r.index: r for node in nodes for h in node.deployments if h.plan.id == plan.id for r in h.stages
     }
@@ -180,5 +185,6 @@ def _ms(seconds: float) -> float | None:
 
 
 def _hit_rate(reports: Sequence[StageReport]) -> float | None:
-    hits, misses = sum(r.expert_hits for r in reports), sum(r.expert_misses for r in reports)
+    hits = sum(r.expert_hits for r in reports)
+    misses = sum(r.expert_misses for r in reports)
     return round(hits / (hits + misses), 4) if hits + misses else None

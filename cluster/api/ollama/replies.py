@@ -75,7 +75,8 @@ class OllamaReply(StreamedReply):
         return {**common, **content, **logprobs, "done": False, **self.routed()}
 
     def _end(self) -> Json:
-        end, seconds = self.transcripts[0].end, self.exchange.seconds
+        end = self.transcripts[0].end
+        seconds = self.exchange.seconds
         first = self._first or seconds
         return {
             "done": True,

@@ -36,7 +36,10 @@ FAMILY = "ringlet"  # clients read `model_info` under the name that it gives as 
 
 class Ollama:
     def __init__(self, entry: EntryNode, embedder: Embedder, roster: Roster) -> None:
-        self._entry, self._embedder, self._roster, self._started = entry, embedder, roster, now()
+        self._entry = entry
+        self._embedder = embedder
+        self._roster = roster
+        self._started = now()
 
     def routes(self) -> list[Route]:
         return [
@@ -65,7 +68,8 @@ class Ollama:
     ) -> web.StreamResponse:
         if asked:
             return await reply(await self._entry.answer(asked)).send(request, body.stream)
-        listed, catalog = self._look_up(body.target), self._roster.catalog
+        listed = self._look_up(body.target)
+        catalog = self._roster.catalog
         (catalog.unload if body.unloads else catalog.wake)(listed.model)
         done = {"done": True, "done_reason": "unload" if body.unloads else "load"}
         return _one_line({"model": listed.name, "created_at": now(), **reply.content(), **done})
@@ -90,7 +94,8 @@ class Ollama:
 
     async def _show(self, request: web.Request, body: NameBody) -> web.Response:
         listed = self._look_up(body.model)
-        model, template = listed.model, await self._template(listed)
+        model = listed.model
+        template = await self._template(listed)
         reasons = ["thinking"] if "think" in template or "reasoning" in template else []
         info = {
             "general.architecture": FAMILY,

@@ -179,11 +179,13 @@ class ChatBody(Body):
 
     def _with_tools(self, chat: Chat) -> Chat:
         if self.legacy:
-            tools, old = [function.tool() for function in self.functions], self.function_call
+            tools = [function.tool() for function in self.functions]
+            old = self.function_call
             return with_tools(
                 chat, tools, "required" if old.type == "function" else old.type, old.name, False
             )
-        tools, choice = [tool.function.tool() for tool in self.tools], self.tool_choice
+        tools = [tool.function.tool() for tool in self.tools]
+        choice = self.tool_choice
         match choice.type:
             case "auto" | "none" | "required":
                 return with_tools(chat, tools, choice.type, parallel=self.parallel_tool_calls)

@@ -31,10 +31,8 @@ class _Choices(StreamedReply):
 
     def __init__(self, answers: Answers, body: Body) -> None:
         super().__init__(answers)
-        self._id, self._with_usage = (
-            f"{self.prefix}-{secrets.token_hex(12)}",
-            body.stream_options.include_usage,
-        )
+        self._id = f"{self.prefix}-{secrets.token_hex(12)}"
+        self._with_usage = body.stream_options.include_usage
 
     @abstractmethod
     def _choice(self, index: int, transcript: Transcript) -> Json: ...
@@ -49,7 +47,8 @@ class _Choices(StreamedReply):
         return self._object(self.whole_kind, choices) | {"usage": self._usage()}
 
     def chunk(self, index: int, event: Event) -> str:
-        if (delta := self._delta(index, event)) is None:
+        delta = self._delta(index, event)
+        if delta is None:
             return ""
         choice = {"index": index, "logprobs": None, "finish_reason": None, **delta}
         return sse(self._object(self.chunk_kind, [choice]) | ({"usage": None} if self._with_usage else {}))
@@ -78,11 +77,14 @@ class _Choices(StreamedReply):
 
 
 class ChatReply(_Choices):
-    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, answers: Answers, body: ChatBody) -> None:
         super().__init__(answers, body)
-        self._body, self._begun = body, set[int]()
+        self._body = body
+        self._begun = set[int]()
 
     def _choice(self, index: int, transcript: Transcript) -> Json:
         calls = [(call.id, {"name": call.name, "arguments": call.text}) for call in transcript.calls]
@@ -135,7 +137,8 @@ class _Offsets:
     """Counts the characters in an answer's tokens so far."""
 
     def __init__(self) -> None:
-        self._decoder, self._count = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._count = 0
 
     def place(self, piece: Piece) -> int:
         start = self._count
@@ -144,11 +147,14 @@ class _Offsets:
 
 
 class CompletionReply(_Choices):
-    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    whole_kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, answers: Answers, body: CompletionBody) -> None:
         super().__init__(answers, body)
-        self._scored, self._offsets = body.logprobs is not None, [_Offsets() for _ in answers.streams]
+        self._scored = body.logprobs is not None
+        self._offsets = [_Offsets() for _ in answers.streams]
 
     def _choice(self, index: int, transcript: Transcript) -> Json:
         return {

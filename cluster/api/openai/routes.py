@@ -21,7 +21,9 @@ from cluster.entry.entry_node import EntryNode
 
 class OpenAI:
     def __init__(self, entry: EntryNode, embedder: Embedder, catalog: Catalog) -> None:
-        self._entry, self._embedder, self._catalog = entry, embedder, catalog
+        self._entry = entry
+        self._embedder = embedder
+        self._catalog = catalog
         self._created = int(time.time())
 
     def routes(self) -> list[Route]:

@@ -16,7 +16,8 @@ class Item(ABC):
     prefix: str
 
     def __init__(self, part: Part) -> None:
-        self.part, self.id = part, f"{self.prefix}_{secrets.token_hex(12)}"
+        self.part = part
+        self.id = f"{self.prefix}_{secrets.token_hex(12)}"
 
     def json(self, status: str) -> Json:
         """An item in progress is empty: its text follows in deltas."""
@@ -60,7 +61,10 @@ def _output_text(text: str, pieces: Sequence[Piece]) -> Json:
 
 class ReasoningOutput(Item):
     prefix = "rs"
-    field, kind, part_event, text_event = "content", "reasoning_text", "content_part", "reasoning_text"
+    field = "content"
+    kind = "reasoning_text"
+    part_event = "content_part"
+    text_event = "reasoning_text"
 
     def _fields(self, filled: bool) -> Json:
         return {
@@ -89,8 +93,10 @@ class ReasoningOutput(Item):
 class SummaryOutput(ReasoningOutput):
     """A client that asks for a summary looks nowhere else, so it gets the whole reasoning there."""
 
-    field, kind = "summary", "summary_text"
-    part_event, text_event = "reasoning_summary_part", "reasoning_summary_text"
+    field = "summary"
+    kind = "summary_text"
+    part_event = "reasoning_summary_part"
+    text_event = "reasoning_summary_text"
 
 
 class FunctionOutput(Item):

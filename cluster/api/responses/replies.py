@@ -17,9 +17,12 @@ from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Te
 class ResponseReply(StreamedReply):
     def __init__(self, answers: Answers, body: ResponsesBody) -> None:
         super().__init__(answers)
-        self._body, self._tools, self._id = body, offered(body.tools), f"resp_{secrets.token_hex(12)}"
+        self._body = body
+        self._tools = offered(body.tools)
+        self._id = f"resp_{secrets.token_hex(12)}"
         self._items: list[Item] = []
-        self._opened, self._numbers = 0, itertools.count()
+        self._opened = 0
+        self._numbers = itertools.count()
 
     def note(self, index: int, event: Event) -> None:
         super().note(index, event)
@@ -27,7 +30,8 @@ class ResponseReply(StreamedReply):
             self._items.append(item_for(part, self._tools, self._body.reasoning.summary is not None))
 
     def whole(self) -> Json:
-        usage, status = self.usage(), self._status()
+        usage = self.usage()
+        status = self._status()
         return self._response(status, self._output(status)) | {
             "completed_at": int(time.time()) if status == "completed" else None,
             "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},

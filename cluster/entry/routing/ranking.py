@@ -41,7 +41,8 @@ def weigh(matched: Collection[str], scores: Mapping[str, float], top: int) -> di
     """The best first. A matching pattern counts as a score of 1, and comes before any other."""
     order = sorted({*matched, *scores}, key=lambda n: (n not in matched, -scores.get(n, -1), n))
     odds = {n: math.exp((1 if n in matched else scores[n]) / TEMPERATURE) for n in order[: min(top, PARTS)]}
-    total, spare = sum(odds.values()), PARTS - len(odds)
+    total = sum(odds.values())
+    spare = PARTS - len(odds)
     parts = {name: 1 + int(spare * odd / total) for name, odd in odds.items()}
     for name in order[: PARTS - sum(parts.values())]:
         parts[name] += 1

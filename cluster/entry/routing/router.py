@@ -30,8 +30,10 @@ class Route:
 
 class Router:
     def __init__(self, roster: Roster, repository: ModelRepository, embedder: Embedder) -> None:
-        self._catalog, self._repository = roster.catalog, repository
-        self._patterns, self._scorer = Patterns(), Scorer(roster, repository, embedder)
+        self._catalog = roster.catalog
+        self._repository = repository
+        self._patterns = Patterns()
+        self._scorer = Scorer(roster, repository, embedder)
 
     async def run(self) -> None:
         """Keeps the examples' embeddings ready."""
@@ -39,7 +41,8 @@ class Router:
 
     async def choose(self, request: Request) -> Route:
         start = time.perf_counter()
-        if adapter := self._adapter(request.model):
+        adapter = self._adapter(request.model)
+        if adapter:
             if request.experts is not None and {*map(self._adapter, request.experts)} != {adapter}:
                 raise InvalidRequest(
                     f"`model` names the adapter {adapter.name}, which answers alone. "
@@ -49,7 +52,8 @@ class Router:
             return Route(adapter.model, adapter.name, (LoraWeight(adapter.key, 1.0),), _options(adapter))
         model = self._catalog.find(request.model)
         base = request.model or model.name  # the default may change while this waits
-        if not (experts := self._candidates(request, model)):
+        experts = self._candidates(request, model)
+        if not experts:
             return Route(base, model.name)
         weights = await self._weights(request, model, list(experts.values()))
         # In one order, so that the same mix gives the same bits and shares cached pages.
@@ -69,7 +73,8 @@ class Router:
             return {name: adapter for name, adapter in own.items() if adapter.routed}
         named = {}
         for name in dict.fromkeys(request.experts):
-            if not ((adapter := self._adapter(name)) and adapter.name in own):
+            adapter = self._adapter(name)
+            if not (adapter and adapter.name in own):
                 known = ", ".join(sorted(own)) or "none"
                 raise InvalidRequest(
                     f"{model.name} has no adapter {name[:200]!r}. It has: {known}.", "experts"
@@ -79,7 +84,8 @@ class Router:
 
     async def _weights(self, request: Request, model: Model, experts: list[Adapter]) -> dict[str, float]:
         """By name, the best first. An empty result is the base model alone."""
-        top, named = request.top_experts, request.experts is not None
+        top = request.top_experts
+        named = request.experts is not None
         if top < 1:
             raise InvalidRequest("`top_experts` must be at least 1", "top_experts")
         rated = [expert for expert in experts if expert.examples]

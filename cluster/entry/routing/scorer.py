@@ -27,12 +27,16 @@ Lessons = dict[str, tuple[str, ...]]  # each expert's texts, in the order of the
 
 class Scorer:
     def __init__(self, roster: Roster, repository: ModelRepository, embedder: Embedder) -> None:
-        self._roster, self._repository, self._embedder = roster, repository, embedder
+        self._roster = roster
+        self._repository = repository
+        self._embedder = embedder
         self._fitted: dict[
             str, tuple[str, Lessons, Classifier]
         ] = {}  # by base, with the sentence model's weights
-        self._fitting, self._adding = asyncio.Lock(), asyncio.Lock()
-        self._cannot_add, self._add_after = "", 0.0
+        self._fitting = asyncio.Lock()
+        self._adding = asyncio.Lock()
+        self._cannot_add = ""
+        self._add_after = 0.0
 
     async def of(self, experts: Sequence[Adapter], texts: Sequence[str]) -> dict[str, float]:
         """For two or more experts of one base, all with examples. Several texts count as their mean."""
@@ -59,10 +63,12 @@ class Scorer:
                 await wait_at_most(changed, RETRY_SECONDS)
 
     def _cold(self) -> dict[str, Lessons]:
-        catalog, model = self._roster.catalog, self._embedder.first_model()
+        catalog = self._roster.catalog
+        model = self._embedder.first_model()
         if model is None and any(known.name == SUGGESTED_MODEL for known in catalog.records()):
             return {}  # the user removed it, and only a request brings it back
-        adapters, weights = catalog.adapters(), model.weights if model else ""
+        adapters = catalog.adapters()
+        weights = model.weights if model else ""
         cold = {
             base: lessons
             for base in {adapter.model for adapter in adapters}
@@ -88,7 +94,8 @@ class Scorer:
             try:
                 model = await self._repository.run(self._repository.describe, SUGGESTED_MODEL)
             except (ModelError, OSError) as error:
-                self._cannot_add, self._add_after = str(error), time.monotonic() + RETRY_SECONDS
+                self._cannot_add = str(error)
+                self._add_after = time.monotonic() + RETRY_SECONDS
             else:
                 if not self._embedder.first_model():  # a peer may have been quicker
                     self._roster.catalog.add(model, afresh=False)

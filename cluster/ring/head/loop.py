@@ -42,8 +42,10 @@ class Head(Stage):
         self._room = plan.pages * PAGE_TOKENS  # less than the context only after a loss
         self._used_at = time.monotonic()
         self.ready = False
-        self._on_ready, self._vocabulary = on_ready, vocabulary
-        self._vocab_size, self._capabilities = 0, Capabilities()
+        self._on_ready = on_ready
+        self._vocabulary = vocabulary
+        self._vocab_size = 0
+        self._capabilities = Capabilities()
         self._choosers: dict[Sequence, Sampler | None] = {}
         self._numbers = itertools.count()
         self._work = asyncio.Event()
@@ -103,7 +105,9 @@ class Head(Stage):
         )
         await self.outbox.put(Frame(self.plan.id, next(self._numbers), Batch(())))
         await self.inbox.get()
-        self.ready, self._vocab_size, self._capabilities = True, shard.vocab_size, capabilities
+        self.ready = True
+        self._vocab_size = shard.vocab_size
+        self._capabilities = capabilities
         self._on_ready()
         await first_of(self._turn(shard), self._watch())
 
@@ -114,7 +118,8 @@ class Head(Stage):
             returned = not self.inbox.empty()
             if returned:
                 await self._record(shard, self.inbox.get_nowait())
-            if sequence := self.speculator.plan(time.monotonic()):
+            sequence = self.speculator.plan(time.monotonic())
+            if sequence:
                 await self._draft(sequence)
             elif step := self.scheduler.schedule():
                 began = time.monotonic()
@@ -124,7 +129,9 @@ class Head(Stage):
                 await self._work.wait()
 
     async def _draft(self, sequence: Sequence) -> None:
-        guesser, line, began = self.speculator.guesser, sequence.line(), time.monotonic()
+        guesser = self.speculator.guesser
+        line = sequence.line()
+        began = time.monotonic()
         draft = guesser.draft
         assert draft
         typical = draft.behind(line) <= 2
@@ -149,7 +156,8 @@ class Head(Stage):
 
     def _check(self, job: Job) -> None:
         self._check_open()
-        context, length = self.plan.model.context, len(job.tokens)
+        context = self.plan.model.context
+        length = len(job.tokens)
         if length <= job.answered or length + job.max_tokens - self._capabilities.embeds > context:
             raise InvalidRequest(f"the job does not fit the context of {context} tokens")
         if job.score_from >= length or not (job.max_tokens or job.score_from):
@@ -158,7 +166,8 @@ class Head(Stage):
             raise InvalidRequest(f"{self.plan.model.name} does not predict its prompt, so it can't score one")
         if length > self._room:
             raise self._outgrown()
-        if (highest := max([*job.tokens, *(bias.token for bias in job.sampling.biases)])) >= self._vocab_size:
+        highest = max([*job.tokens, *(bias.token for bias in job.sampling.biases)])
+        if highest >= self._vocab_size:
             raise InvalidRequest(f"token {highest} is outside the vocabulary of {self._vocab_size}")
 
     async def _chooser(self, job: Job) -> Sampler | None:
@@ -183,7 +192,8 @@ class Head(Stage):
                 raise Interrupted(f"no frame has returned for {STALL_SECONDS} s")
 
     async def _record(self, shard: Shard, frame: Frame) -> None:
-        spans, began = list(self.scheduler.in_flight[0].live()), time.monotonic()
+        spans = list(self.scheduler.in_flight[0].live())
+        began = time.monotonic()
         verdicts = {
             s: Verdict(self._choosers[s], range(row, row + span.logit_rows), s.told, s.line(s.told, span.end))
             for s, span, row in spans
@@ -205,7 +215,8 @@ class Head(Stage):
                 self.scheduler.cancel(sequence)
 
     def _tell(self, sequence: Sequence, result: Token | RequestError) -> None:
-        if listener := self._listeners.get(sequence):
+        listener = self._listeners.get(sequence)
+        if listener:
             listener.put_nowait(result)
             if isinstance(result, RequestError) or result.finish:
                 del self._listeners[sequence]

@@ -51,7 +51,8 @@ class PagePool:
         """The pages of the longest cached prefix."""
         pages = []
         for key in keys:
-            if (page := self._by_key.get(key)) is None:
+            page = self._by_key.get(key)
+            if page is None:
                 break
             pages.append(page)
         return pages

@@ -20,7 +20,8 @@ class Sampler:
 
     def __init__(self, job: Job, vocabulary: LLTokenizer | None = None) -> None:
         """With a grammar it needs the vocabulary, and may take a second."""
-        self._job, settings = job, job.sampling
+        self._job = job
+        settings = job.sampling
         answer = job.tokens[len(job.tokens) - job.answered :]
         self._counts = Counter(answer)
         self._seen = set(job.tokens) if settings.repetition_penalty not in (0, 1) else None
@@ -74,7 +75,8 @@ class Sampler:
         return logits
 
     def _scored(self, logits: Logits, token: int, position: int, finish: str) -> Token:
-        total, count = log_total(logits), min(self._job.alternatives, len(logits))
+        total = log_total(logits)
+        count = min(self._job.alternatives, len(logits))
         if not np.isfinite(total):
             raise RequestError(NOT_A_NUMBER)
         best = np.argpartition(logits, -count)[-count:].tolist() if count else []

@@ -37,7 +37,8 @@ def sample(logits: NDArray[np.float32], settings: Sampling, position: int) -> in
         kept = weights >= min(1, settings.min_p)
         if settings.top_p < 1:
             kept &= _nucleus(gaps, weights, settings.top_p)
-        tokens, weights = tokens[kept], weights[kept]
+        tokens = tokens[kept]
+        weights = weights[kept]
     return int(tokens[(weights / noise(settings.seed, position, tokens)).argmax()])
 
 

@@ -40,7 +40,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[Step] = deque()
-        self.stages, self._frame_tokens = stages, frame_tokens
+        self.stages = stages
+        self._frame_tokens = frame_tokens
         # The extra frame covers the time on the links, of which a ring of one has none.
         self.most_in_flight = stages + (stages > 1)
         self._capabilities = capabilities
@@ -76,16 +77,19 @@ class Scheduler:
         if self.full:
             return None
         self._admit()
-        counts, decodes = self._retry(), False
+        counts = self._retry()
+        decodes = False
         if not counts:
             group = self._decodes()
             counts = {s: max(1, self._run(s, self._frame_tokens // len(group))) for s in group}
             decodes = bool(counts)
             counts.update(self._chunks(self._frame_tokens - sum(counts.values())))
-        if not (counts := counts or self._follow_on()):
+        counts = counts or self._follow_on()
+        if not counts:
             return None
         spans, tokens = zip(*(sequence.send(count) for sequence, count in counts.items()), strict=True)
-        epochs, rows = tuple(s.epoch for s in counts), [token for some in tokens for token in some]
+        epochs = tuple(s.epoch for s in counts)
+        rows = [token for some in tokens for token in some]
         self.in_flight.append(step := Step(tuple(counts), epochs, Batch(spans), rows, decodes))
         return step
 
@@ -94,7 +98,8 @@ class Scheduler:
     ) -> list[tuple[Sequence, Token]]:
         """The oldest frame has returned. If it failed, each of its sequences tries again in frames of
         its own, and only a failure there ends one. So does wanting a token and getting none."""
-        step, accepted = self.in_flight.popleft(), []
+        step = self.in_flight.popleft()
+        accepted = []
         for sequence, span, _ in step.live():
             sequence.returned = span.end
             if failed and not sequence.spoiled:
@@ -178,7 +183,8 @@ class Scheduler:
 
     def _run(self, sequence: Sequence, most: int) -> int:
         """As much of `sequence.run` as can be sent. A guess takes no page from another sequence."""
-        known, switch = len(sequence.tokens), self._capabilities.recompute_after
+        known = len(sequence.tokens)
+        switch = self._capabilities.recompute_after
         end = min(
             sequence.sent + min(sequence.run, most),
             known + len(sequence.guesses),
@@ -212,7 +218,8 @@ class Scheduler:
         self._oldest_first = not self._oldest_first
         if not self._oldest_first:
             prompts.sort(key=lambda sequence: sequence.unsent)
-        room, chunks = min(room, self._chunk_tokens(prompts)), {}
+        room = min(room, self._chunk_tokens(prompts))
+        chunks = {}
         for sequence in prompts:
             if room > 0:
                 chunks[sequence] = self._at_least(sequence, min(room, sequence.unsent))

@@ -87,19 +87,28 @@ class Sequence:
         self._pages = np.concatenate([self._pages, np.array(pages, dtype=np.int32)])
 
     def reset(self) -> None:
-        self.slot, self.sent, self.returned, self._pages = None, 0, 0, self._pages[:0]
-        self.spoiled, self.guesses, self.run = False, [], 0
+        self.slot = None
+        self.sent = 0
+        self.returned = 0
+        self._pages = self._pages[:0]
+        self.spoiled = False
+        self.guesses = []
+        self.run = 0
 
     def set_apart(self) -> None:
         """From now on its KV differs from that of the same tokens in a shorter sequence."""
         if not self._root.endswith(b"long"):
-            self._root, self._keys = self._root + b"long", []
+            self._root = self._root + b"long"
+            self._keys = []
 
     def send(self, count: int) -> tuple[Span, list[int]]:
         assert self.slot is not None
-        start, self.sent, self.run = self.sent, self.sent + count, 0
+        start = self.sent
+        self.sent = self.sent + count
+        self.run = 0
         wanted = max(0, min(count, self.sent - self.told + 1))  # a row tells of the position after it
-        pages, length = self._pages[: pages_for(self.sent)], max(self.sent, len(self.tokens))
+        pages = self._pages[: pages_for(self.sent)]
+        length = max(self.sent, len(self.tokens))
         span = Span(self.slot, start, count, pages, wanted, self.prompt, length, self.job.mix)
         return span, self.line(start, self.sent)
 

@@ -9,13 +9,11 @@ from cluster.text.lark import Lark, either
 from cluster.text.output import Output
 from cluster.text.scanner import Scanner, Step
 
-START, CHANNEL, CONSTRAIN, MESSAGE, END = (
-    "<|start|>",
-    "<|channel|>",
-    "<|constrain|>",
-    "<|message|>",
-    "<|end|>",
-)
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 ENDS = (END, "<|call|>", "<|return|>")
 
 
@@ -30,7 +28,8 @@ class Harmony(Format):
     def read(self, scanner: Scanner, output: Output) -> Step[None]:
         """Reads the whole reply: reasoning and text too."""
         while (yield from scanner.more()):
-            if opener := (yield from scanner.token(*self.openers, *self.unmarked)):
+            opener = yield from scanner.token(*self.openers, *self.unmarked)
+            if opener:
                 yield from self._read_message(scanner, output, scanner.at - len(opener))
             else:
                 yield from scanner.until((*self.openers, *ENDS), output.text)
@@ -68,7 +67,8 @@ class Harmony(Format):
         """A call ends the turn, so there is one. Its recipient may come before or after the channel."""
         calls = []
         for tool in demand.tools:
-            channel, recipient = f"{CHANNEL}commentary", f" to=functions.{tool.name}"
+            channel = f"{CHANNEL}commentary"
+            recipient = f" to=functions.{tool.name}"
             headers = (
                 lark.literal(f"{start} {kind}{MESSAGE}")
                 for start in (channel + recipient, recipient + channel)
@@ -78,7 +78,8 @@ class Harmony(Format):
         return either(calls)
 
     def thought(self, lark: Lark) -> str:
-        start, end = lark.literal(f"{CHANNEL}analysis{MESSAGE}"), lark.literal(f"{START}assistant")
+        start = lark.literal(f"{CHANNEL}analysis{MESSAGE}")
+        end = lark.literal(f"{START}assistant")
         return f"{start} {lark.through(END)} {end}"
 
     def final(self, lark: Lark) -> str:

@@ -44,7 +44,8 @@ class _Objects(Format):
         if not (yield from scanner.token("{")):
             return False
         names = {json.dumps(n, ensure_ascii=plain): n for n in output.tools for plain in (True, False)}
-        name, held = "", ""
+        name = ""
+        held = ""
         while True:
             key = yield from scanner.token('"name"', *ARGUMENT_KEYS, *IDLE_KEYS)
             if not key or not (yield from scanner.token(":")):
@@ -108,14 +109,16 @@ def _unquoted(value: str) -> str:
 class Hermes(_Objects):
     name = "Hermes"
     sign = r"""<tool_call>\s*\{\s*["'](name|arguments)["']"""
-    openers, closers = ("<tool_call>",), ("</tool_call>",)
+    openers = ("<tool_call>",)
+    closers = ("</tool_call>",)
     markers = openers + closers
 
     def write(self, calls: Sequence[Call]) -> str:
         return "\n".join(f"<tool_call>\n{self._write_object(call)}\n</tool_call>" for call in calls)
 
     def expression(self, lark: Lark, demand: Demand) -> str:
-        start, end = lark.literal("<tool_call>\n"), lark.literal("\n</tool_call>")
+        start = lark.literal("<tool_call>\n")
+        end = lark.literal("\n</tool_call>")
         call = lark.rule(f"{start} {self._any_object(lark, demand)} {end}")
         return on_lines(call, demand.many)
 
@@ -174,7 +177,8 @@ class MistralArgs(MistralList):
         start = scanner.at
         yield from scanner.take(*self.openers)
         heads = {name + end: name for name in output.tools for end in ("[ARGS]", "[CALL_ID]")}
-        if not (head := (yield from scanner.token(*heads))):
+        head = yield from scanner.token(*heads)
+        if not head:
             scanner.at = start
             yield from super().read(scanner, output)
             return

@@ -31,7 +31,8 @@ class QwenXml(Format):
     def read(self, scanner: Scanner, output: Output) -> Step[None]:
         yield from scanner.take("<tool_call>")
         heads = {f"<function={name}>": tool for name, tool in output.tools.items()}
-        if not (tool := heads.get((yield from scanner.token(*heads)))):
+        tool = heads.get((yield from scanner.token(*heads)))
+        if not tool:
             return
         output.call(tool.name)
         output.arguments("{")
@@ -60,16 +61,19 @@ class QwenXml(Format):
             " ".join([lark.literal(f"<function={tool.name}>\n"), *_parameters(lark, tool)])
             for tool in demand.tools
         )
-        start, end = lark.literal("<tool_call>\n"), lark.literal("</function>\n</tool_call>")
+        start = lark.literal("<tool_call>\n")
+        end = lark.literal("</function>\n</tool_call>")
         call = lark.rule(f"{start} {either(functions)} {end}")
         return on_lines(call, demand.many)
 
 
 def _read_key(scanner: Scanner) -> Step[str]:
-    start, parts = scanner.at, list[str]()
+    start = scanner.at
+    parts = list[str]()
     if (yield from scanner.token("<parameter=")):
         yield from scanner.until((">", "\n"), parts.append)
-        if (key := "".join(parts)) and (yield from scanner.take(">")):
+        key = "".join(parts)
+        if key and (yield from scanner.take(">")):
             return key
     scanner.at = start
     return ""
@@ -175,8 +179,10 @@ def _length(schema: Schema, key: str) -> str:
 
 def _values(lark: Lark, schema: Schema, root: Schema) -> Iterator[str]:
     """Each with its closing tag."""
-    types, close = _types_of(schema), lark.literal(f"\n{CLOSE}")
-    if choices := _choices(schema):
+    types = _types_of(schema)
+    close = lark.literal(f"\n{CLOSE}")
+    choices = _choices(schema)
+    if choices:
         yield from (lark.literal(f"{_bare(choice)}\n{CLOSE}") for choice in choices)
     elif "string" in types or not types:
         count = f"{_length(schema, 'minLength') or 0},{_length(schema, 'maxLength')}"

@@ -63,8 +63,12 @@ class CoreOps:
         return zeros((pages, heads.kv, 2, PAGE_TOKENS * padded_dim(heads)), dtype)
 
     def linear(self, matrix: Matrix) -> Linear:
-        multiply, core, form = self._c.linear, self._core, FORMATS.index(matrix.precision)
-        blocks, inputs, outputs = matrix.blocks, matrix.inputs, matrix.outputs
+        multiply = self._c.linear
+        core = self._core
+        form = FORMATS.index(matrix.precision)
+        blocks = matrix.blocks
+        inputs = matrix.inputs
+        outputs = matrix.outputs
 
         def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
             rows = x.shape[0]
@@ -123,7 +127,9 @@ class CoreOps:
         return x
 
     def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
-        count, width, mlp = mixture.experts, gate_up.inputs, mixture.mlp_width
+        count = mixture.experts
+        width = gate_up.inputs
+        mlp = mixture.mlp_width
         gate_up.unstack(count, 2 * mlp), down.unstack(count, width)  # each raises unless the shapes agree
         if down.inputs != mlp or not 0 < mixture.chosen <= count:
             raise ValueError(f"the matrices don't make {mixture}")
@@ -141,9 +147,12 @@ class CoreOps:
         return experts
 
     def route(self, mixture: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rows, count, chosen = logits.shape[0], mixture.experts, mixture.chosen
+        rows = logits.shape[0]
+        count = mixture.experts
+        chosen = mixture.chosen
         _expect(logits, rows, count)
-        choices, weights = torch.empty(rows, chosen, dtype=torch.int32), logits.new_empty(rows, chosen)
+        choices = torch.empty(rows, chosen, dtype=torch.int32)
+        weights = logits.new_empty(rows, chosen)
         self._c.route(self._core, logits.clone(), choices, weights, rows, count, chosen, mixture.normalize)
         return choices, weights
 
@@ -156,8 +165,11 @@ class CoreOps:
         return out
 
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
-        rows, width, pairs = batch.rows, heads.qkv_width, min(len(rotary.frequencies), heads.dim // 2)
-        frequencies, positions = rotary.by_row(batch), torch.tensor(batch.positions(), dtype=torch.int32)
+        rows = batch.rows
+        width = heads.qkv_width
+        pairs = min(len(rotary.frequencies), heads.dim // 2)
+        frequencies = rotary.by_row(batch)
+        positions = torch.tensor(batch.positions(), dtype=torch.int32)
         _expect(frequencies, rows, pairs)
         rotation = frequencies.new_empty(rows, 2 * pairs)
         self._c.rotation(positions, frequencies, rotation, rows, pairs, rotary.scale)
@@ -171,13 +183,17 @@ class CoreOps:
 
     def attention(self, heads: Heads, batch: Batch) -> Attend:
         """`batch` must have passed `Batch.check`."""
-        table, rows, listed = [], 0, 0
+        table = []
+        rows = 0
+        listed = 0
         for span in batch.spans:
             table.append((rows, span.count, span.position, listed))  # a `Span` of core.h
-            rows, listed = rows + span.count, listed + len(span.pages)
+            rows = rows + span.count
+            listed = listed + len(span.pages)
         spans = torch.tensor(table, dtype=torch.int32)
         pages = torch.from_numpy(np.concatenate([span.pages for span in batch.spans], dtype=np.int32))
-        width, shape = heads.qkv_width, (len(table), heads.queries, heads.kv, heads.dim)
+        width = heads.qkv_width
+        shape = (len(table), heads.queries, heads.kv, heads.dim)
 
         def attend(qkv: Tensor, cache: Tensor) -> Tensor:
             _expect(qkv, rows, width)

@@ -53,9 +53,11 @@ class _Bucket:
 
 
 def _pieces(batch: Batch, window: int) -> list[_Piece]:
-    pieces, row = [], 0
+    pieces = []
+    row = 0
     for span in batch.spans:
-        seen, step = cache_rows(span), max(1, SCORE_PAIRS // span.end)
+        seen = cache_rows(span)
+        step = max(1, SCORE_PAIRS // span.end)
         for start in range(0, span.count, step):
             count = min(step, span.count - start)
             first = max(0, span.position + start + 1 - window) if window else 0

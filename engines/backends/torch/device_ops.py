@@ -83,12 +83,14 @@ class DeviceOps(TorchOps):
         return torch.cat([fast(x[:1]), fast(x[1:])]), plain(x.float().cpu())
 
     def _attention_results(self, heads: Heads, exact: bool) -> tuple[Tensor, Tensor]:
-        first, second = np.array([2, 0], dtype=np.int32), np.array([1], dtype=np.int32)
+        first = np.array([2, 0], dtype=np.int32)
+        second = np.array([1], dtype=np.int32)
         batches = [
             Batch((Span(0, 0, 19, first, 0), Span(1, 0, 5, second, 0))),
             Batch((Span(0, 19, 1, first, 1), Span(1, 5, 1, second, 1))),
         ]
-        fast, plain = [], []
+        fast = []
+        plain = []
         caches = [TorchOps.new_cache(self, heads, 3, exact) for _ in range(2)]
         for batch in batches:
             qkv = self._sample(batch.rows, heads.qkv_width, self.activation_dtype(exact))

@@ -133,7 +133,8 @@ class TorchOps:
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
         positions = torch.tensor(batch.positions(), dtype=torch.float32)
         angles = (positions[:, None] * rotary.by_row(batch))[:, None].to(self.device)  # [rows, 1, pairs]
-        cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+        cos = angles.cos() * rotary.scale
+        sin = angles.sin() * rotary.scale
 
         def rope(qkv: Tensor) -> Tensor:
             rotated = qkv.unflatten(1, (-1, heads.dim))[:, : heads.queries + heads.kv, : 2 * angles.shape[2]]

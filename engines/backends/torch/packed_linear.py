@@ -39,7 +39,8 @@ def _planes(
         rows = torch.arange(len(rows))
     stored, exact, minimums = matrix.levels(rows)
     padding = (0, 0, 0, -len(rows) % 32)
-    levels, scales = pad(stored.flatten(1), padding).short(), pad(exact, padding).T.to(dtype)
+    levels = pad(stored.flatten(1), padding).short()
+    scales = pad(exact, padding).T.to(dtype)
     floors = torch.zeros_like(scales) if minimums is None else -pad(minimums, padding).T
     if matrix.precision is Precision.Q4:
         planes = [(levels + 8, scales, floors)]
@@ -60,7 +61,8 @@ def packed_linear(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> L
     multiply = torch._weight_int4pack_mm_for_cpu if device.type == "cpu" else torch._weight_int4pack_mm
     # A packed tensor can't be joined to another, and packing takes several times its size on the host.
     slices = [_planes(matrix, rows, device, dtype) for rows in matrix.slices(1 << 25)]
-    outputs, extra = matrix.outputs, -matrix.inputs % GROUP
+    outputs = matrix.outputs
+    extra = -matrix.inputs % GROUP
 
     def product(x: Tensor, planes: list[tuple[Tensor, Tensor]]) -> Tensor:
         first, *second = (multiply(x, nibbles, GROUP, scales) for nibbles, scales in planes)

@@ -12,7 +12,8 @@ from engines.formats.gguf.vocabulary import Scheme, Vocabulary
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -59,7 +60,8 @@ def byte_level(keys: Metadata, vocabulary: Vocabulary, family: Family) -> Scheme
         name = (
             "gpt-2"  # Granite 3.1 has Refact's tokens, so converters give it that name, but not its splitting
         )
-    if (splitting := SPLITTINGS.get(name)) is None:
+    splitting = SPLITTINGS.get(name)
+    if splitting is None:
         keys.refuse("pre", f"is not a known pre-tokenizer; these are: {', '.join(SPLITTINGS)}")
     keys.require("add_space_prefix", False)
 
@@ -80,7 +82,8 @@ def byte_level(keys: Metadata, vocabulary: Vocabulary, family: Family) -> Scheme
 def _merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     if "merges" not in keys and len(vocabulary.of_type(TokenType.NORMAL)) <= 256:
         return []
-    known, merges = set(vocabulary.tokens), []
+    known = set(vocabulary.tokens)
+    merges = []
     for merge in keys.texts("merges"):
         left, _, right = merge.partition(" ")
         if left not in known or right not in known or left + right not in known:

@@ -12,7 +12,8 @@ from engines.formats.gguf.rope import rope_parameters
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 16  # in all layers together
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 # Any key of the architecture that is neither read nor listed here is refused, since it may change the maths.
 NEUTRAL_VALUES: dict[str, tuple[float, ...]] = {
     "attention.causal": (True,),
@@ -63,9 +64,11 @@ def make_config(header: Header, family: Family, rope_tensors: Mapping[str, list[
 
 
 def _sizes(keys: Metadata, header: Header, family: Family) -> dict[str, Any]:
-    if (embedding := header.tensors.get("token_embd.weight")) is None:
+    embedding = header.tensors.get("token_embd.weight")
+    if embedding is None:
         raise ModelError("the GGUF file has no tensor token_embd.weight")
-    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    width = keys.count("embedding_length")
+    heads = keys.count("attention.head_count")
     head_dim = keys.count("attention.key_length", max(width // heads, 1))
     if head_dim % 2:
         raise ModelError(f"the GGUF file's heads have {head_dim} dimensions, which RoPE can't pair")
@@ -88,7 +91,8 @@ def _sizes(keys: Metadata, header: Header, family: Family) -> dict[str, Any]:
 
 
 def _window(keys: Metadata, family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
-    layers, gemma2 = config["num_hidden_layers"], family.model_type == "gemma2"
+    layers = config["num_hidden_layers"]
+    gemma2 = family.model_type == "gemma2"
     window = keys.count("attention.sliding_window", 4096 if gemma2 else 0, least=0)
     if family.gemma:
         sliding = _pattern(keys, "attention.sliding_window_pattern", layers, 2 if gemma2 else 6)
@@ -113,7 +117,8 @@ def _pattern(keys: Metadata, key: str, layers: int, usual_period: int) -> list[b
 def _rope(
     keys: Metadata, family: Family, config: Mapping[str, Any], tensors: Mapping[str, list[float]]
 ) -> dict[str, Any]:
-    head_dim, context = config["head_dim"], config["max_position_embeddings"]
+    head_dim = config["head_dim"]
+    context = config["max_position_embeddings"]
     rotated = keys.count("rope.dimension_count", head_dim, most=head_dim)
     if rotated % 2 or (rotated < head_dim and family.model_type != "phi3"):
         keys.refuse("rope.dimension_count")
@@ -143,7 +148,8 @@ def _gemma(keys: Metadata, family: Family, config: Mapping[str, Any]) -> dict[st
     scalar = config["head_dim"]
     if config["num_hidden_layers"] == (46 if gemma2 else 62):
         scalar = config["hidden_size"] // config["num_attention_heads"]
-    if scale := keys.optional_number("attention.scale"):
+    scale = keys.optional_number("attention.scale")
+    if scale:
         scalar = round(scale**-2)
         if not math.isclose(scalar, scale**-2, rel_tol=1e-5):
             keys.refuse("attention.scale")

@@ -21,7 +21,8 @@ class Family:
     granite: bool = False
 
 
-_ATTENTION, _BOTH = ("attention_bias",), ("attention_bias", "mlp_bias")
+_ATTENTION = ("attention_bias",)
+_BOTH = ("attention_bias", "mlp_bias")
 MISTRAL = Family("mistral", "MistralForCausalLM", interleaved=True, windowed=True)
 MIXTRAL = Family("mixtral", "MixtralForCausalLM", interleaved=True, windowed=True, experts=True)
 FAMILIES = {
@@ -46,7 +47,8 @@ def family_of(metadata: Metadata) -> Family:
         raise ModelError(
             f"GGUF models of architecture {architecture[:80]!r} are not supported; these are: {', '.join(FAMILIES)}"
         )
-    if (kind := metadata.text("general.type", "model")) != "model":
+    kind = metadata.text("general.type", "model")
+    if kind != "model":
         raise ModelError(f"this GGUF file is of type {kind[:80]!r}, not a model")
     if architecture == "llama" and metadata.count("llama.expert_count", 0, least=0):
         return MIXTRAL

@@ -40,7 +40,9 @@ class _Reader:
     """A cursor over the start of a file. Which ranges it reads depends only on the file's content."""
 
     def __init__(self, files: Files, name: str) -> None:
-        self._files, self.name, self.size = files, name, files.sizes[name]
+        self._files = files
+        self.name = name
+        self.size = files.sizes[name]
         self._data = bytearray()
         self.position = 0
 
@@ -58,7 +60,8 @@ class _Reader:
         self._data += self._files.read(self.name, held, min(end + READ_AHEAD, self.size) - held, keep=True)
 
     def take(self, length: int) -> bytes:
-        start, self.position = self.position, self.position + length
+        start = self.position
+        self.position = self.position + length
         self._reach(self.position)
         return bytes(self._data[start : self.position])
 
@@ -69,7 +72,10 @@ class _Reader:
         return self.take(self.unsigned(8)).decode("utf-8", "replace")
 
     def strings(self, count: int) -> Strings:
-        data, unpack, at, last = self._data, LENGTH.unpack_from, self.position, -1
+        data = self._data
+        unpack = LENGTH.unpack_from
+        at = self.position
+        last = -1
         for left in range(count, 0, -1):
             if at > last:
                 self._reach(at + 8 * left)  # each has at least its length, which makes for large reads
@@ -89,9 +95,11 @@ def read_header(files: Files) -> Header:
         count = part.metadata.count("split.count", 1, least=0) or 1
         if count != len(names):
             raise ModelError(f"{name} belongs to a model in {count} file(s), but there are {len(names)}")
-        if (number := part.metadata.count("split.no", 0, least=0)) != index:
+        number = part.metadata.count("split.no", 0, least=0)
+        if number != index:
             raise ModelError(f"{name} should be part {index + 1} of {count}, but holds part {number + 1}")
-        if repeated := tensors.keys() & part.tensors.keys():
+        repeated = tensors.keys() & part.tensors.keys()
+        if repeated:
             raise ModelError(f"{name} repeats the tensor {min(repeated)} of an earlier part")
         tensors |= part.tensors
     return Header(parts[0].metadata, tensors)
@@ -99,17 +107,20 @@ def read_header(files: Files) -> Header:
 
 def _read_part(reader: _Reader) -> Header:
     _check_version(reader)
-    tensor_count, key_count = reader.unsigned(8), reader.unsigned(8)
+    tensor_count = reader.unsigned(8)
+    key_count = reader.unsigned(8)
     if max(tensor_count, key_count) > MAX_ITEMS:
         reader.malformed(f"it claims {tensor_count} tensors and {key_count} keys")
     values: dict[str, Value] = {}
     for _ in range(key_count):
-        if (key := _read_name(reader)) in values:
+        key = _read_name(reader)
+        if key in values:
             reader.malformed(f"it has {key} twice")
         values[key] = _read_value(reader, key)
     tensors: dict[str, TensorInfo] = {}
     for _ in range(tensor_count):
-        if (name := _read_name(reader)) in tensors:
+        name = _read_name(reader)
+        if name in tensors:
             reader.malformed(f"it has {name} twice")
         tensors[name] = _read_tensor(reader, name)
 
@@ -142,18 +153,22 @@ def _check_version(reader: _Reader) -> None:
 
 
 def _read_name(reader: _Reader) -> str:
-    if (length := reader.unsigned(8)) > 1024:
+    length = reader.unsigned(8)
+    if length > 1024:
         reader.malformed(f"it has a name of {length} bytes")
     return reader.take(length).decode("utf-8", "replace")
 
 
 def _read_value(reader: _Reader, key: str) -> Value:
-    kind, count = reader.unsigned(4), None
+    kind = reader.unsigned(4)
+    count = None
     if kind == GGUFValueType.ARRAY:
-        kind, count = reader.unsigned(4), reader.unsigned(8)
+        kind = reader.unsigned(4)
+        count = reader.unsigned(8)
     if kind == GGUFValueType.STRING:
         return reader.string() if count is None else reader.strings(count)
-    if (dtype := SCALARS.get(kind)) is None:
+    dtype = SCALARS.get(kind)
+    if dtype is None:
         reader.malformed(f"{key} has values of type {kind}")
     if count is not None:
         return np.frombuffer(reader.take(count * dtype.itemsize), dtype)
@@ -168,7 +183,8 @@ def _read_tensor(reader: _Reader, name: str) -> TensorInfo:
     if not 0 < (dimensions := reader.unsigned(4)) <= MAX_DIMENSIONS:
         reader.malformed(f"{name} has {dimensions} dimensions")
     shape = tuple(reversed([reader.unsigned(8) for _ in range(dimensions)]))
-    number, offset = reader.unsigned(4), reader.unsigned(8)
+    number = reader.unsigned(4)
+    offset = reader.unsigned(8)
     try:
         kind = GGMLQuantizationType(number)
     except ValueError:

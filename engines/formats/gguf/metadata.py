@@ -21,7 +21,10 @@ class Strings:
     data: bytes = field(repr=False)
 
     def decode(self) -> list[str]:
-        texts, data, unpack, end = [], self.data, LENGTH.unpack_from, 0
+        texts = []
+        data = self.data
+        unpack = LENGTH.unpack_from
+        end = 0
         for _ in range(self.count):
             start = end + LENGTH.size
             end = start + unpack(data, end)[0]
@@ -36,7 +39,8 @@ class Metadata:
     """The keys under one prefix. A key that is absent and has no default is an error."""
 
     def __init__(self, values: Mapping[str, Value], prefix: str = "") -> None:
-        self._values, self._prefix = values, prefix
+        self._values = values
+        self._prefix = prefix
         self._asked: set[str] = set()
 
     def __contains__(self, key: str) -> bool:

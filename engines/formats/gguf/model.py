@@ -29,7 +29,9 @@ class GgufModel:
 
     def __init__(self, files: Files) -> None:
         header = read_header(files)
-        self._files, self._metadata, self._family = files, header.metadata, family_of(header.metadata)
+        self._files = files
+        self._metadata = header.metadata
+        self._family = family_of(header.metadata)
         weights = {name: entry for name, entry in header.tensors.items() if name not in rope.TENSORS}
         factors = {
             name: _read_factors(files, name, header.tensors[name])

@@ -7,7 +7,9 @@ from typing import Any
 from engines.errors import ModelError
 from engines.formats.gguf.metadata import Metadata
 
-FACTORS, LONG, SHORT = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
+FACTORS = "rope_freqs.weight"
+LONG = "rope_factors_long.weight"
+SHORT = "rope_factors_short.weight"
 TENSORS = (FACTORS, LONG, SHORT)
 
 

@@ -16,7 +16,8 @@ def sentence_piece(keys: Metadata, vocabulary: Vocabulary) -> Scheme:
     keys.require("remove_extra_whitespaces", False)
     if "precompiled_charsmap" in keys:
         keys.refuse("precompiled_charsmap")
-    tokens, prefixed = list(vocabulary.tokens), keys.flag("add_space_prefix", True)
+    tokens = list(vocabulary.tokens)
+    prefixed = keys.flag("add_space_prefix", True)
     unknown = next((tokens[number] for number in vocabulary.of_type(TokenType.UNKNOWN)), None)
     pipeline = Tokenizer(models.BPE(unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
@@ -38,7 +39,8 @@ def sentence_piece(keys: Metadata, vocabulary: Vocabulary) -> Scheme:
 
 def _merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     """Every way to join two pieces into a third, the best-scored first."""
-    tokens, scores = vocabulary.tokens, keys.numbers("scores", len(vocabulary.tokens))
+    tokens = vocabulary.tokens
+    scores = keys.numbers("scores", len(vocabulary.tokens))
     numbers = [n for n in vocabulary.of_type(TokenType.NORMAL) if 0 < len(tokens[n]) <= MAX_PIECE_CHARACTERS]
     if len({scores[number] for number in numbers}) == 1:
         # A file made from tokenizer.json has no real scores. Pieces are numbered by rank, but for spaces.

@@ -23,13 +23,15 @@ class Stored:
     plus_one: bool = False
 
     def raw_rows(self, files: Files, start: int, end: int) -> Tensor:
-        entry, run = self.entry, self.head_rows or 1
+        entry = self.entry
+        run = self.head_rows or 1
         row_bytes = entry.length // entry.shape[0]
         if not 0 <= start <= end <= entry.shape[0]:
             raise IndexError(f"rows {start} to {end} of {entry.shape[0]}")
         if start == end:
             return torch.empty(0, row_bytes, dtype=torch.uint8)
-        first, last = start - start % run, end + -end % run
+        first = start - start % run
+        last = end + -end % run
         data = files.read(entry.file, entry.offset + first * row_bytes, (last - first) * row_bytes)
         rows = torch.frombuffer(data, dtype=torch.uint8).view(-1, row_bytes)
         if self.head_rows:
@@ -39,7 +41,8 @@ class Stored:
         return rows[start - first : end - first]
 
     def rows(self, files: Files, start: int, end: int) -> Tensor:
-        raw, shape = self.raw_rows(files, start, end), (end - start, *self.entry.shape[1:])
+        raw = self.raw_rows(files, start, end)
+        shape = (end - start, *self.entry.shape[1:])
         if self.entry.dtype in FLOATS:
             return raw.view(FLOATS[self.entry.dtype]).view(shape)
         if start == end:
@@ -61,11 +64,13 @@ def name_tensors(
 ) -> dict[str, Stored]:
     """The file must have just the tensors that the config implies."""
     expected = {tensor.stored_name: tensor for tensor in _model(family, config)}
-    if unknown := tensors.keys() - expected.keys():
+    unknown = tensors.keys() - expected.keys()
+    if unknown:
         raise ModelError(f"the GGUF file's tensor {min(unknown)} is not implemented for {family.model_type}")
     named = {}
     for stored_name, tensor in expected.items():
-        if (entry := tensors.get(stored_name)) is None:
+        entry = tensors.get(stored_name)
+        if entry is None:
             raise ModelError(f"the GGUF file has no tensor {stored_name}")
         if entry.shape != tensor.shape:
             raise ModelError(
@@ -86,7 +91,8 @@ def name_tensors(
 
 
 def _model(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width, vocab = config["hidden_size"], config["vocab_size"]
+    width = config["hidden_size"]
+    vocab = config["vocab_size"]
     yield _Expected("token_embd.weight", "model.embed_tokens.weight", (vocab, width))
     yield _Expected("output_norm.weight", "model.norm.weight", (width,))
     if not config["tie_word_embeddings"]:
@@ -94,7 +100,8 @@ def _model(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
     layer = [*_norms(family, config), *_attention(family, config), *_mlp(family, config)]
     for index in range(config["num_hidden_layers"]):
         for tensor in layer:
-            stored_name, name = f"blk.{index}.{tensor.stored_name}", f"model.layers.{index}.{tensor.name}"
+            stored_name = f"blk.{index}.{tensor.stored_name}"
+            name = f"model.layers.{index}.{tensor.name}"
             yield _Expected(stored_name, name, tensor.shape, tensor.head_rows)
 
 
@@ -118,13 +125,17 @@ def _norms(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
 
 
 def _attention(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width, dim, bias = config["hidden_size"], config["head_dim"], config.get("attention_bias", False)
-    queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
+    width = config["hidden_size"]
+    dim = config["head_dim"]
+    bias = config.get("attention_bias", False)
+    queries = config["num_attention_heads"] * dim
+    keys = config["num_key_value_heads"] * dim
     yield from _module("attn_output", "self_attn.o_proj", width, queries, bias=bias)
     if family.fused:
         yield from _module("attn_qkv", "self_attn.qkv_proj", queries + 2 * keys, width)
         return
-    bias, head_rows = bias or family.qkv_bias, dim if family.interleaved else 0
+    bias = bias or family.qkv_bias
+    head_rows = dim if family.interleaved else 0
     yield from _module("attn_q", "self_attn.q_proj", queries, width, bias=bias, head_rows=head_rows)
     yield from _module("attn_k", "self_attn.k_proj", keys, width, bias=bias, head_rows=head_rows)
     yield from _module("attn_v", "self_attn.v_proj", keys, width, bias=bias)
@@ -134,7 +145,8 @@ def _attention(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]
 
 
 def _mlp(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width, bias = config["hidden_size"], config.get("mlp_bias", False)
+    width = config["hidden_size"]
+    bias = config.get("mlp_bias", False)
     inner = config.get("moe_intermediate_size", config["intermediate_size"])
     if family.experts:
         count = config.get("num_experts") or config["num_local_experts"]

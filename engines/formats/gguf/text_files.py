@@ -35,7 +35,8 @@ def token_ids(metadata: Metadata, count: int) -> dict[str, int]:
 
 def text_files(metadata: Metadata, family: Family, vocab_size: int) -> dict[str, bytes]:
     keys = metadata.under("tokenizer.ggml")
-    if (kind := keys.text("model")) not in ("gpt2", "llama"):
+    kind = keys.text("model")
+    if kind not in ("gpt2", "llama"):
         keys.refuse("model")
     tokens = keys.texts("tokens")
     if not 0 < len(tokens) <= vocab_size:
@@ -61,7 +62,8 @@ def text_files(metadata: Metadata, family: Family, vocab_size: int) -> dict[str,
     tokenizer["post_processor"] = _post_processor(scheme, before, after)
 
     settings = {f"{r}_token": scheme.tokens[ids[r]] for r in ("bos", "eos", "unk", "pad") if r in ids}
-    if template := metadata.text("tokenizer.chat_template", ""):
+    template = metadata.text("tokenizer.chat_template", "")
+    if template:
         settings["chat_template"] = template
     files = {
         "tokenizer.json": tokenizer,

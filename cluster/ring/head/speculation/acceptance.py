@@ -11,7 +11,9 @@ class Rate:
     """Starts from a belief, and then follows about the last `memory` outcomes."""
 
     def __init__(self, belief: float, memory: int) -> None:
-        self.value, self._weight, self._memory = belief, PRIOR_WEIGHT, memory
+        self.value = belief
+        self._weight = PRIOR_WEIGHT
+        self._memory = memory
 
     def add(self, held: bool) -> None:
         self._weight = min(self._weight + 1, self._memory)

@@ -21,16 +21,21 @@ def lone_run(
     next right behind it, and so costs a spacing; one that fails costs a lap. Working back from the
     last guess, `gains[row]` is the most that a run which begins at that row saves.
     """
-    gains, best = [0.0] * (len(chances) + 2), 1
+    gains = [0.0] * (len(chances) + 2)
+    best = 1
     for start in reversed(range(len(chances) + 1)):
-        reached, value, most = 1.0, -prices[start - 1] if start else 0.0, -float("inf")
+        reached = 1.0
+        value = -prices[start - 1] if start else 0.0
+        most = -float("inf")
         for end in range(start + 1, min(start + MAX_RUN, len(chances) + 1) + 1):
-            rows, last = end - start, end > len(chances)
+            rows = end - start
+            last = end > len(chances)
             value += reached * worth
             reached *= 0 if last else chances[end - 1]
             gain = value - laps[rows] + reached * (laps[rows] - spacings[rows] + gains[end])
             if gain > most:
-                most, best = gain, rows
+                most = gain
+                best = rows
             value -= 0 if last else prices[end - 1]
         gains[start] = max(0, most)
     return best
@@ -52,5 +57,6 @@ def crowd_runs(chances: Sequence[Sequence[float]], laps: Sequence[float]) -> lis
         if runs[index] <= len(chances[index]):
             heapq.heappush(queue, (reached * chances[index][runs[index] - 1], index))
         if tokens / laps[rows] > most:
-            most, best = tokens / laps[rows], runs
+            most = tokens / laps[rows]
+            best = runs
     return best

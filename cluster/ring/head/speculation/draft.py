@@ -18,7 +18,9 @@ class Draft:
 
     def __init__(self, shard: Shard, context: int, vocab_size: int) -> None:
         """`vocab_size` is the large model's. The two may be padded differently."""
-        self._shard, self._context, self._vocab_size = shard, context, vocab_size
+        self._shard = shard
+        self._context = context
+        self._vocab_size = vocab_size
         self._pages = np.arange(pages_for(context), dtype=np.int32)
         self._held: list[int] = []
 
@@ -29,16 +31,19 @@ class Draft:
 
     def step(self, line: list[int], settings: Sampling) -> Guess | None:
         """Reads on. Once it has read the whole line, it guesses the next token."""
-        window, shard = self._window(line), self._shard
+        window = self._window(line)
+        shard = self._shard
         start = self._shared(window)
         self._held = window[: start + CHUNK_TOKENS]
-        end, tokens = len(self._held), [min(token, shard.vocab_size - 1) for token in self._held[start:]]
+        end = len(self._held)
+        tokens = [min(token, shard.vocab_size - 1) for token in self._held[start:]]
         span = Span(0, start, end - start, self._pages[: pages_for(end)], int(end == len(window)))
         hidden = shard.forward(shard.embed(tokens), Batch((span,)))
         if not span.logit_rows:
             return None
         logits = shard.logits(hidden).numpy()[0, : self._vocab_size]
-        if (token := sample(logits, settings, len(line))) is None:
+        token = sample(logits, settings, len(line))
+        if token is None:
             raise ValueError("its output is not a number")
         source = "draft" if settings.temperature < GREEDY_BELOW else "sampled draft"
         return Guess(token, source, 0.25 + 0.74 * math.exp(logits[token] - log_total(logits)))

@@ -27,8 +27,10 @@ class Pace:
         """`frames` may be in flight at once."""
         self.link = Average()  # a lap's seconds between the stages
         self._slowest = Average()  # the slowest stage's share of a frame's compute time
-        self._stages, self._frames = stages, frames
-        self._level, self._added = 1.0, 0
+        self._stages = stages
+        self._frames = frames
+        self._level = 1.0
+        self._added = 0
         self._sizes: dict[int, _Size] = {}
         self._costs: tuple[list[float], list[float]] = [], []  # as of a recent frame
 
@@ -37,10 +39,12 @@ class Pace:
         return bool(self._sizes)
 
     def add(self, rows: int, head: float, others: float) -> None:
-        seconds, self._added = max(head + others, 1e-6), self._added + 1
+        seconds = max(head + others, 1e-6)
+        self._added = self._added + 1
         self._slowest.add(max(head, others / max(1, self._stages - 1)) / seconds)
         size = self._sizes.setdefault(rows, _Size(seconds / self._level, 0, 0))
-        size.count, size.last = size.count + 1, self._added
+        size.count = size.count + 1
+        size.last = self._added
         ratio = seconds / (self._level * size.shape)
         if size.count <= 3 or self._added % REFRESH_FRAMES == 0:
             self._costs = [], []

@@ -12,7 +12,8 @@ from topology.state import Model
 
 log = logging.getLogger(__name__)
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 600
+FIRST_RETRY_SECONDS = 10
+LAST_RETRY_SECONDS = 600
 
 
 async def load_draft(repository: ModelRepository, model: Model, worker: Worker) -> Draft:

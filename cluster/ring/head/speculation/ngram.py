@@ -22,8 +22,10 @@ class Lookup:
         new = self._sequence.line(self._copied)
         end = WINDOW + self._copied + len(new)
         self._line[end - len(new) : end], self._copied = new, len(self._sequence.tokens)
-        line, tail = self._line[:end], self._line[end - 1 - _BACK]
-        last, before = line[WINDOW:-1] == tail[0], line[WINDOW - 1 : -2] == tail[1]
+        line = self._line[:end]
+        tail = self._line[end - 1 - _BACK]
+        last = line[WINDOW:-1] == tail[0]
+        before = line[WINDOW - 1 : -2] == tail[1]
         places = np.flatnonzero(last | before)
         if len(places) > MAX_PLACES and (both := last & before).any():
             places = np.flatnonzero(both)
@@ -32,7 +34,8 @@ class Lookup:
         places = places[-MAX_PLACES:] + WINDOW
         scores = (line[places[:, None] - _BACK] == tail) @ _WEIGHTS
         best = len(places) - 1 - int(scores[::-1].argmax())  # the latest of equals
-        votes, nexts = np.exp(SHARPNESS * scores), line[places + 1]
+        votes = np.exp(SHARPNESS * scores)
+        nexts = line[places + 1]
         share = float(votes[nexts == nexts[best]].sum() / votes.sum())
         strength = float(scores[best]) ** 2.5
         source = "lookup" if line[places[best]] == tail[0] else "lookup past a change"

@@ -45,7 +45,8 @@ class Guesser:
     def look_up(self, sequence: Sequence, start: int, count: int, least: float = 0) -> bool:
         """Adds guesses whose chance is at least `least`, until there are `count` from `start` on.
         Whether a better source could go on from there."""
-        stream, reached = self._stream(sequence), 1.0
+        stream = self._stream(sequence)
+        reached = 1.0
         for chance in self.chances(sequence, start):
             reached *= chance
         while reached > HOPELESS and len(sequence.guesses) < start + count:
@@ -59,7 +60,8 @@ class Guesser:
         return False
 
     def add_drafted(self, sequence: Sequence, guess: Guess) -> None:
-        if stream := self._streams.get(sequence):
+        stream = self._streams.get(sequence)
+        if stream:
             stream.probed = len(sequence.tokens)
             if stream.hint and stream.hint.token == guess.token:
                 guess = replace(guess, source=f"lookup and {guess.source}")

@@ -38,12 +38,14 @@ class Speculator:
     def __init__(self, scheduler: Scheduler, enabled: bool) -> None:
         self.guesser = Guesser()
         self.draft_tokens = self.accepted = 0
-        self._scheduler, self._enabled = scheduler, enabled
+        self._scheduler = scheduler
+        self._enabled = enabled
         self._pace = Pace(scheduler.stages, scheduler.most_in_flight)
         self._trips: deque[_Trip] = deque()
         self._lap = Average()
         # Between a lone stream's frames: what its tokens usually take is the first over the second.
-        self._seconds, self._tokens = Average(), Average()
+        self._seconds = Average()
+        self._tokens = Average()
         self._last: tuple[Sequence | None, float] = (None, 0)
         self._catch_ups = 0  # left, until the next frame returns
 
@@ -80,14 +82,16 @@ class Speculator:
         )
 
     def arrived(self, now: float) -> None:
-        if trip := next((trip for trip in self._trips if not trip.back), None):
+        trip = next((trip for trip in self._trips if not trip.back), None)
+        if trip:
             trip.back = now
 
     def returned(
         self, results: Mapping[Sequence, list[Token]], others: float, judging: float, now: float
     ) -> None:
         """Before the scheduler records it. `others` are the seconds that it took on the other stages."""
-        trip, self._catch_ups = self._trips.popleft(), CATCH_UPS
+        trip = self._trips.popleft()
+        self._catch_ups = CATCH_UPS
         if not (results and trip.timed):
             return
         self._pace.add(len(trip.step.tokens), trip.head + judging, others)
@@ -115,8 +119,10 @@ class Speculator:
     def _plan_lone(self, sequence: Sequence, now: float, may_draft: bool) -> bool:
         """Whether the draft should take a step."""
         guesser, (laps, spacings) = self.guesser, self._pace.costs(MAX_RUN)
-        chance, price = guesser.draft_chance(sequence), guesser.draft_seconds.value
-        drafts, probes = False, guesser.probe_due(sequence)
+        chance = guesser.draft_chance(sequence)
+        price = guesser.draft_seconds.value
+        drafts = False
+        probes = guesser.probe_due(sequence)
         if may_draft and guesser.draft and (chance * laps[1] > 2 * price or probes):
             drafts = guesser.draft.behind(sequence.line()) <= CHUNK_TOKENS
             # It reads while a frame is away. A ring of one has no such time.
