@@ -1,64 +1,69 @@
-"""Between frames and their protobuf messages."""
+"""Converts between frames and their protobuf messages. It runs for every token, so it is written out by hand."""
 
-import numpy as np
-import torch
+import struct
 
 from cluster.peers import ringlet_pb2 as pb
-from cluster.peers.codec import decode, encode
 from cluster.protocol.errors import Interrupted
-from cluster.protocol.frame import Frame
-from engines.batch import Batch, LoraWeight, Span
+from cluster.protocol.frame import Frame, FrameSpan
+from engines.batch import LoraWeight
+from engines.buffers import HiddenStates
 from topology.state import PlanId
-
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
 def encode_frame(frame: Frame) -> pb.Frame:
-    spans = [
-        pb.Span(
-            slot=s.slot,
-            position=s.position,
-            count=s.count,
-            pages=s.pages.tobytes(),
-            logit_rows=s.logit_rows,
-            prompt=s.prompt,
-            length=s.length,
-            mix=[encode(share, pb.LoraWeight) for share in s.mix],
-        )
-        for s in frame.batch.spans
-    ]
     message = pb.Frame(
-        plan=frame.plan, number=frame.number, spans=spans, seconds=frame.seconds, error=frame.error
+        plan=frame.plan, number=frame.number, seconds=frame.seconds, error=frame.error, kv_from=frame.kv_from
     )
-    if frame.hidden is not None and len(frame.hidden):
-        message.dtype = next(name for name, dtype in DTYPES.items() if dtype is frame.hidden.dtype)
-        message.width = frame.hidden.shape[1]
-        message.hidden = frame.hidden.contiguous().view(torch.uint8).numpy().tobytes()
+    for span in frame.spans:
+        added = message.spans.add(
+            slot=span.slot,
+            position=span.position,
+            count=span.rows,
+            first_page=span.first_page,
+            pages=struct.pack(f"<{len(span.pages)}i", *span.pages),
+            logit_rows=span.logit_rows,
+            prompt=span.prompt,
+            length=span.length,
+        )
+        for lora in span.mix:
+            added.mix.add(adapter=lora.adapter, weight=lora.weight)
+    if frame.hidden is not None and frame.hidden.data:
+        message.dtype = frame.hidden.dtype
+        message.width = frame.hidden.width
+        message.hidden = frame.hidden.data
     return message
 
 
 def decode_frame(message: pb.Frame) -> Frame:
     """Checks that the bytes make a frame. The stage checks that the frame makes sense."""
-    if any(len(span.pages) % 4 for span in message.spans):
-        raise Interrupted("a frame's page list is malformed")
-    spans = tuple(
-        Span(
-            s.slot,
-            s.position,
-            s.count,
-            np.frombuffer(s.pages, np.int32),
-            s.logit_rows,
-            s.prompt,
-            s.length,
-            tuple(decode(share, LoraWeight) for share in s.mix),
-        )
-        for s in message.spans
+    data = message.hidden
+    try:
+        hidden = HiddenStates(message.dtype, message.width, data) if data else None
+    except ValueError:
+        raise Interrupted("a frame's hidden states are malformed") from None
+    return Frame(
+        plan=PlanId(message.plan),
+        number=message.number,
+        spans=tuple(map(_decode_span, message.spans)),
+        hidden=hidden,
+        seconds=message.seconds,
+        error=message.error,
+        kv_from=message.kv_from,
     )
-    hidden = None
-    data = bytearray(message.hidden)
-    if data:
-        dtype = DTYPES.get(message.dtype)
-        if dtype is None or not message.width or len(data) % (message.width * dtype.itemsize):
-            raise Interrupted("a frame's hidden states are malformed")
-        hidden = torch.frombuffer(data, dtype=dtype).view(-1, message.width)
-    return Frame(PlanId(message.plan), message.number, Batch(spans), hidden, message.seconds, message.error)
+
+
+def _decode_span(span: pb.Span) -> FrameSpan:
+    pages = span.pages
+    if len(pages) % 4:
+        raise Interrupted("a frame's page list is malformed")
+    return FrameSpan(
+        slot=span.slot,
+        position=span.position,
+        rows=span.count,
+        first_page=span.first_page,
+        pages=struct.unpack(f"<{len(pages) // 4}i", pages),
+        logit_rows=span.logit_rows,
+        prompt=span.prompt,
+        length=span.length,
+        mix=tuple([LoraWeight(lora.adapter, lora.weight) for lora in span.mix]),
+    )

@@ -1,18 +1,39 @@
 """What travels round the ring."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from torch import Tensor
-
-from engines.batch import Batch
+from engines.batch import Mix
+from engines.buffers import HiddenStates
 from topology.state import PlanId
 
 
-@dataclass(frozen=True, eq=False)
+class FrameSpan(NamedTuple):
+    """An `engines.batch.Span` that lists only some pages. Each stage remembers the slot's earlier ones."""
+
+    slot: int
+    position: int
+    rows: int
+    first_page: int  # where `pages` begin in the slot's page table
+    pages: tuple[int, ...]  # up to the page that holds the last row
+    logit_rows: int
+    prompt: int = 0
+    length: int = 0
+    mix: Mix = ()
+
+    @property
+    def end(self) -> int:
+        return self.position + self.rows
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Frame:
+    """One batch. Frame 0 is empty: its return shows that every stage has loaded."""
+
     plan: PlanId
     number: int  # frames are run, and return, in this order
-    batch: Batch  # empty in the first frame, whose return shows that every stage has loaded
-    hidden: Tensor | None = None  # on the CPU
-    seconds: float = 0  # that the stages after the head have computed on it
+    spans: tuple[FrameSpan, ...] = ()  # the last stage drops them, since the head knows what it sent
+    hidden: HiddenStates | None = None
+    seconds: float = 0  # the compute time of the stages after the head
     error: str = ""  # once a stage has raised, the others only pass the frame on
+    kv_from: str = ""  # in frame 0: the earlier plan whose KV every stage so far still holds

@@ -1,1 +1,1 @@
-"""Deployments, and the way of a request through one."""
+"""Pipeline parallelism: this node's stages, the links between them, and the layers and KV that it holds."""

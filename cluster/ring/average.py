@@ -1,4 +1,4 @@
-"""A figure that follows recent samples."""
+"""A moving average of recent samples."""
 
 SAMPLES = 32
 

@@ -1,98 +1,117 @@
 """This node's part in one plan, from its reservation to its end."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
-
-from llguidance import LLTokenizer
+from dataclasses import replace
 
 from cluster.adapters.loader import AdapterLoader
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
-from cluster.models.weights import Weights
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
-from cluster.ring.head.loop import Head
-from cluster.ring.head.speculation.loading import load_draft
-from cluster.ring.stage import NodeFault, OutOfMemory, Stage
+from cluster.protocol.node_api import NodeApi
+from cluster.ring.faults import NodeFault, OutOfMemory
+from cluster.ring.head.head import Head
+from cluster.ring.loaded_layers import LoadedLayers, LoadedShard, LoadedStage
+from cluster.ring.stage import Stage
 from cluster.tasks import drain, first_of
-from engines.backends.devices import is_out_of_memory
+from cluster.text.language import Language
+from engines.adapters.lora_set import LoraSet
 from engines.errors import ModelError
-from engines.interface import Shard, shard_parts
-from topology.state import DeploymentStatus, Plan
+from topology.state import DeploymentStatus, Model, NodeId, Plan, StageReport
 
 log = logging.getLogger(__name__)
 
 RESERVATION_SECONDS = 10
+FIRST_RETRY_SECONDS = 10
+LAST_RETRY_SECONDS = 600
 
 
 class Deployment:
     def __init__(
         self,
         plan: Plan,
+        *,
         workers: Mapping[str, Worker],
         repository: ModelRepository,
+        language: Callable[[Model], Language],
+        adapters: AdapterLoader,
         roster: Roster,
-        adapter_loader: AdapterLoader,
+        node_api: Callable[[NodeId], NodeApi],
     ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
-        self.reason = ""  # why it ended
-        self._ended = asyncio.Event()
-        self._serving = asyncio.Event()
-        self._fault: Exception | None = None
+        self.end_reason = ""
         self._repository = repository
+        self._adapters = adapters
         self._roster = roster
-        self._adapter_loader = adapter_loader
-        own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
-        self.head = Head(plan, own[0], self._ready, self._vocabulary) if 0 in own else None
-        self.stages = {i: self.head if self.head and i == 0 else Stage(plan, i, w) for i, w in own.items()}
+        self._node_api = node_api
+        self._event_loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        self._fault: Exception | None = None
+        self._loaded: dict[int, LoadedStage] = {}
 
-    def holding(self) -> DeploymentStatus:
-        reports = tuple(stage.report() for stage in self.stages.values())
-        if self.head is None:
-            return DeploymentStatus(self.plan, reports)
-        pool = self.head.scheduler.pool
-        speculator = self.head.speculator
-        return DeploymentStatus(
-            self.plan,
-            reports,
-            self.head.ready,
-            self.head.active_requests,
-            pool.used,
-            pool.idle,
-            self.head.idle_seconds,
-            len(self.head.scheduler.waiting),
-            speculator.lap_seconds,
-            speculator.draft_tokens,
-            speculator.accepted,
-        )
+        own = {index: workers[s.device] for index, s in enumerate(plan.stages) if s.node == roster.id}
+        # The frames that are on their way to each stage on another node.
+        self._outboxes = {
+            self._after(index): asyncio.Queue[Frame]() for index in own if self._after(index) not in own
+        }
+        self.head: Head | None = None
+        self._stages: dict[int, Stage] = {}
+        for index, worker in own.items():
+            send = functools.partial(self._send, self._after(index))
+            if index == 0:
+                self.head = Head(
+                    plan,
+                    worker,
+                    send,
+                    vocabulary=lambda: language(plan.model).tokenizer.for_grammars,
+                    whole_page_tables=any(
+                        peer.protocol < 2 for peer in roster.peers() if peer.id in plan.nodes
+                    ),
+                )
+                self._stages[index] = self.head.loop
+            else:
+                self._stages[index] = Stage(plan, index, worker, send)
+
+    def status(self) -> DeploymentStatus:
+        status = DeploymentStatus(self.plan, tuple(map(self._report, self._stages.values())))
+        return self.head.describe(status) if self.head else status
+
+    def start(self, layers: LoadedLayers) -> None:
+        """The model's last plan must have ended, since this one takes over its layers."""
+        self._loaded = {index: layers.arrange(self.plan, index) for index in self._stages}
+        self.started.set()
 
     def end(self, reason: str) -> None:
-        """Its links close, which ends the plan on the next node, and so on round the ring."""
-        if not self.reason:
-            self.reason = reason
-            self._ended.set()
-            if self.head:
-                self.head.close(reason)
+        """Ends the plan here. Its links close, which ends it on the next node, and so on round the ring."""
+        if self.end_reason:
+            return
+        self.end_reason = reason
+        self._ended.set()
+        for stage in self._stages.values():
+            stage.stop()
+        if self.head:
+            self.head.close(reason)
 
     async def run(self, on_loaded: Callable[[], None]) -> None:
-        """Raises Interrupted, NodeFault or OutOfMemory, and never returns."""
+        """Loads and serves. It raises Interrupted, NodeFault or OutOfMemory, and never returns."""
         try:
-            await first_of(
-                self._until_ended(), self._watch_members(), self._work(on_loaded), self._add_draft()
-            )
+            await first_of(self._until_ended(), self._watch_nodes(), self._work(on_loaded))
         except Interrupted as error:
             raise self._fault or error from None  # a fault closes the links, which may be noticed first
 
     async def feed(self, index: int, frames: AsyncIterator[Frame]) -> None:
-        if index not in self.stages:
+        """Takes a stage's frames from the node before it, until the link or the plan ends."""
+        if index not in self._stages:
             raise Interrupted(f"stage {index} is not on this node")
 
         async def receive() -> None:
             async for frame in frames:
-                self.stages[index].receive(frame)
+                self._stages[index].receive(frame)
 
         try:
             await first_of(self._until_ended(), receive())
@@ -102,11 +121,28 @@ class Deployment:
         finally:
             self.end(f"the link from node {self._roster.name_of(self.plan.stages[index - 1].node)} closed")
 
+    def _after(self, index: int) -> int:
+        return (index + 1) % len(self.plan.stages)
+
+    def _send(self, index: int, frame: Frame) -> None:
+        """Runs on a device's thread. Between two stages of this node, a frame never meets the event loop."""
+        if index in self._stages:
+            self._stages[index].receive(frame)
+        else:
+            self._event_loop.call_soon_threadsafe(self._outboxes[index].put_nowait, frame)
+
+    def _report(self, stage: Stage) -> StageReport:
+        shard = self._loaded[stage.index].shard
+        report = replace(stage.report(), loaded=shard.progress)
+        experts = shard.experts
+        return replace(report, expert_hits=experts.hits, expert_misses=experts.misses) if experts else report
+
     async def _until_ended(self) -> None:
         await self._ended.wait()
-        raise Interrupted(self.reason)
+        raise Interrupted(self.end_reason)
 
-    async def _watch_members(self) -> None:
+    async def _watch_nodes(self) -> None:
+        """Ends the plan as soon as the roster loses one of its nodes."""
         while True:
             changed = self._roster.changed.next()
             for stage in self.plan.stages:
@@ -120,82 +156,80 @@ class Deployment:
         except TimeoutError:
             raise Interrupted("its coordinator never started it") from None
         # Links open before the load, so that a node which fails in it stops the others' too.
-        await first_of(*map(self._link, self.stages.values()), self._noting_faults(on_loaded))
+        await first_of(*map(self._link, self._outboxes), self._serve(on_loaded))
 
-    async def _link(self, stage: Stage) -> None:
-        following = (stage.index + 1) % len(self.plan.stages)
-        node = self.plan.stages[following].node
-        await self._roster.member(node).feed(self.plan.id, following, drain(stage.outbox))
+    async def _link(self, index: int) -> None:
+        node = self.plan.stages[index].node
+        await self._node_api(node).feed(self.plan.id, index, drain(self._outboxes[index]))
         raise Interrupted(f"the link to node {self._roster.name_of(node)} closed")
 
-    async def _noting_faults(self, on_loaded: Callable[[], None]) -> None:
+    async def _serve(self, on_loaded: Callable[[], None]) -> None:
         try:
-            await self._serve(on_loaded)
+            loras = {index: await self._load(stage) for index, stage in self._stages.items()}
+            on_loaded()
+            chores = [stage.watch() for stage in self._stages.values()]
+            for index, stage in self._stages.items():
+                chores.append(self._adapters.supply(self.plan, index, loras[index], stage.worker.thread))
+            if self.head:
+                chores += [self.head.watch_for_stalls(), self._once_ready(self.head)]
+            await first_of(*chores)
         except Exception as error:
             self._fault = error
             self.end(f"on node {self._roster.name}, {error}")
             raise
 
-    async def _serve(self, on_loaded: Callable[[], None]) -> None:
+    async def _load(self, stage: Stage) -> LoraSet | None:
+        """Loads what the stage's device lacks, and starts the stage. Returns the place for its adapters."""
+        model = self.plan.model
+        loaded = self._loaded[stage.index].shard
+        log.info(
+            "Loading layers %d-%d of %s:%s on %s (%d already there)",
+            loaded.layers.start,
+            loaded.layers.stop - 1,
+            model.name,
+            model.precision,
+            stage.worker.device.name,
+            loaded.layers_present(),
+        )
         try:
-            weights = await self._repository.run(self._repository.weights, self.plan.model)
-            shards = {stage: await self._load(stage, weights) for stage in self.stages.values()}
+            weights = await self._repository.run(self._repository.weights, model)
+            shard = await loaded.load(self._repository, weights)
         except OutOfMemory:
             raise
         except Exception as error:
+            if self.end_reason:  # the next plan has taken the layers from under this load
+                raise Interrupted(self.end_reason) from None
             if not isinstance(error, ModelError | OSError):
-                log.exception("Loading %s failed", self.plan.model.name)
+                log.exception("Loading %s failed", model.name)
             raise NodeFault(str(error) or type(error).__name__) from None
-        on_loaded()
-        supplies = [
-            self._adapter_loader.supply(self.plan, stage.index, shard) for stage, shard in shards.items()
-        ]
-        await first_of(
-            *supplies, *(stage.run(shard, weights.engine.capabilities) for stage, shard in shards.items())
-        )
+        stage.start(shard, loaded.kv, weights.engine.capabilities)
+        return shard.adapters
 
-    async def _load(self, stage: Stage, weights: Weights) -> Shard:
+    async def _once_ready(self, head: Head) -> None:
+        """Announces the deployment, and only then loads the draft model, so that no answer waits for it."""
+        await head.wait_until_ready()
         model = self.plan.model
-        place = self.plan.stages[stage.index]
-        log.info(
-            "Loading layers %d-%d of %s:%s on %s",
-            place.start,
-            place.end - 1,
-            model.name,
-            model.precision,
-            place.device,
-        )
-        parts = shard_parts(place.layers)
-        for done, part in enumerate(parts, 1):  # one at a time, so that the plan's end stops the download
-            await self._repository.run(weights.fetch, part)
-            stage.loaded = done / (len(parts) + 1)
-        try:
-            shard = await self._repository.run(
-                weights.load, place.layers, self.plan.pages, stage.worker.ops, stage.experts
-            )
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise OutOfMemory(place.device) from None
-            raise
-        stage.loaded = 1
-        return shard
-
-    async def _add_draft(self) -> None:
-        """Once the ring serves, so that neither a recovery nor an answer depends on the draft model."""
-        await self._serving.wait()
-        assert self.head
-        if self.plan.model.drafts:
-            self.head.speculator.guesser.draft = await load_draft(
-                self._repository, self.plan.model, self.head.worker
-            )
+        stages = "1 stage" if len(self.plan.stages) == 1 else f"{len(self.plan.stages)} stages"
+        log.info("%s:%s is ready on %s", model.name, model.precision, stages)
+        self._roster.announce()
+        draft = self._loaded[0].draft
+        if draft:
+            await self._load_draft(head, draft)
         await asyncio.Future()
 
-    def _vocabulary(self) -> LLTokenizer:
-        return self._repository.language(self.plan.model).tokenizer.for_grammars
-
-    def _ready(self) -> None:
-        model = self.plan.model
-        count = len(self.plan.stages)
-        log.info("%s:%s is ready on %d stage%s", model.name, model.precision, count, "s" * (count > 1))
-        self._serving.set()
-        self._roster.announce()
+    async def _load_draft(self, head: Head, draft: LoadedShard) -> None:
+        """Tries until it works, since the node that has its files may be away."""
+        delay = FIRST_RETRY_SECONDS
+        while True:
+            try:
+                weights = await self._repository.run(self._repository.weights, draft.model)
+                head.loop.use_draft(await draft.load(self._repository, weights), draft.model.context)
+            except Exception as error:  # whatever it is, the deployment itself is well
+                log.warning(
+                    "Can't load the draft %s: %s. Trying again in %d s.", draft.model.name, error, delay
+                )
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, LAST_RETRY_SECONDS)
+            else:
+                log.info("%s:%s drafts for %s", draft.model.name, draft.model.precision, self.plan.model.name)
+                return

@@ -3,25 +3,22 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from cluster.adapters.loader import AdapterLoader
 from cluster.machine.worker import Worker
-from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
 from cluster.protocol.job import Job, Token
 from cluster.ring.deployment import Deployment
-from cluster.ring.stage import NodeFault, OutOfMemory
-from engines.backends.devices import release_memory
+from cluster.ring.faults import NodeFault, OutOfMemory
+from cluster.ring.loaded_layers import LoadedLayers
 from topology.memory import share
 from topology.sizes import show_bytes
-from topology.state import DeploymentStatus, Device, ModelProblem, Plan, PlanId
+from topology.state import DeploymentStatus, Device, Model, ModelProblem, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +26,7 @@ FIRST_RETRY_SECONDS = 10
 LAST_RETRY_SECONDS = 600
 SHORTAGE_SHARE = 0.7  # of what a device held when it ran out, which is its budget for a while
 SHORTAGE_SECONDS = 600
+KEEP_LAYERS_SECONDS = 15  # after a plan's end. It outlasts the coordinator's wait for its peers to agree.
 
 
 @dataclass(frozen=True)
@@ -39,78 +37,86 @@ class _Failure:
     until: float
 
 
+@dataclass(frozen=True)
+class _Shortage:
+    budget: int
+    until: float
+
+
 class LocalNode:
-    """This node, as a `Member`."""
+    """Implements `NodeApi` for this node. `records` gives the catalog's models."""
 
     def __init__(
         self,
         workers: Sequence[Worker],
-        repository: ModelRepository,
         roster: Roster,
-        adapter_loader: AdapterLoader,
+        records: Callable[[], Sequence[Model]],
+        new_deployment: Callable[[Plan], Deployment],
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._workers = {worker.device.name: worker for worker in workers}
-        self._repository = repository
         self._roster = roster
+        self._records = records
+        self._new_deployment = new_deployment
         self._tasks = tasks
-        self._adapter_loader = adapter_loader
+        self._layers = LoadedLayers(self._workers)
         self._deployments: dict[PlanId, Deployment] = {}
-        self._failures: dict[str, _Failure] = {}
-        self._shortages: dict[str, tuple[int, float]] = {}  # a device's lowered budget, and until when
+        self._failures: dict[str, _Failure] = {}  # by model
+        self._shortages: dict[str, _Shortage] = {}  # by device
         self._closed = False
 
     def devices(self) -> tuple[Device, ...]:
+        """Layers that wait for the next plan count as free, since any plan that needs their memory gets it."""
         theirs = [device for peer in self._roster.peers() for device in peer.devices]
         own = [worker.device for worker in self._workers.values()]
-        used = self._used([d.plan for d in self._live() if d.started.is_set()])
+        used = self._memory_of([deployment.plan for deployment in self._running()])
         devices = []
         for device in own:
             budget = share(device, theirs + [other for other in own if other is not device]).budget
-            lowered, until = self._shortages.get(device.name, (0, 0))
-            if until > time.monotonic():
-                budget = min(budget, lowered)
+            shortage = self._shortages.get(device.name)
+            if shortage and shortage.until > time.monotonic():
+                budget = min(budget, shortage.budget)
             devices.append(replace(device, budget=budget, used=used[device.name]))
         return tuple(devices)
 
     def deployments(self) -> tuple[DeploymentStatus, ...]:
-        return tuple(d.holding() for d in self._live() if d.started.is_set())
+        return tuple(deployment.status() for deployment in self._running())
 
     def failures(self) -> tuple[ModelProblem, ...]:
-        versions = {model.name: model.version for model in self._roster.catalog.records()}
-        current = {
-            m: f
-            for m, f in self._failures.items()
-            if f.until > time.monotonic() and f.version == versions.get(m)
-        }
-        return tuple(ModelProblem(model, failure.text) for model, failure in current.items())
+        versions = {model.name: model.version for model in self._records()}
+        return tuple(
+            ModelProblem(model, failure.text)
+            for model, failure in self._failures.items()
+            if failure.until > time.monotonic() and failure.version == versions.get(model)
+        )
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
         if self._closed:
             raise Interrupted("it is stopping")
-        staying = [d.plan for d in self._live() if d.plan.id != replaces]
+        staying = [deployment.plan for deployment in self._live() if deployment.plan.id != replaces]
         if any(other.model.name == plan.model.name for other in staying):
             raise Interrupted(f"it holds another plan for {plan.model.name}")
         for stage in plan.stages:
             if not self._roster.is_alive(stage.node, stage.incarnation):
                 raise Interrupted(f"it can't reach node {self._roster.name_of(stage.node)}")
-        needed = self._used([plan, *staying])
+        asked = self._memory_of([plan])
+        needed = self._memory_of([plan, *staying])
         for device in self.devices():
-            if self._used([plan])[device.name] and needed[device.name] > device.budget:
+            if asked[device.name] and needed[device.name] > device.budget:
                 raise Interrupted(
                     f"{device.name} would need {show_bytes(needed[device.name])}, over its budget"
                 )
-        deployment = self._deployments[plan.id] = Deployment(
-            plan, self._workers, self._repository, self._roster, self._adapter_loader
-        )
-        self._tasks.create_task(self._keep(deployment))
+        deployment = self._new_deployment(plan)
+        self._deployments[plan.id] = deployment
+        self._tasks.create_task(self._supervise(deployment))
 
     async def start(self, plan: PlanId) -> None:
         deployment = self._find(plan)
         for other in self._live():
             if other is not deployment and other.plan.model.name == deployment.plan.model.name:
                 other.end("a new plan replaced it")
-        deployment.started.set()
+        deployment.start(self._layers)
+        self._make_room()
         self._roster.announce()
 
     async def release(self, plan: PlanId, only_if_idle: bool = False) -> None:
@@ -134,9 +140,7 @@ class LocalNode:
     def note_failure(self, model: str, text: str) -> None:
         """Keeps this node out of the model's plans, for twice as long each time."""
         last = self._failures.get(model)
-        version = max(
-            (known.version for known in self._roster.catalog.records() if known.name == model), default=0
-        )
+        version = next((known.version for known in self._records() if known.name == model), 0)
         delay = min(2 * last.delay, LAST_RETRY_SECONDS) if last else FIRST_RETRY_SECONDS
         self._failures[model] = _Failure(f"{text.rstrip('.')}.", version, delay, time.monotonic() + delay)
         log.error("Can't load %s: %s. Trying again in %d s.", model, text, delay)
@@ -145,32 +149,57 @@ class LocalNode:
         self._closed = True
         for deployment in self._live():
             deployment.end(f"node {self._roster.name} is stopping")
+        self._roster.changed.fire()
 
     def _live(self) -> list[Deployment]:
-        return [deployment for deployment in self._deployments.values() if not deployment.reason]
+        return [deployment for deployment in self._deployments.values() if not deployment.end_reason]
+
+    def _running(self) -> list[Deployment]:
+        return [deployment for deployment in self._live() if deployment.started.is_set()]
 
     def _find(self, plan: PlanId) -> Deployment:
         deployment = self._deployments.get(plan)
-        if deployment is None or deployment.reason:
-            raise Interrupted(deployment.reason if deployment else "the plan has ended")
+        if deployment is None or deployment.end_reason:
+            raise Interrupted(deployment.end_reason if deployment else "the plan has ended")
         return deployment
 
-    def _used(self, plans: Sequence[Plan]) -> dict[str, int]:
+    def _memory_of(self, plans: Sequence[Plan]) -> dict[str, int]:
         stages = [stage for plan in plans for stage in plan.stages if stage.node == self._roster.id]
         return {name: sum(stage.memory for stage in stages if stage.device == name) for name in self._workers}
 
-    async def _keep(self, deployment: Deployment) -> None:
+    def _make_room(self) -> None:
+        """Frees the layers of ended plans wherever they would put a device over its budget."""
+        live = {deployment.plan.id for deployment in self._live()}
+        for device in self.devices():
+            for plan in self._layers.plans_on(device.name):
+                if plan not in live and self._layers.memory(device.name) > device.budget:
+                    self._layers.free(plan)
+
+    async def _supervise(self, deployment: Deployment) -> None:
+        plan = deployment.plan
+        try:
+            sound = await self._run(deployment)
+            if deployment.started.is_set():
+                log.info("The plan for %s ended: %s", plan.model.name, deployment.end_reason)
+            if sound:
+                await self._wait_for_successor(plan)
+        finally:
+            self._layers.free(plan.id)
+
+    async def _run(self, deployment: Deployment) -> bool:
+        """Runs the deployment to its end. Returns False if the cause was this node's own fault."""
         name = deployment.plan.model.name
         try:
             await deployment.run(on_loaded=functools.partial(self._loaded, name))
         except Interrupted as error:
             deployment.end(str(error))
+            return True
         except NodeFault as error:
             self.note_failure(name, str(error))
         except OutOfMemory as error:
-            held = self._used([deployment.plan, *(other.plan for other in self._live())])
+            held = self._memory_of([deployment.plan, *(other.plan for other in self._live())])
             budget = int(SHORTAGE_SHARE * held[error.device])
-            self._shortages[error.device] = budget, time.monotonic() + SHORTAGE_SECONDS
+            self._shortages[error.device] = _Shortage(budget, time.monotonic() + SHORTAGE_SECONDS)
             log.warning("%s. Its budget is %s for now.", error, show_bytes(budget))
         except Exception as error:  # our own bug: it costs the plan, and the daemon goes on
             log.exception("The deployment of %s crashed", name)
@@ -179,12 +208,24 @@ class LocalNode:
             deployment.end("this node is stopping")
             del self._deployments[deployment.plan.id]
             self._roster.announce()
-        if deployment.started.is_set():
-            log.info("The plan for %s ended: %s", name, deployment.reason)
-            gc.collect()  # the tracebacks of its tasks hold the shards in cycles
-            for stage in deployment.stages.values():
-                with contextlib.suppress(RuntimeError):  # a device that has failed
-                    await stage.worker.run(functools.partial(release_memory, stage.worker.device.name))
+        return False
+
+    async def _wait_for_successor(self, ended: Plan) -> None:
+        """Keeps an ended plan's layers for as long as the model's next plan may want them."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_LAYERS_SECONDS):
+                while self._layers.holds(ended.id) and self._expects_successor(ended):
+                    await self._roster.changed.next().wait()
+
+    def _expects_successor(self, ended: Plan) -> bool:
+        name = ended.model.name
+        if self._closed or any(model.name == name and model.unloaded for model in self._records()):
+            return False
+        # A successor has come if one runs here, or if one runs elsewhere and leaves this node out.
+        if any(deployment.plan.model.name == name for deployment in self._running()):
+            return False
+        plans = [status.plan for peer in self._roster.peers() for status in peer.deployments]
+        return all(self._roster.id in plan.nodes for plan in plans if plan.model.name == name)
 
     def _loaded(self, model: str) -> None:
         self._failures.pop(model, None)

@@ -1,118 +1,170 @@
-"""A stage runs its layers on each frame and passes it on. It decides nothing."""
+"""A stage runs its layers on each frame and passes the frame on. It decides nothing."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from cluster.machine.worker import Worker
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
 from cluster.ring.average import Average
-from engines.backends.devices import is_out_of_memory
-from engines.capabilities import MAX_SLOTS, Capabilities
+from cluster.ring.faults import NodeFault, OutOfMemory
+from cluster.ring.kv_cache import KvCache
+from cluster.ring.page_tables import PageTables
+from engines.buffers import HiddenStates
+from engines.capabilities import Capabilities
 from engines.interface import Shard
-from engines.offload.cache import ExpertCache
 from topology.state import Plan, StageReport
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-
 MAX_FAILED_FRAMES = 16  # in a row. One bad request fails two; this many is a broken device.
 
-
-class NodeFault(Exception):
-    """The fault is this node's, so the next plan should do without it."""
-
-
-class OutOfMemory(Exception):
-    """The device has less memory than its budget said."""
-
-    def __init__(self, device: str) -> None:
-        super().__init__(f"{device} ran out of memory")
-        self.device = device
+Send = Callable[[Frame], None]  # passes a frame to the next stage, from any thread
 
 
 class Stage:
-    def __init__(self, plan: Plan, index: int, worker: Worker) -> None:
+    """The event loop starts and stops a stage. Its steps run on the device's thread, between other tasks."""
+
+    def __init__(self, plan: Plan, index: int, worker: Worker, send: Send) -> None:
         self.plan = plan
         self.index = index
         self.worker = worker
-        # Room for every frame that can be in flight, so the ring can't deadlock.
-        self.inbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
-        self.outbox: asyncio.Queue[Frame] = asyncio.Queue(len(plan.stages) + 1)
-        self.loaded = 0.0
-        self.token_seconds = Average()
-        budget = plan.stages[index].expert_cache
-        self.experts = ExpertCache(budget) if budget else None
-        self._received = self._frames = self._failed = 0
-        self._busy = 0.0
-        self._born = time.monotonic()
+        self._send = send
+        self._event_loop = asyncio.get_running_loop()
+        self._fault: asyncio.Future[Exception] = self._event_loop.create_future()
+        self._stopped = False
+        self._shard: Shard | None = None
+        self._kv = KvCache(range(0), 0)
+        self._inbox = deque[Frame]()
+        self._page_tables = PageTables(plan.model.context)
+        self._step_queued = False
+
+        self._frames_received = 0
+        self._frames_run = 0
+        self._failures_in_a_row = 0
+        self._busy_seconds = 0.0
+        self._token_seconds = Average()
+        self._created = time.monotonic()
 
     def report(self) -> StageReport:
-        age = time.monotonic() - self._born
-        experts = self.experts
-        counts = (experts.hits, experts.misses) if experts else (0, 0)
         return StageReport(
-            self.index, self.loaded, self._frames, self._busy, age, self.token_seconds.value, *counts
+            index=self.index,
+            frames=self._frames_run,
+            busy_seconds=self._busy_seconds,
+            age_seconds=time.monotonic() - self._created,
+            token_seconds=self._token_seconds.value,
         )
 
+    def start(self, shard: Shard, kv: KvCache, capabilities: Capabilities) -> None:
+        """Begins to run frames, with any that have arrived during the load."""
+        if not self._stopped:
+            self._kv = kv
+            self._shard = shard
+            self.wake()
+
+    def stop(self) -> None:
+        """No step begins after this. One that is running ends before the device's next task."""
+        self._stopped = True
+        self.worker.thread.submit(self._let_go)
+
+    async def watch(self) -> None:
+        """Raises the fault that ends this stage, and never returns."""
+        raise await self._fault
+
     def receive(self, frame: Frame) -> None:
-        """Page reuse is safe only while every stage sees every frame, in order."""
-        if (frame.plan, frame.number) != (self.plan.id, self._received) or self.inbox.full():
+        """Takes a frame from the stage before, on that stage's thread or on the event loop."""
+        # Page reuse is safe only while every stage sees every frame, in order.
+        in_turn = frame.plan == self.plan.id and frame.number == self._frames_received
+        if not in_turn or len(self._inbox) > len(self.plan.stages):
             raise Interrupted(f"stage {self.index} got frame {frame.number} of plan {frame.plan} out of turn")
-        self._received += 1
-        self.inbox.put_nowait(frame)
+        self._frames_received += 1
+        self._inbox.append(frame)
+        self.wake()
 
-    async def run(self, shard: Shard, capabilities: Capabilities) -> None:
-        while True:
-            await self._pass_on(shard, await self.inbox.get())
+    def wake(self) -> None:
+        """Queues a step, unless one is queued. Any thread may call this."""
+        if not self._step_queued:
+            self._step_queued = True
+            self.worker.thread.submit(self._guarded_step)
 
-    async def _pass_on(self, shard: Shard, frame: Frame, tokens: list[int] | None = None) -> None:
-        def forward() -> Frame:
-            hidden = shard.embed(tokens) if tokens else frame.hidden
-            if hidden is None or (not tokens and len(hidden) > self.plan.frame_tokens):
+    def _guarded_step(self) -> None:
+        self._step_queued = False
+        if self._stopped or self._shard is None:
+            return
+        try:
+            if self._step(self._shard):
+                self.wake()
+        except Exception as error:
+            self._stopped = True
+            exhausted = self.worker.backend.is_out_of_memory(error)
+            fault = OutOfMemory(self.worker.device.name) if exhausted else error
+            self._event_loop.call_soon_threadsafe(self._report_fault, fault)
+
+    def _step(self, shard: Shard) -> bool:
+        """Does one frame's work. Returns whether there may be more."""
+        if not self._inbox:
+            return False
+        frame = self._inbox.popleft()
+        if frame.number == 0:
+            self._send(self._adopt_kv(frame))
+        else:
+            self._send(self._forward(shard, frame, frame.hidden))
+        return bool(self._inbox)
+
+    def _adopt_kv(self, frame: Frame) -> Frame:
+        """Tells the head, through frame 0, whether this stage still has the KV of the head's last plan."""
+        kept = frame.kv_from == self._kv.written_by
+        self._kv.written_by = self.plan.id
+        return frame if kept else replace(frame, kv_from="")
+
+    def _forward(self, shard: Shard, frame: Frame, inputs: Sequence[int] | HiddenStates | None) -> Frame:
+        """Runs the layers. Unless the device itself is failing, an error travels on in the frame."""
+        began = time.monotonic()
+        try:
+            # Even a failed frame extends the page tables, which later frames continue.
+            batch = self._page_tables.update(frame.spans)
+            if frame.error:
+                return frame
+            self._frames_run += 1
+            if inputs is None or (self.index > 0 and batch.rows > self.plan.frame_tokens):
                 raise ValueError("the frame has no hidden states, or more than the plan allows")
-            if any(
-                span.slot >= MAX_SLOTS or span.end > self.plan.model.context for span in frame.batch.spans
-            ):
-                raise ValueError("the frame names a slot or a position beyond the plan's")
-            return replace(frame, hidden=shard.forward(hidden, frame.batch).cpu())
+            hidden = shard.forward(inputs, batch)
+        except Exception as error:
+            return self._failed(frame, error)
+        finally:
+            seconds = time.monotonic() - began
+            self._busy_seconds += seconds
 
-        if frame.batch.spans and not frame.error:
-            self._frames += 1
-            try:
-                before = self._busy
-                frame = await self._compute(forward)
-                self._failed = 0
-                if frame.batch.rows == 1:
-                    self.token_seconds.add(self._busy - before)
-                if self.index:
-                    frame = replace(frame, seconds=frame.seconds + self._busy - before)
-            except OutOfMemory:
-                raise
-            except Exception as error:  # the frame must return, whatever went wrong
-                log.exception("Stage %d failed on frame %d", self.index, frame.number)
-                self._failed += 1
-                if self._failed >= MAX_FAILED_FRAMES:
-                    raise NodeFault(f"{self.worker.device.name} keeps failing: {error}") from None
-                frame = replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
-        await self.outbox.put(frame)
+        self._failures_in_a_row = 0
+        if batch.rows == 1:
+            self._token_seconds.add(seconds)
+        is_last = self.index == len(self.plan.stages) - 1
+        return Frame(
+            plan=frame.plan,
+            number=frame.number,
+            spans=() if is_last else frame.spans,
+            hidden=hidden,
+            seconds=frame.seconds + seconds if self.index > 0 else 0,
+        )
 
-    async def _compute(self, function: Callable[[], T]) -> T:
-        def timed() -> T:
-            start = time.monotonic()
-            try:
-                return function()
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise OutOfMemory(self.worker.device.name) from None
-                raise
-            finally:
-                self._busy += time.monotonic() - start
+    def _failed(self, frame: Frame, error: Exception) -> Frame:
+        if self.worker.backend.is_out_of_memory(error):
+            raise error
+        log.error("Stage %d failed on frame %d", self.index, frame.number, exc_info=error)
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= MAX_FAILED_FRAMES:
+            raise NodeFault(f"{self.worker.device.name} keeps failing: {error}") from None
+        return replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
 
-        return await self.worker.run(timed)
+    def _report_fault(self, fault: Exception) -> None:
+        if not self._fault.done():
+            self._fault.set_result(fault)
+
+    def _let_go(self) -> None:
+        """Drops the stage's references to device memory, so that only the node's remain."""
+        self._shard = None
+        self._kv = KvCache(range(0), 0)

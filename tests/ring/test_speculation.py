@@ -1,4 +1,4 @@
-"""Guesses never change an answer."""
+"""Draft tokens never change an answer."""
 
 import json
 import shutil
@@ -45,13 +45,17 @@ def test_answers_and_logprobs_are_those_of_plain_decoding(tmp_path):
         nodes = head, entry = cluster.ready(2, "a", "b")
         plain = [answer(entry, settings) for settings in SETTINGS]
         assert head.deployment()["guessed"] == 0 and len(json.loads(plain[3][0]["message"]["content"])) > 8
+        long_prompt = list(range(100))
+        entry.complete(long_prompt, 1)
         for draft in ("ngram", f"{shutil.copytree(folder, tmp_path / 'copy')}:q8"):
             redraft(nodes, draft)
+            assert entry.complete(long_prompt, 1).usage.prompt_tokens_details.cached_tokens == 96
             head.wait(lambda: draft == "ngram" or "drafts for tiny" in head.log, "the draft")  # noqa: B023
             assert [answer(entry, settings) for settings in SETTINGS] == plain
             with ThreadPoolExecutor(4) as pool:
                 assert list(pool.map(answer, nodes * 2, SETTINGS)) == plain
             assert head.deployment()["accepted"] > 0
+        assert all(node.log.count("(0 already there)") == 1 for node in nodes)
         assert list(head.home.glob("cache/*/copy"))
         redraft(nodes, "off")
         head.wait(lambda: not list(head.home.glob("cache/*/copy")), "the draft's deletion")

@@ -1,222 +1,251 @@
-"""The first stage. It also schedules every entry node's jobs, and samples their tokens."""
+"""The head's loop: sample a frame that has returned, schedule the next, and run it. It runs on the device's thread."""
 
-import asyncio
-import itertools
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
-
-from llguidance import LLTokenizer
+from collections import deque
+from collections.abc import Callable
 
 from cluster.machine.worker import Worker
-from cluster.protocol.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
+from cluster.protocol.errors import RequestError, Unavailable
 from cluster.protocol.frame import Frame
-from cluster.protocol.job import Job, Token
+from cluster.protocol.job import Token
 from cluster.ring.head.sampler import Sampler
-from cluster.ring.head.scheduler import Scheduler
-from cluster.ring.head.sequence import Sequence
+from cluster.ring.head.scheduler import Scheduler, Step
+from cluster.ring.head.sequence import Sequence, SequenceStatus
+from cluster.ring.head.speculation.draft_model import DraftModel
 from cluster.ring.head.speculation.speculator import Speculator
-from cluster.ring.head.verify import Verdict, judge
-from cluster.ring.stage import Stage
-from cluster.tasks import first_of
-from engines.batch import PAGE_TOKENS, Batch
+from cluster.ring.head.verify import Verification, verify
+from cluster.ring.kv_cache import KvCache
+from cluster.ring.pages import PagePool
+from cluster.ring.stage import Send, Stage
+from engines.batch import PAGE_TOKENS
 from engines.capabilities import Capabilities
-from engines.errors import ModelError
 from engines.interface import Shard
 from topology.state import Plan
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING = 256
-STALL_SECONDS = 300  # with frames out and none back. A slow disk can hold up a stage for minutes.
+# The loop pauses when the event loop is this many frames behind. A tiny model's steps hardly release the GIL,
+# and would otherwise starve it.
+MAX_UNDELIVERED_FRAMES = 8
+
+Output = Token | RequestError
 
 
-class Head(Stage):
+class HeadLoop(Stage):
+    """The first stage. The scheduler and its sequences change only on the device's thread.
+
+    `on_ready` and `deliver` are called on the event loop.
+    """
+
     def __init__(
-        self, plan: Plan, worker: Worker, on_ready: Callable[[], None], vocabulary: Callable[[], LLTokenizer]
+        self,
+        plan: Plan,
+        worker: Worker,
+        send: Send,
+        on_ready: Callable[[], None],
+        deliver: Callable[[Sequence, Output], None],
+        whole_page_tables: bool,
     ) -> None:
-        """`vocabulary` may block, and is called only for a job with a grammar."""
-        super().__init__(plan, 0, worker)
-        self.scheduler = Scheduler(plan.pages, len(plan.stages), plan.frame_tokens, Capabilities())
-        self.speculator = Speculator(self.scheduler, enabled=False)
-        self._room = plan.pages * PAGE_TOKENS  # less than the context only after a loss
-        self._used_at = time.monotonic()
-        self.ready = False
+        super().__init__(plan, 0, worker, send)
         self._on_ready = on_ready
-        self._vocabulary = vocabulary
-        self._vocab_size = 0
-        self._capabilities = Capabilities()
-        self._choosers: dict[Sequence, Sampler | None] = {}
-        self._numbers = itertools.count()
-        self._work = asyncio.Event()
-        # A queue holds at most a context of tokens, so the head never waits on an entry node.
-        self._listeners: dict[Sequence, asyncio.Queue[Token | RequestError]] = {}
+        self._deliver = deliver
+        self._whole_page_tables = whole_page_tables
+        self.capabilities = Capabilities()
+        self.vocab_size = 0
+        self.longest_sequence = plan.pages * PAGE_TOKENS  # less than the context only after a loss
+        self._use_pool(PagePool(0))  # until frame 0 has returned
+        self._frames_sent = 0
+        self.frames_returned = 0
+        self._samplers: dict[Sequence, Sampler | None] = {}
+
+        # These cross between the event loop and the device's thread.
+        self._added = deque[tuple[Sequence, Sampler | None]]()
+        self._removed = deque[Sequence]()
+        self._undelivered = deque[list[tuple[Sequence, Output]]]()
+        self._delivery_queued = False
+        self._paused = False
+        self._arrival_times = deque[float]()  # of the frames in the inbox
+
+    # Called on the event loop.
 
     @property
-    def active_requests(self) -> int:
-        return len(self._listeners)
+    def waiting(self) -> int:
+        return len(self._added) + len(self.scheduler.waiting)
 
-    @property
-    def idle_seconds(self) -> float:
-        return 0 if self._listeners else time.monotonic() - self._used_at
+    def start(self, shard: Shard, kv: KvCache, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.vocab_size = shard.vocab_size
+        super().start(shard, kv, capabilities)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
-        self._check(job)
-        chooser = await self._chooser(job)
-        self._check_open()
-        sequence = Sequence(job)
-        self._choosers[sequence] = chooser
-        results = self._listeners[sequence] = asyncio.Queue()
-        self.scheduler.add(sequence)
-        self._work.set()
-        try:
-            while True:
-                result = await results.get()
-                if isinstance(result, RequestError):
-                    raise result
-                yield result
-                if result.finish:
-                    return
-        finally:
-            self._listeners.pop(sequence, None)
-            del self._choosers[sequence]
-            self.speculator.guesser.forget(sequence)
-            self.scheduler.cancel(sequence)
-            self._used_at = time.monotonic()
-            self._work.set()
+    def add(self, sequence: Sequence, sampler: Sampler | None) -> None:
+        self._added.append((sequence, sampler))
+        self._event_loop.call_soon(self.wake)  # so that jobs which arrive together share a frame
 
-    def close(self, reason: str) -> None:
-        self.ready = False
-        for sequence in list(self._listeners):
-            self._tell(sequence, Interrupted(reason))
+    def remove(self, sequence: Sequence) -> None:
+        """Forgets the sequence, and cancels it if it has not ended."""
+        self._removed.append(sequence)
+        self.wake()
 
-    def receive(self, frame: Frame) -> None:
-        super().receive(frame)
-        self.speculator.arrived(time.monotonic())
-        self._work.set()
+    def use_draft(self, shard: Shard, context: int) -> None:
+        def use() -> None:
+            if not self._stopped:
+                self.speculator.proposer.draft_model = DraftModel(shard, context, self.vocab_size)
 
-    async def run(self, shard: Shard, capabilities: Capabilities) -> None:
-        self.scheduler = Scheduler(
-            self.plan.pages, len(self.plan.stages), self.plan.frame_tokens, capabilities
-        )
-        # Without pages, an engine can't go back to before a wrong guess.
-        self.speculator = Speculator(
-            self.scheduler, capabilities.paged and self.plan.model.ask.draft != "off"
-        )
-        await self.outbox.put(Frame(self.plan.id, next(self._numbers), Batch(())))
-        await self.inbox.get()
-        self.ready = True
-        self._vocab_size = shard.vocab_size
-        self._capabilities = capabilities
-        self._on_ready()
-        await first_of(self._turn(shard), self._watch())
+        self.worker.thread.submit(use)
 
-    async def _turn(self, shard: Shard) -> None:
-        while True:
-            self._work.clear()
-            # One of each in turn: a frame that is sampled goes out again before the next is sampled.
-            returned = not self.inbox.empty()
-            if returned:
-                await self._record(shard, self.inbox.get_nowait())
-            sequence = self.speculator.plan(time.monotonic())
-            if sequence:
-                await self._draft(sequence)
-            elif step := self.scheduler.schedule():
-                began = time.monotonic()
-                await self._pass_on(shard, Frame(self.plan.id, next(self._numbers), step.batch), step.tokens)
-                self.speculator.sent(step, began, time.monotonic())
-            elif not returned:
-                await self._work.wait()
-
-    async def _draft(self, sequence: Sequence) -> None:
-        guesser = self.speculator.guesser
-        line = sequence.line()
-        began = time.monotonic()
-        draft = guesser.draft
-        assert draft
-        typical = draft.behind(line) <= 2
-        try:
-            guess = await self._compute(lambda: draft.step(line, sequence.job.sampling))
-        except Exception as error:  # answers don't depend on it
-            log.warning(
-                "The draft model of %s failed, and is no longer used: %s", self.plan.model.name, error
-            )
-            guesser.draft = None
-            return
-        if typical:
-            guesser.draft_seconds.add(time.monotonic() - began)
-        if guess:
-            guesser.add_drafted(sequence, guess)
-
-    def _check_open(self) -> None:
-        if not self.ready:
-            raise Interrupted("the deployment is not ready")
-        if len(self.scheduler.waiting) >= MAX_WAITING:
-            raise Busy(f"{MAX_WAITING} requests are already waiting for this model; try again shortly")
-
-    def _check(self, job: Job) -> None:
-        self._check_open()
-        context = self.plan.model.context
-        length = len(job.tokens)
-        if length <= job.answered or length + job.max_tokens - self._capabilities.embeds > context:
-            raise InvalidRequest(f"the job does not fit the context of {context} tokens")
-        if job.score_from >= length or not (job.max_tokens or job.score_from):
-            raise InvalidRequest("the job asks for no token")
-        if job.score_from and self._capabilities.whole_prompt:
-            raise InvalidRequest(f"{self.plan.model.name} does not predict its prompt, so it can't score one")
-        if length > self._room:
-            raise self._outgrown()
-        highest = max([*job.tokens, *(bias.token for bias in job.sampling.biases)])
-        if highest >= self._vocab_size:
-            raise InvalidRequest(f"token {highest} is outside the vocabulary of {self._vocab_size}")
-
-    async def _chooser(self, job: Job) -> Sampler | None:
-        if not job.grammar:
-            return None if self._capabilities.embeds else Sampler(job)
-        try:
-            return await asyncio.to_thread(lambda: Sampler(job, self._vocabulary()))
-        except (ModelError, OSError, ValueError) as error:
-            raise Unavailable(f"the head can't read the tokenizer for a grammar: {error}") from None
-
-    def _outgrown(self) -> Unavailable:
+    def too_long(self) -> Unavailable:
         return Unavailable(
-            f"since it lost memory, the cluster has room for sequences of only {self._room} tokens. "
+            f"since it lost memory, the cluster has room for sequences of only {self.longest_sequence} tokens. "
             "Bring the lost node back, or add another."
         )
 
-    async def _watch(self) -> None:
-        while True:
-            oldest = self.scheduler.in_flight[0] if self.scheduler.in_flight else None
-            await asyncio.sleep(STALL_SECONDS)
-            if oldest and oldest in self.scheduler.in_flight:
-                raise Interrupted(f"no frame has returned for {STALL_SECONDS} s")
+    def receive(self, frame: Frame) -> None:
+        if frame.number > 0:
+            self._arrival_times.append(time.monotonic())
+        super().receive(frame)
 
-    async def _record(self, shard: Shard, frame: Frame) -> None:
-        spans = list(self.scheduler.in_flight[0].live())
+    def _deliver_all(self) -> None:
+        self._delivery_queued = False
+        while self._undelivered:
+            for sequence, output in self._undelivered.popleft():
+                self._deliver(sequence, output)
+        if self._paused:
+            self._paused = False
+            self.wake()
+
+    # Called on the device's thread.
+
+    def _step(self, shard: Shard) -> bool:
+        if self.frames_returned == 0:
+            return self._open_ring()
+        if self._must_pause():
+            return False
+        self._take_requests()
+
+        # One of each in turn: a group that has been sampled goes out again before the next is sampled.
+        if self._inbox:
+            self._sample(shard, self._inbox.popleft())
+        sequence = self.speculator.plan(time.monotonic())
+        if sequence:
+            self._draft(sequence)
+            return True
+        step = self.scheduler.schedule()
+        if step:
+            self._run(shard, step)
+        return step is not None or bool(self._inbox)
+
+    def _open_ring(self) -> bool:
+        """Sends frame 0. Its return says whether every stage has kept the KV behind the prefix cache."""
+        kv = self._kv
+        if self._frames_sent == 0:
+            self._frames_sent = 1
+            self._send(Frame(self.plan.id, 0, kv_from=kv.written_by))
+        if not self._inbox:
+            return False
+        if self._inbox.popleft().kv_from and kv.pool:
+            kv.pool.release_all()
+        else:
+            kv.pool = PagePool(self.plan.pages)
+        kv.written_by = self.plan.id
+        self._use_pool(kv.pool)
+        self.frames_returned = 1
+        self._event_loop.call_soon_threadsafe(self._on_ready)
+        return False
+
+    def _use_pool(self, pool: PagePool) -> None:
+        plan = self.plan
+        self.scheduler = Scheduler(
+            pool, len(plan.stages), plan.frame_tokens, self.capabilities, self._whole_page_tables
+        )
+        # Without pages, an engine can't go back to before a rejected draft token.
+        self.speculator = Speculator(
+            self.scheduler, self.capabilities.paged and plan.model.ask.draft != "off"
+        )
+
+    def _must_pause(self) -> bool:
+        if len(self._undelivered) < MAX_UNDELIVERED_FRAMES:
+            return False
+        self._paused = True
+        return len(self._undelivered) >= MAX_UNDELIVERED_FRAMES  # a delivery may have just missed the flag
+
+    def _take_requests(self) -> None:
+        # A sequence is added before it is removed, so removals that come meanwhile wait for the next step.
+        removals = len(self._removed)
+        while self._added:
+            sequence, sampler = self._added.popleft()
+            self._samplers[sequence] = sampler
+            self.scheduler.add(sequence)
+        for _ in range(removals):
+            sequence = self._removed.popleft()
+            self.scheduler.cancel(sequence)
+            self.speculator.proposer.forget(sequence)
+            del self._samplers[sequence]
+
+    def _run(self, shard: Shard, step: Step) -> None:
         began = time.monotonic()
-        verdicts = {
-            s: Verdict(self._choosers[s], range(row, row + span.logit_rows), s.told, s.line(s.told, span.end))
-            for s, span, row in spans
-            if span.logit_rows and not (frame.error or s.ended or s.spoiled)
-        }
-        if verdicts:
-            await self._compute(lambda: judge(shard, frame.hidden, list(verdicts.values())))
-        results = {sequence: verdict.tokens for sequence, verdict in verdicts.items() if not sequence.ended}
-        now = time.monotonic()
-        self.speculator.returned(results, frame.seconds, now - began, now)
-        for sequence, token in self.scheduler.record(results, failed=bool(frame.error)):
-            self._tell(sequence, token)
-        for sequence, _, _ in spans:
-            if sequence.failed:
-                fault = verdicts[sequence].fault if sequence in verdicts else None
-                self._tell(sequence, fault or RequestError(frame.error))
-            elif len(sequence.tokens) > self._room:
-                self._tell(sequence, self._outgrown())
-                self.scheduler.cancel(sequence)
+        frame = self._forward(shard, Frame(self.plan.id, self._frames_sent, step.spans), step.tokens)
+        self._frames_sent += 1
+        self.speculator.sent(step, began, time.monotonic())
+        self._send(frame)
 
-    def _tell(self, sequence: Sequence, result: Token | RequestError) -> None:
-        listener = self._listeners.get(sequence)
-        if listener:
-            listener.put_nowait(result)
-            if isinstance(result, RequestError) or result.finish:
-                del self._listeners[sequence]
+    def _sample(self, shard: Shard, frame: Frame) -> None:
+        """Turns a frame that has returned into tokens, and hands them to the event loop."""
+        began = time.monotonic()
+        self.frames_returned += 1
+        spans = self.scheduler.in_flight[0].live()
+        verifications = {
+            sequence: Verification(
+                sampler=self._samplers[sequence],
+                rows=range(row, row + span.logit_rows),
+                position=sequence.next_position,
+                assumed=sequence.tokens_with_drafts(sequence.next_position, span.end),
+            )
+            for sequence, span, row in spans
+            if span.logit_rows and sequence.status is SequenceStatus.RUNNING and not frame.error
+        }
+        verify(shard, frame.hidden, list(verifications.values()), self.worker.backend.is_out_of_memory)
+        sampled = {sequence: verification.tokens for sequence, verification in verifications.items()}
+        now = time.monotonic()
+        self._busy_seconds += now - began
+        self.speculator.returned(
+            sampled,
+            arrived_at=self._arrival_times.popleft(),
+            other_seconds=frame.seconds,
+            sampling_seconds=now - began,
+            now=now,
+        )
+
+        outputs: list[tuple[Sequence, Output]] = [*self.scheduler.record(sampled, failed=bool(frame.error))]
+        for sequence, _, _ in spans:
+            if sequence.status is SequenceStatus.FAILED:
+                fault = verifications[sequence].fault if sequence in verifications else None
+                outputs.append((sequence, fault or RequestError(frame.error)))
+            elif len(sequence.tokens) > self.longest_sequence:
+                outputs.append((sequence, self.too_long()))
+                self.scheduler.cancel(sequence)
+        if outputs:
+            self._hand_over(outputs)
+
+    def _hand_over(self, outputs: list[tuple[Sequence, Output]]) -> None:
+        self._undelivered.append(outputs)
+        if not self._delivery_queued:
+            self._delivery_queued = True
+            self._event_loop.call_soon_threadsafe(self._deliver_all)
+
+    def _draft(self, sequence: Sequence) -> None:
+        """Runs one step of the draft model. No answer depends on it, so a failure only puts it out of use."""
+        proposer = self.speculator.proposer
+        began = time.monotonic()
+        try:
+            proposer.run_draft_model(sequence, time.monotonic)
+        except Exception as error:
+            log.warning(
+                "The draft model of %s failed, and is no longer used: %s", self.plan.model.name, error
+            )
+            proposer.draft_model = None
+        self._busy_seconds += time.monotonic() - began
+
+    def _let_go(self) -> None:
+        super()._let_go()
+        self.speculator.proposer.draft_model = None

@@ -1,6 +1,7 @@
 """Turns rows of logits into one job's tokens: penalties, biases, grammar and logprobs."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -8,24 +9,41 @@ from numpy.typing import NDArray
 
 from cluster.protocol.errors import InvalidRequest, RequestError
 from cluster.protocol.job import Alternative, Job, Token
-from cluster.ring.head.sampling import log_total, sample
+from cluster.ring.head.sampling import log_sum_exp, sample
 
 Logits = NDArray[np.float32]
-
 NOT_A_NUMBER = "the model's output is not a number"
 
 
+class _TokenCounts:
+    """Distinct tokens and their counts, kept as arrays so that a penalty needs no pass over the history."""
+
+    def __init__(self, tokens: Iterable[int]) -> None:
+        counts = Counter(tokens)
+        self.tokens = np.array(list(counts), np.intp)
+        self.counts = np.array(list(counts.values()), np.float32)
+        self._places = {token: place for place, token in enumerate(counts)}
+
+    def add(self, token: int) -> None:
+        if token not in self._places:
+            self._places[token] = len(self._places)
+            self.tokens = np.append(self.tokens, token)
+            self.counts = np.append(self.counts, np.float32(0))
+        self.counts[self._places[token]] += 1
+
+
 class Sampler:
-    """It sees only rows whose guesses have all held, and sees them in order, so it never goes back."""
+    """It sees only rows whose draft tokens were all accepted, and sees them in order, so it never goes back."""
 
     def __init__(self, job: Job, vocabulary: LLTokenizer | None = None) -> None:
         """With a grammar it needs the vocabulary, and may take a second."""
         self._job = job
         settings = job.sampling
         answer = job.tokens[len(job.tokens) - job.answered :]
-        self._counts = Counter(answer)
-        self._seen = set(job.tokens) if settings.repetition_penalty not in (0, 1) else None
-        self._biased = [bias.token for bias in settings.biases]
+        penalises_answer = settings.presence_penalty or settings.frequency_penalty
+        self._in_answer = _TokenCounts(answer) if penalises_answer else None
+        self._in_context = _TokenCounts(job.tokens) if settings.repetition_penalty not in (0, 1) else None
+        self._biased_tokens = np.array([bias.token for bias in settings.biases], np.intp)
         self._biases = np.array([bias.amount for bias in settings.biases], np.float32)
         self._matcher = LLMatcher(vocabulary, job.grammar, log_level=0) if vocabulary else None
         if self._matcher:
@@ -34,55 +52,59 @@ class Sampler:
             _check(self._matcher)
 
     def token(self, logits: Logits, position: int) -> Token:
-        """What the row before `position` says of it."""
+        """Samples the token at `position` from the logits of the row before it. In the prompt, it only scores."""
         job = self._job
         if position < len(job.tokens):
-            return self._scored(logits, job.tokens[position], position, "")
-        complete = self._matcher is not None and self._matcher.is_stopped()  # only a stop token is left
-        token = sample(self._adjusted(logits), job.sampling, position)
+            return self._with_logprobs(logits, job.tokens[position], position, finish="")
+        grammar_complete = (
+            self._matcher is not None and self._matcher.is_stopped()
+        )  # only a stop token is left
+        token = sample(self._processed(logits), job.sampling, position)
         if token is None:
             raise RequestError(NOT_A_NUMBER)
-        self._counts[token] += 1
-        if self._seen is not None:
-            self._seen.add(token)
-        if self._matcher and not complete:
+
+        if self._in_answer:
+            self._in_answer.add(token)
+        if self._in_context:
+            self._in_context.add(token)
+        if self._matcher and not grammar_complete:
             self._matcher.consume_token(token)
             _check(self._matcher)
-        finish = "stop" if complete or token in job.stop_tokens else ""
-        return (
-            self._scored(logits, token, position, finish) if job.logprobs else Token(token, position, finish)
-        )
+        finish = "stop" if grammar_complete or token in job.stop_tokens else ""
+        if job.logprobs:
+            return self._with_logprobs(logits, token, position, finish)
+        return Token(token, position, finish)
 
-    def _adjusted(self, logits: Logits) -> Logits:
+    def _processed(self, logits: Logits) -> Logits:
+        """Applies the biases, the penalties and the grammar's mask, in that order."""
         settings = self._job.sampling
-        penalised = settings.presence_penalty or settings.frequency_penalty
-        if not (penalised or self._seen or self._biased or self._matcher):
+        if not (settings.biases or self._in_context or self._in_answer or self._matcher):
             return logits
         logits = logits.copy()
-        logits[self._biased] += self._biases
-        if self._seen:
-            seen = np.fromiter(self._seen, np.intp)
+        logits[self._biased_tokens] += self._biases
+        if self._in_context:
             # Clipped, so that f32 holds the result.
             penalty = np.float32(np.clip(settings.repetition_penalty, 1e-20, 1e20))
-            logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
-        if penalised:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[list(self._counts)] -= settings.presence_penalty + settings.frequency_penalty * counts
+            seen = logits[self._in_context.tokens]
+            logits[self._in_context.tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if self._in_answer:
+            penalties = settings.presence_penalty + settings.frequency_penalty * self._in_answer.counts
+            logits[self._in_answer.tokens] -= penalties
         if self._matcher:
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             _check(self._matcher)
             logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -np.inf
         return logits
 
-    def _scored(self, logits: Logits, token: int, position: int, finish: str) -> Token:
-        total = log_total(logits)
-        count = min(self._job.alternatives, len(logits))
+    def _with_logprobs(self, logits: Logits, token: int, position: int, finish: str) -> Token:
+        total = log_sum_exp(logits)
         if not np.isfinite(total):
             raise RequestError(NOT_A_NUMBER)
+        count = min(self._job.alternatives, len(logits))
         best = np.argpartition(logits, -count)[-count:].tolist() if count else []
         best.sort(key=lambda other: (-logits[other], other))
-        others = tuple(Alternative(other, float(logits[other]) - total) for other in best)
-        return Token(token, position, finish, logprob=float(logits[token]) - total, alternatives=others)
+        alternatives = tuple(Alternative(other, float(logits[other]) - total) for other in best)
+        return Token(token, position, finish, logprob=float(logits[token]) - total, alternatives=alternatives)
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -1,5 +1,7 @@
 """Draws a token from logits, without sorting the vocabulary."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,12 +20,13 @@ def noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.floa
 
 
 def sample(logits: NDArray[np.float32], settings: Sampling, position: int) -> int | None:
-    """Temperature, top-k, top-p and min-p, in transformers' order. None if the logits are not numbers.
+    """Applies temperature, top-k, top-p and min-p, in transformers' order. None if the logits are not numbers.
 
-    The tokens race, each on its own noise. So a draft model with similar logits draws the same token.
+    It is Gumbel-max sampling, with noise keyed by seed, position and token. So a draft model with similar
+    logits draws the same token.
     """
     best = int(logits.argmax())  # the first NaN, if there is one
-    if not np.isfinite(logits[best]):
+    if not math.isfinite(logits[best]):
         return None
     if settings.temperature < GREEDY_BELOW or settings.top_k == 1:
         return best
@@ -42,8 +45,8 @@ def sample(logits: NDArray[np.float32], settings: Sampling, position: int) -> in
     return int(tokens[(weights / noise(settings.seed, position, tokens)).argmax()])
 
 
-def log_total(logits: NDArray[np.float32]) -> float:
-    """A logit less this is its token's logprob."""
+def log_sum_exp(logits: NDArray[np.float32]) -> float:
+    """A token's logprob is its logit less this."""
     most = logits.max()
     return float(most) + float(np.log(np.exp(logits - most).sum(dtype=np.float64)))
 

@@ -1,52 +1,75 @@
-"""Decides what goes in each frame. It is integer bookkeeping, with no tensors, clock or I/O."""
+"""Decides what goes in each frame: continuous batching, chunked prefill and preemption.
 
+It is integer bookkeeping, with no tensors, clock or I/O.
+"""
+
+import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cluster.protocol.frame import FrameSpan
 from cluster.protocol.job import Token
-from cluster.ring.head.pages import PagePool
-from cluster.ring.head.sequence import Sequence
-from engines.batch import PAGE_TOKENS, Batch, Span, pages_for
+from cluster.ring.head.sequence import Sequence, SequenceStatus
+from cluster.ring.pages import PagePool
+from engines.batch import PAGE_TOKENS, pages_for
 from engines.capabilities import Capabilities
 
 CHUNKS_PER_STAGE = 8  # stages idle for about one chunk in this many, as a prompt enters and leaves the ring
 
+RUNNING = SequenceStatus.RUNNING
+Rows = dict[Sequence, int]  # how many rows of a frame each sequence gets
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Step:
     """One frame's work."""
 
     sequences: tuple[Sequence, ...]
-    epochs: tuple[int, ...]  # theirs, when it was sent
-    batch: Batch  # a span for each
+    epochs: tuple[int, ...]  # each sequence's, when the frame was sent
+    spans: tuple[FrameSpan, ...]
     tokens: list[int]
-    decodes: bool  # it holds a group of streams
+    decodes: bool  # it holds a decode group
 
-    def live(self) -> Iterator[tuple[Sequence, Span, int]]:
-        """The spans that follow no wrong guess, each with the first of its rows among those that return."""
+    def live(self) -> list[tuple[Sequence, FrameSpan, int]]:
+        """The spans that follow no rejected draft token, each with its first row among those that return."""
+        live = []
         row = 0
-        for sequence, epoch, span in zip(self.sequences, self.epochs, self.batch.spans, strict=True):
+        for sequence, epoch, span in zip(self.sequences, self.epochs, self.spans, strict=True):
             if sequence.epoch == epoch:
-                yield sequence, span, row
+                live.append((sequence, span, row))
             row += span.logit_rows
+        return live
 
 
 class Scheduler:
     """No sequence may need more pages than the pool has. Then the oldest can always go on."""
 
-    def __init__(self, pages: int, stages: int, frame_tokens: int, capabilities: Capabilities) -> None:
-        self.pool = PagePool(pages)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self.in_flight: deque[Step] = deque()
+    def __init__(
+        self,
+        pool: PagePool,
+        stages: int,
+        frame_tokens: int,
+        capabilities: Capabilities,
+        whole_page_tables: bool = False,
+    ) -> None:
+        """A stage of protocol 1 remembers no pages, and needs `whole_page_tables` in every span."""
+        self.pool = pool
         self.stages = stages
-        self._frame_tokens = frame_tokens
         # The extra frame covers the time on the links, of which a ring of one has none.
-        self.most_in_flight = stages + (stages > 1)
+        self.max_in_flight = 1 if stages == 1 else stages + 1
+        self.waiting = deque[Sequence]()
+        self.running: list[Sequence] = []  # those that hold a slot, oldest first
+        self.in_flight = deque[Step]()
+        self._frame_tokens = frame_tokens
         self._capabilities = capabilities
-        self._slots = list(reversed(range(capabilities.slots)))
+        self._whole_page_tables = whole_page_tables
+        self._free_slots = list(reversed(range(capabilities.slots)))
         self._oldest_first = False
+
+    @property
+    def full(self) -> bool:
+        return len(self.in_flight) >= self.max_in_flight
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -54,191 +77,213 @@ class Scheduler:
     def cancel(self, sequence: Sequence) -> None:
         if sequence.ended:
             return
-        sequence.ended = True
+        sequence.cancel()
         if sequence.slot is None:
             self.waiting.remove(sequence)
-        elif not sequence.in_flight:  # otherwise on return, so that what it computed is still cached
-            self._evict(sequence)
-
-    @property
-    def full(self) -> bool:
-        return len(self.in_flight) >= self.most_in_flight
-
-    def next_group(self) -> list[Sequence]:
-        """Streams travel in as many groups as there are stages. With fewer, a stage would idle; with
-        more, each stage would read its weights more often for the same tokens."""
-        if sum(step.decodes for step in self.in_flight) >= self.stages:
-            return []
-        streams = [sequence for sequence in self._active() if sequence.decoding]
-        size = min(-(-len(streams) // self.stages), self._frame_tokens)
-        return [sequence for sequence in streams if not sequence.in_flight][:size]
+        elif not sequence.in_flight:
+            self._free(sequence)
 
     def schedule(self) -> Step | None:
+        """The next frame, if the ring has room for one and there is something to put in it."""
         if self.full:
             return None
         self._admit()
-        counts = self._retry()
-        decodes = False
-        if not counts:
-            group = self._decodes()
-            counts = {s: max(1, self._run(s, self._frame_tokens // len(group))) for s in group}
-            decodes = bool(counts)
-            counts.update(self._chunks(self._frame_tokens - sum(counts.values())))
-        counts = counts or self._follow_on()
-        if not counts:
-            return None
-        spans, tokens = zip(*(sequence.send(count) for sequence, count in counts.items()), strict=True)
-        epochs = tuple(s.epoch for s in counts)
-        rows = [token for some in tokens for token in some]
-        self.in_flight.append(step := Step(tuple(counts), epochs, Batch(spans), rows, decodes))
-        return step
+        retry = self._schedule_retry()
+        if retry:
+            return self._launch(retry, decodes=False)
+        decodes = self._schedule_decodes()
+        prefills = self._schedule_prefills(self._frame_tokens - sum(decodes.values()))
+        rows = (decodes | prefills) or self._schedule_drafts()
+        return self._launch(rows, decodes=bool(decodes)) if rows else None
 
     def record(
-        self, results: Mapping[Sequence, list[Token]], failed: bool = False
+        self, sampled: Mapping[Sequence, list[Token]], failed: bool = False
     ) -> list[tuple[Sequence, Token]]:
-        """The oldest frame has returned. If it failed, each of its sequences tries again in frames of
-        its own, and only a failure there ends one. So does wanting a token and getting none."""
-        step = self.in_flight.popleft()
+        """Takes the result of the oldest frame in flight, and returns the tokens that were accepted."""
         accepted = []
-        for sequence, span, _ in step.live():
+        for sequence, span, _ in self.in_flight.popleft().live():
             sequence.returned = span.end
-            if failed and not sequence.spoiled:
-                sequence.failed |= span.position < sequence.alone_until
-                sequence.alone_until = max(min(span.end, len(sequence.tokens)), sequence.alone_until)
-                sequence.spoiled = True
-            if not sequence.spoiled:
-                known = len(sequence.tokens)
-                accepted += [(sequence, t) for t in self._accept(sequence, results.get(sequence, []))]
-                if self._capabilities.paged:
-                    written = min(sequence.returned, len(sequence.tokens))
-                    for index in range(span.position // PAGE_TOKENS, written // PAGE_TOKENS):
-                        self.pool.publish(sequence.page(index), sequence.key(index))
-                sequence.spoiled = known <= self._capabilities.recompute_after < len(sequence.tokens)
-            sequence.ended |= sequence.failed
-            if (sequence.ended or sequence.spoiled) and not sequence.in_flight:
-                self._evict(sequence)
-                if not sequence.ended:
-                    self.waiting.appendleft(sequence)
+            if sequence.kv_intact and failed:
+                self._record_failure(sequence, span)
+            elif sequence.kv_intact:
+                for token in self._record_tokens(sequence, span, sampled.get(sequence, [])):
+                    accepted.append((sequence, token))
+            if sequence.in_flight:
+                continue
+            if sequence.ended:
+                self._free(sequence)
+            elif sequence.status is SequenceStatus.MUST_RECOMPUTE:
+                self._preempt(sequence)
         return accepted
 
-    def _accept(self, sequence: Sequence, tokens: list[Token]) -> Iterator[Token]:
-        for token in tokens:
-            if not sequence.ended and sequence.told <= sequence.returned:
-                yield sequence.accept(token)
-        sequence.failed |= not sequence.ended and sequence.told <= sequence.returned
+    def next_decode_group(self) -> list[Sequence]:
+        """Decoding sequences travel in as many groups as there are stages.
 
-    def _retry(self) -> dict[Sequence, int]:
-        for sequence in self._active():
-            if sequence.sent < sequence.alone_until:
-                return {sequence: self._at_least(sequence, min(sequence.unsent, self._frame_tokens))}
-        return {}
-
-    def _active(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if not (sequence.ended or sequence.spoiled)]
-
-    def _at_least(self, sequence: Sequence, count: int) -> int:
-        return max(count, sequence.prompt) if self._capabilities.whole_prompt and not sequence.sent else count
+        With fewer groups a stage would idle. With more, each stage would read its weights more often for the
+        same tokens.
+        """
+        open_groups = self.stages - len([step for step in self.in_flight if step.decodes])
+        if open_groups <= 0:
+            return []
+        decoding = [sequence for sequence in self.running if sequence.status is RUNNING and sequence.decoding]
+        ready = [sequence for sequence in decoding if not sequence.in_flight]
+        fair_size = math.ceil(len(decoding) / self.stages)
+        return ready[: min(fair_size, math.ceil(len(ready) / open_groups), self._frame_tokens)]
 
     def _admit(self) -> None:
-        """First come, first served. A sequence gets the pages of its whole prompt at once."""
-        while self.waiting and self._slots:
+        """Admits sequences in the order of their arrival. Each gets the pages of its whole prompt at once."""
+        while self.waiting and self._free_slots:
             sequence = self.waiting[0]
             if 0 < self._capabilities.recompute_after < len(sequence.tokens):
-                sequence.set_apart()
-            reusable = (sequence.told - 1) // PAGE_TOKENS  # a hit leaves the rows that are wanted
-            hits = self.pool.find([sequence.key(index) for index in range(reusable)])
-            needed = sequence.pages_short - sum(map(self.pool.in_use, hits))
+                sequence.use_long_rope_keys()
+            reusable = (sequence.next_position - 1) // PAGE_TOKENS  # rows that give logits must be computed
+            hits = self.pool.find(sequence.page_key(index) for index in range(reusable))
             # Leave each running sequence a page to grow into, or this one would be preempted at once.
-            if needed + len(self.running) > self.pool.available:
+            spare = self.pool.available - len(self.running)
+            if sequence.missing_pages - self.pool.count_in_use(hits) > spare:
                 return
             for page in hits:
                 self.pool.share(page)
-            sequence.add_pages(hits + [self.pool.take() for _ in range(sequence.pages_short - len(hits))])
-            sequence.slot = self._slots.pop()
-            sequence.sent = sequence.returned = len(hits) * PAGE_TOKENS
-            if sequence.cached is None:
-                sequence.cached = sequence.sent
+            fresh = [self.pool.take() for _ in range(sequence.missing_pages - len(hits))]
+            sequence.admit(self._free_slots.pop(), hits + fresh, cached_tokens=len(hits) * PAGE_TOKENS)
             self.running.append(self.waiting.popleft())
 
-    def _decodes(self) -> list[Sequence]:
-        chosen: list[Sequence] = []
-        for sequence in self.next_group():
-            if sequence.slot is not None:
-                if self._grow(sequence):
-                    chosen.append(sequence)
-                elif sequence.slot is not None:
-                    break  # it waits for pages: let the younger ones' frames drain
-        return chosen
-
-    def _follow_on(self) -> dict[Sequence, int]:
-        """With nothing certain to send: a run of guesses that continues those in the ring."""
-        for sequence in self._active():
-            if (
-                sequence.decoding
-                and sequence.in_flight
-                and (count := self._run(sequence, self._frame_tokens))
-            ):
-                return {sequence: count}
+    def _schedule_retry(self) -> Rows:
+        """A sequence of a failed frame gets frames of its own, which show whether the fault was its own."""
+        for sequence in self.running:
+            if sequence.sent < sequence.isolated_until and sequence.status is RUNNING:
+                return {sequence: self._chunk(sequence, self._frame_tokens)}
         return {}
 
-    def _run(self, sequence: Sequence, most: int) -> int:
-        """As much of `sequence.run` as can be sent. A guess takes no page from another sequence."""
-        known = len(sequence.tokens)
-        switch = self._capabilities.recompute_after
-        end = min(
-            sequence.sent + min(sequence.run, most),
-            known + len(sequence.guesses),
-            sequence.limit - 1,
-            switch if known <= switch else sequence.limit,
-            sequence.room + PAGE_TOKENS * max(0, self.pool.available - len(self.running)),
-        )
-        if end > sequence.room:
-            sequence.add_pages([self.pool.take() for _ in range(pages_for(end - sequence.room))])
-        return max(0, end - sequence.sent)
+    def _schedule_decodes(self) -> Rows:
+        group: list[Sequence] = []
+        for sequence in self.next_decode_group():
+            if sequence.status is RUNNING and self._grow(sequence):
+                group.append(sequence)
+            elif sequence.status is RUNNING:
+                break  # it waits for pages: let the younger ones' frames drain
+        return {s: max(1, self._rows_with_drafts(s, self._frame_tokens // len(group))) for s in group}
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Finds a page for the next token, if need be by sending the youngest back to wait."""
-        while sequence.pages_short and not self.pool.available:
-            youngest = self.running[-1]
-            if youngest.in_flight:
-                return False
-            self._evict(youngest)
-            self.waiting.appendleft(youngest)
-            if youngest is sequence:
-                return False
-        if sequence.pages_short:
-            sequence.add_pages([self.pool.take()])
-        return True
-
-    def _chunks(self, room: int) -> dict[Sequence, int]:
-        prompts = [sequence for sequence in self._active() if sequence.unsent and not sequence.decoding]
+    def _schedule_prefills(self, room: int) -> Rows:
+        """Chunked prefill: fills the rest of the frame with the next rows of prompts."""
+        prompts = [s for s in self.running if not s.decoding and s.unsent and s.status is RUNNING]
         if not prompts:
             return {}
-        # Taking turns, so that a long prompt neither holds up short ones nor starves behind them.
+        # The two orders take turns, so that a long prompt neither holds up short ones nor starves behind them.
         self._oldest_first = not self._oldest_first
         if not self._oldest_first:
             prompts.sort(key=lambda sequence: sequence.unsent)
-        room = min(room, self._chunk_tokens(prompts))
+        room = min(room, self._chunk_size(prompts))
         chunks = {}
         for sequence in prompts:
             if room > 0:
-                chunks[sequence] = self._at_least(sequence, min(room, sequence.unsent))
+                chunks[sequence] = self._chunk(sequence, room)
                 room -= chunks[sequence]
         return chunks
 
-    def _chunk_tokens(self, prompts: list[Sequence]) -> int:
-        """Large chunks read the weights less often. Small ones overlap better, and stall streams less."""
-        least = max(1, self._frame_tokens // 8)
+    def _schedule_drafts(self) -> Rows:
+        """With nothing certain to send, sends draft tokens that continue those in flight."""
+        for sequence in self.running:
+            if (
+                sequence.planned_rows
+                and sequence.status is RUNNING
+                and sequence.decoding
+                and sequence.in_flight
+            ):
+                rows = self._rows_with_drafts(sequence, self._frame_tokens)
+                if rows:
+                    return {sequence: rows}
+        return {}
+
+    def _chunk_size(self, prompts: list[Sequence]) -> int:
+        """Large chunks read the weights less often. Small ones overlap better, and hold up decodes less."""
+        unit = max(1, self._frame_tokens // 8)
         if any(sequence.decoding for sequence in self.running):
-            return 2 * least
+            return 2 * unit
         if self.stages == 1:
             return self._frame_tokens
-        tokens = sum(len(sequence.tokens) - (sequence.cached or 0) for sequence in prompts)
-        return max(1, tokens // (CHUNKS_PER_STAGE * self.stages * least)) * least
+        tokens = sum(len(sequence.tokens) - (sequence.cached_tokens or 0) for sequence in prompts)
+        return max(1, tokens // (CHUNKS_PER_STAGE * self.stages * unit)) * unit
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _chunk(self, sequence: Sequence, room: int) -> int:
+        rows = min(room, sequence.unsent)
+        if self._capabilities.whole_prompt and sequence.sent == 0:
+            return max(rows, sequence.prompt_length)
+        return rows
+
+    def _rows_with_drafts(self, sequence: Sequence, room: int) -> int:
+        """Finds pages for as many of the planned rows as it can. A draft token takes none from another sequence."""
+        if not sequence.planned_rows:
+            return 0
+        spare_pages = max(0, self.pool.available - len(self.running))
+        end = min(
+            sequence.sent + min(sequence.planned_rows, room),
+            sequence.length_with_drafts,
+            sequence.max_length - 1,
+            sequence.capacity + PAGE_TOKENS * spare_pages,
+        )
+        if len(sequence.tokens) <= self._capabilities.recompute_after:
+            end = min(end, self._capabilities.recompute_after)
+        for _ in range(pages_for(end) - len(sequence.pages)):
+            sequence.pages.append(self.pool.take())
+        return max(0, end - sequence.sent)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds a page for the next token, if need be by preempting the youngest sequence."""
+        if not sequence.missing_pages:
+            return True
+        while not self.pool.available:
+            youngest = self.running[-1]
+            if youngest.in_flight:
+                return False
+            self._preempt(youngest)
+            if youngest is sequence:
+                return False
+        sequence.pages.append(self.pool.take())
+        return True
+
+    def _launch(self, rows: Rows, decodes: bool) -> Step:
+        spans = []
+        tokens = []
+        for sequence, count in rows.items():
+            tokens += sequence.tokens_with_drafts(sequence.sent, sequence.sent + count)
+            spans.append(sequence.next_span(count, self._whole_page_tables))
+        step = Step(tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, decodes)
+        self.in_flight.append(step)
+        return step
+
+    def _record_failure(self, sequence: Sequence, span: FrameSpan) -> None:
+        """Only a failure in a frame of its own ends a sequence."""
+        if span.position < sequence.isolated_until and not sequence.ended:
+            sequence.fail()
+        sequence.isolated_until = max(sequence.isolated_until, min(span.end, len(sequence.tokens)))
+        sequence.invalidate()
+
+    def _record_tokens(self, sequence: Sequence, span: FrameSpan, sampled: list[Token]) -> list[Token]:
+        def awaits_token() -> bool:
+            return sequence.status is RUNNING and sequence.next_position <= sequence.returned
+
+        length_before = len(sequence.tokens)
+        accepted = [sequence.accept(token) for token in sampled if awaits_token()]
+        if awaits_token():  # sampling failed
+            sequence.fail()
+
+        if self._capabilities.paged:
+            written = min(sequence.returned, len(sequence.tokens))
+            for index in range(span.position // PAGE_TOKENS, written // PAGE_TOKENS):
+                self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        if length_before <= self._capabilities.recompute_after < len(sequence.tokens):
+            sequence.invalidate()
+        return accepted
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        sequence.preempt()
+        self.waiting.appendleft(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.running.remove(sequence)
-        self._slots.append(sequence.slot)
+        self._free_slots.append(sequence.slot)
         self.pool.release(sequence.pages)
-        sequence.reset()
+        sequence.vacate()

@@ -1,51 +1,80 @@
 """The head's record of one job."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-import numpy as np
-
+from cluster.protocol.frame import FrameSpan
 from cluster.protocol.job import Job, Token
-from cluster.ring.head.pages import page_key
-from engines.batch import PAGE_TOKENS, Span, pages_for
+from cluster.ring.pages import page_key
+from engines.batch import PAGE_TOKENS, pages_for
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()  # for a slot and pages
+    RUNNING = auto()
+    MUST_RECOMPUTE = auto()  # its KV is of no more use; it waits again once its frames have returned
+    FINISHED = auto()
+    CANCELLED = auto()
+    FAILED = auto()
+
+
+_S = SequenceStatus
+# Each transition's name, the statuses that it may start from, and the one that it leads to.
+_TRANSITIONS = {
+    "admit": ({_S.WAITING}, _S.RUNNING),
+    "preempt": ({_S.RUNNING, _S.MUST_RECOMPUTE}, _S.WAITING),
+    "invalidate": ({_S.RUNNING}, _S.MUST_RECOMPUTE),
+    "finish": ({_S.RUNNING}, _S.FINISHED),
+    "fail": ({_S.RUNNING}, _S.FAILED),
+    "cancel": ({_S.WAITING, _S.RUNNING, _S.MUST_RECOMPUTE}, _S.CANCELLED),
+}
+_ENDED = (_S.FINISHED, _S.CANCELLED, _S.FAILED)
 
 
 @dataclass(frozen=True)
-class Guess:
+class DraftToken:
     token: int
     source: str
-    estimate: float  # its source's own idea of its chance, if those before it hold
+    estimate: float  # its source's own idea of its chance, if those before it are accepted
 
 
 class Sequence:
-    """Positions below `returned` have their KV on every stage; those up to `sent` are on their way.
+    """Positions below `returned` have their KV on every stage, and those up to `sent` are on their way.
 
-    `guesses` continue `tokens`, and are sent like them. When one proves wrong, `sent` falls back to it
-    and a new epoch begins. Frames of an earlier one only write KV that later frames write again.
+    `drafts` continue `tokens`, and are sent like them. When one is rejected, `sent` falls back to it and a
+    new epoch begins. Frames of an earlier epoch only write KV that later frames write again.
+
+    A sequence that has ended keeps its slot and pages until its frames have returned, so that what they
+    computed still enters the prefix cache.
     """
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.prompt = len(job.tokens) - job.answered
-        self.limit = len(job.tokens) + job.max_tokens
+        self.status = SequenceStatus.WAITING
+        self.prompt_length = len(job.tokens) - job.answered
+        self.max_length = len(job.tokens) + job.max_tokens
         self.tokens = list(job.tokens)
-        self.guesses: list[Guess] = []
-        self.run = 0  # how many rows its next frame should have, if guesses are worth sending
+        self.next_position = job.score_from or len(job.tokens)  # of the next `Token` for the entry node
+        self.cached_tokens: int | None = None  # from the prefix cache, when it was first admitted
+
+        self.slot: int | None = None
+        self.pages: list[int] = []
+        self.sent = 0
+        self.returned = 0
+        self.kv_intact = True  # False once its later frames build on KV that must not be cached
+        self.isolated_until = 0  # positions below this were in a frame that failed, and now travel alone
+
+        self.drafts: list[DraftToken] = []
+        self.planned_rows = 0  # for its next decode, if draft tokens are worth sending
         self.epoch = 0
-        self.told = job.score_from or len(job.tokens)  # the position of its next `Token`
-        self.slot: int | None = None  # None while it waits
-        self.sent = self.returned = 0
-        self.cached: int | None = None  # set when it first runs
-        self.ended = False
-        self.failed = False  # by its own fault; it has ended too
-        self.spoiled = False  # a frame failed, so it starts again once its others have returned
-        self.alone_until = 0  # positions below this were in that frame, and now travel alone
-        self._root = repr(job.mix).encode()  # an adapter changes the KV
-        self._keys: list[bytes] = []
-        self._pages = np.empty(0, dtype=np.int32)  # replaced, never changed: frames hold views of it
+
+        self._stages_know_pages = False
+        self._root_key = repr(job.mix).encode()  # an adapter changes the KV
+        self._page_keys: list[bytes] = []
 
     @property
-    def unsent(self) -> int:
-        return max(0, len(self.tokens) - self.sent)
+    def ended(self) -> bool:
+        return self.status in _ENDED
 
     @property
     def in_flight(self) -> bool:
@@ -53,78 +82,128 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
+        """Whether its prefill is over."""
         return len(self.tokens) > len(self.job.tokens) and len(self.tokens) - self.returned == 1
 
     @property
-    def pages(self) -> list[int]:
-        return list(self._pages.tolist())
+    def unsent(self) -> int:
+        return max(0, len(self.tokens) - self.sent)
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         """The positions that its pages hold."""
-        return len(self._pages) * PAGE_TOKENS
+        return len(self.pages) * PAGE_TOKENS
 
     @property
-    def pages_short(self) -> int:
-        return max(0, pages_for(len(self.tokens)) - len(self._pages))
+    def missing_pages(self) -> int:
+        return max(0, pages_for(len(self.tokens)) - len(self.pages))
 
-    def line(self, start: int = 0, end: int | None = None) -> list[int]:
-        """Its tokens and then its guesses, between two positions."""
-        known = len(self.tokens)
-        guesses = self.guesses[max(0, start - known) : None if end is None else max(0, end - known)]
-        return self.tokens[start:end] + [guess.token for guess in guesses]
+    @property
+    def length_with_drafts(self) -> int:
+        return len(self.tokens) + len(self.drafts)
 
-    def page(self, index: int) -> int:
-        return int(self._pages[index])
+    def tokens_with_drafts(self, start: int = 0, end: int | None = None) -> list[int]:
+        """Its tokens and then its draft tokens, between two positions."""
+        tokens = self.tokens[start:end]
+        if self.drafts:
+            known = len(self.tokens)
+            last = None if end is None else max(0, end - known)
+            tokens += [draft.token for draft in self.drafts[max(0, start - known) : last]]
+        return tokens
 
-    def key(self, index: int) -> bytes:
-        for page in range(len(self._keys), index + 1):
+    def page_key(self, index: int) -> bytes:
+        keys = self._page_keys
+        for page in range(len(keys), index + 1):
             tokens = self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-            self._keys.append(page_key(self._keys[-1] if page else self._root, tokens))
-        return self._keys[index]
+            keys.append(page_key(keys[-1] if page else self._root_key, tokens))
+        return keys[index]
 
-    def add_pages(self, pages: list[int]) -> None:
-        self._pages = np.concatenate([self._pages, np.array(pages, dtype=np.int32)])
-
-    def reset(self) -> None:
-        self.slot = None
-        self.sent = 0
-        self.returned = 0
-        self._pages = self._pages[:0]
-        self.spoiled = False
-        self.guesses = []
-        self.run = 0
-
-    def set_apart(self) -> None:
+    def use_long_rope_keys(self) -> None:
         """From now on its KV differs from that of the same tokens in a shorter sequence."""
-        if not self._root.endswith(b"long"):
-            self._root = self._root + b"long"
-            self._keys = []
+        if not self._root_key.endswith(b"long"):
+            self._root_key += b"long"
+            self._page_keys = []
 
-    def send(self, count: int) -> tuple[Span, list[int]]:
+    def next_span(self, rows: int, whole_page_table: bool) -> FrameSpan:
+        """Marks its next rows as sent. Only the first span in a slot lists the pages before its own."""
         assert self.slot is not None
         start = self.sent
-        self.sent = self.sent + count
-        self.run = 0
-        wanted = max(0, min(count, self.sent - self.told + 1))  # a row tells of the position after it
-        pages = self._pages[: pages_for(self.sent)]
-        length = max(self.sent, len(self.tokens))
-        span = Span(self.slot, start, count, pages, wanted, self.prompt, length, self.job.mix)
-        return span, self.line(start, self.sent)
+        self.sent += rows
+        self.planned_rows = 0
+        first_page = start // PAGE_TOKENS if self._stages_know_pages and not whole_page_table else 0
+        self._stages_know_pages = True
+        return FrameSpan(
+            slot=self.slot,
+            position=start,
+            rows=rows,
+            first_page=first_page,
+            pages=tuple(self.pages[first_page : pages_for(self.sent)]),
+            logit_rows=max(
+                0, min(rows, self.sent - self.next_position + 1)
+            ),  # a row predicts the position after it
+            prompt=self.prompt_length,
+            length=max(self.sent, len(self.tokens)),
+            mix=self.job.mix,
+        )
 
     def accept(self, token: Token) -> Token:
-        """The token at `told`: a new one, or the score of one that it was given."""
-        self.told += 1
-        finish = "length" if self.told >= self.limit else ""
+        """Takes the token at `next_position`, which is a new one or the score of one in the prompt."""
+        self.next_position += 1
+        finish = "length" if self.next_position >= self.max_length else ""
         if token.position == len(self.tokens):
             self.tokens.append(token.id)
             finish = "stop" if token.id in self.job.stop_tokens else token.finish or finish
-            if self.guesses and self.guesses[0].token == token.id and not finish:
-                del self.guesses[0]
+            if self.drafts and self.drafts[0].token == token.id and not finish:
+                del self.drafts[0]
             else:
-                self.guesses.clear()
-                if self.sent > token.position:
-                    self.sent = self.returned = token.position
-                    self.epoch += 1
-        self.ended = bool(finish)
-        return replace(token, finish=finish, cached=self.cached or 0)
+                self._reject_drafts(token.position)
+        if finish:
+            self._move("finish")
+        if finish == token.finish and not self.cached_tokens:
+            return token
+        return replace(token, finish=finish, cached=self.cached_tokens or 0)
+
+    def admit(self, slot: int, pages: list[int], cached_tokens: int) -> None:
+        self._move("admit")
+        self.slot = slot
+        self.pages = pages
+        self.sent = self.returned = cached_tokens
+        self.kv_intact = True
+        self._stages_know_pages = False
+        if self.cached_tokens is None:
+            self.cached_tokens = cached_tokens
+
+    def preempt(self) -> None:
+        """It has given up its slot and pages, and will be computed again."""
+        self._move("preempt")
+
+    def invalidate(self) -> None:
+        """Its KV can't be built on. One that has already ended only keeps that KV out of the prefix cache."""
+        self.kv_intact = False
+        if not self.ended:
+            self._move("invalidate")
+
+    def fail(self) -> None:
+        self._move("fail")
+
+    def cancel(self) -> None:
+        self._move("cancel")
+
+    def vacate(self) -> None:
+        """Forgets its slot and pages."""
+        self.slot = None
+        self.pages = []
+        self.sent = self.returned = 0
+        self.drafts = []
+        self.planned_rows = 0
+
+    def _reject_drafts(self, position: int) -> None:
+        self.drafts.clear()
+        if self.sent > position:
+            self.sent = self.returned = position
+            self.epoch += 1
+
+    def _move(self, transition: str) -> None:
+        sources, target = _TRANSITIONS[transition]
+        assert self.status in sources, f"can't {transition} a sequence that is {self.status.name}"
+        self.status = target

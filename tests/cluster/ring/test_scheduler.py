@@ -8,7 +8,9 @@ import pytest
 
 from cluster.protocol.job import Job, Sampling, Token
 from cluster.ring.head.scheduler import Scheduler
-from cluster.ring.head.sequence import Guess, Sequence
+from cluster.ring.head.sequence import DraftToken, Sequence, SequenceStatus
+from cluster.ring.page_tables import PageTables
+from cluster.ring.pages import PagePool
 from engines.capabilities import Capabilities
 
 POISON = 250  # a stage raises on any frame that holds it
@@ -25,11 +27,18 @@ def solo(prompt, count):
     return tokens
 
 
+def failed(sequence):
+    return sequence.status is SequenceStatus.FAILED
+
+
 class Ring:
     def __init__(self, pages=64, stages=2, frame_tokens=128, slots=64, **capabilities):
-        self.scheduler = Scheduler(pages, stages, frame_tokens, Capabilities(slots=slots, **capabilities))
+        self.scheduler = Scheduler(
+            PagePool(pages), stages, frame_tokens, Capabilities(slots=slots, **capabilities)
+        )
         self.stages, self.frame_tokens = stages, frame_tokens
         self.capabilities, self.kv = capabilities, {}
+        self.tables = PageTables(10_000)
         self.results = deque()
         self.steps = []
 
@@ -38,32 +47,38 @@ class Ring:
         self.scheduler.add(sequence)
         return sequence
 
-    def guess(self, rng):
-        """More guesses for each stream, mostly right, and any length of run."""
+    def draft(self, rng):
+        """More draft tokens for each stream, mostly right, and any length of run."""
         for sequence in self.scheduler.running:
             if sequence.decoding:
-                for _ in range(rng.randint(0, 12) * (len(sequence.guesses) < 40)):
-                    token = next_token(sequence.line()) if rng.random() < 0.9 else rng.randrange(200)
-                    sequence.guesses.append(Guess(token, "any", 0.5))
-                sequence.run = rng.randint(0, 20)
+                for _ in range(rng.randint(0, 12) * (len(sequence.drafts) < 40)):
+                    token = (
+                        next_token(sequence.tokens_with_drafts())
+                        if rng.random() < 0.9
+                        else rng.randrange(200)
+                    )
+                    sequence.drafts.append(DraftToken(token, "any", 0.5))
+                sequence.planned_rows = rng.randint(0, 20)
 
     def launch(self, fail=False):
         if not (step := self.scheduler.schedule()):
             return False
-        step.batch.check(self.scheduler.pool.count)
+        batch = self.tables.update(step.spans)
+        assert all(0 <= page < self.scheduler.pool.count for span in batch.spans for page in span.pages)
+        batch.check(self.scheduler.pool.count)
         assert len(step.tokens) <= self.frame_tokens or self.capabilities.get("whole_prompt")
         assert len(self.scheduler.in_flight) <= self.stages + 1
         fail = fail or POISON in step.tokens
         switch = self.capabilities.get("recompute_after", 0)
         assert all((len(s.tokens) > switch) == (span.length > switch) for s, span, _ in step.live())
         tokens, sampled = iter(step.tokens), {}
-        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+        for sequence, span in zip(step.sequences, batch.spans, strict=True):
             places = [(span.pages[position // 16], position % 16) for position in range(span.end)]
             for place in places[span.position :]:
                 self.kv[place] = 255 if fail else next(tokens)
             history = [self.kv[place] for place in places]
-            told = range(span.end - span.logit_rows + 1, span.end + 1)
-            sampled[sequence] = [Token(next_token(history[:position]), position) for position in told]
+            predicted = range(span.end - span.logit_rows + 1, span.end + 1)
+            sampled[sequence] = [Token(next_token(history[:position]), position) for position in predicted]
         self.results.append((sampled, fail))
         self.steps.append(step)
         return True
@@ -89,7 +104,7 @@ class Ring:
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_each_sequence_gets_its_solo_tokens_through_crowding_guesses_cancels_and_failures(seed):
+def test_each_sequence_gets_its_solo_tokens_through_crowding_drafts_cancels_and_failures(seed):
     rng = random.Random(seed)
     ring = Ring(
         rng.choice([8, 10, 16, 60]),
@@ -102,14 +117,14 @@ def test_each_sequence_gets_its_solo_tokens_through_crowding_guesses_cancels_and
     for _ in range(250):
         chance = rng.random()
         if chance < 0.08:
-            prompt = rng.choice(stems + [s.tokens for s in sequences if not s.failed])[: rng.randint(1, 80)]
+            prompt = rng.choice(stems + [s.tokens for s in sequences if not failed(s)])[: rng.randint(1, 80)]
             sequences.append(ring.add(prompt, rng.randint(1, 128 - len(prompt))))
         elif chance < 0.10 and sequences:
             cancelled.add(victim := rng.choice(sequences))
             ring.scheduler.cancel(victim)
         elif chance < 0.6:
             if seed % 2:
-                ring.guess(rng)
+                ring.draft(rng)
             ring.launch(fail=rng.random() < 0.02)
         elif ring.results:
             ring.land()
@@ -118,7 +133,7 @@ def test_each_sequence_gets_its_solo_tokens_through_crowding_guesses_cancels_and
         expected = solo(sequence.job.tokens, sequence.job.max_tokens)
         assert (
             sequence.tokens
-            == expected[: len(sequence.tokens) if sequence.failed or sequence in cancelled else None]
+            == expected[: len(sequence.tokens) if failed(sequence) or sequence in cancelled else None]
         )
 
 
@@ -135,7 +150,7 @@ def test_a_chats_next_turn_computes_less_than_a_page_again():
     ring.finish()
     second = ring.add([*first.tokens, 1, 2, 3], 1)
     ring.finish()
-    assert (first.cached, second.cached) == (0, 992)
+    assert (first.cached_tokens, second.cached_tokens) == (0, 992)
 
 
 def test_a_whole_hit_leaves_a_token_to_compute():
@@ -143,7 +158,7 @@ def test_a_whole_hit_leaves_a_token_to_compute():
     for cached in (0, 16):
         sequence = ring.add(range(32), 1)
         ring.finish()
-        assert (sequence.cached, sequence.tokens) == (cached, solo(range(32), 1))
+        assert (sequence.cached_tokens, sequence.tokens) == (cached, solo(range(32), 1))
 
 
 def test_a_cancelled_prompt_keeps_the_pages_that_were_in_flight():
@@ -155,7 +170,7 @@ def test_a_cancelled_prompt_keeps_the_pages_that_were_in_flight():
     ring.finish()
     again = ring.add([5] * 600, 1)
     ring.finish()
-    assert 0 < sent == again.cached < 600
+    assert 0 < sent == again.cached_tokens < 600
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
@@ -167,6 +182,30 @@ def test_streams_settle_into_one_even_group_a_stage(stages):
     for _ in range(30):
         ring.turn()
     assert [len(step.sequences) for step in ring.steps[-8:]] == [8 // stages] * 8
+
+
+@pytest.mark.parametrize("stages", range(1, 7))
+@pytest.mark.parametrize("streams", range(1, 14))
+@pytest.mark.parametrize("staggered", [False, True])
+def test_every_stage_has_a_group_whenever_there_are_streams_enough(stages, streams, staggered):
+    ring = Ring(pages=400, stages=stages)
+    for index in range(streams):
+        ring.add([index], 200)
+        if staggered:
+            ring.turn()
+    for _ in range(60):
+        ring.turn()
+    sizes = [len(step.sequences) for step in ring.steps[-min(stages, streams) :]]
+    assert sum(sizes) == streams and max(sizes) == -(-streams // stages)
+
+
+def test_a_sequence_that_has_ended_can_not_run_again():
+    ring = Ring()
+    sequence = ring.add([1], 2)
+    ring.finish()
+    assert sequence.status is SequenceStatus.FINISHED
+    with pytest.raises(AssertionError, match="can't admit a sequence that is FINISHED"):
+        sequence.admit(0, [], 0)
 
 
 def test_a_prompt_fills_the_ring():
@@ -189,7 +228,7 @@ def test_a_failed_frames_sequences_retry_alone_and_only_the_guilty_one_fails():
     ring = Ring()
     sequences = [ring.add(prompt, 30) for prompt in ([1, 2], [3, POISON], [4] * 40)]
     ring.finish()
-    assert [sequence.failed for sequence in sequences] == [False, True, False]
+    assert [failed(sequence) for sequence in sequences] == [False, True, False]
     assert all(sequence.tokens == solo(sequence.job.tokens, 30) for sequence in sequences[::2])
     assert len(ring.steps[0].sequences) == 3 and len(ring.steps[-5].sequences) <= 2
 
@@ -206,7 +245,7 @@ def test_a_sequence_that_outgrows_longrope_is_computed_again_and_shares_no_page_
     ring = Ring(stages=1, recompute_after=40)
     sequence = ring.add(range(38), 5)
     ring.finish()
-    spans = [(s.position, s.count, s.length) for step in ring.steps for s in step.batch.spans]
+    spans = [(s.position, s.rows, s.length) for step in ring.steps for s in step.spans]
     assert spans == [(0, 38, 38), (38, 1, 39), (39, 1, 40), (0, 41, 41), (41, 1, 42)]
     assert sequence.tokens == solo(range(38), 5)
 
@@ -216,19 +255,19 @@ def test_an_engine_without_pages_gets_no_cache_hits_and_may_take_its_prompt_whol
     for _ in range(2):
         ring.add([1] * 300, 2)
         ring.finish()
-        assert [(s.position, s.count) for step in ring.steps[-2:] for s in step.batch.spans] == [
+        assert [(s.position, s.rows) for step in ring.steps[-2:] for s in step.spans] == [
             (0, 300),
             (300, 1),
         ]
 
 
-def test_runs_follow_each_other_round_the_ring_and_those_behind_a_wrong_guess_are_dropped():
+def test_runs_follow_each_other_round_the_ring_and_those_behind_a_rejected_draft_are_dropped():
     ring, truth = Ring(), solo([1], 20)
     sequence = ring.add([1], 20)
     ring.turn()
-    sequence.guesses = [Guess(token + (at == 7), "any", 0.5) for at, token in enumerate(truth)][2:]
+    sequence.drafts = [DraftToken(token + (at == 7), "any", 0.5) for at, token in enumerate(truth)][2:]
     for _ in range(3):
-        sequence.run = 4
+        sequence.planned_rows = 4
         assert ring.launch()
     assert [[token.position for _, token in ring.land()] for _ in range(2)] == [[2, 3, 4, 5], [6, 7]]
     assert ring.launch() and ring.steps[-1].tokens == [truth[7]]  # with no wait for the third
@@ -237,22 +276,22 @@ def test_runs_follow_each_other_round_the_ring_and_those_behind_a_wrong_guess_ar
     assert sequence.tokens == truth
 
 
-def test_a_guess_that_breaks_a_stage_costs_the_sequence_nothing():
+def test_a_draft_token_that_breaks_a_stage_costs_the_sequence_nothing():
     ring = Ring()
     sequence = ring.add([1], 9)
     ring.turn()
-    sequence.guesses, sequence.run = [Guess(POISON, "any", 0.5)], 2
+    sequence.drafts, sequence.planned_rows = [DraftToken(POISON, "any", 0.5)], 2
     ring.finish()
     assert sequence.tokens == solo([1], 9)
 
 
-def test_a_page_that_ends_in_a_wrong_guess_is_not_cached():
+def test_a_page_that_ends_in_a_rejected_draft_is_not_cached():
     ring, truth = Ring(), solo(range(14), 6)
     sequence = ring.add(truth[:14], 6, stop=(truth[15],))
     ring.turn()
-    sequence.guesses, sequence.run = [Guess(truth[15] + 1, "any", 0.5)], 2
+    sequence.drafts, sequence.planned_rows = [DraftToken(truth[15] + 1, "any", 0.5)], 2
     ring.finish()
-    assert sequence.tokens == truth[:16] and ring.steps[-1].batch.spans[0].end == 16
+    assert sequence.tokens == truth[:16] and ring.steps[-1].spans[0].end == 16
     later = ring.add(truth[:17], 3)
     ring.finish()
     assert later.tokens == truth

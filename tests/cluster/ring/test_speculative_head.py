@@ -1,4 +1,4 @@
-"""A whole head with guesses against one without, on a shard whose logits depend on all of its paged KV."""
+"""A whole head with draft tokens against one without, on a shard whose logits depend on all of its paged KV."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cluster.machine.worker import Worker
 from cluster.protocol.job import Job, Sampling
-from cluster.ring.head.loop import Head
-from cluster.ring.head.speculation.draft import Draft
-from cluster.ring.stage import Stage
-from cluster.tasks import stop_all
 from engines.batch import PAGE_TOKENS
-from engines.capabilities import Capabilities
+from tests.support.rings import from_hidden, new_kv, running_ring, to_hidden
 from tests.support.states import model, offered
 from topology.placement import place
-from topology.state import Device, LoadOptions
+from topology.state import LoadOptions
 
 WORDS, PAGES = 12, 20
 DRAWS = torch.Generator().manual_seed(0)
@@ -26,19 +21,17 @@ BY_TOKEN, BY_HISTORY = 6 * torch.randn(WORDS, WORDS, generator=DRAWS), torch.ran
 
 
 class Remembering:
-    """The last token mostly decides the next, so guesses often hold. `history` weighs the rest of the KV."""
+    """The last token mostly decides the next, so draft tokens often hold. `history` weighs the rest of the KV."""
 
     vocab_size = WORDS
 
     def __init__(self, last=True, history=2):
         self.last, self.history, self.kv = last, history, {}
 
-    def embed(self, tokens):
-        return torch.tensor([[token, 0] for token in tokens])
-
-    def forward(self, hidden, batch):
+    def forward(self, inputs, batch):
         batch.check(PAGES)
-        rows, result = iter(hidden.tolist()), []
+        given = [[token, 0] for token in inputs] if isinstance(inputs, list) else from_hidden(inputs).tolist()
+        rows, result = iter(given), []
         for span in batch.spans:
             cells = [(page, at) for page in span.pages.tolist() for at in range(PAGE_TOKENS)]
             total = sum(self.kv[cell] for cell in cells[: span.position])
@@ -47,31 +40,27 @@ class Remembering:
                 self.kv[cell] = token + earlier
                 total += token + earlier
                 result.append([token, total % 97])
-        return torch.tensor(result)[batch.logit_row_indices() if self.last else slice(None)]
+        return to_hidden(result).take(batch.logit_row_indices()) if self.last else to_hidden(result)
 
     def logits(self, hidden):
-        return BY_TOKEN[hidden[:, 0]] + self.history * BY_HISTORY[hidden[:, 1]]
+        tokens, totals = from_hidden(hidden).T
+        return (BY_TOKEN[tokens] + self.history * BY_HISTORY[totals]).numpy()
+
+
+def plan_for(count, draft, id="plan"):
+    return replace(place(offered(*[2000] * count), model(ask=LoadOptions(draft=draft))), id=id, pages=PAGES)
+
+
+def new_shards(count):
+    return [Remembering(last=index == count - 1) for index in range(count)]
 
 
 @contextlib.asynccontextmanager
-async def ring(count, draft):
-    async def link(source, target):
-        while True:
-            target.receive(await source.outbox.get())
-
-    plan = replace(
-        place(offered(*[2000] * count), model(ask=LoadOptions(draft=draft))), id="plan", pages=PAGES
-    )
-    ready, worker = asyncio.Event(), Worker(Device("cpu", 0), None)
-    head = Head(plan, worker, ready.set, None)
-    stages = [head, *(Stage(plan, index, worker) for index in range(1, count))]
-    work = [stage.run(Remembering(stage is stages[-1]), Capabilities()) for stage in stages]
-    tasks = list(map(asyncio.create_task, [*work, *map(link, stages, [*stages[1:], head])]))
-    await ready.wait()
-    if draft == "small":
-        head.speculator.guesser.draft = Draft(Remembering(history=0), 64, WORDS)
-    yield head
-    await stop_all(tasks)
+async def ring(count, draft, id="plan", shards=None, kv=None):
+    async with running_ring(plan_for(count, draft, id), shards or new_shards(count), kv) as running:
+        if draft == "small":
+            running.head.loop.use_draft(Remembering(history=0), 64)
+        yield running.head
 
 
 async def answer(head, job, most=None):
@@ -100,15 +89,48 @@ def job_after(history, rng):
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
 @pytest.mark.parametrize("draft", ["ngram", "small"])
-async def test_guesses_change_neither_an_answer_nor_the_pages_that_later_ones_reuse(stages, draft):
+async def test_draft_tokens_change_neither_an_answer_nor_the_pages_that_later_ones_reuse(stages, draft):
     rng, history = random.Random(stages), ()
-    async with ring(stages, "off") as plain, ring(stages, draft) as guessing:
+    async with ring(stages, "off") as plain, ring(stages, draft) as drafting:
         for _ in range(5):
             asks = [
                 (job_after(history, rng), rng.choice([None, None, 9])) for _ in range(rng.choice([1, 2, 4]))
             ]
             expected = [await answer(plain, *ask) for ask in asks]
-            assert await asyncio.gather(*(answer(guessing, *ask) for ask in asks)) == expected
+            assert await asyncio.gather(*(answer(drafting, *ask) for ask in asks)) == expected
             prompt = asks[0][0].tokens
             history = (*prompt, *(token.id for token in expected[0] if token.position >= len(prompt)))
-        assert plain.speculator.draft_tokens == 0 < guessing.speculator.draft_tokens
+        assert plain.loop.speculator.draft_tokens == 0 < drafting.loop.speculator.draft_tokens
+
+
+async def first_token(head, prompt):
+    (token,) = [token async for token in head.generate(Job(prompt, 1, (), Sampling(0), logprobs=True))]
+    return token
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+async def test_the_prefix_cache_outlives_plans_that_end_in_mid_answer(stages):
+    rng, shards, kv = random.Random(0), new_shards(stages), new_kv(plan_for(stages, "off"))
+    prompt = tuple(rng.choices(range(WORDS), k=100))
+    async with ring(stages, "off") as undisturbed:
+        for number in range(8):
+            async with ring(
+                stages, rng.choice(["off", "ngram", "small"]), f"plan {number}", shards, kv
+            ) as head:
+                token = await first_token(head, prompt)
+                assert token.cached == (96 if number else 0)
+                assert replace(token, cached=0) == replace(await first_token(undisturbed, prompt), cached=0)
+                unfinished = head.generate(Job((*prompt[: rng.randrange(100)], 1, 2), 100, (), Sampling(0)))
+                for _ in range(rng.randint(1, 40)):
+                    await anext(unfinished)
+            await unfinished.aclose()
+
+
+@pytest.mark.parametrize("lost", [0, 1, 2])
+async def test_the_prefix_cache_is_dropped_if_any_stage_lacks_the_last_plans_kv(lost):
+    shards, kv, prompt = new_shards(3), new_kv(plan_for(3, "off")), tuple(range(WORDS)) * 5
+    async with ring(3, "off", "first", shards, kv) as head:
+        expected = await first_token(head, prompt)
+    shards[lost].kv, kv[lost].written_by = {}, "another plan"
+    async with ring(3, "off", "second", shards, kv) as head:
+        assert await first_token(head, prompt) == expected

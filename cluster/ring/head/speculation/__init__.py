@@ -1,1 +1,1 @@
-"""Guesses at a stream's next tokens, which fill the time that the ring would idle. They never change an answer."""
+"""Speculative decoding: draft tokens fill the time that the ring would idle. They never change an answer."""

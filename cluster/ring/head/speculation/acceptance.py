@@ -1,38 +1,41 @@
-"""How often guesses have held."""
+"""How often draft tokens have been accepted."""
 
 import math
 
-from cluster.ring.head.sequence import Guess
+from cluster.ring.head.sequence import DraftToken
 
 PRIOR_WEIGHT = 6
 
 
-class Rate:
-    """Starts from a belief, and then follows about the last `memory` outcomes."""
+class AcceptanceRate:
+    """Starts from a prior, and then follows about the last `memory` outcomes."""
 
-    def __init__(self, belief: float, memory: int) -> None:
-        self.value = belief
+    def __init__(self, prior: float, memory: int) -> None:
+        self.value = prior
         self._weight = PRIOR_WEIGHT
         self._memory = memory
 
-    def add(self, held: bool) -> None:
+    def add(self, accepted: bool) -> None:
+        outcome = 1.0 if accepted else 0.0
         self._weight = min(self._weight + 1, self._memory)
-        self.value += (held - self.value) / self._weight
+        self.value += (outcome - self.value) / self._weight
 
 
-class Odds:
-    """Corrects each source's estimates by the record of its like ones."""
+class AcceptanceRates:
+    """Calibrates each source's estimates by what became of its earlier tokens with a like estimate."""
 
     def __init__(self) -> None:
-        self._rates: dict[tuple[str, int], Rate] = {}
+        self._rates: dict[tuple[str, int], AcceptanceRate] = {}
 
-    def chance(self, guess: Guess) -> float:
-        return self._rate(guess).value
+    def chance(self, draft: DraftToken) -> float:
+        return self._rate(draft).value
 
-    def add(self, guess: Guess, held: bool) -> None:
-        self._rate(guess).add(held)
+    def add(self, draft: DraftToken, accepted: bool) -> None:
+        self._rate(draft).add(accepted)
 
-    def _rate(self, guess: Guess) -> Rate:
-        estimate = min(max(guess.estimate, 0.02), 0.98)
-        kind = guess.source, round(1.5 * math.log(estimate / (1 - estimate)))
-        return self._rates.get(kind) or self._rates.setdefault(kind, Rate(estimate, memory=128))
+    def _rate(self, draft: DraftToken) -> AcceptanceRate:
+        estimate = min(max(draft.estimate, 0.02), 0.98)
+        bucket = draft.source, round(1.5 * math.log(estimate / (1 - estimate)))
+        if bucket not in self._rates:
+            self._rates[bucket] = AcceptanceRate(estimate, memory=128)
+        return self._rates[bucket]

@@ -1,62 +1,70 @@
-"""How many guesses to send, from their chances and what rows cost. Lists of costs are indexed by rows."""
+"""Chooses how many draft tokens to send, from their chances and from what rows cost.
+
+`laps[rows]` is the time that a frame of so many rows takes round the ring. `spacings[rows]` is the time until
+the next frame can follow it.
+"""
 
 import heapq
+import math
 from collections.abc import Sequence
 
-MAX_RUN = 16
-CROWD_MARGIN = 1.1  # uneven frames leave stages idle, so a small gain on paper is none
+MAX_ROWS = 16  # for one sequence in one frame
+GROUP_MARGIN = 1.1  # uneven frames leave stages idle, so a small gain on paper is none
 
 
-def lone_run(
+def rows_for_one(
     chances: Sequence[float],
-    prices: Sequence[float],
+    draft_seconds: Sequence[float],
     laps: Sequence[float],
     spacings: Sequence[float],
-    worth: float,
+    token_seconds: float,
 ) -> int:
-    """The rows of a lone stream's next run, given that its first row holds.
+    """The rows of a lone sequence's next span, given that its first row is right.
 
-    `chances` are those of the guesses after that row, `prices` the seconds that each has yet to take
-    to make, and `worth` the seconds that a token usually takes. A run that holds to its end has the
-    next right behind it, and so costs a spacing; one that fails costs a lap. Working back from the
-    last guess, `gains[row]` is the most that a run which begins at that row saves.
+    `chances` are those of the draft tokens after that row, and `draft_seconds` what each has yet to take to
+    make. `token_seconds` is what a token usually takes. A span that is accepted whole has the next right
+    behind it, and so costs a spacing. One that is not costs a lap.
     """
-    gains = [0.0] * (len(chances) + 2)
-    best = 1
-    for start in reversed(range(len(chances) + 1)):
-        reached = 1.0
-        value = -prices[start - 1] if start else 0.0
-        most = -float("inf")
-        for end in range(start + 1, min(start + MAX_RUN, len(chances) + 1) + 1):
+    total = len(chances) + 1
+    savings = [0.0] * (
+        total + 1
+    )  # the most that spans from each row on can save, found from the last row back
+    best_rows = 1
+    for start in reversed(range(total)):
+        reached = 1.0  # the chance that every token of the span so far is accepted
+        value = -draft_seconds[start - 1] if start else 0.0
+        best = -math.inf
+        for end in range(start + 1, min(start + MAX_ROWS, total) + 1):
             rows = end - start
-            last = end > len(chances)
-            value += reached * worth
-            reached *= 0 if last else chances[end - 1]
-            gain = value - laps[rows] + reached * (laps[rows] - spacings[rows] + gains[end])
-            if gain > most:
-                most = gain
-                best = rows
-            value -= 0 if last else prices[end - 1]
-        gains[start] = max(0, most)
-    return best
+            value += reached * token_seconds
+            reached *= chances[end - 1] if end < total else 0
+            saving = value - laps[rows] + reached * (laps[rows] - spacings[rows] + savings[end])
+            if saving > best:
+                best = saving
+                best_rows = rows
+            if end < total:
+                value -= draft_seconds[end - 1]
+        savings[start] = max(0, best)
+    return best_rows
 
 
-def crowd_runs(chances: Sequence[Sequence[float]], laps: Sequence[float]) -> list[int]:
-    """The rows for each stream of one frame that give the most tokens a second. The likeliest go in first."""
-    runs = best = [1] * len(chances)
+def rows_for_group(chances: Sequence[Sequence[float]], laps: Sequence[float]) -> list[int]:
+    """The rows for each sequence of one frame that give the most tokens a second. The likeliest go in first."""
+    rows = [1] * len(chances)
     tokens = float(len(chances))
-    most = CROWD_MARGIN * tokens / laps[len(chances)]
-    queue = [(-own[0], index) for index, own in enumerate(chances) if own]
-    heapq.heapify(queue)
-    for rows in range(len(chances) + 1, len(laps)):
-        if not queue:
+    best_rows = rows.copy()
+    best_rate = GROUP_MARGIN * tokens / laps[len(chances)]
+    candidates = [(-own[0], index) for index, own in enumerate(chances) if own]  # negated, for a min-heap
+    heapq.heapify(candidates)
+    for total in range(len(chances) + 1, len(laps)):
+        if not candidates:
             break
-        reached, index = heapq.heappop(queue)
-        runs = [run + (at == index) for at, run in enumerate(runs)]
-        tokens -= reached
-        if runs[index] <= len(chances[index]):
-            heapq.heappush(queue, (reached * chances[index][runs[index] - 1], index))
-        if tokens / laps[rows] > most:
-            most = tokens / laps[rows]
-            best = runs
-    return best
+        negated_chance, index = heapq.heappop(candidates)
+        rows[index] += 1
+        tokens -= negated_chance
+        if rows[index] <= len(chances[index]):
+            heapq.heappush(candidates, (negated_chance * chances[index][rows[index] - 1], index))
+        if tokens / laps[total] > best_rate:
+            best_rate = tokens / laps[total]
+            best_rows = rows.copy()
+    return best_rows

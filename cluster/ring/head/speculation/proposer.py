@@ -1,84 +1,97 @@
-"""Keeps each stream supplied with guesses, from the cheapest source that is good enough."""
+"""Keeps each sequence supplied with draft tokens, from the cheapest source that is good enough."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cluster.protocol.job import Token
 from cluster.ring.average import Average
-from cluster.ring.head.sequence import Guess, Sequence
-from cluster.ring.head.speculation.acceptance import Odds, Rate
-from cluster.ring.head.speculation.draft import Draft
-from cluster.ring.head.speculation.ngram import Lookup
+from cluster.ring.head.sequence import DraftToken, Sequence
+from cluster.ring.head.speculation.acceptance import AcceptanceRate, AcceptanceRates
+from cluster.ring.head.speculation.draft_model import DraftModel
+from cluster.ring.head.speculation.ngram import NgramIndex
 
-HOPELESS = 0.05  # no guess is made behind others whose joint chance is below this
-PROBE_TOKENS = 64  # a draft that isn't paying is tried again this often
+HOPELESS = 0.05  # nothing is proposed behind draft tokens whose joint chance is below this
+PROBE_TOKENS = 64  # a draft model that isn't paying is tried again this often
 
 
 @dataclass
-class _Stream:
-    lookup: Lookup
-    drafted: Rate  # how well the draft does on this text
-    probed: int  # its length when the draft last guessed
-    hint: Guess | None = None  # what lookup would guess in the draft's place
+class _Sources:
+    """What the proposer knows of one sequence."""
+
+    ngrams: NgramIndex
+    model_rate: AcceptanceRate  # how well the draft model does on this text
+    last_probe: int  # the sequence's length when the draft model last proposed
+    unsure_ngram: DraftToken | None = None  # what the n-grams would propose in the draft model's place
 
 
-class Guesser:
+class Proposer:
     def __init__(self) -> None:
-        self.draft: Draft | None = None  # it loads after the deployment is ready
-        self.draft_seconds = Average()
-        self.odds = Odds()
-        self._streams: dict[Sequence, _Stream] = {}
+        self.draft_model: DraftModel | None = None  # it loads after the deployment is ready
+        self.draft_seconds = Average()  # for one token of the draft model
+        self._rates = AcceptanceRates()
+        self._sources: dict[Sequence, _Sources] = {}
 
     def forget(self, sequence: Sequence) -> None:
-        self._streams.pop(sequence, None)
+        self._sources.pop(sequence, None)
 
     def chances(self, sequence: Sequence, start: int = 0) -> list[float]:
-        """Those of its guesses from that one on. A stop token's row would tell nothing, so it has none."""
-        stops = sequence.job.stop_tokens
-        return [0 if g.token in stops else self.odds.chance(g) for g in sequence.guesses[start:]]
+        """The chance of each draft token from that one on. A stop token has none, since its row predicts nothing."""
+        stop_tokens = sequence.job.stop_tokens
+        return [0 if d.token in stop_tokens else self._rates.chance(d) for d in sequence.drafts[start:]]
 
-    def draft_chance(self, sequence: Sequence) -> float:
-        return self._stream(sequence).drafted.value
+    def model_chance(self, sequence: Sequence) -> float:
+        return self._sources_of(sequence).model_rate.value
 
     def probe_due(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) - self._stream(sequence).probed >= PROBE_TOKENS
+        return len(sequence.tokens) - self._sources_of(sequence).last_probe >= PROBE_TOKENS
 
-    def look_up(self, sequence: Sequence, start: int, count: int, least: float = 0) -> bool:
-        """Adds guesses whose chance is at least `least`, until there are `count` from `start` on.
-        Whether a better source could go on from there."""
-        stream = self._stream(sequence)
-        reached = 1.0
-        for chance in self.chances(sequence, start):
-            reached *= chance
-        while reached > HOPELESS and len(sequence.guesses) < start + count:
-            if len(sequence.tokens) + len(sequence.guesses) >= sequence.limit - 1:
+    def propose_ngrams(self, sequence: Sequence, start: int, count: int, least_chance: float = 0) -> bool:
+        """Adds draft tokens until there are `count` from `start` on. Returns whether a better source could go on."""
+        sources = self._sources_of(sequence)
+        joint_chance = math.prod(self.chances(sequence, start))
+        while joint_chance > HOPELESS and len(sequence.drafts) < start + count:
+            if sequence.length_with_drafts >= sequence.max_length - 1:
                 break
-            stream.hint = guess = stream.lookup.guess()
-            if guess is None or self.odds.chance(guess) < least:
+            draft = sources.unsure_ngram = sources.ngrams.propose()
+            if draft is None or self._rates.chance(draft) < least_chance:
                 return True
-            sequence.guesses.append(guess)
-            reached *= self.chances(sequence, -1)[0]
+            sequence.drafts.append(draft)
+            joint_chance *= self.chances(sequence, -1)[0]
         return False
 
-    def add_drafted(self, sequence: Sequence, guess: Guess) -> None:
-        stream = self._streams.get(sequence)
-        if stream:
-            stream.probed = len(sequence.tokens)
-            if stream.hint and stream.hint.token == guess.token:
-                guess = replace(guess, source=f"lookup and {guess.source}")
-            sequence.guesses.append(guess)
+    def run_draft_model(self, sequence: Sequence, clock: Callable[[], float]) -> None:
+        """Runs one step, which adds a draft token unless the model is still catching up."""
+        assert self.draft_model
+        is_decode = self.draft_model.behind(sequence) <= 2
+        began = clock()
+        draft = self.draft_model.step(sequence)
+        if is_decode:
+            self.draft_seconds.add(clock() - began)
+        if draft:
+            sources = self._sources_of(sequence)
+            sources.last_probe = len(sequence.tokens)
+            if sources.unsure_ngram and sources.unsure_ngram.token == draft.token:
+                draft = replace(draft, source=f"ngram and {draft.source}")
+            sequence.drafts.append(draft)
 
     def learn(self, sequence: Sequence, tokens: list[Token]) -> int:
-        """From the tokens that came, before the sequence takes them. Guesses that were never sent
-        teach too, so a source that has gone out of use can come back. Returns how many held."""
-        held = 0
-        for guess, token in zip(sequence.guesses, tokens, strict=False):
-            self.odds.add(guess, guess.token == token.id)
-            if guess.source.endswith("draft"):
-                self._stream(sequence).drafted.add(guess.token == token.id)
-            held += guess.token == token.id
-        return held
+        """Compares sampled tokens with the drafts, before the sequence takes them. Returns how many agree.
 
-    def _stream(self, sequence: Sequence) -> _Stream:
-        if sequence not in self._streams:
-            self._streams[sequence] = _Stream(Lookup(sequence), Rate(0.7, memory=48), len(sequence.tokens))
-        return self._streams[sequence]
+        Draft tokens that were never sent count too, so that a source which has gone out of use can come back.
+        """
+        agreed = 0
+        for draft, token in zip(sequence.drafts, tokens, strict=False):
+            accepted = draft.token == token.id
+            self._rates.add(draft, accepted)
+            if draft.source.endswith("model"):
+                self._sources_of(sequence).model_rate.add(accepted)
+            if accepted:
+                agreed += 1
+        return agreed
+
+    def _sources_of(self, sequence: Sequence) -> _Sources:
+        if sequence not in self._sources:
+            model_rate = AcceptanceRate(prior=0.7, memory=48)
+            self._sources[sequence] = _Sources(NgramIndex(sequence), model_rate, len(sequence.tokens))
+        return self._sources[sequence]

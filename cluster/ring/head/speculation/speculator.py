@@ -1,4 +1,4 @@
-"""Decides, before each frame, what to guess and how much of it to send. The head gives it the time."""
+"""Decides, before each frame, which draft tokens to make and how many to send. The head gives it the time."""
 
 import math
 from collections import deque
@@ -8,152 +8,206 @@ from dataclasses import dataclass
 from cluster.protocol.job import Token
 from cluster.ring.average import Average
 from cluster.ring.head.scheduler import Scheduler, Step
-from cluster.ring.head.sequence import Sequence
-from cluster.ring.head.speculation.depth import MAX_RUN, crowd_runs, lone_run
-from cluster.ring.head.speculation.draft import CHUNK_TOKENS
-from cluster.ring.head.speculation.frame_costs import Pace
-from cluster.ring.head.speculation.proposer import Guesser
+from cluster.ring.head.sequence import Sequence, SequenceStatus
+from cluster.ring.head.speculation.depth import MAX_ROWS, rows_for_group, rows_for_one
+from cluster.ring.head.speculation.draft_model import CHUNK_TOKENS
+from cluster.ring.head.speculation.frame_costs import FrameCosts
+from cluster.ring.head.speculation.proposer import Proposer
 
 FOLLOW_ON = True  # benchmarks/speculation.py turns it off, to measure what it gives
-CROWD_GUESSES = 4  # for each stream
-CATCH_UPS = 4  # chunks of a prompt that the draft may read for each frame of the stream
-DRAFT_HORIZON = 6  # guesses not yet drafted that the choice of a run allows for
-# This much of the time spent on a wrong guess counts against it. It takes power and, from any stage that is
+GROUP_DRAFTS = 4  # for each sequence of a decode group
+CATCH_UP_STEPS = 4  # chunks of a prompt that the draft model may read for each frame of the sequence
+MODEL_HORIZON = 6  # tokens that the draft model has yet to make, which the choice of rows allows for
+# This much of the time spent on a rejected token counts against it. It takes power and, from any stage that is
 # computing on the same machine, memory's bandwidth.
 WASTE = 0.6
 
 
-@dataclass
+@dataclass(slots=True)
 class _Trip:
+    """A frame in flight."""
+
     step: Step
-    sent: float
-    head: float  # the seconds that it took there
-    due: float
-    alone: bool
-    timed: bool  # it holds no prompt, whose rows cost less
-    back: float = 0
+    sent_at: float
+    head_seconds: float
+    due_at: float
+    alone: bool  # the ring was empty when it left
+    only_decodes: bool  # a prefill's rows cost less, so its time says nothing of a decode's
 
 
 class Speculator:
     def __init__(self, scheduler: Scheduler, enabled: bool) -> None:
-        self.guesser = Guesser()
-        self.draft_tokens = self.accepted = 0
+        self.proposer = Proposer()
+        self.draft_tokens = 0  # that were sent
+        self.accepted = 0
         self._scheduler = scheduler
         self._enabled = enabled
-        self._pace = Pace(scheduler.stages, scheduler.most_in_flight)
-        self._trips: deque[_Trip] = deque()
-        self._lap = Average()
-        # Between a lone stream's frames: what its tokens usually take is the first over the second.
-        self._seconds = Average()
-        self._tokens = Average()
-        self._last: tuple[Sequence | None, float] = (None, 0)
-        self._catch_ups = 0  # left, until the next frame returns
+        self._costs = FrameCosts(scheduler.stages, scheduler.max_in_flight)
+        self._trips = deque[_Trip]()
+        self._lap_seconds = Average()
+        self._catch_up_steps = 0  # left, until the next frame returns
+
+        # The time and the tokens from one frame of a lone sequence to its next.
+        self._seconds_between = Average()
+        self._tokens_between = Average()
+        self._lone_sequence: Sequence | None = None
+        self._last_return = 0.0
 
     @property
     def lap_seconds(self) -> float:
-        """For one token alone in the ring."""
-        return self._lap.value
+        """The time of one token alone in the ring."""
+        return self._lap_seconds.value
 
     def plan(self, now: float) -> Sequence | None:
-        """Sets the streams' runs. Returns the one for which the draft should take a step first, if any."""
+        """Sets each sequence's `planned_rows`. Returns one for which the draft model should first run a step."""
         scheduler = self._scheduler
-        if not (self._enabled and self._pace.known) or scheduler.full:
+        if not (self._enabled and self._costs.known) or scheduler.full:
             return None
-        streams = scheduler.running
-        for sequence in streams:
-            sequence.run = 0
-        if scheduler.waiting or not all(s.decoding and not (s.ended or s.spoiled) for s in streams):
-            return None  # prompts leave no arithmetic to spare
-        if len(streams) > max(1, scheduler.stages // 2):
-            self._plan_crowd(scheduler.next_group())
+        running = scheduler.running
+        for sequence in running:
+            sequence.planned_rows = 0
+        if scheduler.waiting or not all(s.decoding and s.status is SequenceStatus.RUNNING for s in running):
+            return None  # prefill leaves no arithmetic to spare
+        if len(running) > max(1, scheduler.stages // 2):
+            self._plan_group(scheduler.next_decode_group())
             return None
-        wanting = [s for s in streams if self._plan_lone(s, now, may_draft=s is streams[0])]
+        wanting = [s for s in running if self._plan_one(s, now, may_use_model=s is running[0])]
         return wanting[0] if wanting else None
 
     def sent(self, step: Step, began: float, now: float) -> None:
-        due = now
-        timed = all(sequence.decoding for sequence in step.sequences)
-        if self._pace.known and timed:
-            laps, spacings = self._pace.costs(len(step.tokens))
-            due = max([began + laps[-1], *(trip.due + spacings[-1] for trip in self._trips)])
-        self._trips.append(_Trip(step, now, now - began, due, not self._trips, timed))
-        self.draft_tokens += sum(
-            max(0, span.end - max(span.position, len(s.tokens))) for s, span, _ in step.live()
+        due_at = now
+        only_decodes = all(sequence.decoding for sequence in step.sequences)
+        if self._costs.known and only_decodes:
+            laps, spacings = self._costs.table(len(step.tokens))
+            due_at = max([began + laps[-1], *(trip.due_at + spacings[-1] for trip in self._trips)])
+        self._trips.append(
+            _Trip(
+                step,
+                now,
+                head_seconds=now - began,
+                due_at=due_at,
+                alone=not self._trips,
+                only_decodes=only_decodes,
+            )
         )
-
-    def arrived(self, now: float) -> None:
-        trip = next((trip for trip in self._trips if not trip.back), None)
-        if trip:
-            trip.back = now
+        for sequence, span in zip(step.sequences, step.spans, strict=True):
+            self.draft_tokens += max(0, span.end - max(span.position, len(sequence.tokens)))
 
     def returned(
-        self, results: Mapping[Sequence, list[Token]], others: float, judging: float, now: float
+        self,
+        sampled: Mapping[Sequence, list[Token]],
+        *,
+        arrived_at: float,
+        other_seconds: float,
+        sampling_seconds: float,
+        now: float,
     ) -> None:
-        """Before the scheduler records it. `others` are the seconds that it took on the other stages."""
+        """Learns from the oldest frame, before the scheduler records it. `other_seconds` are the later stages'."""
         trip = self._trips.popleft()
-        self._catch_ups = CATCH_UPS
-        if not (results and trip.timed):
+        self._catch_up_steps = CATCH_UP_STEPS
+        if not (sampled and trip.only_decodes):
             return
-        self._pace.add(len(trip.step.tokens), trip.head + judging, others)
+        rows = len(trip.step.tokens)
+        away_seconds = arrived_at - trip.sent_at
+        is_lone = len(self._scheduler.running) == 1
+        if trip.alone and rows == 1 and is_lone:
+            self._lap_seconds.add(trip.head_seconds + away_seconds + sampling_seconds)
+        if not self._enabled:
+            return
+
+        self._costs.add(rows, trip.head_seconds + sampling_seconds, other_seconds)
         if trip.alone:
-            self._pace.link.add(max(0, trip.back - trip.sent - others))
-            if len(trip.step.tokens) == 1 and len(self._scheduler.running) == 1:
-                self._lap.add(trip.head + trip.back - trip.sent + judging)
-        for sequence, tokens in results.items():
-            self.accepted += min(self.guesser.learn(sequence, tokens), sequence.sent - len(sequence.tokens))
-            if sequence is self._last[0]:
-                self._seconds.add(now - self._last[1])
-                self._tokens.add(len(tokens))
-            self._last = sequence if len(self._scheduler.running) == 1 else None, now
+            self._costs.link_seconds.add(max(0, away_seconds - other_seconds))
+        for sequence, tokens in sampled.items():
+            drafts_sent = sequence.sent - len(sequence.tokens)
+            self.accepted += min(self.proposer.learn(sequence, tokens), drafts_sent)
+            if sequence is self._lone_sequence:
+                self._seconds_between.add(now - self._last_return)
+                self._tokens_between.add(len(tokens))
+            self._lone_sequence = sequence if is_lone else None
+            self._last_return = now
 
-    def _plan_crowd(self, group: list[Sequence]) -> None:
-        if group:
-            for sequence in group:
-                self.guesser.look_up(sequence, 0, CROWD_GUESSES)
-            laps, _ = self._pace.costs(len(group) * (1 + CROWD_GUESSES))
-            for sequence, run in zip(
-                group, crowd_runs([*map(self.guesser.chances, group)], laps), strict=True
+    def _plan_group(self, group: list[Sequence]) -> None:
+        if not group:
+            return
+        for sequence in group:
+            self.proposer.propose_ngrams(sequence, 0, GROUP_DRAFTS)
+        laps, _ = self._costs.table(len(group) * (1 + GROUP_DRAFTS))
+        chances = [self.proposer.chances(sequence) for sequence in group]
+        for sequence, rows in zip(group, rows_for_group(chances, laps), strict=True):
+            sequence.planned_rows = rows
+
+    def _plan_one(self, sequence: Sequence, now: float, may_use_model: bool) -> bool:
+        """Plans for a sequence that has the ring nearly to itself. Returns whether the draft model should run."""
+        proposer = self.proposer
+        laps, spacings = self._costs.table(MAX_ROWS)
+        model_chance = proposer.model_chance(sequence)
+        model_seconds = proposer.draft_seconds.value
+        probing = proposer.probe_due(sequence)
+
+        uses_model = False
+        model_pays = model_chance * laps[1] > 2 * model_seconds
+        if may_use_model and proposer.draft_model and (model_pays or probing):
+            uses_model = proposer.draft_model.behind(sequence) <= CHUNK_TOKENS
+            # It catches up while a frame is away. A ring of one has no such time.
+            if (
+                not uses_model
+                and self._catch_up_steps
+                and (sequence.in_flight or self._scheduler.stages == 1)
             ):
-                sequence.run = run
-
-    def _plan_lone(self, sequence: Sequence, now: float, may_draft: bool) -> bool:
-        """Whether the draft should take a step."""
-        guesser, (laps, spacings) = self.guesser, self._pace.costs(MAX_RUN)
-        chance = guesser.draft_chance(sequence)
-        price = guesser.draft_seconds.value
-        drafts = False
-        probes = guesser.probe_due(sequence)
-        if may_draft and guesser.draft and (chance * laps[1] > 2 * price or probes):
-            drafts = guesser.draft.behind(sequence.line()) <= CHUNK_TOKENS
-            # It reads while a frame is away. A ring of one has no such time.
-            if not drafts and self._catch_ups and (sequence.in_flight or self._scheduler.stages == 1):
-                self._catch_ups -= 1
+                self._catch_up_steps -= 1
                 return True
         if sequence.in_flight and not FOLLOW_ON:
             return False
-        after = sequence.sent - len(sequence.tokens) + 1  # the guess that follows the run's first row
-        drafts &= guesser.look_up(sequence, max(0, after - 1), MAX_RUN, chance if drafts else 0)
-        known = guesser.chances(sequence)
-        chances = known + [chance] * (DRAFT_HORIZON * drafts)
-        prices = [0] * len(known) + [price] * (DRAFT_HORIZON * drafts)
-        if len(chances) < after:
-            return False
-        worth = min(self._seconds.value / self._tokens.value, laps[1]) if self._tokens.value else laps[1]
-        run = lone_run(chances[after:], prices[after:], laps, spacings if FOLLOW_ON else laps, worth)
-        short = after + run - 1 > len(known)
-        if sequence.in_flight:
-            holds = math.prod(chances[:after])
-            if not self._pays(sequence, holds, price if short else spacings[run], now, whole=not short):
-                return False
-        sequence.run = run
-        return short or (drafts and probes)
 
-    def _pays(self, sequence: Sequence, holds: float, seconds: float, now: float, whole: bool) -> bool:
-        """Whether to work ahead on guesses in flight. If they hold, a draft's step is done already, and a
-        `whole` run is that much further round. If they fail, the head may be busy when it could start again."""
-        dues = [trip.due - now for trip in self._trips if any(s is sequence for s, _, _ in trip.step.live())]
-        gain = dues[-1] if whole else min(dues[-1], seconds)
-        computing = 1 - self._pace.link.value / self._pace.costs(1)[0][1]
-        return holds * gain > (1 - holds) * (
-            max(0, seconds - max(0, dues[0])) + WASTE * computing**2 * seconds
+        first = sequence.sent - len(sequence.tokens) + 1  # the draft token that follows the span's first row
+        least_chance = model_chance if uses_model else 0
+        if not proposer.propose_ngrams(sequence, max(0, first - 1), MAX_ROWS, least_chance):
+            uses_model = False
+        chances = proposer.chances(sequence)
+        proposed = len(chances)
+        draft_seconds = [0.0] * proposed
+        if uses_model:
+            chances += [model_chance] * MODEL_HORIZON
+            draft_seconds += [model_seconds] * MODEL_HORIZON
+        if len(chances) < first:
+            return False
+
+        rows = rows_for_one(
+            chances[first:],
+            draft_seconds[first:],
+            laps,
+            spacings if FOLLOW_ON else laps,
+            self._usual_token_seconds(laps[1]),
         )
+        needs_model = first + rows - 1 > proposed
+        if sequence.in_flight:
+            seconds = model_seconds if needs_model else spacings[rows]
+            if not self._working_ahead_pays(
+                sequence, math.prod(chances[:first]), seconds, now, not needs_model
+            ):
+                return False
+        sequence.planned_rows = rows
+        return needs_model or (uses_model and probing)
+
+    def _usual_token_seconds(self, plain_lap: float) -> float:
+        if not self._tokens_between.value:
+            return plain_lap
+        return min(self._seconds_between.value / self._tokens_between.value, plain_lap)
+
+    def _working_ahead_pays(
+        self, sequence: Sequence, chance: float, seconds: float, now: float, sends_frame: bool
+    ) -> bool:
+        """Whether to spend `seconds` on what follows the draft tokens in flight, which all hold with `chance`.
+
+        If they do, a step of the draft model is done already, or a frame is that much further round. If they
+        don't, the head may be busy when it could start again.
+        """
+        due_in = [
+            trip.due_at - now for trip in self._trips if any(s is sequence for s, _, _ in trip.step.live())
+        ]
+        gain = due_in[-1] if sends_frame else min(due_in[-1], seconds)
+        laps, _ = self._costs.table(1)
+        computing_share = 1 - self._costs.link_seconds.value / laps[1]
+        loss = max(0, seconds - max(0, due_in[0])) + WASTE * computing_share**2 * seconds
+        return chance * gain > (1 - chance) * loss

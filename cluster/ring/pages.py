@@ -1,9 +1,9 @@
-"""The page table and prefix cache. Every stage uses these page numbers for its own layers."""
+"""The head's pool of KV pages, and the prefix cache. Every stage uses these page numbers for its own layers."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -34,11 +34,11 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def in_use(self, page: int) -> bool:
-        return page in self._users
+    def count_in_use(self, pages: Iterable[int]) -> int:
+        return len([page for page in pages if page in self._users])
 
     def take(self) -> int:
-        """A page to write. One must be available."""
+        """Returns a page to write, evicting the least recently used if none is free. One must be available."""
         if self._free:
             page = self._free.pop()
         else:
@@ -47,7 +47,7 @@ class PagePool:
         self._users[page] = 1
         return page
 
-    def find(self, keys: Sequence[bytes]) -> list[int]:
+    def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
         pages = []
         for key in keys:
@@ -62,9 +62,15 @@ class PagePool:
         self._users[page] = self._users.get(page, 0) + 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """The page is full, and is never written again. If another has the same contents, that stays."""
+        """Enters a full page in the prefix cache, unless another has its contents. It is never written again."""
         if key not in self._by_key:
-            self._by_key[key], self._key_of[page] = page, key
+            self._by_key[key] = page
+            self._key_of[page] = key
+
+    def release_all(self) -> None:
+        """Frees the pages of a plan that has ended. The prefix cache stays."""
+        self._users = dict.fromkeys(self._users, 1)
+        self.release(list(self._users))
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix's end is evicted before its start

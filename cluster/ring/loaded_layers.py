@@ -1,0 +1,166 @@
+"""The layers and KV on this node's devices. A plan only arranges them, and the next reuses what did not move."""
+
+import gc
+import logging
+from collections.abc import Mapping
+
+from cluster.machine.worker import Worker
+from cluster.models.repository import ModelRepository
+from cluster.models.weights import Weights
+from cluster.ring.faults import OutOfMemory
+from cluster.ring.kv_cache import KvCache
+from engines.batch import pages_for
+from engines.interface import HEAD_PART, Shard, shard_parts
+from engines.offload.cache import ExpertCache
+from topology.state import Model, Plan, PlanId
+
+log = logging.getLogger(__name__)
+
+
+class LoadedShard:
+    """One model's consecutive layers on one device, as far as they have been loaded."""
+
+    def __init__(
+        self, worker: Worker, model: Model, layers: range, pages: int, expert_cache: int = 0
+    ) -> None:
+        self.worker = worker
+        self.model = model
+        self.layers = layers
+        self.kv = KvCache(layers, pages)
+        self.experts = ExpertCache(expert_cache) if expert_cache else None
+        self.progress = 0.0  # of the load, from 0 to 1
+        self._expert_cache_bytes = expert_cache
+        self._parts: dict[str, object] = {}
+
+    def take_from(self, old: "LoadedShard") -> None:
+        """Moves over whatever this shard would otherwise load or allocate again."""
+        if old.model.weights != self.model.weights:
+            return
+        same_layers = old.layers == self.layers
+        if same_layers and old.kv.pages == self.kv.pages:
+            self.kv = old.kv
+            old.kv = KvCache(old.layers, 0)
+        # Offloaded layers are bound to their expert cache, and to each other.
+        same_cache = old._expert_cache_bytes == self._expert_cache_bytes
+        if same_cache and (not self.experts or (same_layers and old.progress == 1)):
+            self.experts = old.experts
+            reusable = [name for name in shard_parts(self.layers) if name in old._parts]
+            self._parts = {name: old._parts.pop(name) for name in reusable}
+
+    def layers_present(self) -> int:
+        return len(self._parts.keys() - {HEAD_PART})
+
+    async def load(self, repository: ModelRepository, weights: Weights) -> Shard:
+        """Loads a part at a time, so that a cancelled load stops soon and other models' frames run in between."""
+        missing = [name for name in shard_parts(self.layers) if name not in self._parts]
+        for done, name in enumerate(missing, 1):
+            await repository.run(weights.fetch, name)
+            self.progress = done / (len(missing) + 1)
+        try:
+            for name in missing:
+                await self._load_part(repository, weights, name)
+            shard = await self.worker.thread.run(lambda: self._assemble(weights))
+        except Exception as error:
+            if self.worker.backend.is_out_of_memory(error):
+                raise OutOfMemory(self.worker.device.name) from None
+            raise
+        self.progress = 1
+        return shard
+
+    def free(self) -> None:
+        """Gives its memory back, on the device's thread and before any load that is queued later."""
+
+        def free() -> None:
+            held_memory = bool(self._parts or self.kv.states)
+            self._parts.clear()
+            self.kv = KvCache(self.layers, 0)
+            self.experts = None
+            if held_memory:
+                gc.collect()  # modules and tracebacks hold tensors in cycles
+                try:
+                    self.worker.backend.release_memory()
+                except RuntimeError as error:  # a device that has failed
+                    log.debug("Can't release the memory of %s: %s", self.worker.device.name, error)
+
+        self.worker.thread.submit(free)
+
+    async def _load_part(self, repository: ModelRepository, weights: Weights, name: str) -> None:
+        stored = await repository.run(weights.read, name)
+
+        def load() -> None:
+            backend = self.worker.backend
+            self._parts[name] = weights.engine.load_part(
+                name, stored, weights.precision, backend, self.experts
+            )
+
+        await self.worker.thread.run(load)
+
+    def _assemble(self, weights: Weights) -> Shard:
+        engine = weights.engine
+        backend = self.worker.backend
+        kv = self.kv
+        for layer in self.layers:
+            if layer not in kv.states:
+                kv.states[layer] = engine.new_state(layer, weights.precision, kv.pages, backend)
+        return engine.shard(
+            self.layers, dict(self._parts), kv.states, weights.precision, kv.pages, backend, self.experts
+        )
+
+
+class LoadedStage:
+    """What one stage of a plan has on its device: its shard and, on the head, the draft model."""
+
+    def __init__(self, plan: Plan, index: int, worker: Worker) -> None:
+        placed = plan.stages[index]
+        self.plan = plan.id
+        self.memory = placed.memory
+        self.shard = LoadedShard(worker, plan.model, placed.layers, plan.pages, placed.expert_cache)
+        self.draft: LoadedShard | None = None
+        if index == 0 and plan.model.drafts:
+            (draft,) = plan.model.drafts
+            self.draft = LoadedShard(worker, draft, range(draft.layers), pages_for(draft.context))
+
+    def take_from(self, old: "LoadedStage") -> None:
+        self.shard.take_from(old.shard)
+        if self.draft and old.draft:
+            self.draft.take_from(old.draft)
+
+    def free(self) -> None:
+        self.shard.free()
+        if self.draft:
+            self.draft.free()
+
+
+class LoadedLayers:
+    """Everything that is on this node's devices, whether a plan runs on it or has just ended."""
+
+    def __init__(self, workers: Mapping[str, Worker]) -> None:
+        self._workers = workers
+        self._stages: dict[tuple[str, str], LoadedStage] = {}  # by model and device
+
+    def arrange(self, plan: Plan, index: int) -> LoadedStage:
+        """Gives a stage what its device holds of the model already, and frees the rest of that."""
+        device = plan.stages[index].device
+        stage = LoadedStage(plan, index, self._workers[device])
+        old = self._stages.get((plan.model.name, device))
+        if old:
+            stage.take_from(old)
+            old.free()
+        self._stages[plan.model.name, device] = stage
+        return stage
+
+    def holds(self, plan: PlanId) -> bool:
+        return any(stage.plan == plan for stage in self._stages.values())
+
+    def memory(self, device: str) -> int:
+        return sum(stage.memory for (_, name), stage in self._stages.items() if name == device)
+
+    def plans_on(self, device: str) -> list[PlanId]:
+        return [stage.plan for (_, name), stage in self._stages.items() if name == device]
+
+    def free(self, plan: PlanId) -> None:
+        """Frees what no later plan has taken over from this one."""
+        for key, stage in list(self._stages.items()):
+            if stage.plan == plan:
+                del self._stages[key]
+                stage.free()
