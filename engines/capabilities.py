@@ -18,3 +18,4 @@ class Capabilities:
     recompute_after: int = 0
     # A sentence model: it takes its prompt whole, and `logits` gives each sequence's embedding.
     embeds: bool = False
+    lora: bool = False  # its shards can apply LoRA adapters

@@ -1,13 +1,18 @@
 """What the cluster asks of an engine. Its law: any contiguous split gives the whole model's output."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from engines.backends.ops import Ops
+from engines.adapters.lora_set import LoraSet
+from engines.adapters.peft import Shape
+from engines.backends.interface import Backend
 from engines.batch import Batch
+from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
 from engines.formats.pieces import Pieces
 from engines.offload.cache import ExpertCache
@@ -21,7 +26,7 @@ LOGIT_ROWS = 64  # the most that a caller asks logits for at once. `Footprint.wo
 
 
 class MappedPart(Part):
-    """Its tensors are views of a mapped file, so their pages can be dropped and read again."""
+    """A part whose tensors are views of a mapped file, so that their pages can be dropped and read again."""
 
     def shed(self) -> None:
         """Takes all of it out of memory, until it is read."""
@@ -33,44 +38,65 @@ def layer_part(index: int) -> str:
     return f"layer-{index}"
 
 
+def layer_index(part: str) -> int:
+    """The inverse of `layer_part`."""
+    return int(part.removeprefix("layer-"))
+
+
 def shard_parts(layers: range) -> list[str]:
-    return [HEAD_PART] * (layers.start == 0) + [layer_part(index) for index in layers]
+    """Names the parts that a shard of those layers needs. The head goes with layer 0."""
+    head = [HEAD_PART] if layers.start == 0 else []
+    return head + [layer_part(index) for index in layers]
+
+
+@dataclass(frozen=True)
+class LayerFootprint:
+    """The bytes that one layer takes on a device."""
+
+    weights: int
+    page: int  # for each page of the KV pool; 0 in a layer that keeps no KV
+    state: int  # what it keeps however long the context is: a recurrent state for each slot
+    read: int  # the weights that one token reads, which set its speed: of a mixture, only the routed experts
+    experts: int  # the weights that can stay on disk
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes that a model takes on a device."""
+    """The bytes that a model takes on a device."""
 
-    layer: int  # the largest or, in a model that can't be split, the mean
+    layers: tuple[LayerFootprint, ...]
     head: int
-    page: int  # one page of KV for one layer
-    working: int
-    # What one token reads, which sets its speed: only the routed experts, and no embedding table.
-    layer_read: int = 0  # the mean of the layers
-    head_read: int = 0
-    experts: int = 0  # the bytes that `layer` loses when the experts stay on disk
-    least_cache: int = 0  # that a shard then needs for the experts in use
+    head_read: int  # what one token reads of the head, which leaves out the embedding table
+    working: int  # a shard's activations and scratch space
+    least_cache: int  # what a shard needs for the experts in use, when the others stay on disk
 
 
 class Shard(Protocol):
-    """Consecutive layers and their KV pages. The shard with layer 0 can also embed and give logits."""
+    """Consecutive layers and their state. It is used only on its device's thread."""
 
     @property
     def vocab_size(self) -> int: ...
 
-    def embed(self, tokens: Sequence[int]) -> Tensor: ...
+    @property
+    def adapters(self) -> LoraSet | None:
+        """The LoRA adapters that it can apply, or None if its engine has no `lora` capability."""
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """Every row's hidden state or, from the model's last layer, only the wanted rows'."""
+    def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
+        """Runs the layers. The shard with layer 0 takes tokens, and the others take hidden states.
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary], as f32 on the CPU."""
+        It returns every row or, from the model's last layer, only the logit rows.
+        """
+
+    def logits(self, hidden: HiddenStates) -> NDArray[np.float32]:
+        """Returns [rows, vocabulary]. Only the shard with layer 0 can."""
 
 
 class Engine(Protocol):
     """One model: its architecture and its checkpoint. It holds no weights.
 
     Making one reads none either, and raises ModelError unless every tensor is there, in its shape.
+    `load_part`, `new_state` and `shard` run on the device's thread. The node keeps their results, and may
+    put a part or a state in a later shard with other neighbours.
     """
 
     @property
@@ -92,27 +118,46 @@ class Engine(Protocol):
     def own_precision(self) -> Precision:
         """The precision nearest to the checkpoint's."""
 
-    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
-        """For batches of up to `rows`, on the C core or else on torch's kernels."""
+    def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
+        """Sizes the model for batches of up to `rows`, on the backend of that name."""
 
-    def convert(self, part: str, precision: StoragePrecision) -> Part:
-        """Reads that part's tensors, and no others. The result is the same on every machine."""
+    def convert(self, part: str, precision: StoragePrecision) -> Mapping[str, Tensor | Pieces]:
+        """Reads that part's tensors, and no others. The result is the same on every machine.
 
-    def load(
+        A part may be larger than memory, so `Pieces` are read only as they are asked for.
+        """
+
+    def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
+        """Returns the memory that an adapter's modules take in that layer.
+
+        It raises ModelError if they don't fit the model, or if the engine has no `lora` capability.
+        """
+
+    def load_part(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
+    ) -> object:
+        """Puts one layer's or the head's weights on the device. This is the slow step.
+
+        With an `expert_cache`, the experts stay where `part` has them and come to the device through the
+        cache. The result is then only ever used with that cache and the same range of layers.
+        """
+
+    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> object:
+        """Allocates that layer's KV pages or other state. It returns None if the shard keeps it by slot."""
+
+    def shard(
         self,
         layers: range,
-        read: Callable[[str], Part],
+        parts: Mapping[str, object],
+        states: Mapping[int, object],
         precision: StoragePrecision,
         pages: int,
-        ops: Ops,
-        cache: ExpertCache | None = None,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
     ) -> Shard:
-        """With a `cache`, the experts stay where `read` left them, and come to the device through it."""
-
-
-@runtime_checkable
-class Streaming(Protocol):
-    """An engine whose parts may be larger than memory."""
-
-    def stream(self, part: str, precision: StoragePrecision) -> Mapping[str, Tensor | Pieces]:
-        """Like `convert`, but the experts are read only as their pieces are asked for."""
+        """Joins results of `load_part` and `new_state` into a shard. It is quick, and copies no weights."""

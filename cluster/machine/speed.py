@@ -12,13 +12,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from cluster.machine.probe import Reading, probe
 from cluster.machine.worker import Worker
-from engines.backends.ops import Ops
 from topology.cost import layer_seconds
 from topology.placement import Offer
 from topology.reconcile import deployments
-from topology.state import NodeState
+from topology.state import NodeState, Speed
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +29,8 @@ DOUBTFUL = 1.3
 
 
 class SpeedMonitor:
-    def __init__(self, worker: Worker, measure: Callable[[Ops], Reading] = probe) -> None:
+    def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._measure = measure
         self._disturbed = False
         self._best = 0.0
         self._wait = float(FIRST_WAIT_SECONDS)
@@ -44,15 +41,22 @@ class SpeedMonitor:
         old = self._worker.device.speed.q4
         self._wait = min(2 * self._wait, LONGEST_WAIT_SECONDS)
         try:
-            reading = await worker.run(lambda: self._measure(worker.ops))
+            measured = await worker.thread.run(worker.backend.measure)
         except (RuntimeError, MemoryError, OSError) as error:
             log.warning("Can't measure the speed of %s: %s", worker.device.name, error)
             self._disturbed = True
         else:
-            self._disturbed = reading.disturbed
-            self._best = max(self._best, reading.speed.q4)
-            if not old / SAME <= reading.speed.q4 <= old * SAME:
-                worker.device = replace(worker.device, speed=reading.speed)
+            self._disturbed = measured.disturbed
+            self._best = max(self._best, measured.q4)
+            if not old / SAME <= measured.q4 <= old * SAME:
+                speed = Speed(
+                    q4=measured.q4,
+                    q8=measured.q8,
+                    dense=measured.dense,
+                    prompt=measured.prompt,
+                    layer_seconds=measured.layer_seconds,
+                )
+                worker.device = replace(worker.device, speed=speed)
                 self._wait = FIRST_WAIT_SECONDS
         # Nodes that share a machine must not keep measuring at the same moment.
         self._due = time.monotonic() + self._wait * random.uniform(0.7, 1.3)

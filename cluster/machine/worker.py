@@ -1,21 +1,14 @@
-"""A device and the one thread that computes on it, so that the event loop never does."""
+"""A device of this node, with its backend and the one thread that may use it."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
 
-from engines.backends.ops import Ops
+from cluster.machine.device_thread import DeviceThread
+from engines.backends.interface import Backend
 from topology.state import Device
 
-T = TypeVar("T")
 
-
+@dataclass(eq=False)
 class Worker:
-    def __init__(self, device: Device, ops: Ops) -> None:
-        self.device = device
-        self.ops = ops
-        self._thread = ThreadPoolExecutor(1, f"compute-{device.name}")
-
-    async def run(self, function: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+    device: Device  # replaced when its speed is measured
+    backend: Backend
+    thread: DeviceThread

@@ -1,13 +1,16 @@
 """The accelerators that torch can see, and the operations that run on a device."""
 
-import errno
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from engines.backends.core.backend import CoreBackend
 from engines.backends.core.ops import CoreOps, instruction_sets
-from engines.backends.ops import Ops
+from engines.backends.interface import Backend
+from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
 from engines.errors import DeviceError
 
@@ -46,7 +49,7 @@ def probe(name: str) -> Accelerator:
     return Accelerator(name, free, total, None if properties.is_integrated else str(properties.uuid))
 
 
-def open_ops(device: str, threads: int, kernels: str = "auto") -> Ops:
+def open_backend(device: str, threads: int, kernels: str = "auto") -> Backend:
     """`kernels` chooses for the CPU: `auto`, `torch`, or one of the C core's instruction sets."""
     available = instruction_sets()
     if kernels not in ("auto", "torch", *available):
@@ -55,25 +58,17 @@ def open_ops(device: str, threads: int, kernels: str = "auto") -> Ops:
         )
     if device == "cpu" and kernels != "torch" and available:
         torch.set_num_threads(1)
-        return CoreOps(available[0] if kernels == "auto" else kernels, threads)
+        return CoreBackend(CoreOps(available[0] if kernels == "auto" else kernels, threads))
     if device == "cpu":
         torch.set_num_threads(threads)
-    return DeviceOps(torch.device(device))
+    return TorchBackend(DeviceOps(torch.device(device)))
 
 
-def release_memory(device: str) -> None:
-    """Hands back what torch's allocator kept after a shard was dropped."""
-    if device == "mps":
-        torch.mps.empty_cache()
-    elif device != "cpu":
-        torch.cuda.empty_cache()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception class of its own."""
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    worded = isinstance(error, RuntimeError) and re.search(
-        r"out of memory|(can't|not enough) (allocate )?memory", str(error)
-    )
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(worded)
+@contextlib.contextmanager
+def restoring_thread_count() -> Iterator[None]:
+    """Puts back torch's thread count, which opening a backend changes for the whole process."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -35,7 +35,7 @@ class Assembly:
         output = self._linear("embedding" if self._config.tied else "output")
         return Head(self._matrix("embedding.0"), self._norm("norm"), output)
 
-    def layer(self, config: LayerConfig, pages: int, exact: bool) -> Layer:
+    def layer(self, config: LayerConfig) -> Layer:
         heads = config.attention.heads
         family = self._config.family
         head_norms = None
@@ -46,7 +46,6 @@ class Assembly:
             attention_norm=self._norm("attention_norm"),
             qkv=self._linear("qkv"),
             head_norms=head_norms,
-            cache=self._ops.new_cache(heads, pages, exact),
             attention_out=self._linear("attention_out"),
             attention_out_norm=self._norm("attention_out_norm") if family.gemma else None,
             mlp_norm=self._norm("mlp_norm"),

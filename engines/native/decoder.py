@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.adapters.lora_set import LoraBatch, LoraSet
 from engines.backends.ops import Linear, Ops
+from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.batch import Batch
+from engines.buffers import HiddenStates
 from engines.formats.matrix import Matrix
 from engines.native.config import Attention, Config
 
@@ -25,7 +29,6 @@ class Layer:
     attention_norm: Tensor
     qkv: Linear
     head_norms: Tensor | None  # [query heads + key heads, head_dim]
-    cache: Tensor
     attention_out: Linear
     attention_out_norm: Tensor | None
     mlp_norm: Tensor
@@ -47,6 +50,7 @@ class Decoder:
     dtype: torch.dtype
     pages: int
     layers: dict[int, Layer]
+    states: dict[int, Tensor]
     head: Head | None
     adapters: LoraSet
 
@@ -54,10 +58,11 @@ class Decoder:
     def vocab_size(self) -> int:
         return self.config.vocab_size
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._head().embedding.rows(torch.tensor(tokens)) * self.config.embedding_scale
-
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
+        if isinstance(inputs, HiddenStates):
+            hidden = to_tensor(inputs)
+        else:
+            hidden = self._head().embedding.rows(torch.tensor(inputs)) * self.config.embedding_scale
         config = self.config
         ops = self.ops
         epsilon = self.config.norm_epsilon
@@ -75,7 +80,7 @@ class Decoder:
             rope = ropes.get(layer.attention)
             if rope:
                 qkv = rope(qkv)
-            mixed = attends[layer.attention](qkv, layer.cache)  # [rows, heads * head_dim]
+            mixed = attends[layer.attention](qkv, self.states[index])  # [rows, heads * head_dim]
             if index == len(config.layers) - 1 and len(wanted := batch.logit_row_indices()) < len(h):
                 # The other rows have left their KV, and nothing reads more of them.
                 h = h[wanted]
@@ -87,16 +92,16 @@ class Decoder:
             h = self._residual(h, attention_out, mixed, layer.attention_out_norm)
             mlp = self._gated(index, layer.mlp, mixer) if isinstance(layer.mlp, Gated) else layer.mlp
             h = self._residual(h, mlp, ops.rms_norm(h, layer.mlp_norm, epsilon), layer.mlp_out_norm)
-        return h
+        return to_hidden_states(h)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: HiddenStates) -> NDArray[np.float32]:
         config = self.config
         head = self._head()
-        h = self._received(hidden, len(hidden))
+        h = self._received(to_tensor(hidden), hidden.rows)
         logits = head.output(self.ops.rms_norm(h, head.norm, config.norm_epsilon)).float()
         if config.logit_divisor != 1:
             logits *= 1 / config.logit_divisor
-        return (self.ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits).cpu()
+        return (self.ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits).cpu().numpy()
 
     def _gated(self, index: int, mlp: Gated, mixer: LoraBatch) -> Linear:
         gate_up = mixer.adapted(index, "gate_up", mlp.gate_up)

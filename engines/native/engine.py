@@ -1,25 +1,30 @@
 """Sizes, converts and loads shards of the native decoder."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from engines.adapters.lora_set import LoraSet
+from engines.adapters.peft import Shape
+from engines.adapters.sites import layer_bytes
 from engines.backends.core.ops import padded_dim
-from engines.backends.ops import Ops
+from engines.backends.interface import Backend
 from engines.backends.torch.batched_attention import GATHER_TOKENS, SCORE_PAIRS
 from engines.batch import PAGE_TOKENS
 from engines.capabilities import Capabilities
 from engines.formats.checkpoint import Checkpoint
-from engines.formats.pieces import Pieces, whole
+from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
     LOGIT_ROWS,
     Footprint,
+    LayerFootprint,
     MappedPart,
     Part,
     Shard,
+    layer_index,
     layer_part,
     shard_parts,
 )
@@ -46,7 +51,7 @@ class NativeEngine:
         self.own_precision = config.own_precision
         rotaries = [layer.attention.rotary for layer in config.layers]
         self.capabilities = Capabilities(
-            recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0)
+            recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0), lora=True
         )
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
@@ -56,11 +61,11 @@ class NativeEngine:
     def config(self) -> Config:
         return self._config
 
-    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         config = self._config
         heads = self._config.heads
         head, *layers = (
-            sum(weight.size(on_core) for weight in self._weights(part, precision).values())
+            sum(weight.size(backend) for weight in self._weights(part, precision).values())
             for part in shard_parts(range(self.layers))
         )
         kv_token = 2 * heads.kv * padded_dim(heads) * (4 if precision is Precision.F32 else 2)
@@ -73,69 +78,79 @@ class NativeEngine:
             8 * rows * (4 * config.width + heads.qkv_width + mlp)
             + 4 * min(rows, LOGIT_ROWS) * config.vocab_size
         )
-        if not on_core:
+        if backend != "core":
             working += (
                 2 * max(GATHER_TOKENS, config.max_context) * kv_token + 12 * SCORE_PAIRS * heads.queries
             )
         table = self._weights(HEAD_PART, precision)["embedding.0"]
-        experts = [self._expert_bytes(index, precision, on_core) for index in range(self.layers)]
+        experts = [self._expert_bytes(index, precision, backend) for index in range(self.layers)]
         return Footprint(
-            layer=max(layers),
+            layers=tuple(
+                LayerFootprint(size, PAGE_TOKENS * kv_token, 0, size - each.unread, each.total)
+                for size, each in zip(layers, experts, strict=True)
+            ),
             head=head,
-            page=PAGE_TOKENS * kv_token,
             working=working,
-            layer_read=(sum(layers) - sum(each.unread for each in experts)) // self.layers,
-            head_read=head - (0 if config.tied else table.size(on_core)),
-            experts=max(layers) - max(size - each.total for size, each in zip(layers, experts, strict=True)),
+            head_read=head - (0 if config.tied else table.size(backend)),
             least_cache=max(each.least_cache for each in experts),
         )
 
-    def convert(self, part: str, precision: StoragePrecision) -> Part:
-        return {name: whole(tensor) for name, tensor in self.stream(part, precision).items()}
-
-    def stream(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
+    def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
         return {
             name: convert(weight, self._checkpoint) for name, weight in self._weights(part, precision).items()
         }
 
-    def load(
+    def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
+        return layer_bytes(self._config, layer, shapes)
+
+    def load_part(
         self,
-        layers: range,
-        read: Callable[[str], Part],
+        name: str,
+        part: Part,
         precision: StoragePrecision,
-        pages: int,
-        ops: Ops,
-        cache: ExpertCache | None = None,
-    ) -> Shard:
-        config = self._config
-        exact = precision is Precision.F32
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
+    ) -> Head | Layer:
+        weights = self._weights(name, precision)
+        if name == HEAD_PART:
+            return Assembly(self._config, part, weights, backend.ops).head()
+        mapped = isinstance(part, MappedPart)
+        experts = functools.partial(Mixtures(expert_cache, backend.ops).add, mapped) if expert_cache else None
+        layer = Assembly(self._config, part, weights, backend.ops, experts).layer(
+            self._config.layers[layer_index(name)]
+        )
+        if expert_cache and isinstance(part, MappedPart):  # the experts keep it mapped, with what was copied
+            part.shed()
+        return layer
 
-        mixtures = Mixtures(cache, ops) if cache else None
-
-        def layer(index: int) -> Layer:
-            part = read(layer_part(index))
-            weights = self._weights(layer_part(index), precision)
-            mapped = isinstance(part, MappedPart)
-            experts = functools.partial(mixtures.add, mapped) if mixtures else None
-            made = Assembly(config, part, weights, ops, experts).layer(config.layers[index], pages, exact)
-            if mixtures and isinstance(part, MappedPart):  # the experts keep it mapped, with what was copied
-                part.shed()
-            return made
-
-        def head() -> Head:
-            return Assembly(config, read(HEAD_PART), self._weights(HEAD_PART, precision), ops).head()
-
-        return Decoder(
-            config=config,
-            ops=ops,
-            dtype=ops.activation_dtype(exact),
-            pages=pages,
-            adapters=LoraSet(config, ops, exact),
-            head=head() if layers.start == 0 else None,
-            layers={index: layer(index) for index in layers},
+    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> object:
+        return backend.ops.new_cache(
+            self._config.layers[layer].attention.heads, pages, precision is Precision.F32
         )
 
-    def _expert_bytes(self, layer: int, precision: StoragePrecision, on_core: bool) -> ExpertBytes:
+    def shard(
+        self,
+        layers: range,
+        parts: Mapping[str, Any],
+        states: Mapping[int, Any],
+        precision: StoragePrecision,
+        pages: int,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
+    ) -> Shard:
+        exact = precision is Precision.F32
+        return Decoder(
+            config=self._config,
+            ops=backend.ops,
+            dtype=backend.ops.activation_dtype(exact),
+            pages=pages,
+            adapters=LoraSet(self._config, backend.ops, exact),
+            head=parts[HEAD_PART] if layers.start == 0 else None,
+            layers={index: parts[layer_part(index)] for index in layers},
+            states={index: states[index] for index in layers},
+        )
+
+    def _expert_bytes(self, layer: int, precision: StoragePrecision, backend: str) -> ExpertBytes:
         mixture = self._config.layers[layer].mixture
         if mixture is None:
             return ExpertBytes()
@@ -143,9 +158,9 @@ class NativeEngine:
         weights = self._weights(layer_part(layer), precision)
         stacks = weights["gate_up.0"], weights["down.0"]
         scratch = max(
-            scratch_bytes(w.size(True) // count, w.outputs * w.inputs // count, on_core) for w in stacks
+            scratch_bytes(w.size("core") // count, w.outputs * w.inputs // count, backend) for w in stacks
         )
-        return ExpertBytes(sum(w.size(on_core) for w in stacks) // count, count, mixture.chosen, scratch)
+        return ExpertBytes(sum(w.size(backend) for w in stacks) // count, count, mixture.chosen, scratch)
 
     def _list_weights(self, part: str, precision: StoragePrecision) -> dict[str, Weight]:
         parts = Parts(self._config, self._checkpoint, precision)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from engines.backends.ops import Linear, Ops
-from engines.backends.torch.packed_linear import packed_bytes
+from engines.backends.sizes import matrix_bytes, reads_in_place, scratch_bytes
 from engines.formats.matrix import Matrix
 from engines.offload.paging import Extent, extents
-from engines.offload.sizes import scratch_bytes
 from engines.precision import KQuant
 
 
@@ -23,14 +22,9 @@ class Expert:
         self._ops = ops
         self._claimed = False
         self._linears: list[Linear] = []
-        self.size = sum(
-            packed_bytes(m.precision, m.outputs, m.inputs)
-            if m.precision.quantized and not ops.on_core
-            else m.blocks.nbytes
-            for m in matrices
-        )
+        self.size = sum(matrix_bytes(m.precision, m.outputs, m.inputs, ops.backend) for m in matrices)
         self.scratch = max(
-            scratch_bytes(m.blocks.nbytes, m.outputs * m.inputs, ops.on_core) for m in matrices
+            scratch_bytes(m.blocks.nbytes, m.outputs * m.inputs, ops.backend) for m in matrices
         )
 
     def on_disk(self) -> bool:
@@ -51,7 +45,7 @@ class Expert:
         """One for each matrix."""
         if not self._linears:
             self._linears = [self._linear(matrix) for matrix in self._matrices]
-            if not self._ops.on_core:
+            if not reads_in_place(self._ops.backend):
                 self._release()
         return self._linears
 
@@ -60,7 +54,7 @@ class Expert:
         self._release()
 
     def _linear(self, matrix: Matrix) -> Linear:
-        if self._ops.on_core:
+        if reads_in_place(self._ops.backend):
             return self._ops.linear(matrix)
         # The device repacks it far faster than the host would. Only the host can requantize Q6_K.
         device = "cpu" if matrix.precision is KQuant.Q6_K else self._ops.device

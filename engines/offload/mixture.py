@@ -55,7 +55,7 @@ class CachedMixture:
         self._experts = stored_experts(list(zip(firsts, seconds, strict=True)), mapped, ops)
         self._layer = cache.add_layer(self._experts)
         # The C core reads only the chosen experts of a stack, so the others need not be in memory.
-        self._fused = ops.experts(mixture, gate_up, down) if ops.on_core else None
+        self._fused = ops.experts(mixture, gate_up, down) if ops.backend == "core" else None
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         choices, weights = self._ops.route(self._mixture, logits)

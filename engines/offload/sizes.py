@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass
 
-UNPACK_WEIGHTS = 1 << 25  # the most that torch's operations unpack at once
-
-
-def scratch_bytes(stored: int, weights: int, on_core: bool) -> int:
-    """What a device needs for a moment to take in a matrix: the stored bytes, and a slice unpacked."""
-    return 0 if on_core else stored + 8 * min(weights, UNPACK_WEIGHTS)
+from engines.backends.sizes import scratch_bytes as scratch_bytes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import pytest
 from filelock import FileLock
 
+from engines.backends.core.backend import CoreBackend
 from engines.backends.core.ops import CoreOps, instruction_sets
 from tests.support import emulated
 
@@ -24,8 +25,8 @@ def arm(arm_driver):
 
 @pytest.fixture(scope="session", params=[*instruction_sets(), "emulated neon"])
 def open_core(request):
-    """Takes a thread count, and gives the operations of each instruction set in turn."""
+    """Takes a thread count, and gives a backend on each instruction set in turn."""
     if request.param == "emulated neon":
         library = request.getfixturevalue("arm")
-        return lambda threads=1: CoreOps("neon", threads, library)
-    return lambda threads=1: CoreOps(request.param, threads)
+        return lambda threads=1: CoreBackend(CoreOps("neon", threads, library))
+    return lambda threads=1: CoreBackend(CoreOps(request.param, threads))

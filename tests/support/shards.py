@@ -1,5 +1,6 @@
 """Runs shards in one process, without the cluster."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,8 +8,14 @@ import gguf
 import numpy as np
 import torch
 
+from engines.backends.core.backend import CoreBackend
+from engines.backends.core.ops import CoreOps, instruction_sets
+from engines.backends.torch.backend import TorchBackend
+from engines.backends.torch.ops import TorchOps
 from engines.batch import Batch, Span, pages_for
 from engines.formats.checkpoint import Safetensors
+from engines.formats.pieces import whole
+from engines.interface import shard_parts
 from engines.select import engine_for
 
 
@@ -32,6 +39,30 @@ def span(position, count, pages=range(1000), wanted=None, slot=0, prompt=0, leng
     return Span(slot, position, count, listed, count if wanted is None else wanted, prompt, length)
 
 
+def core_backend(threads=1):
+    """The C core, with this CPU's fastest instruction set."""
+    return CoreBackend(CoreOps(instruction_sets()[0], threads))
+
+
+def oracle_backend():
+    """Plain torch in f32, on the CPU."""
+    return TorchBackend(TorchOps(torch.device("cpu")))
+
+
+def convert_whole(engine, name, precision):
+    return {key: whole(tensor) for key, tensor in engine.convert(name, precision).items()}
+
+
+def load_shard(engine, layers, read, precision, pages, backend, expert_cache=None):
+    """Takes the three steps by which a node makes a shard. `read` gives a part by its name."""
+    parts = {
+        name: engine.load_part(name, read(name), precision, backend, expert_cache)
+        for name in shard_parts(layers)
+    }
+    states = {layer: engine.new_state(layer, precision, pages, backend) for layer in layers}
+    return engine.shard(layers, parts, states, precision, pages, backend, expert_cache)
+
+
 class Model:
     def __init__(self, folder, precision):
         self.engine = engine_for(
@@ -42,24 +73,25 @@ class Model:
 
     def part(self, name):
         if name not in self._parts:
-            self._parts[name] = self.engine.convert(name, self.precision)
+            self._parts[name] = convert_whole(self.engine, name, self.precision)
         return self._parts[name]
 
-    def ring(self, *ops, cuts=(), pages=64):
-        """Shards cut before those layers. They take turns at the given operations."""
+    def ring(self, *backends, cuts=(), pages=64):
+        """Loads shards that are cut before those layers. They take turns at the given backends."""
         bounds = [0, *cuts, self.engine.layers]
         return Ring(
-            self.engine.load(range(*bounds[i : i + 2]), self.part, self.precision, pages, ops[i % len(ops)])
-            for i in range(len(bounds) - 1)
+            load_shard(self.engine, range(start, stop), self.part, self.precision, pages, backend)
+            for (start, stop), backend in zip(itertools.pairwise(bounds), itertools.cycle(backends))
         )
 
 
 class Ring(list):
     def run(self, tokens, *spans):
-        hidden = self[0].embed(tokens)
+        """Returns the logit rows' logits, as a tensor."""
+        hidden = tokens
         for shard in self:
             hidden = shard.forward(hidden, Batch(spans))
-        return self[0].logits(hidden) if len(hidden) else torch.empty(0)
+        return torch.from_numpy(self[0].logits(hidden)) if hidden.rows else torch.empty(0)
 
     def logits(self, tokens, chunk=10**6):
         """Every position's, from the prompt in chunks."""

@@ -44,7 +44,7 @@ def _expect(x: Tensor, *shape: int) -> None:
 
 class CoreOps:
     device = torch.device("cpu")
-    on_core = True
+    backend = "core"
 
     def __init__(self, instruction_set: str, threads: int, library: Any = _library) -> None:
         self.name = instruction_set

@@ -39,7 +39,7 @@ def by_expert(x: Tensor, choices: Tensor) -> tuple[dict[int, Tensor], Tensor]:
 
 class TorchOps:
     name = "torch"
-    on_core = False
+    backend = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device = device

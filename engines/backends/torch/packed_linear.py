@@ -10,17 +10,12 @@ from torch.nn.functional import pad
 
 from engines.backends.ops import Linear
 from engines.backends.quantize import to_blocks
+from engines.backends.sizes import packed_bytes as packed_bytes
 from engines.backends.torch.ops import plus
 from engines.formats.matrix import BITS, GROUP, Matrix
-from engines.precision import Format, KQuant, Precision
+from engines.precision import KQuant, Precision
 
 INNER_K_TILES = 2  # the kernel then takes inputs in multiples of 32
-
-
-def packed_bytes(precision: Format, outputs: int, inputs: int) -> int:
-    """A plane has 16 bytes of nibbles, a 16-bit scale and a 16-bit zero for each group."""
-    planes = 1 if BITS[precision] == 4 else 2
-    return planes * (outputs + -outputs % 32) * -(-inputs // GROUP) * (GROUP // 2 + 4)
 
 
 def _pack(nibbles: Tensor, device: torch.device) -> Tensor:

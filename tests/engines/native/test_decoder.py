@@ -6,18 +6,14 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from engines.backends.core.ops import CoreOps, instruction_sets
-from engines.backends.devices import accelerator_names, open_ops
+from engines.backends.devices import accelerator_names, open_backend
 from engines.batch import Batch, Span
+from engines.buffers import HiddenStates
 from engines.precision import Precision
 from tests.support.models import VOCAB, random_model, reference, save, tiny_config
-from tests.support.shards import Model, span
+from tests.support.shards import Model, core_backend, span
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
-
-
-def core(threads=1):
-    return CoreOps(instruction_sets()[0], threads)
 
 
 def expected_logits(folder, tokens=TOKENS):
@@ -28,7 +24,7 @@ def expected_logits(folder, tokens=TOKENS):
 def test_a_16_bit_checkpoint_in_several_files(tmp_path, dtype):
     folder = save(random_model(tiny_config()).to(dtype), tmp_path, max_shard_size="100KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
-    logits = Model(folder, Precision.F32).ring(core()).logits(TOKENS)
+    logits = Model(folder, Precision.F32).ring(core_backend()).logits(TOKENS)
     torch.testing.assert_close(logits, expected_logits(folder), atol=2e-4, rtol=0)
 
 
@@ -41,11 +37,13 @@ def test_a_real_model_is_near_transformers_and_the_same_in_every_split(smol, pre
     )
     tokens = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
     model = Model(smol, precision)
-    whole = model.ring(core(2)).logits(tokens)
+    whole = model.ring(core_backend(2)).logits(tokens)
     ours, theirs = whole.log_softmax(1), expected_logits(smol, tokens).log_softmax(1)
     assert (theirs.exp() * (theirs - ours)).sum(1).mean() < divergence
     for cuts in [*([cut] for cut in range(1, 30, 4)), [10, 20], [1, 29], range(1, 30)]:
-        assert torch.equal(model.ring(core(), core(2), cuts=cuts).logits(tokens, chunk=13), whole)
+        assert torch.equal(
+            model.ring(core_backend(), core_backend(2), cuts=cuts).logits(tokens, chunk=13), whole
+        )
 
 
 @pytest.mark.parametrize("precision", Precision)
@@ -59,9 +57,9 @@ def test_logits_are_the_same_bits_in_any_split_chunk_or_batch(tiny, open_core, p
 
 @pytest.mark.parametrize("precision", Precision)
 def test_every_vector_instruction_set_gives_the_same_bits(tiny, open_core, precision):
-    model, ops = Model(tiny, precision), open_core()
-    logits, fastest = model.ring(ops, pages=8).logits(TOKENS), model.ring(core()).logits(TOKENS)
-    if "portable" in (ops.name, core().name):  # it may lack a fused multiply-add
+    model, backend = Model(tiny, precision), open_core()
+    logits, fastest = model.ring(backend, pages=8).logits(TOKENS), model.ring(core_backend()).logits(TOKENS)
+    if "portable" in (backend.kernels, core_backend().kernels):  # it may lack a fused multiply-add
         assert (logits - fastest).norm() < 0.05 * fastest.norm()
     else:
         assert torch.equal(logits, fastest)
@@ -70,20 +68,20 @@ def test_every_vector_instruction_set_gives_the_same_bits(tiny, open_core, preci
 @pytest.mark.parametrize("precision", Precision)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_ring_may_mix_the_core_with_the_gpu_path(tiny, precision, device):
-    other = open_ops(device if device == "cpu" else accelerator_names()[0], 1, "torch")
+    other = open_backend(device if device == "cpu" else accelerator_names()[0], 1, "torch")
     model = Model(tiny, precision)
-    expected = model.ring(core()).logits(TOKENS)
-    for ring in (model.ring(core(), other, cuts=[1, 3]), model.ring(other, core(), cuts=[2])):
+    expected = model.ring(core_backend()).logits(TOKENS)
+    for ring in (model.ring(core_backend(), other, cuts=[1, 3]), model.ring(other, core_backend(), cuts=[2])):
         assert (ring.logits(TOKENS, chunk=30) - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("precision", Precision)
 def test_the_footprint_is_the_stored_size(tiny, precision):
     model = Model(tiny, precision)
-    footprint = model.engine.footprint(precision, 128, on_core=True)
-    assert footprint.layer == sum(tensor.nbytes for tensor in model.part("layer-2").values())
+    footprint = model.engine.footprint(precision, 128, "core")
+    assert footprint.layers[2].weights == sum(tensor.nbytes for tensor in model.part("layer-2").values())
     assert footprint.head == sum(tensor.nbytes for tensor in model.part("head").values())
-    assert footprint.page * 5 == model.ring(core(), pages=5)[0].layers[0].cache.nbytes
+    assert footprint.layers[0].page * 5 == model.ring(core_backend(), pages=5)[0].states[0].nbytes
 
 
 @pytest.mark.parametrize(
@@ -99,4 +97,6 @@ def test_the_footprint_is_the_stored_size(tiny, precision):
 )
 def test_a_malformed_batch_never_reaches_the_kernels(tiny, bad):
     with pytest.raises(ValueError, match=r"span|hidden"):
-        Model(tiny, Precision.Q8).ring(core())[0].forward(torch.zeros(2, 64), Batch((bad,)))
+        Model(tiny, Precision.Q8).ring(core_backend())[0].forward(
+            HiddenStates("f32", 64, bytes(2 * 64 * 4)), Batch((bad,))
+        )

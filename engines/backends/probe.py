@@ -1,21 +1,19 @@
 """Times a device on its own kernels, in about a third of a second."""
 
 import functools
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from engines.backends.interface import Measurement
 from engines.backends.ops import Linear, Ops
 from engines.backends.quantize import to_blocks
-from engines.backends.torch.packed_linear import packed_bytes
+from engines.backends.sizes import matrix_bytes
 from engines.formats.matrix import Matrix, blocks_shape
 from engines.formats.memory import zeros
 from engines.precision import Precision
-from topology.state import Speed
 
 FORMATS = (Precision.Q4, Precision.Q8, Precision.BF16)
 FORMAT_BYTES = 40 << 20  # the three take turns, and together they outgrow a processor's cache
@@ -28,17 +26,11 @@ DISTURBED_SECONDS = 0.6
 CALM_SHARE = 0.8
 
 
-@dataclass(frozen=True)
-class Reading:
-    speed: Speed
-    disturbed: bool  # something else had the device for part of the time
-
-
-def probe(ops: Ops) -> Reading:
+def probe(ops: Ops) -> Measurement:
     """The speeds are means over the whole time, so a device that is throttled or shared shows as slow."""
     # A GPU needs a large matrix to outlast its launch. torch is slow to pack one for a CPU.
     gpu = ops.device.type != "cpu"
-    shape = (7680, 4096) if gpu else (3072 if ops.on_core else 384, 2048)
+    shape = (7680, 4096) if gpu else (3072 if ops.backend == "core" else 384, 2048)
     stacks = [_stack(ops, form, shape, seconds=1 if gpu else 0.05) for form in FORMATS]
     sizes = [len(stack) * _bytes(ops, form, shape) for form, stack in zip(FORMATS, stacks, strict=True)]
     row, chunk, small = (
@@ -57,8 +49,9 @@ def probe(ops: Ops) -> Reading:
     works = [functools.partial(through, stack, row) for stack in stacks]
     (q4, q8, dense, prompt, overhead), share = _time([*works, lambda: stacks[0][0](chunk), layer])
     prompt_bytes = PROMPT_ROWS * _bytes(ops, Precision.Q4, shape)
-    speed = Speed(sizes[0] / q4, sizes[1] / q8, sizes[2] / dense, prompt_bytes / prompt, overhead)
-    return Reading(speed, disturbed=share < CALM_SHARE)
+    return Measurement(
+        sizes[0] / q4, sizes[1] / q8, sizes[2] / dense, prompt_bytes / prompt, overhead, share < CALM_SHARE
+    )
 
 
 def _time(works: list[Callable[[], Tensor]]) -> tuple[list[float], float]:
@@ -93,7 +86,7 @@ def _stack(ops: Ops, form: Precision, shape: tuple[int, int], seconds: float) ->
     stack = list[Linear]()
     while len(stack) * _bytes(ops, form, shape) < FORMAT_BYTES * (4 if ops.device.type != "cpu" else 1):
         stack.append(ops.linear(_matrix(form, shape)))
-        if not ops.on_core and time.perf_counter() > deadline:
+        if ops.backend != "core" and time.perf_counter() > deadline:
             break
     return stack
 
@@ -112,6 +105,4 @@ def _pattern(form: Precision, inputs: int) -> Tensor:
 
 def _bytes(ops: Ops, form: Precision, shape: tuple[int, int]) -> int:
     """As a model's costs count them."""
-    if form.quantized and not ops.on_core:
-        return packed_bytes(form, *shape)
-    return math.prod(blocks_shape(form, *shape))
+    return matrix_bytes(form, *shape, ops.backend)

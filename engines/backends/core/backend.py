@@ -1,0 +1,30 @@
+"""A CPU, on the C core."""
+
+from engines.backends.core.ops import CoreOps
+from engines.backends.errors import is_out_of_memory
+from engines.backends.interface import Measurement
+from engines.backends.probe import probe
+from engines.backends.sizes import CORE
+from engines.precision import FORMATS, Format
+
+
+class CoreBackend:
+    name = CORE
+    device = "cpu"
+
+    def __init__(self, ops: CoreOps) -> None:
+        self.kernels = ops.name
+        self.ops = ops
+        self.tensor_ops = ops
+
+    def supports(self, form: Format) -> bool:
+        return form in FORMATS
+
+    def measure(self) -> Measurement:
+        return probe(self.ops)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return is_out_of_memory(error)
+
+    def release_memory(self) -> None:
+        """Nothing is kept: weights and pages have mappings of their own, which go when they are dropped."""

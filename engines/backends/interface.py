@@ -1,0 +1,75 @@
+"""What the engines and the cluster ask of a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engines.backends.ops import Ops
+from engines.formats.matrix import Matrix
+from engines.precision import Format
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A device's speed on its own kernels."""
+
+    # Bytes of weights a second, for one token.
+    q4: float
+    q8: float
+    dense: float
+    prompt: float  # the same at q4, for each token of a long chunk
+    layer_seconds: float = 0  # what a layer takes beside reading its weights
+    disturbed: bool = False  # something else had the device for part of the time
+
+
+class TensorOps(Protocol):
+    """A backend's matrix products, for the engines that are written in torch."""
+
+    @property
+    def backend(self) -> str:
+        """The backend's name."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def activation_dtype(self, exact: bool) -> torch.dtype:
+        """The dtype that the products take and give. `exact` is true at `:f32`."""
+
+    def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
+        """Loads the matrix, and returns x -> x @ matrix.T for contiguous [rows, inputs]."""
+
+
+class Backend(Protocol):
+    """One device. It is opened, and then only ever used, on that device's thread."""
+
+    @property
+    def name(self) -> str:
+        """The kind of backend, by which a model's costs are listed: "core" or "torch"."""
+
+    @property
+    def device(self) -> str:
+        """For example "cpu", "cuda:0" or "mps"."""
+
+    @property
+    def kernels(self) -> str:
+        """What status shows, for example "avx512" or "torch"."""
+
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def tensor_ops(self) -> TensorOps: ...
+
+    def supports(self, form: Format) -> bool:
+        """Says whether it can multiply by weights of that format."""
+
+    def measure(self) -> Measurement:
+        """Times the device, in about a third of a second."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
+
+    def release_memory(self) -> None:
+        """Hands back to the system what an allocator kept after weights or pages were dropped."""
