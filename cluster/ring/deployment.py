@@ -37,10 +37,10 @@ class Deployment:
         *,
         workers: Mapping[str, Worker],
         repository: ModelRepository,
-        language: Callable[[Model], Language],
+        language_of: Callable[[Model], Language],
         adapters: AdapterLoader,
         roster: Roster,
-        node_api: Callable[[NodeId], NodeApi],
+        api_of: Callable[[NodeId], NodeApi],
     ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
@@ -48,7 +48,7 @@ class Deployment:
         self._repository = repository
         self._adapters = adapters
         self._roster = roster
-        self._node_api = node_api
+        self._api_of = api_of
         self._event_loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._fault: Exception | None = None
@@ -68,7 +68,7 @@ class Deployment:
                     plan,
                     worker,
                     send,
-                    vocabulary=lambda: language(plan.model).tokenizer.for_grammars,
+                    vocabulary=lambda: language_of(plan.model).tokenizer.for_grammars,
                     whole_page_tables=any(
                         peer.protocol < 2 for peer in roster.peers() if peer.id in plan.nodes
                     ),
@@ -160,7 +160,7 @@ class Deployment:
 
     async def _link(self, index: int) -> None:
         node = self.plan.stages[index].node
-        await self._node_api(node).feed(self.plan.id, index, drain(self._outboxes[index]))
+        await self._api_of(node).feed(self.plan.id, index, drain(self._outboxes[index]))
         raise Interrupted(f"the link to node {self._roster.name_of(node)} closed")
 
     async def _serve(self, on_loaded: Callable[[], None]) -> None:

@@ -44,19 +44,19 @@ class _Shortage:
 
 
 class LocalNode:
-    """Implements `NodeApi` for this node. `records` gives the catalog's models."""
+    """Implements `NodeApi` for this node. `model_records` gives the catalog's models."""
 
     def __init__(
         self,
         workers: Sequence[Worker],
         roster: Roster,
-        records: Callable[[], Sequence[Model]],
+        model_records: Callable[[], Sequence[Model]],
         new_deployment: Callable[[Plan], Deployment],
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._workers = {worker.device.name: worker for worker in workers}
         self._roster = roster
-        self._records = records
+        self._model_records = model_records
         self._new_deployment = new_deployment
         self._tasks = tasks
         self._layers = LoadedLayers(self._workers)
@@ -83,7 +83,7 @@ class LocalNode:
         return tuple(deployment.status() for deployment in self._running())
 
     def failures(self) -> tuple[ModelProblem, ...]:
-        versions = {model.name: model.version for model in self._records()}
+        versions = {model.name: model.version for model in self._model_records()}
         return tuple(
             ModelProblem(model, failure.text)
             for model, failure in self._failures.items()
@@ -140,7 +140,7 @@ class LocalNode:
     def note_failure(self, model: str, text: str) -> None:
         """Keeps this node out of the model's plans, for twice as long each time."""
         last = self._failures.get(model)
-        version = next((known.version for known in self._records() if known.name == model), 0)
+        version = next((known.version for known in self._model_records() if known.name == model), 0)
         delay = min(2 * last.delay, LAST_RETRY_SECONDS) if last else FIRST_RETRY_SECONDS
         self._failures[model] = _Failure(f"{text.rstrip('.')}.", version, delay, time.monotonic() + delay)
         log.error("Can't load %s: %s. Trying again in %d s.", model, text, delay)
@@ -219,7 +219,7 @@ class LocalNode:
 
     def _expects_successor(self, ended: Plan) -> bool:
         name = ended.model.name
-        if self._closed or any(model.name == name and model.unloaded for model in self._records()):
+        if self._closed or any(model.name == name and model.unloaded for model in self._model_records()):
             return False
         # A successor has come if one runs here, or if one runs elsewhere and leaves this node out.
         if any(deployment.plan.model.name == name for deployment in self._running()):

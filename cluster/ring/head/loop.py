@@ -107,7 +107,7 @@ class HeadLoop(Stage):
 
     def _deliver_all(self) -> None:
         self._delivery_queued = False
-        while self._undelivered:
+        for _ in range(len(self._undelivered)):  # a frame that comes meanwhile queues another delivery
             for sequence, output in self._undelivered.popleft():
                 self._deliver(sequence, output)
         if self._paused:

@@ -159,15 +159,13 @@ async def test_the_loop_runs_on_the_devices_thread_and_pauses_for_a_busy_event_l
     shard = Counting()
     plan = replace(PLAN, model=model(ask=LoadOptions(draft="off")))
     async with running_ring(plan, [shard, Counting()]) as running:
-        asking = asyncio.create_task(answer(running.head, [1], 40))
-        while not running.head.loop.scheduler.running:
-            await asyncio.sleep(0)
-        (sequence,) = running.head.loop.scheduler.running
-        delivered = len(sequence.tokens)
-        while not running.head.loop._paused:  # this holds up the event loop
-            threading.Event().wait(0.001)
-        assert delivered <= len(sequence.tokens) <= delivered + MAX_UNDELIVERED_FRAMES
-        assert await asking == list(range(2, 42))
+        tokens = running.head.generate(Job((1,), 45, (), Sampling(0)))
+        assert (await anext(tokens)).id == 2
+        loop = running.head.loop
+        while len(loop._undelivered) < MAX_UNDELIVERED_FRAMES or loop._step_queued:
+            threading.Event().wait(0.001)  # this holds up the event loop
+        assert len(loop._undelivered) == MAX_UNDELIVERED_FRAMES and loop.scheduler.running
+        assert [token.id async for token in tokens] == list(range(3, 47))
     assert [thread.name for thread in shard.threads] == ["compute-cpu"]
 
 
