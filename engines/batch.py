@@ -30,7 +30,8 @@ class Span:
     slot: int
     position: int  # of the first token, counted from the sequence's start
     count: int
-    pages: NDArray[np.int32]  # the sequence's pages, up to the one that holds the last token
+    # The sequence's pages, up to the one that holds the last token. It is valid only during `forward`.
+    pages: NDArray[np.int32]
     logit_rows: int  # how many of its last rows return to the head, which computes their logits
     prompt: int = 0  # how many of the sequence's tokens are its prompt
     length: int = 0  # how many tokens the sequence has so far, which may be more than `end`
@@ -61,11 +62,16 @@ class Batch:
         return rows
 
     def check(self, page_count: int) -> None:
-        """The C core trusts every number here, so each batch passes this first."""
+        """Raises ValueError for a malformed span, which a peer may have sent.
+
+        It looks only at the pages that are written, so its cost doesn't grow with the context.
+        Attention checks the pages that it reads.
+        """
         for span in self.spans:
             if span.position < 0 or span.count < 1 or not 0 <= span.logit_rows <= span.count:
                 raise ValueError(f"a span wants {span.logit_rows} of {span.count} tokens at {span.position}")
             if len(span.pages) != pages_for(span.end):
                 raise ValueError(f"a span lists {len(span.pages)} pages for {span.end} tokens")
-            if span.pages.min() < 0 or span.pages.max() >= page_count:
-                raise ValueError(f"a span names a page outside the pool of {page_count}")
+            for page in span.pages[span.position // PAGE_TOKENS :].tolist():
+                if not 0 <= page < page_count:
+                    raise ValueError(f"a span names a page outside the pool of {page_count}")

@@ -31,7 +31,7 @@ class Opened:
 
 
 class _GgufText:
-    """Made on first use: it takes a second, and a stage has no need of it."""
+    """A GGUF's tokenizer and template as files. Making them takes a second, so it waits for their first use."""
 
     def __init__(self, gguf: GgufModel) -> None:
         self._gguf = gguf
@@ -70,7 +70,7 @@ def open_model(name: str, files: Files) -> Opened:
 
 
 def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint) -> Engine:
-    """The native engine, unless it declines."""
+    """Returns the native engine or, if that declines the model, the transformers engine."""
     try:
         return NativeEngine(read_config(config), checkpoint)
     except Declined as declined:

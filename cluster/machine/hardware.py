@@ -8,7 +8,7 @@ from cluster.machine.device_thread import DeviceThread
 from cluster.machine.limits import Memory, host_memory
 from cluster.machine.worker import Worker
 from cluster.protocol.errors import SetupError
-from engines.backends.devices import accelerator_names, canonical_name, open_backend, probe
+from engines.backends.devices import accelerator_names, canonical_name, open_backend, read_accelerator
 from topology.sizes import show_bytes
 from topology.state import Device
 
@@ -68,7 +68,7 @@ def _automatic_budget(memory: Memory, host: Memory) -> int:
 def _memory_of(name: str, host: Memory) -> Memory:
     if name == "cpu":
         return host
-    accelerator = probe(name)
+    accelerator = read_accelerator(name)
     if accelerator.uuid is None:
         return Memory(min(accelerator.free, host.free), accelerator.total, host.pool)
     return Memory(accelerator.free, accelerator.total, accelerator.uuid)

@@ -1,4 +1,4 @@
-"""What is wrong with this machine, for inference. It imports torch."""
+"""What is wrong with this machine, for inference."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from cluster.config.storage import free_bytes
 from engines.backends.core.ops import instruction_sets
-from engines.backends.devices import accelerator_names
+from engines.backends.devices import TORCH_VERSION, accelerator_names
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ class Machine:
 
 
 def hardware_warnings(devices: Sequence[str], root: Path = Path("/")) -> list[str]:
-    """`devices` are those that the user chose."""
+    """Lists what makes this machine slower than it could be. `devices` are those that the user chose."""
     warnings = []
     available = instruction_sets()
     if not available:
@@ -48,7 +46,7 @@ def hardware_warnings(devices: Sequence[str], root: Path = Path("/")) -> list[st
     gpu = _gpu_in_sight(root)
     if gpu and not devices and not accelerator_names():
         warnings.append(
-            f"This machine has {gpu} that torch {torch.__version__} can't use. "
+            f"This machine has {gpu} that torch {TORCH_VERSION} can't use. "
             "Check its driver, and install the build of torch for it from pytorch.org."
         )
     return warnings

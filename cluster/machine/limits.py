@@ -32,9 +32,8 @@ def host_memory(root: Path = ROOT) -> Memory:
             limit = int((folder / ("memory.max" if v2 else "memory.limit_in_bytes")).read_text())
             usage = int((folder / ("memory.current" if v2 else "memory.usage_in_bytes")).read_text())
             stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            cache = sum(
-                int(stat.get(("" if v2 else "total_") + k, 0)) for k in ("active_file", "inactive_file")
-            )
+            prefix = "" if v2 else "total_"
+            cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
             free = min(free, max(0, limit - usage + cache))
             if limit < total:
                 total = limit
@@ -43,7 +42,7 @@ def host_memory(root: Path = ROOT) -> Memory:
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical cores: a second thread on one only competes for its vector units."""
+    """Counts physical cores, since a second thread on one only competes for its vector units."""
     logical = psutil.cpu_count() or 1
     cores = psutil.cpu_count(logical=False) or logical
     process = psutil.Process()
@@ -55,7 +54,8 @@ def usable_cores(root: Path = ROOT) -> int:
             if (folder / "cpu.max").exists():
                 quota, period = map(int, (folder / "cpu.max").read_text().split())
             else:
-                quota, period = (int((folder / f"cpu.cfs_{n}_us").read_text()) for n in ("quota", "period"))
+                quota = int((folder / "cpu.cfs_quota_us").read_text())
+                period = int((folder / "cpu.cfs_period_us").read_text())
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
@@ -69,7 +69,7 @@ def _core_of(root: Path, cpu: int) -> str:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's groups and their ancestors, in both versions of cgroups. Any of them may bind."""
+    """Yields this process's groups and their ancestors, in both versions of cgroups. Any may bind."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

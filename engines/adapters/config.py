@@ -31,7 +31,7 @@ _KNOWN_AS = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA", "u
 
 
 class LoraConfig(BaseModel):
-    """The defaults are PEFT's. A module's name is its path in transformers' model."""
+    """An adapter's settings, with PEFT's defaults. A module's name is its path in transformers' model."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
@@ -54,7 +54,7 @@ class LoraConfig(BaseModel):
         return alpha / (math.sqrt(self.rank(module)) if self.use_rslora else self.rank(module))
 
     def targets(self, module: str) -> bool:
-        """PEFT passes over a file's weights for any other module."""
+        """Says whether the module is adapted. PEFT passes over a file's weights for any other."""
         targets = self.target_modules
         layers = self.layers_to_transform
         if _names(self.exclude_modules, module):
@@ -90,7 +90,7 @@ def read_config(values: Mapping[str, Any]) -> LoraConfig:
 
 
 def _names(given: list[str] | str, module: str) -> bool:
-    """A string is a pattern for the whole name, and a list holds its possible ends."""
+    """Says whether `given` names the module. A string is a pattern, and a list holds possible ends."""
     if isinstance(given, str):
         return bool(_match(given, module))
     return any(f".{module}".endswith(f".{end}") for end in given)

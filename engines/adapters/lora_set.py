@@ -1,86 +1,83 @@
 """The adapters that a shard holds, and their use in one batch. They are never merged into the base."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
 from engines.adapters.peft import Shape
-from engines.adapters.sites import locate
-from engines.backends.low_rank import LowRank, Patch, Update, Users
-from engines.backends.ops import Linear, Ops
+from engines.adapters.sites import LayerSites, locate
+from engines.backends.low_rank import LowRank, Patch, RowShares, Update
+from engines.backends.ops import Ops, Value
 from engines.batch import Mix
-from engines.native.config import Config
 
-Held = dict[tuple[int, str], LowRank]  # by layer and projection
+Target = tuple[int, str]  # a layer, and one of its projections
+LoraUpdates = dict[Target, LowRank[Value]]  # all of one adapter's in a shard
 
 
 class LoraSet:
-    """One thread may hold and drop adapters while another runs a batch."""
+    """The adapters of one shard. It is used only on the device's thread."""
 
-    def __init__(self, config: Config, ops: Ops, exact: bool) -> None:
-        self._config = config
+    def __init__(self, sites: Sequence[LayerSites], ops: Ops[Value], exact: bool) -> None:
+        self._sites = sites
         self._ops = ops
         self._exact = exact
-        self._held: dict[str, Held] = {}
+        self._adapters: dict[str, LoraUpdates] = {}
 
-    def prepare(self, parts: Iterable[tuple[int, Mapping[str, Tensor]]]) -> Held:
-        """From an adapter's layers in this shard, as `Peft.part` gives them. This is the slow step."""
+    def prepare(self, parts: Iterable[tuple[int, Mapping[str, Tensor]]]) -> LoraUpdates:
+        """Loads an adapter's layers, as `Peft.part` gives them, onto the device. This is the slow step."""
         updates = {}
         for layer, part in parts:
-            modules = sorted({name.rpartition(".")[0] for name in part})
-            shapes = {
-                m: Shape(len(part[f"{m}.a"]), len(part[f"{m}.b"]), part[f"{m}.a"].shape[1]) for m in modules
-            }
             patches = defaultdict(list)
-            for name, site in locate(self._config, layer, shapes).items():
+            for name, site in locate(self._sites, layer, _shapes(part)).items():
                 patch = Patch(site.first, part[f"{name}.a"], part[f"{name}.b"], part[f"{name}.scale"].item())
                 patches[site.projection, site.width].append(patch)
-            for (projection, width), some in patches.items():
-                updates[layer, projection] = Update(width, some)
+            for (projection, width), own in patches.items():
+                updates[layer, projection] = Update(width, own)
         return dict(zip(updates, self._ops.low_ranks([*updates.values()], self._exact), strict=True))
 
-    def hold(self, key: str, updates: Held) -> None:
-        self._held[key] = updates
+    def hold(self, key: str, updates: LoraUpdates) -> None:
+        self._adapters[key] = updates
 
     def drop(self, key: str) -> None:
-        self._held.pop(key, None)
+        self._adapters.pop(key, None)
 
-    def mixer(self, runs: Iterable[tuple[Mix, int]]) -> "LoraBatch":
-        """For a batch whose rows have those mixes, so many of each in turn."""
-        shares: dict[str, dict[int, float]] = defaultdict(dict)
+    def for_rows(self, runs: Iterable[tuple[Mix, int]]) -> "LoraBatch | None":
+        """Prepares for rows that have those mixes, so many of each in turn. None if no row has an adapter."""
+        shares: dict[str, dict[int, float]] = {}
         total = 0
         for mix, count in runs:
             for share in mix:
-                rows = shares[share.adapter]
+                rows = shares.setdefault(share.adapter, {})
                 for row in range(total, total + count):
                     rows[row] = rows.get(row, 0) + share.weight
             total += count
         used = []
         for key in sorted(shares):  # so that the order of a row's sum doesn't depend on the other rows
-            updates = self._held.get(key)
+            updates = self._adapters.get(key)
             if updates is None:
                 raise ValueError(f"this shard does not hold the adapter {key}")
             if shares[key]:
-                used.append((updates, Users.of(shares[key], total, self._ops.device)))
-        return LoraBatch(self._ops, used)
+                used.append((updates, self._ops.row_shares(shares[key], total)))
+        return LoraBatch(self._ops, used) if used else None
 
 
 class LoraBatch:
-    def __init__(self, ops: Ops, used: list[tuple[Held, Users]]) -> None:
+    """The adapters that one batch uses, each with its rows."""
+
+    def __init__(self, ops: Ops[Value], used: list[tuple[LoraUpdates, RowShares[Value]]]) -> None:
         self._ops = ops
         self._used = used
 
-    def adapted(self, layer: int, projection: str, base: Linear) -> Linear:
-        """`base`, with each row's adapters added to it."""
-        site = layer, projection
-        terms = [(held[site], users) for held, users in self._used if site in held]
-        if not terms:
-            return base
+    def apply(self, target: Target, x: Value, y: Value) -> Value:
+        """Adds each row's adapters to `y`, the projection's output for `x`. `y` is used up."""
+        terms = [(updates[target], shares) for updates, shares in self._used if target in updates]
+        return self._ops.add_low_ranks(x, y, terms) if terms else y
 
-        def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
-            y = base(x, add)
-            self._ops.add_low_ranks(x, y, terms)
-            return y
 
-        return linear
+def _shapes(part: Mapping[str, Tensor]) -> dict[str, Shape]:
+    shapes = {}
+    for module in sorted({name.rpartition(".")[0] for name in part}):
+        rank, inputs = part[f"{module}.a"].shape
+        shapes[module] = Shape(rank, len(part[f"{module}.b"]), inputs)
+    return shapes

@@ -11,12 +11,15 @@ _PACKAGING = re.compile(
 
 
 def same_base(recorded: str, names: Iterable[str]) -> bool:
-    """`names` are the model's: in the API, and its folder. An adapter that records no base fits any."""
+    """Says whether an adapter's recorded base is one of the model's names: in the API, or its folder.
+
+    An adapter that records no base fits any.
+    """
     return not recorded or any(_forms(recorded) & _forms(name) for name in names if name)
 
 
 def _forms(name: str) -> set[str]:
-    """With and without its owner, which a GGUF's name often begins with."""
+    """Returns the bare name with and without its owner, which a GGUF's name often begins with."""
     path = _SNAPSHOT.sub(r"\1/\2", name.replace("\\", "/").rstrip("/").lower())
     *owners, stem = path.split("/")
     stem = _PACKAGING.sub("", stem.partition(":")[0]).removeprefix("meta-")

@@ -40,7 +40,7 @@ class _Module:
 
 
 class Peft:
-    """Making one reads the settings and the header, and raises ModelError for what isn't implemented."""
+    """A PEFT adapter. Making one reads its settings and header, and refuses what isn't implemented."""
 
     def __init__(self, files: Files) -> None:
         if CONFIG not in files.sizes:
@@ -49,10 +49,12 @@ class Peft:
         self._config = read_config(read_json(files, CONFIG))
         self.base = self._config.base_model_name_or_path
         if WEIGHTS not in files.sizes:
-            pickled = (
-                f"; {PICKLED} is a pickle, which can run code. Save it again with safe_serialization=True"
-            )
-            raise ModelError(f"there is no {WEIGHTS}{pickled * (PICKLED in files.sizes)}")
+            message = f"there is no {WEIGHTS}"
+            if PICKLED in files.sizes:
+                message += (
+                    f"; {PICKLED} is a pickle, which can run code. Save it again with safe_serialization=True"
+                )
+            raise ModelError(message)
         entries, _ = read_header(WEIGHTS, files.sizes[WEIGHTS], functools.partial(files.read, WEIGHTS))
         halves: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, entry in sorted(entries.items()):
@@ -82,10 +84,11 @@ class Peft:
         return {name: Shape(m.a.shape[0], m.b.shape[0], m.a.shape[1]) for name, m in modules}
 
     def part(self, layer: int) -> dict[str, Tensor]:
-        """`MODULE.a`, `.b` and `.scale`. It doesn't depend on the base's precision, or on the device."""
+        """Reads each `MODULE.a`, `.b` and `.scale`, which are the same for every precision and device."""
         part = {}
         for name, module in self._layers[layer].items():
-            part[f"{name}.a"], part[f"{name}.b"] = self._read(module.a), self._read(module.b)
+            part[f"{name}.a"] = self._read(module.a)
+            part[f"{name}.b"] = self._read(module.b)
             part[f"{name}.scale"] = torch.tensor([module.scale], dtype=torch.float32)
         for name, tensor in part.items():
             if not tensor.isfinite().all():

@@ -1,53 +1,33 @@
 """Where a checkpoint's linear modules lie in the decoder's fused projections."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engines.adapters.peft import Shape
 from engines.backends.low_rank import strip_weights
 from engines.errors import ModelError
-from engines.native.config import Config
 
 
 @dataclass(frozen=True)
 class Site:
-    projection: str  # as `decoder.Layer` names it
+    """The outputs of a projection that one module of a checkpoint computes."""
+
+    projection: str  # its name in a stored part
     first: int  # of the projection's outputs
     outputs: int
     inputs: int
     width: int  # all of the projection's outputs
 
 
-def sites(config: Config, layer: int) -> dict[str, Site]:
-    """By the module's name within its layer. Some checkpoints, like Phi-3's, are fused already."""
-    width = config.width
-    mlp = config.mlp_width
-    heads = config.heads
-    q = heads.queries * heads.dim
-    kv = heads.kv * heads.dim
-    found = {
-        "self_attn.q_proj": Site("qkv", 0, q, width, heads.qkv_width),
-        "self_attn.k_proj": Site("qkv", q, kv, width, heads.qkv_width),
-        "self_attn.v_proj": Site("qkv", q + kv, kv, width, heads.qkv_width),
-        "self_attn.qkv_proj": Site("qkv", 0, heads.qkv_width, width, heads.qkv_width),
-        "self_attn.o_proj": Site("attention_out", 0, width, q, width),
-    }
-    if config.layers[layer].mixture:
-        return found
-    return found | {
-        "mlp.gate_proj": Site("gate_up", 0, mlp, width, 2 * mlp),
-        "mlp.up_proj": Site("gate_up", mlp, mlp, width, 2 * mlp),
-        "mlp.gate_up_proj": Site("gate_up", 0, 2 * mlp, width, 2 * mlp),
-        "mlp.down_proj": Site("down", 0, width, mlp, width),
-    }
+LayerSites = Mapping[str, Site]  # by the module's name within its layer
 
 
-def locate(config: Config, layer: int, shapes: Mapping[str, Shape]) -> dict[str, Site]:
-    """Raises ModelError unless the base has each of those modules, in that shape."""
-    if layer >= len(config.layers):
-        raise ModelError(f"it is for another base: it adapts layer {layer}, of {len(config.layers)} here")
-    known = sites(config, layer)
+def locate(sites: Sequence[LayerSites], layer: int, shapes: Mapping[str, Shape]) -> dict[str, Site]:
+    """Finds each module's site, or raises ModelError if the base has none of that shape."""
+    if layer >= len(sites):
+        raise ModelError(f"it is for another base: it adapts layer {layer}, of {len(sites)} here")
+    known = sites[layer]
     for name, shape in shapes.items():
         site = known.get(name)
         if site is None:
@@ -60,10 +40,10 @@ def locate(config: Config, layer: int, shapes: Mapping[str, Shape]) -> dict[str,
     return {name: known[name] for name in shapes}
 
 
-def layer_bytes(config: Config, layer: int, shapes: Mapping[str, Shape]) -> int:
-    """In memory, at 16 bits a weight."""
+def layer_bytes(sites: Sequence[LayerSites], layer: int, shapes: Mapping[str, Shape]) -> int:
+    """Returns the memory that those modules take, at 16 bits a weight."""
     ranks = Counter[tuple[str, int]]()
-    for name, site in locate(config, layer, shapes).items():
+    for name, site in locate(sites, layer, shapes).items():
         ranks[site.projection, site.inputs] += shapes[name].rank
     down = sum(strip_weights(rank, inputs) for (_, inputs), rank in ranks.items())
     return 2 * (down + sum(strip_weights(shape.outputs, shape.rank) for shape in shapes.values()))

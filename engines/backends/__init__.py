@@ -1,1 +1,1 @@
-"""The decoder's operations, in C for CPUs and in torch for every device."""
+"""How a device computes: the C core for CPUs, and torch for every device."""

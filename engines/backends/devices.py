@@ -1,7 +1,6 @@
-"""The accelerators that torch can see, and the operations that run on a device."""
+"""Finds this machine's devices, and opens a backend on one."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +13,9 @@ from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
 from engines.errors import DeviceError
 
+TORCH_VERSION = str(torch.__version__)
+_OTHER_NAMES = {"cuda": "cuda:0", "mps:0": "mps"}
+
 
 @dataclass(frozen=True)
 class Accelerator:
@@ -24,23 +26,23 @@ class Accelerator:
 
 
 def accelerator_names() -> list[str]:
-    """ROCm builds of torch call their devices `cuda` too."""
-    names = [
-        f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
-    return names + ["mps"] * torch.backends.mps.is_available()
+    """Lists the devices beside the CPU that some backend can use."""
+    names = dict.fromkeys([*CoreBackend.devices(), *TorchBackend.devices()])
+    return [name for name in names if name != "cpu"]
 
 
 def canonical_name(name: str) -> str:
-    """The name that status shows, or a DeviceError if this machine has no such device."""
-    full = re.sub(r"^mps:0$", "mps", re.sub(r"^cuda$", "cuda:0", name.strip().lower()))
+    """Returns the name that status shows, or raises DeviceError if this machine has no such device."""
+    given = name.strip().lower()
+    full = _OTHER_NAMES.get(given, given)
     known = ["cpu", *accelerator_names()]
     if full not in known:
-        raise DeviceError(f"there is no device {name!r}; torch {torch.__version__} sees {', '.join(known)}")
+        raise DeviceError(f"there is no device {name!r}; torch {TORCH_VERSION} sees {', '.join(known)}")
     return full
 
 
-def probe(name: str) -> Accelerator:
+def read_accelerator(name: str) -> Accelerator:
+    """Asks an accelerator about its memory. Call it on that device's thread."""
     if name == "mps":
         total = torch.mps.recommended_max_memory()
         return Accelerator(name, total - torch.mps.driver_allocated_memory(), total, None)
@@ -50,13 +52,16 @@ def probe(name: str) -> Accelerator:
 
 
 def open_backend(device: str, threads: int, kernels: str = "auto") -> Backend:
-    """`kernels` chooses for the CPU: `auto`, `torch`, or one of the C core's instruction sets."""
+    """Opens a device. Call it on that device's thread.
+
+    `kernels` chooses for the CPU: `auto`, `torch`, or one of the C core's instruction sets.
+    """
     available = instruction_sets()
     if kernels not in ("auto", "torch", *available):
         raise DeviceError(
             f"there are no {kernels!r} kernels here; choose from {', '.join([*available, 'torch'])}"
         )
-    if device == "cpu" and kernels != "torch" and available:
+    if device in CoreBackend.devices() and kernels != "torch":
         torch.set_num_threads(1)
         return CoreBackend(CoreOps(available[0] if kernels == "auto" else kernels, threads))
     if device == "cpu":

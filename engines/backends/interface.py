@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +41,9 @@ class TensorOps(Protocol):
     def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
         """Loads the matrix, and returns x -> x @ matrix.T for contiguous [rows, inputs]."""
 
+    def expert_linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
+        """Like `linear`, for an expert in a cache. Unless the backend reads in place, it makes a copy."""
+
 
 class Backend(Protocol):
     """One device. It is opened, and then only ever used, on that device's thread."""
@@ -58,10 +61,14 @@ class Backend(Protocol):
         """What status shows, for example "avx512" or "torch"."""
 
     @property
-    def ops(self) -> Ops: ...
+    def ops(self) -> Ops[Any]: ...
 
     @property
     def tensor_ops(self) -> TensorOps: ...
+
+    @staticmethod
+    def devices() -> list[str]:
+        """Lists the devices of this machine that this kind of backend can use. It opens none of them."""
 
     def supports(self, form: Format) -> bool:
         """Says whether it can multiply by weights of that format."""

@@ -1,22 +1,26 @@
 """Times a device on its own kernels, in about a third of a second."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engines.backends.interface import Measurement
-from engines.backends.ops import Linear, Ops
+from engines.backends.ops import Linear, Ops, V
 from engines.backends.quantize import to_blocks
 from engines.backends.sizes import matrix_bytes
+from engines.buffers import HiddenStates
 from engines.formats.matrix import Matrix, blocks_shape
 from engines.formats.memory import zeros
 from engines.precision import Precision
 
 FORMATS = (Precision.Q4, Precision.Q8, Precision.BF16)
-FORMAT_BYTES = 40 << 20  # the three take turns, and together they outgrow a processor's cache
+TINY_WIDTH = 128
 DISTINCT_ROWS = 96
 PROMPT_ROWS = 32
 LAYER_STEPS = 16  # this many norms and tiny matmuls take as long as all of a layer's small operations
@@ -26,44 +30,64 @@ DISTURBED_SECONDS = 0.6
 CALM_SHARE = 0.8
 
 
-def probe(ops: Ops) -> Measurement:
-    """The speeds are means over the whole time, so a device that is throttled or shared shows as slow."""
-    # A GPU needs a large matrix to outlast its launch. torch is slow to pack one for a CPU.
-    gpu = ops.device.type != "cpu"
-    shape = (7680, 4096) if gpu else (3072 if ops.backend == "core" else 384, 2048)
-    stacks = [_stack(ops, form, shape, seconds=1 if gpu else 0.05) for form in FORMATS]
-    sizes = [len(stack) * _bytes(ops, form, shape) for form, stack in zip(FORMATS, stacks, strict=True)]
-    row, chunk, small = (
-        torch.ones(size, dtype=ops.activation_dtype(exact=False), device=ops.device)
-        for size in ((1, shape[1]), (PROMPT_ROWS, shape[1]), (1, 128))
-    )
-    tiny = ops.linear(_matrix(Precision.Q4, (DISTINCT_ROWS, 128)))
-    weight = small[0].float()
+@dataclass(frozen=True)
+class Workload:
+    """The matrices that suit a kind of device."""
 
-    def through(stack: list[Linear], x: Tensor) -> Tensor:
-        return [linear(x) for linear in stack][-1]
+    outputs: int
+    inputs: int
+    format_bytes: int = 40 << 20  # the formats take turns, and together they outgrow a processor's cache
+    # Where loading takes longer, fewer matrices do: such kernels are not held back by memory.
+    load_seconds: float = math.inf
 
-    def layer() -> Tensor:
-        return [tiny(ops.rms_norm(small, weight, 1e-5)) for _ in range(LAYER_STEPS)][-1]
+    def matrix_bytes(self, form: Precision, backend: str) -> int:
+        return matrix_bytes(form, self.outputs, self.inputs, backend)
 
-    works = [functools.partial(through, stack, row) for stack in stacks]
-    (q4, q8, dense, prompt, overhead), share = _time([*works, lambda: stacks[0][0](chunk), layer])
-    prompt_bytes = PROMPT_ROWS * _bytes(ops, Precision.Q4, shape)
+
+def probe(ops: Ops[V], workload: Workload) -> Measurement:
+    """Measures a device. The speeds are means, so one that is throttled or shared shows as slow."""
+    stacks = {form: _stack(ops, form, workload) for form in FORMATS}
+    row = _ones(ops, 1, workload.inputs)
+    chunk = _ones(ops, PROMPT_ROWS, workload.inputs)
+    small = _ones(ops, 1, TINY_WIDTH)
+    tiny = ops.linear(_matrix(Precision.Q4, (DISTINCT_ROWS, TINY_WIDTH)))
+    norm = ops.rms_norm(np.ones(TINY_WIDTH, np.float32), 1e-5)
+
+    def decode(form: Precision) -> None:
+        ops.evaluate([linear(row) for linear in stacks[form]])
+
+    def prefill() -> None:
+        ops.evaluate([stacks[Precision.Q4][0](chunk)])
+
+    def layer() -> None:
+        ops.evaluate([tiny(norm(small)) for _ in range(LAYER_STEPS)])
+
+    times, share = _time([*(functools.partial(decode, form) for form in FORMATS), prefill, layer])
+    *decode_seconds, prefill_seconds, layer_seconds = times
+    rates = {
+        form: len(stacks[form]) * workload.matrix_bytes(form, ops.backend) / seconds
+        for form, seconds in zip(FORMATS, decode_seconds, strict=True)
+    }
     return Measurement(
-        sizes[0] / q4, sizes[1] / q8, sizes[2] / dense, prompt_bytes / prompt, overhead, share < CALM_SHARE
+        q4=rates[Precision.Q4],
+        q8=rates[Precision.Q8],
+        dense=rates[Precision.BF16],
+        prompt=PROMPT_ROWS * workload.matrix_bytes(Precision.Q4, ops.backend) / prefill_seconds,
+        layer_seconds=layer_seconds,
+        disturbed=share < CALM_SHARE,
     )
 
 
-def _time(works: list[Callable[[], Tensor]]) -> tuple[list[float], float]:
-    """Each one's seconds, and the share of the time that the device was ours.
+def _time(works: list[Callable[[], None]]) -> tuple[list[float], float]:
+    """Returns each one's seconds, and the share of the time that the device was ours.
 
     A pause falls on whichever work is running. So their proportions come from their quicker runs, and
     all the time that was lost is spread over them.
     """
 
-    def once(work: Callable[[], Tensor]) -> float:
+    def once(work: Callable[[], None]) -> float:
         start = time.perf_counter()
-        work()[0, 0].item()  # waits for a GPU
+        work()
         return time.perf_counter() - start
 
     for work in works:
@@ -80,13 +104,16 @@ def _time(works: list[Callable[[], Tensor]]) -> tuple[list[float], float]:
     return [each / share for each in quick], share
 
 
-def _stack(ops: Ops, form: Precision, shape: tuple[int, int], seconds: float) -> list[Linear]:
-    """Fewer where loading is slow: such kernels are not held back by memory."""
-    deadline = time.perf_counter() + seconds
-    stack = list[Linear]()
-    while len(stack) * _bytes(ops, form, shape) < FORMAT_BYTES * (4 if ops.device.type != "cpu" else 1):
-        stack.append(ops.linear(_matrix(form, shape)))
-        if ops.backend != "core" and time.perf_counter() > deadline:
+def _ones(ops: Ops[V], rows: int, width: int) -> V:
+    return ops.upload(HiddenStates("f32", width, np.ones(rows * width, np.float32).tobytes()), exact=False)
+
+
+def _stack(ops: Ops[V], form: Precision, workload: Workload) -> list[Linear[V]]:
+    deadline = time.perf_counter() + workload.load_seconds
+    stack: list[Linear[V]] = []
+    while len(stack) * workload.matrix_bytes(form, ops.backend) < workload.format_bytes:
+        stack.append(ops.linear(_matrix(form, (workload.outputs, workload.inputs))))
+        if time.perf_counter() > deadline:
             break
     return stack
 
@@ -101,8 +128,3 @@ def _matrix(form: Precision, shape: tuple[int, int]) -> Matrix:
 @functools.cache
 def _pattern(form: Precision, inputs: int) -> Tensor:
     return to_blocks(form, torch.randn(DISTINCT_ROWS, inputs, generator=torch.Generator().manual_seed(0)))
-
-
-def _bytes(ops: Ops, form: Precision, shape: tuple[int, int]) -> int:
-    """As a model's costs count them."""
-    return matrix_bytes(form, *shape, ops.backend)

@@ -13,7 +13,7 @@ Q4_TARGETS = (-8, -7, -7.5, -8.5, -9)
 
 
 def to_blocks(precision: Precision, weights: Tensor) -> Tensor:
-    """From [outputs, inputs] of any floating-point dtype."""
+    """Converts [outputs, inputs] of any floating-point dtype."""
     outputs, inputs = weights.shape
     if outputs % PANEL or inputs % GROUP:
         weights = pad(weights, (0, -inputs % GROUP, 0, -outputs % PANEL))
@@ -21,12 +21,14 @@ def to_blocks(precision: Precision, weights: Tensor) -> Tensor:
         return dense_blocks(precision, weights)
     available = core_ops.instruction_sets()
     if available:
-        return core_ops.CoreOps(available[0], threads=1).quantize(precision, weights.float().contiguous())
+        # A core of its own, so that converting never enters the one that a device's thread is using.
+        core = core_ops.CoreOps(available[0], threads=1)
+        return torch.from_numpy(core.quantize(precision, weights.detach().float().contiguous().numpy()))
     return quantize(precision, weights.float())
 
 
 def quantize(precision: Precision, weights: Tensor) -> Tensor:
-    """The twin of core/quantize.h."""
+    """Quantizes in torch. It is the twin of core/csrc/quantize.h."""
     columns = weights.reshape(-1, GROUP).T.contiguous()  # [GROUP, all groups]
     low = columns.amin(0).clamp(max=0)
     high = columns.amax(0).clamp(min=0)

@@ -1,13 +1,18 @@
-"""The memory that weights take on each backend. A node works these out for backends that it lacks, too."""
+"""The memory that weights and KV take on each backend. A node works these out for backends that it lacks, too."""
 
 import math
 
+from engines.backends.ops import Heads
 from engines.formats.matrix import BITS, GROUP, blocks_shape
 from engines.precision import Format
 
 CORE = "core"
 TORCH = "torch"
-UNPACK_WEIGHTS = 1 << 25  # the most that torch's operations unpack at once
+
+LANES = 16  # the C core pads a head's dimensions to a multiple of this
+# torch's attention works within these.
+GATHER_TOKENS = 1 << 14  # positions gathered at once, unless one sequence is longer
+SCORE_PAIRS = 1 << 19  # queries times positions, for each head
 
 
 def reads_in_place(backend: str) -> bool:
@@ -31,6 +36,18 @@ def packed_bytes(form: Format, outputs: int, inputs: int) -> int:
     return planes * (outputs + -outputs % 32) * -(-inputs // GROUP) * (GROUP // 2 + 4)
 
 
-def scratch_bytes(stored: int, weights: int, backend: str) -> int:
-    """Returns what a backend needs for a moment to load a matrix: the stored bytes, and a slice unpacked."""
-    return 0 if reads_in_place(backend) else stored + 8 * min(weights, UNPACK_WEIGHTS)
+def padded_dim(heads: Heads) -> int:
+    return -(-heads.dim // LANES) * LANES
+
+
+def kv_token_bytes(heads: Heads, exact: bool) -> int:
+    """Returns the bytes of one position's keys and values in one layer. No backend takes more."""
+    return 2 * heads.kv * padded_dim(heads) * (4 if exact else 2)
+
+
+def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: str) -> int:
+    """Returns the working space of attention, which the C core does without."""
+    if backend == CORE:
+        return 0
+    gathered = 2 * max(GATHER_TOKENS, context) * kv_token_bytes(heads, exact)
+    return gathered + 12 * SCORE_PAIRS * heads.queries

@@ -1,14 +1,19 @@
 """Reads config.json into what the decoder needs. A setting that it can't honour is declined."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engines.adapters.sites import LayerSites
 from engines.backends.ops import Heads, Mixture, Rotary
 from engines.errors import Declined, ModelError
 from engines.formats.config_json import ConfigJson
+from engines.native.attention import AttentionSpec
+from engines.native.blocks import MixerSpec, MlpSpec
 from engines.native.families import FAMILIES, Family
+from engines.native.mlp import GatedMlpSpec, MixtureSpec
 from engines.native.rotary import read_rotary
 from engines.precision import Precision
 
@@ -17,22 +22,18 @@ SLIDING = "sliding_attention"
 MAX_LAYERS = 4096
 
 
-@dataclass(frozen=True, eq=False)
-class Attention:
-    """Layers that attend alike share one of these."""
-
-    heads: Heads
-    rotary: Rotary | None
-
-
 @dataclass(frozen=True)
 class LayerConfig:
-    attention: Attention
-    mixture: Mixture | None
+    mixer: MixerSpec
+    mlp: MlpSpec
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.mlp.mixture if isinstance(self.mlp, MixtureSpec) else None
 
 
 @dataclass(frozen=True)
-class Config:
+class DecoderConfig:
     family: Family
     layers: tuple[LayerConfig, ...]
     width: int
@@ -50,10 +51,15 @@ class Config:
     logit_cap: float  # 0 for none
     own_precision: Precision
 
+    @functools.cached_property
+    def lora_sites(self) -> list[LayerSites]:
+        """Where an adapter's modules lie, in each layer."""
+        return [{**layer.mixer.lora_sites(), **layer.mlp.lora_sites()} for layer in self.layers]
 
-def read_config(values: Mapping[str, Any]) -> Config:
+
+def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     family, settings = _family(ConfigJson(values))
-    if family.gemma:
+    if family.gelu:
         settings.require("hidden_activation", "gelu_pytorch_tanh")
     else:
         settings.require("hidden_act", "silu", "swish")
@@ -66,21 +72,20 @@ def read_config(values: Mapping[str, Any]) -> Config:
     dim = settings.count("head_dim", width // queries)
     if queries % kv or dim > 4096:
         raise ModelError(f"config.json: {queries} heads of {dim} dimensions can't share {kv} key-value heads")
-    scale = (settings.number("query_pre_attn_scalar") if family.gemma else dim) ** -0.5
 
     def multiplier(key: str, otherwise: float = 1.0) -> float:
-        return settings.number(key, 1) if family.granite else otherwise
+        return settings.number(key, 1) if family.multipliers else otherwise
 
     def cap(key: str) -> float:
-        return settings.number(key, 0) if family.gemma else 0
+        return settings.number(key, 0) if family.soft_caps else 0
 
-    heads = Heads(
-        queries, kv, dim, multiplier("attention_multiplier", scale), cap=cap("attn_logit_softcapping")
-    )
+    scalar = settings.number("query_pre_attn_scalar") if family.query_scalar else dim
+    scale = multiplier("attention_multiplier", scalar**-0.5)
+    heads = Heads(queries, kv, dim, scale, cap=cap("attn_logit_softcapping"))
     dtype = values.get("dtype") or values.get("torch_dtype")
-    return Config(
+    return DecoderConfig(
         family=family,
-        layers=_layers(family, settings, heads),
+        layers=_layers(family, settings, width, heads),
         width=width,
         mlp_width=settings.count("intermediate_size"),
         heads=heads,
@@ -90,7 +95,9 @@ def read_config(values: Mapping[str, Any]) -> Config:
         tied=settings.flag("tie_word_embeddings"),
         attention_bias=settings.flag("attention_bias"),
         mlp_bias=settings.flag("mlp_bias"),
-        embedding_scale=multiplier("embedding_multiplier", math.sqrt(width) if family.gemma else 1),
+        embedding_scale=multiplier(
+            "embedding_multiplier", math.sqrt(width) if family.scales_embedding else 1
+        ),
         residual_scale=multiplier("residual_multiplier"),
         logit_divisor=multiplier("logits_scaling"),
         logit_cap=cap("final_logit_softcapping"),
@@ -111,32 +118,41 @@ def _family(top: ConfigJson) -> tuple[Family, ConfigJson]:
     return FAMILIES[kind], ConfigJson({**FAMILIES[kind].defaults, **values})
 
 
-def _layers(family: Family, settings: ConfigJson, heads: Heads) -> tuple[LayerConfig, ...]:
+def _layers(family: Family, settings: ConfigJson, width: int, heads: Heads) -> tuple[LayerConfig, ...]:
     count = settings.count("num_hidden_layers")
     if count > MAX_LAYERS:
         raise ModelError(f"config.json: num_hidden_layers is {count}, over the limit of {MAX_LAYERS}")
-    window = settings.count("sliding_window", 0, least=0) * settings.flag("use_sliding_window", True)
-    kinds = settings.items(
-        "layer_types", count, [SLIDING if family.slides(settings, i) else FULL for i in range(count)]
-    )
+    window = settings.count("sliding_window", 0, least=0)
+    if not settings.flag("use_sliding_window", True):
+        window = 0
+    usual = [SLIDING if family.slides(settings, index) else FULL for index in range(count)]
+    kinds = settings.items("layer_types", count, usual)
     unknown = [kind for kind in kinds if kind not in (FULL, SLIDING)]
     if unknown:
         raise Declined(f"config.json: layer_types has {unknown[0]!r}, which is not implemented")
     attentions = {
-        (kind, skips): Attention(
-            replace(heads, window=window * (kind == SLIDING)),
-            None if skips else _rotary(settings, heads, kind),
+        (kind, skips_rope): AttentionSpec(
+            width=width,
+            heads=replace(heads, window=window if kind == SLIDING else 0),
+            rotary=None if skips_rope else _rotary(settings, heads, kind),
+            head_norms=family.head_norms,
         )
         for kind in set(kinds)
-        for skips in (False, True)
+        for skips_rope in (False, True)
     }
     return tuple(
         LayerConfig(
-            attentions[kind, family.skips_rope(settings, index)],
-            _mixture(settings, index) if family.experts else None,
+            attentions[kind, family.skips_rope(settings, index)], _mlp(family, settings, width, index)
         )
         for index, kind in enumerate(kinds)
     )
+
+
+def _mlp(family: Family, settings: ConfigJson, width: int, layer: int) -> MlpSpec:
+    mixture = _mixture(settings, layer) if family.experts else None
+    if mixture:
+        return MixtureSpec(width, mixture)
+    return GatedMlpSpec(width, settings.count("intermediate_size"), family.gelu)
 
 
 def _rotary(settings: ConfigJson, heads: Heads, kind: str) -> Rotary:
@@ -150,7 +166,8 @@ def _rotary(settings: ConfigJson, heads: Heads, kind: str) -> Rotary:
 
 
 def _mixture(settings: ConfigJson, layer: int) -> Mixture | None:
-    if not isinstance(dense := settings.get("mlp_only_layers", []), list):
+    dense = settings.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
         raise ModelError("config.json: mlp_only_layers must be a list")
     if layer in dense or (layer + 1) % settings.count("decoder_sparse_step", 1):
         return None

@@ -9,18 +9,14 @@ from torch import Tensor
 from engines.adapters.lora_set import LoraSet
 from engines.adapters.peft import Shape
 from engines.adapters.sites import layer_bytes
-from engines.backends.core.ops import padded_dim
 from engines.backends.interface import Backend
-from engines.backends.torch.batched_attention import GATHER_TOKENS, SCORE_PAIRS
-from engines.batch import PAGE_TOKENS
 from engines.capabilities import Capabilities
+from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
-    LOGIT_ROWS,
     Footprint,
-    LayerFootprint,
     MappedPart,
     Part,
     Shard,
@@ -28,72 +24,41 @@ from engines.interface import (
     layer_part,
     shard_parts,
 )
-from engines.native.assembly import Assembly
-from engines.native.config import Config
-from engines.native.decoder import Decoder, Head, Layer
+from engines.native.config import DecoderConfig
+from engines.native.decoder import Decoder, DecoderHead, DecoderLayer
+from engines.native.footprint import footprint_of
+from engines.native.loader import PartLoader
+from engines.native.mlp import chain_prefetching
 from engines.native.parts import Parts
 from engines.native.weights import Weight, convert
 from engines.offload.cache import ExpertCache
-from engines.offload.mixture import Mixtures
-from engines.offload.sizes import ExpertBytes, scratch_bytes
 from engines.precision import Precision, StoragePrecision
 
 
 class NativeEngine:
     name = "native"
 
-    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint) -> None:
         self._config = config
         self._checkpoint = checkpoint
         self.layers = len(config.layers)
         self.max_context = config.max_context
         self.vocab_size = config.vocab_size
         self.own_precision = config.own_precision
-        rotaries = [layer.attention.rotary for layer in config.layers]
-        self.capabilities = Capabilities(
-            recompute_after=max((rotary.switch for rotary in rotaries if rotary), default=0), lora=True
-        )
+        recompute_after = max(layer.mixer.recompute_after for layer in config.layers)
+        self.capabilities = Capabilities(recompute_after=recompute_after, lora=True)
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
             self._weights(part, Precision.F32)
 
     @property
-    def config(self) -> Config:
+    def config(self) -> DecoderConfig:
         return self._config
 
     def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
-        config = self._config
-        heads = self._config.heads
-        head, *layers = (
-            sum(weight.size(backend) for weight in self._weights(part, precision).values())
-            for part in shard_parts(range(self.layers))
-        )
-        kv_token = 2 * heads.kv * padded_dim(heads) * (4 if precision is Precision.F32 else 2)
-        mixtures = [layer.mixture for layer in config.layers]
-        mlp = max(
-            m.chosen * (2 * config.width + 3 * m.mlp_width) if m else 3 * config.mlp_width for m in mixtures
-        )
-        # A layer's activations as f32, and as much again for the allocator and for frames in flight.
-        working = (
-            8 * rows * (4 * config.width + heads.qkv_width + mlp)
-            + 4 * min(rows, LOGIT_ROWS) * config.vocab_size
-        )
-        if backend != "core":
-            working += (
-                2 * max(GATHER_TOKENS, config.max_context) * kv_token + 12 * SCORE_PAIRS * heads.queries
-            )
-        table = self._weights(HEAD_PART, precision)["embedding.0"]
-        experts = [self._expert_bytes(index, precision, backend) for index in range(self.layers)]
-        return Footprint(
-            layers=tuple(
-                LayerFootprint(size, PAGE_TOKENS * kv_token, 0, size - each.unread, each.total)
-                for size, each in zip(layers, experts, strict=True)
-            ),
-            head=head,
-            working=working,
-            head_read=head - (0 if config.tied else table.size(backend)),
-            least_cache=max(each.least_cache for each in experts),
-        )
+        head, *layers = (self._weights(part, precision) for part in shard_parts(range(self.layers)))
+        exact = precision is Precision.F32
+        return footprint_of(self._config, head, layers, rows=rows, exact=exact, backend=backend)
 
     def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
         return {
@@ -101,7 +66,7 @@ class NativeEngine:
         }
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
-        return layer_bytes(self._config, layer, shapes)
+        return layer_bytes(self._config.lora_sites, layer, shapes)
 
     def load_part(
         self,
@@ -110,23 +75,30 @@ class NativeEngine:
         precision: StoragePrecision,
         backend: Backend,
         expert_cache: ExpertCache | None = None,
-    ) -> Head | Layer:
+    ) -> DecoderHead | DecoderLayer:
         weights = self._weights(name, precision)
-        if name == HEAD_PART:
-            return Assembly(self._config, part, weights, backend.ops).head()
-        mapped = isinstance(part, MappedPart)
-        experts = functools.partial(Mixtures(expert_cache, backend.ops).add, mapped) if expert_cache else None
-        layer = Assembly(self._config, part, weights, backend.ops, experts).layer(
-            self._config.layers[layer_index(name)]
+        for weight in weights.values():
+            if weight.form and not backend.supports(weight.form):
+                raise ModelError(f"the {backend.name} backend has no kernel for {weight.form} weights")
+        loader = PartLoader(
+            name=name,
+            part=part,
+            weights=weights,
+            ops=backend.ops,
+            norm_epsilon=self._config.norm_epsilon,
+            norm_offset=self._config.family.norm_offset,
+            expert_cache=expert_cache,
         )
+        if name == HEAD_PART:
+            return self._load_head(loader, exact=precision is Precision.F32)
+        layer = self._load_layer(loader, layer_index(name))
         if expert_cache and isinstance(part, MappedPart):  # the experts keep it mapped, with what was copied
             part.shed()
         return layer
 
     def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> object:
-        return backend.ops.new_cache(
-            self._config.layers[layer].attention.heads, pages, precision is Precision.F32
-        )
+        mixer = self._config.layers[layer].mixer
+        return mixer.new_state(backend.ops, pages, exact=precision is Precision.F32)
 
     def shard(
         self,
@@ -139,29 +111,41 @@ class NativeEngine:
         expert_cache: ExpertCache | None = None,
     ) -> Shard:
         exact = precision is Precision.F32
+        loaded: dict[int, DecoderLayer] = {index: parts[layer_part(index)] for index in layers}
+        chain_prefetching(layer.mlp for layer in loaded.values())
         return Decoder(
             config=self._config,
             ops=backend.ops,
-            dtype=backend.ops.activation_dtype(exact),
+            exact=exact,
             pages=pages,
-            adapters=LoraSet(self._config, backend.ops, exact),
-            head=parts[HEAD_PART] if layers.start == 0 else None,
-            layers={index: parts[layer_part(index)] for index in layers},
+            layers=loaded,
             states={index: states[index] for index in layers},
+            head=parts[HEAD_PART] if layers.start == 0 else None,
+            adapters=LoraSet(self._config.lora_sites, backend.ops, exact),
         )
 
-    def _expert_bytes(self, layer: int, precision: StoragePrecision, backend: str) -> ExpertBytes:
-        mixture = self._config.layers[layer].mixture
-        if mixture is None:
-            return ExpertBytes()
-        count = mixture.experts
-        weights = self._weights(layer_part(layer), precision)
-        stacks = weights["gate_up.0"], weights["down.0"]
-        scratch = max(
-            scratch_bytes(w.size("core") // count, w.outputs * w.inputs // count, backend) for w in stacks
+    def _load_head(self, loader: PartLoader, exact: bool) -> DecoderHead:
+        config = self._config
+        return DecoderHead(
+            embed=loader.ops.embedding(loader.matrix("embedding.0"), config.embedding_scale, exact),
+            norm=loader.norm("norm"),
+            output=loader.linear("embedding" if config.tied else "output"),
         )
-        return ExpertBytes(sum(w.size(backend) for w in stacks) // count, count, mixture.chosen, scratch)
+
+    def _load_layer(self, loader: PartLoader, index: int) -> DecoderLayer:
+        config = self._config
+        post_norms = config.family.post_norms
+        return DecoderLayer(
+            mixer_norm=loader.norm("attention_norm"),
+            mixer=config.layers[index].mixer.load(loader),
+            mixer_post_norm=loader.norm("attention_out_norm") if post_norms else None,
+            mlp_norm=loader.norm("mlp_norm"),
+            mlp=config.layers[index].mlp.load(loader),
+            mlp_post_norm=loader.norm("mlp_out_norm") if post_norms else None,
+            residual_scale=config.residual_scale,
+            is_last=index == self.layers - 1,
+        )
 
     def _list_weights(self, part: str, precision: StoragePrecision) -> dict[str, Weight]:
         parts = Parts(self._config, self._checkpoint, precision)
-        return parts.head() if part == HEAD_PART else parts.layer(int(part.rpartition("-")[2]))
+        return parts.head() if part == HEAD_PART else parts.layer(layer_index(part))

@@ -1,7 +1,7 @@
 """How each family differs from Llama."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engines.formats.config_json import ConfigJson
@@ -31,16 +31,22 @@ def _without_rope(settings: ConfigJson, layer: int) -> bool:
 
 @dataclass(frozen=True)
 class Family:
+    """The features in which a family differs from Llama."""
+
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
-    slides: Callable[[ConfigJson, int], bool] = (
-        _never  # whether a layer has the window, unless `layer_types` says
-    )
+    # Whether a layer has the window, unless `layer_types` says.
+    slides: Callable[[ConfigJson, int], bool] = _never
     skips_rope: Callable[[ConfigJson, int], bool] = _never
     qkv_bias: bool = False
     head_norms: bool = False  # queries and keys are normed, head by head
-    gemma: bool = False  # norms multiply by 1 + weight, and follow each block too; embeddings are scaled up
-    granite: bool = False  # four multipliers
-    experts: bool = False
+    query_scalar: bool = False  # scores are scaled by `query_pre_attn_scalar`, not by a head's dimensions
+    norm_offset: float = 0  # norms multiply by this plus their weight
+    post_norms: bool = False  # a norm follows each block too
+    gelu: bool = False  # the MLP's activation is tanh's GELU, not SiLU
+    scales_embedding: bool = False  # by the square root of the width
+    soft_caps: bool = False  # config.json may cap the attention scores and the logits
+    multipliers: bool = False  # config.json scales the embedding, the scores, the residuals and the logits
+    experts: bool = False  # MLPs are mixtures, unless config.json lists them as dense
 
 
 _LLAMA = {"rms_norm_eps": 1e-6, "rope_theta": 10_000, "max_position_embeddings": 2048}
@@ -75,6 +81,15 @@ _SMOLLM3 = _QWEN | {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_GEMMA_FEATURES = Family(
+    slides=_in_pattern,
+    query_scalar=True,
+    norm_offset=1,
+    post_norms=True,
+    gelu=True,
+    scales_embedding=True,
+    soft_caps=True,
+)
 
 FAMILIES = {
     "llama": Family(_LLAMA),
@@ -85,10 +100,10 @@ FAMILIES = {
     "qwen2": Family(_QWEN, _upper_layers, qkv_bias=True),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _upper_layers, head_norms=True),
     "qwen3_moe": Family(_QWEN | {"num_experts_per_tok": 8}, _always, head_norms=True, experts=True),
-    "gemma2": Family(_GEMMA2, _in_pattern, gemma=True),
-    "gemma3_text": Family(_GEMMA3, _in_pattern, head_norms=True, gemma=True),
+    "gemma2": replace(_GEMMA_FEATURES, defaults=_GEMMA2),
+    "gemma3_text": replace(_GEMMA_FEATURES, defaults=_GEMMA3, head_norms=True),
     "phi3": Family(_LLAMA | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _always),
     "smollm3": Family(_SMOLLM3, _without_rope, skips_rope=_without_rope),
-    "granite": Family(_LLAMA, granite=True),
-    "granitemoe": Family(_LLAMA | _EXPERTS, granite=True, experts=True),
+    "granite": Family(_LLAMA, multipliers=True),
+    "granitemoe": Family(_LLAMA | _EXPERTS, multipliers=True, experts=True),
 }

@@ -9,7 +9,7 @@ from engines.formats.config_json import ConfigJson
 
 
 def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> Rotary:
-    """`values` are the RoPE settings. Older models keep some of them beside the others, in `model`."""
+    """Reads the RoPE settings in `values`. Older models keep some of them beside the others, in `model`."""
     rope = ConfigJson(values or {}, "config.json: the RoPE settings")
     dim = int(head_dim * rope.number("partial_rotary_factor", model.number("partial_rotary_factor", 1)))
     if dim % 2 or not 0 < dim <= head_dim:
@@ -26,7 +26,9 @@ def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> 
         return tuple(frequency / factor for frequency, factor in zip(plain, factors, strict=True))
 
     kind = rope.get("rope_type", rope.get("type", "default"))
-    match "longrope" if kind == "su" or (kind == "yarn" and rope.get("long_factor")) else kind:
+    if kind == "su" or (kind == "yarn" and rope.get("long_factor")):  # older names for it
+        kind = "longrope"
+    match kind:
         case "default" | "dynamic":  # dynamic NTK begins only beyond the longest context that we serve
             return Rotary(plain)
         case "linear":
@@ -54,7 +56,7 @@ def _ramp(value: float, low: float, high: float) -> float:
 
 
 def _blend(plain: tuple[float, ...], shares: list[float], factor: float) -> tuple[float, ...]:
-    """Each frequency, with that share of it slowed by the factor."""
+    """Returns each frequency with that share of it slowed by the factor."""
     return tuple(
         frequency * (1 - share + share / factor) for frequency, share in zip(plain, shares, strict=True)
     )

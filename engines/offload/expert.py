@@ -1,27 +1,34 @@
 """One expert's matrices, on their way from a stored part to a device."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from engines.backends.ops import Linear, Ops
-from engines.backends.sizes import matrix_bytes, reads_in_place, scratch_bytes
+from engines.backends.interface import TensorOps
+from engines.backends.ops import Ops
+from engines.backends.sizes import matrix_bytes, reads_in_place
 from engines.formats.matrix import Matrix
 from engines.offload.paging import Extent, extents
-from engines.precision import KQuant
+from engines.offload.sizes import scratch_bytes
+
+# One of an expert's matrices as a function, over the values of the operations that opened it.
+ExpertLinear = Callable[[Any], Any]
 
 
 class Expert:
-    """The C core reads the mapped file in place. Any other operations get a copy on their device.
+    """One expert. The C core reads its mapped file in place, and any other backend gets a copy.
 
-    `read` may run on any thread, between `claim` and `open`. The rest is for the compute thread.
+    `read` only brings the file's pages into host memory, and may run on any thread between `pin` and `open`.
+    The rest is for the device's thread.
     """
 
-    def __init__(self, matrices: Sequence[Matrix], pages: Sequence[Extent], ops: Ops) -> None:
+    def __init__(
+        self, matrices: Sequence[Matrix], pages: Sequence[Extent], ops: Ops[Any] | TensorOps
+    ) -> None:
         self._matrices = matrices
         self._pages = pages
         self._ops = ops
-        self._claimed = False
-        self._linears: list[Linear] = []
+        self._pinned = False
+        self._linears: list[ExpertLinear] = []
         self.size = sum(matrix_bytes(m.precision, m.outputs, m.inputs, ops.backend) for m in matrices)
         self.scratch = max(
             scratch_bytes(m.blocks.nbytes, m.outputs * m.inputs, ops.backend) for m in matrices
@@ -30,10 +37,10 @@ class Expert:
     def on_disk(self) -> bool:
         return bool(self._pages) and self._pages[0].on_disk()
 
-    def claim(self) -> None:
-        self._claimed = True
+    def pin(self) -> None:
+        self._pinned = True
         for extent in self._pages:
-            extent.claim()
+            extent.pin()
 
     def read(self) -> None:
         for extent in self._pages:
@@ -41,10 +48,10 @@ class Expert:
         for extent in self._pages:
             extent.read()
 
-    def open(self) -> Sequence[Linear]:
-        """One for each matrix."""
+    def open(self) -> Sequence[ExpertLinear]:
+        """Puts the matrices on the device, unless they are there, and returns a function for each."""
         if not self._linears:
-            self._linears = [self._linear(matrix) for matrix in self._matrices]
+            self._linears = [self._ops.expert_linear(matrix) for matrix in self._matrices]
             if not reads_in_place(self._ops.backend):
                 self._release()
         return self._linears
@@ -53,21 +60,17 @@ class Expert:
         self._linears = []
         self._release()
 
-    def _linear(self, matrix: Matrix) -> Linear:
-        if reads_in_place(self._ops.backend):
-            return self._ops.linear(matrix)
-        # The device repacks it far faster than the host would. Only the host can requantize Q6_K.
-        device = "cpu" if matrix.precision is KQuant.Q6_K else self._ops.device
-        return self._ops.linear(replace(matrix, blocks=matrix.blocks.to(device, copy=True)))
-
     def _release(self) -> None:
-        for extent in self._pages if self._claimed else ():
-            extent.release()
-        self._claimed = False
+        if self._pinned:
+            for extent in self._pages:
+                extent.release()
+        self._pinned = False
 
 
-def stored_experts(matrices: Sequence[Sequence[Matrix]], mapped: bool, ops: Ops) -> list[Expert]:
-    """From each one's matrices. Unless those are `mapped` from a file, they stay in host memory."""
+def stored_experts(
+    matrices: Sequence[Sequence[Matrix]], mapped: bool, ops: Ops[Any] | TensorOps
+) -> list[Expert]:
+    """Makes experts from their matrices, which stay in host memory unless they are `mapped` from a file."""
     if not mapped:
         return [Expert(own, (), ops) for own in matrices]
     pages = iter(extents(matrix.blocks for own in matrices for matrix in own))

@@ -12,11 +12,11 @@ Choices = NDArray[np.integer]  # [rows, chosen]: experts of one layer
 MEMORIES = ((0.3, 0.6), (0.7, 0.97))
 LEAST_CHANCE = 1e-3
 SUCCESSOR_DECAY = 0.98
-LIKELY = 0.4  # a guess that is less likely isn't worth the disk's time
+LIKELY = 0.4  # an expert that is less likely isn't worth the disk's time
 
 
-class Usage:
-    """Experts are numbered across layers, in the order in which the layers were added."""
+class ExpertUsage:
+    """How often each expert has been chosen lately. They are numbered across layers, as those were added."""
 
     def __init__(self) -> None:
         self._weights, self._decays = np.array(MEMORIES).T
@@ -29,7 +29,7 @@ class Usage:
         self._pending: list[tuple[int, Choices]] = []
 
     def add_layer(self, experts: int) -> int:
-        """Gives its first expert's number."""
+        """Adds a layer, and returns its first expert's number."""
         self._starts.append(self._starts[-1] + experts)
         self._shares = np.pad(self._shares, ((0, 0), (0, experts)))
         self._chances = np.pad(self._chances, (0, experts), constant_values=LEAST_CHANCE)
@@ -37,7 +37,10 @@ class Usage:
         return self._starts[-2]
 
     def observe(self, layer: int, choices: Choices) -> None:
-        """Turns are worked in several at a time, since each layer's weights flush numpy from the CPU's cache."""
+        """Records a turn.
+
+        Turns are worked in several at a time, since each layer's weights flush numpy from the CPU's cache.
+        """
         self._pending.append((layer, choices))
         if len(self._pending) >= len(self._starts):
             self._catch_up()
@@ -59,7 +62,7 @@ class Usage:
         self._seen[own] = self._clock
 
     def furthest_first(self, experts: Collection[int]) -> list[int]:
-        """By the laps that are likely to pass before each is chosen.
+        """Sorts experts by the laps that are likely to pass before each is chosen.
 
         Layers take turns, so the one that ran longest ago is the next. That is the very one which LRU
         would empty. A layer that has missed its turn, such as an encoder's, counts as ever further off.
@@ -73,7 +76,7 @@ class Usage:
 
 
 class Successors:
-    """Guesses a layer's choices from those of the layer before it, by what has followed them lately."""
+    """Predicts a layer's choices from those of the layer before it, by what has followed them lately."""
 
     def __init__(self, before: int, after: int) -> None:
         self._chances = np.zeros((before, after), np.float32)
@@ -86,7 +89,7 @@ class Successors:
             self._evidence[earlier] = self._evidence[earlier] * SUCCESSOR_DECAY + 1
 
     def guess(self, before: Choices) -> list[int]:
-        """The likeliest first."""
+        """Returns the experts that are likely to follow, the likeliest first."""
         chances = (self._chances[before] / (self._evidence[before, None] + 1)).mean(axis=1).max(axis=0)
         order = np.argsort(-chances, kind="stable")
         likely: list[int] = order[chances[order] >= LIKELY].tolist()

@@ -1,81 +1,60 @@
 """The native decoder's mixture of experts, behind a cache. It gives the bits of `Ops.experts`."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from engines.backends.ops import Linear, Mixture, Ops
-from engines.backends.torch.ops import by_expert
+from engines.backends.ops import Linear, Mixture, Ops, Value
+from engines.backends.routing import run_by_expert
+from engines.backends.sizes import reads_in_place
 from engines.formats.matrix import Matrix
 from engines.offload.cache import ExpertCache
 from engines.offload.expert import stored_experts
 
-GUESSED_SHARE = 0.75  # of a row's choices. The last ones are close calls, and often guessed wrong.
-
-
-class Mixtures:
-    """Makes a shard's mixtures, in order."""
-
-    def __init__(self, cache: ExpertCache, ops: Ops) -> None:
-        self._cache = cache
-        self._ops = ops
-        self._last: CachedMixture | None = None
-
-    def add(
-        self, mapped: bool, mixture: Mixture, router: Linear, gate_up: Matrix, down: Matrix
-    ) -> "CachedMixture":
-        made = CachedMixture(self._cache, self._ops, mapped, mixture, router, (gate_up, down))
-        if self._last:
-            self._last.following = made
-        self._last = made
-        return made
+PREFETCHED_SHARE = 0.75  # of a row's choices. The last ones are close calls, and often predicted wrong.
 
 
 class CachedMixture:
+    """One layer's experts. `mapped` says that their stacks are views of a mapped file."""
+
     def __init__(
         self,
         cache: ExpertCache,
-        ops: Ops,
-        mapped: bool,
+        ops: Ops[Value],
         mixture: Mixture,
-        router: Linear,
-        stacks: tuple[Matrix, Matrix],
+        *,
+        router: Linear[Value],
+        gate_up: Matrix,
+        down: Matrix,
+        mapped: bool,
     ) -> None:
         self._cache = cache
         self._ops = ops
         self._mixture = mixture
         self._router = router
-        self._surest = replace(mixture, chosen=max(1, round(GUESSED_SHARE * mixture.chosen)))
-        self.following: CachedMixture | None = None
-        gate_up, down = stacks
-        firsts = gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)
-        seconds = down.unstack(mixture.experts, gate_up.inputs)
-        self._experts = stored_experts(list(zip(firsts, seconds, strict=True)), mapped, ops)
+        self._surest = replace(mixture, chosen=max(1, round(PREFETCHED_SHARE * mixture.chosen)))
+        self.following: CachedMixture | None = None  # the shard's next mixture, whose experts this prefetches
+        gate_ups = gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)
+        downs = down.unstack(mixture.experts, gate_up.inputs)
+        self._experts = stored_experts(list(zip(gate_ups, downs, strict=True)), mapped, ops)
         self._layer = cache.add_layer(self._experts)
         # The C core reads only the chosen experts of a stack, so the others need not be in memory.
-        self._fused = ops.experts(mixture, gate_up, down) if ops.backend == "core" else None
+        self._fused = ops.experts(mixture, gate_up, down) if reads_in_place(ops.backend) else None
 
-    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+    def __call__(self, x: Value, logits: Value) -> Value:
         choices, weights = self._ops.route(self._mixture, logits)
-        self._cache.begin(self._layer, choices.cpu().numpy())
+        self._cache.begin(self._layer, choices)
         if self.following and self._cache.guessing:
             self.following._prefetch(x)
         if self._fused and self._cache.take_all():
             return self._fused(x, logits)
-        groups, back = by_expert(x, choices)
-        outputs = [self._run(expert, rows) for expert, rows in groups.items()]
-        return self._ops.mix(torch.cat(outputs)[back], weights)
+        outputs = run_by_expert(self._ops, x, choices, functools.partial(self._cache.take, self._layer))
+        return self._ops.mix(outputs, weights)
 
-    def _run(self, expert: int, rows: Tensor) -> Tensor:
-        gate_up, down = self._cache.take(self._layer, expert)
-        return down(self._ops.gate(gate_up(rows), False))
-
-    def _prefetch(self, earlier: Tensor) -> None:
-        """A layer changes the hidden states little, so the router can be asked one layer early."""
-        choices, _ = self._ops.route(self._surest, self._router(earlier.float()))
-        votes = np.bincount(choices.cpu().numpy().ravel())
-        self._cache.prefetch(
-            self._layer, np.argsort(-votes, kind="stable")[: np.count_nonzero(votes)].tolist()
-        )
+    def _prefetch(self, earlier: Value) -> None:
+        """Asks the router one layer early, which works because a layer changes the hidden states little."""
+        choices, _ = self._ops.route(self._surest, self._router(self._ops.to_f32(earlier)))
+        votes = np.bincount(choices.ravel())
+        likeliest_first = np.argsort(-votes, kind="stable")[: np.count_nonzero(votes)]
+        self._cache.prefetch(self._layer, likeliest_first.tolist())

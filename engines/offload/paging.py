@@ -35,7 +35,7 @@ if LINUX:
 
 
 def _advise(first: int, stop: int, advice: str) -> int:
-    """For those page numbers. Gives the error's number, or 0."""
+    """Advises the system about those page numbers, and returns the error's number or 0."""
     if advice not in _ADVICE:
         return errno.EINVAL
     failed = first < stop and _system.madvise(first * PAGE, (stop - first) * PAGE, _ADVICE[advice])
@@ -54,7 +54,7 @@ def _pages(data: Tensor) -> tuple[int, int]:
 
 
 def drop(data: Tensor) -> None:
-    """Its pages leave memory, and come back from the file if they are read."""
+    """Takes its pages out of memory. They come back from the file if they are read."""
     _drop(*_pages(data))
 
 
@@ -67,7 +67,7 @@ class Extent:
     stop: int
     users: Counter[int]  # of each page that may be shared
 
-    def claim(self) -> None:
+    def pin(self) -> None:
         self.users[self.first] += 1
         self.users[self.stop - 1] += 1
         _advise(self.first, self.stop, "NORMAL")
@@ -75,16 +75,18 @@ class Extent:
     def release(self) -> None:
         self.users[self.first] -= 1
         self.users[self.stop - 1] -= 1
-        first = self.first + bool(self.users[self.first])
-        stop = self.stop - bool(self.users[self.stop - 1])
+        first = self.first + 1 if self.users[self.first] else self.first
+        stop = self.stop - 1 if self.users[self.stop - 1] else self.stop
         _fence(first, stop)
 
     def on_disk(self) -> bool:
-        """Whether reading it would wait, going by one page. True where the system doesn't say."""
+        """Says whether reading it would wait, going by one page. True where the system doesn't say."""
         if sys.platform == "win32":
             return True
         state = ctypes.create_string_buffer(1)
-        return bool(_system.mincore((self.first + self.stop) // 2 * PAGE, 1, state) or not state.raw[0] & 1)
+        middle = (self.first + self.stop) // 2
+        failed = _system.mincore(middle * PAGE, 1, state) != 0
+        return failed or not state.raw[0] & 1
 
     def request(self) -> None:
         """Starts the disk on it."""
@@ -104,14 +106,14 @@ def _fence(first: int, stop: int) -> None:
     """Drops pages, and keeps them out.
 
     Linux answers a fault by mapping the pages around it too, up to 2 MiB of them. It stops where the
-    advice changes, so pages that are out get other advice than those that are claimed.
+    advice changes, so pages that are out get other advice than those that are pinned.
     """
     _advise(first, stop, "RANDOM")
     _drop(first, stop)
 
 
 def extents(matrices: Iterable[Tensor]) -> list[Extent]:
-    """For contiguous uint8 views of mapped files. All start out of memory."""
+    """Makes an extent for each contiguous uint8 view of a mapped file. All start out of memory."""
     users: Counter[int] = Counter()
     found = [Extent(data, *_pages(data), users) for data in matrices]
     starts = {each.data.data_ptr() for each in found}

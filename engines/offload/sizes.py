@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
-from engines.backends.sizes import scratch_bytes as scratch_bytes
+from engines.backends.sizes import reads_in_place
+
+UNPACK_WEIGHTS = 1 << 25  # the most that torch's operations unpack at once
+
+
+def scratch_bytes(stored: int, weights: int, backend: str) -> int:
+    """Returns what a backend needs for a moment to load a matrix: the stored bytes, and a slice unpacked."""
+    return 0 if reads_in_place(backend) else stored + 8 * min(weights, UNPACK_WEIGHTS)
 
 
 @dataclass(frozen=True)
 class ExpertBytes:
-    """Of one layer. The default is a layer with no experts."""
+    """The sizes of one layer's experts. The default is a layer with no experts."""
 
     each: int = 0
     count: int = 0
@@ -24,5 +31,5 @@ class ExpertBytes:
 
     @property
     def least_cache(self) -> int:
-        """Room for one token's experts in this layer, and for those that are read ahead for the next."""
+        """The room for one token's experts in this layer, and for those that are read ahead for the next."""
         return self.each * min(self.count, 2 * self.chosen) + self.scratch

@@ -10,7 +10,7 @@ int main(void) {
     int64_t call[2], opened = 0;
     while (fread(call, sizeof call, 1, stdin)) {
         struct { int64_t bytes; double number; } heads[32];
-        void *t[32] = {0};   // tensors
+        void *t[32] = {0};   // arrays
         double n[32] = {0};  // numbers
         for (int i = 0; i < call[1]; i++) {
             if (!fread(&heads[i], sizeof *heads, 1, stdin)) return 1;
@@ -18,28 +18,31 @@ int main(void) {
             t[i] = heads[i].bytes ? malloc(heads[i].bytes) : NULL;
             if (t[i] && !fread(t[i], heads[i].bytes, 1, stdin)) return 1;
         }
-        Core *core = cores[(int)n[0]];
+        Core *core = call[0] == 7 ? NULL : cores[(int)n[0]];  // a rotation starts with a position
         switch (call[0]) {
         case 0: if (core_instruction_set(n[0])) strcpy(t[1], core_instruction_set(n[0])); break;
         case 1: cores[++opened] = core_open(t[0], n[1]); break;
-        case 2: core_linear(core, (int)n[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8]); break;
-        case 3: core_rms_norm(core, t[1], t[2], t[3], n[4], n[5], n[6], n[7], n[8]); break;
-        case 4: core_gate(core, t[1], t[2], n[3], n[4], n[5]); break;
-        case 5: core_rotation(t[0], t[1], t[2], n[3], n[4], n[5]); break;
-        case 6: core_rope(core, t[1], t[2], n[3], n[4], n[5], n[6], n[7]); break;
-        case 7:
-            core_attend(core, &(Attention){t[1], t[2], t[3], t[4], t[5], n[6], n[7], n[8], n[9], n[10], n[11], n[12], n[13]});
+        case 2: core_embed((int)n[0], t[4], t[5], t[6], n[1], n[3]); break;
+        case 3: core_linear(core, (int)n[1], t[5], t[6], t[7], t[8], n[2], n[4], n[3]); break;
+        case 4: core_rms_norm(core, t[7], t[6], t[8], n[1], n[2], n[3], n[4], n[5]); break;
+        case 5: core_gate(core, t[4], t[5], n[1], n[2], n[3]); break;
+        case 6: core_soft_cap(core, t[4], n[1], n[2], n[3]); break;
+        case 7: core_rotation(t[4], t[5], n[0], n[1], n[2], n[3]); break;
+        case 8: core_rope(core, t[7], t[6], n[1], n[2], n[3], n[4], n[5]); break;
+        case 9:
+            core_experts(core, &(Experts){t[9], t[10], t[11], t[12], t[13], (int)n[1], (int)n[2],
+                                          n[3], n[4], n[5], n[6], n[7], n[8]});
             break;
-        case 8: core_quantize(core, (int)n[1], t[2], t[3], n[4], n[5]); break;
-        case 9: core_soft_cap(core, t[1], n[2], n[3], n[4]); break;
-        case 10:
-            core_experts(core, &(Experts){t[1], t[2], t[3], t[4], t[5], (int)n[6], (int)n[7], n[8], n[9], n[10], n[11], n[12], n[13]});
+        case 10: core_route(core, t[5], t[6], t[7], n[1], n[2], n[3], n[4]); break;
+        case 11: core_mix(core, t[4], t[5], t[6], n[1], n[2], n[3]); break;
+        case 12:
+            core_attend(core, &(Attention){t[13], t[12], t[10], t[11], t[14],
+                                           n[2], n[3], n[4], n[5], n[9], n[6], n[7], n[8]});
             break;
-        case 11: core_route(core, t[1], t[2], t[3], n[4], n[5], n[6], n[7]); break;
-        case 12: core_mix(core, t[1], t[2], t[3], n[4], n[5], n[6]); break;
         case 13:
-            for (int i = 3; i < call[1]; i += 2) core_low_rank(core, t[1], t[2], &(Term){t[i], t[i + 1]}, 1);
+            for (int i = 6; i < call[1]; i += 2) core_low_rank(core, t[4], t[5], &(Term){t[i], t[i + 1]}, 1);
             break;
+        case 14: core_quantize(core, (int)n[1], t[4], t[5], n[2] / PANEL, n[3] / GROUP); break;
         }
         for (int i = 0; i < call[1]; i++) {
             if (t[i]) fwrite(t[i], heads[i].bytes, 1, stdout);

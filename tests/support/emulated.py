@@ -5,25 +5,28 @@ import struct
 import subprocess
 from pathlib import Path
 
-import torch
+import numpy as np
 
 CORE = Path(__file__).parents[2] / "engines/backends/core/csrc"
-COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+COMPILER = "aarch64-linux-gnu-gcc"
+EMULATOR = "qemu-aarch64"
+# In the order of driver.c's cases.
 FUNCTIONS = [
     "instruction_set",
     "open",
+    "embed",
     "linear",
     "rms_norm",
     "gate",
+    "soft_cap",
     "rotation",
     "rope",
-    "attend",
-    "quantize",
-    "soft_cap",
     "experts",
     "route",
     "mix",
+    "attend",
     "low_rank",
+    "quantize",
 ]
 
 
@@ -40,7 +43,7 @@ def build(folder):
 
 
 class Emulated:
-    """Each call sends its arguments to driver.c, and takes back the bytes of every tensor."""
+    """Each call sends its arguments to driver.c, and takes back the bytes of every array."""
 
     def __init__(self, driver, cpu="max"):
         self._process = subprocess.Popen([EMULATOR, "-cpu", cpu, driver], stdin=-1, stdout=-1)
@@ -49,27 +52,30 @@ class Emulated:
         self._process.communicate()
 
     def instruction_set(self, rank):
-        name = torch.zeros(16, dtype=torch.uint8)
+        name = bytearray(16)
         self._call("instruction_set", rank, name)
-        return bytes(name.tolist()).rstrip(b"\0").decode() or None
+        return name.rstrip(b"\0").decode() or None
 
     def open(self, name, threads):
-        return self._call("open", torch.tensor([*name.encode(), 0], dtype=torch.uint8), threads)
+        return self._call("open", name.encode() + b"\0", threads)
 
     def __getattr__(self, name):
         return lambda *arguments: self._call(name, *arguments)
 
     def _call(self, name, *arguments):
-        send, receive = self._process.stdin, self._process.stdout
+        send = self._process.stdin
+        receive = self._process.stdout
         send.write(struct.pack("<qq", FUNCTIONS.index(name), len(arguments)))
-        buffers = []
+        arrays = []
         for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                buffers.append(argument.view(-1).view(torch.uint8).numpy())
-                send.write(struct.pack("<qd", argument.nbytes, 0) + buffers[-1].tobytes())
-            else:
+            if argument is None or isinstance(argument, int | float):
                 send.write(struct.pack("<qd", 0, argument or 0))
+            else:
+                array = np.frombuffer(argument, np.uint8)
+                send.write(struct.pack("<qd", len(array), 0) + array.tobytes())
+                arrays.append(array)
         send.flush()
-        for buffer in buffers:
-            assert receive.readinto(buffer) == len(buffer), "the emulated core crashed"
+        for array in arrays:
+            target = array if array.flags.writeable else bytearray(len(array))
+            assert receive.readinto(target) == len(array), "the emulated core crashed"
         return struct.unpack("<q", receive.read(8))[0]

@@ -1,11 +1,14 @@
 """A CPU, on the C core."""
 
-from engines.backends.core.ops import CoreOps
+from engines.backends.core.ops import CoreOps, instruction_sets
+from engines.backends.core.tensor_ops import CoreTensorOps
 from engines.backends.errors import is_out_of_memory
 from engines.backends.interface import Measurement
-from engines.backends.probe import probe
+from engines.backends.probe import Workload, probe
 from engines.backends.sizes import CORE
 from engines.precision import FORMATS, Format
+
+WORKLOAD = Workload(outputs=3072, inputs=2048)
 
 
 class CoreBackend:
@@ -13,15 +16,19 @@ class CoreBackend:
     device = "cpu"
 
     def __init__(self, ops: CoreOps) -> None:
-        self.kernels = ops.name
+        self.kernels = ops.instruction_set
         self.ops = ops
-        self.tensor_ops = ops
+        self.tensor_ops = CoreTensorOps(ops)
+
+    @staticmethod
+    def devices() -> list[str]:
+        return ["cpu"] if instruction_sets() else []
 
     def supports(self, form: Format) -> bool:
         return form in FORMATS
 
     def measure(self) -> Measurement:
-        return probe(self.ops)
+        return probe(self.ops, WORKLOAD)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return is_out_of_memory(error)

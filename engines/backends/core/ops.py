@@ -1,24 +1,37 @@
-"""The operations on the C core. C trusts its arguments, so every shape is checked here."""
+"""The operations on the C core. Values are numpy arrays of f32, and C checks their sizes.
 
+A small model's token is mostly the cost of these calls, so whatever is known when the weights load or the
+batch begins is worked out then.
+"""
+
+import functools
 import importlib
 import itertools
-from collections.abc import Sequence
-from typing import Any
+import struct
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from engines.backends.low_rank import LowRank, Term, Update, core_blocks
-from engines.backends.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
+from engines.backends.core.low_rank import pack_shares, pack_updates
+from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares
+from engines.backends.ops import Floats, Heads, Linear, Mixture, Rotary
+from engines.backends.sizes import CORE, padded_dim
 from engines.batch import PAGE_TOKENS, Batch
+from engines.buffers import HiddenStates
 from engines.errors import ModelError
-from engines.formats.matrix import GROUP, PANEL, Matrix, blocks_shape
+from engines.formats.matrix import Matrix, blocks_shape
 from engines.formats.memory import zeros
 from engines.precision import FORMATS, Precision
 
-LANES = 16
+Array = NDArray[Any]
+
 MAX_HEAD_DIM = 256
+F32 = np.dtype(np.float32)
+SPAN = struct.Struct("4i")  # a `Span` of core.h
 
 try:
     _library: Any = importlib.import_module("engines.backends.core._kernels")
@@ -27,189 +40,251 @@ except ImportError:  # installed without a compiler
 
 
 def instruction_sets(library: Any = _library) -> list[str]:
-    """Those that this CPU runs, fastest first. Empty if the C core was not built."""
+    """Lists those that this CPU runs, fastest first. There are none if the C core was not built."""
     if library is None:
         return []
     return list(itertools.takewhile(bool, map(library.instruction_set, itertools.count())))
 
 
-def padded_dim(heads: Heads) -> int:
-    return -(-heads.dim // LANES) * LANES
+def _stored(matrix: Matrix) -> tuple[int, memoryview]:
+    """Returns the matrix's format and blocks as C takes them. The blocks are not copied."""
+    return FORMATS.index(matrix.precision), matrix.blocks.numpy().data
 
 
-def _expect(x: Tensor, *shape: int) -> None:
-    if x.shape != shape or x.dtype is not torch.float32 or not x.is_contiguous() or not x.is_cpu:
-        raise ValueError(f"expected contiguous f32 {list(shape)} on the CPU, not {x.dtype} {list(x.shape)}")
+class CoreLinear(Protocol):
+    def __call__(self, x: Array, add: Array | None = None, out: Array | None = None) -> Array:
+        """Like `Linear`, but it can write into an array of the caller's."""
 
 
 class CoreOps:
-    device = torch.device("cpu")
-    backend = "core"
+    backend = CORE
 
     def __init__(self, instruction_set: str, threads: int, library: Any = _library) -> None:
-        self.name = instruction_set
+        self.instruction_set = instruction_set
         self._c = library
         self._core = library.open(instruction_set, threads)
 
-    def activation_dtype(self, exact: bool) -> torch.dtype:
-        return torch.float32
+    def upload(self, hidden: HiddenStates, exact: bool) -> Array:
+        values: Array
+        if hidden.dtype == "f32":
+            values = np.frombuffer(hidden.data, F32)
+        elif hidden.dtype == "f16":
+            values = np.frombuffer(hidden.data, np.float16).astype(F32)
+        else:  # a bf16 is the upper half of an f32
+            values = (np.frombuffer(hidden.data, np.uint16).astype(np.uint32) << 16).view(F32)
+        return values.reshape(-1, hidden.width)
 
-    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
+    def download(self, x: Array) -> HiddenStates:
+        return HiddenStates("f32", x.shape[1], x.tobytes())
+
+    def download_floats(self, x: Array) -> Floats:
+        return x
+
+    def evaluate(self, values: Sequence[Array]) -> None:
+        """Nothing is ever pending."""
+
+    def embedding(self, table: Matrix, scale: float, exact: bool) -> Callable[[Sequence[int]], Array]:
+        form, blocks = _stored(table)
+
+        def embed(tokens: Sequence[int]) -> Array:
+            rows = len(tokens)
+            out = np.empty((rows, table.inputs), F32)
+            self._c.embed(form, rows, table.outputs, table.inputs, blocks, array("i", tokens), out)
+            return out if scale == 1 else self.scale(out, scale)
+
+        return embed
+
+    def linear(self, matrix: Matrix) -> CoreLinear:
+        kernel = self._c.linear
+        core = self._core
+        form, blocks = _stored(matrix)
+        outputs = matrix.outputs
+        inputs = matrix.inputs
+
+        def linear(x: Array, add: Array | None = None, out: Array | None = None) -> Array:
+            rows = len(x)
+            if out is None:
+                out = np.empty((rows, outputs), F32)
+            kernel(core, form, rows, outputs, inputs, blocks, x, add, out)
+            return out
+
+        return linear
+
+    def expert_linear(self, matrix: Matrix) -> Linear[Array]:
+        return self.linear(matrix)
+
+    def bias(self, values: Floats) -> Callable[[Array], Array]:
+        return lambda x: np.add(x, values, out=x)
+
+    def rms_norm(self, weight: Floats, epsilon: float) -> Callable[[Array], Array]:
+        kernel = self._c.rms_norm
+        core = self._core
+        width = len(weight)
+        stored = np.ascontiguousarray(weight, F32).data
+
+        def norm(x: Array) -> Array:
+            rows = len(x)
+            out = np.empty((rows, width), F32)
+            kernel(core, rows, width, 1, width, epsilon, stored, x, out)
+            return out
+
+        return norm
+
+    def head_norms(self, weights: Floats, epsilon: float) -> Callable[[Array], Array]:
+        heads, dim = weights.shape
+        stored = np.ascontiguousarray(weights, F32).data
+
+        def norm(qkv: Array) -> Array:
+            rows, width = qkv.shape
+            self._c.rms_norm(self._core, rows, width, heads, dim, epsilon, stored, qkv, qkv)
+            return qkv
+
+        return norm
+
+    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Callable[[Array, Array], Array]:
+        width = gate_up.inputs
+        # Each of these raises unless the shapes agree.
+        gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)
+        down.unstack(mixture.experts, width)
+        if down.inputs != mixture.mlp_width or not 0 < mixture.chosen <= mixture.experts:
+            raise ValueError(f"the matrices don't make {mixture}")
+        forms, stacks = zip(_stored(gate_up), _stored(down), strict=True)
+        shape = (width, mixture.mlp_width, mixture.experts, mixture.chosen, mixture.normalize)
+
+        def experts(x: Array, logits: Array) -> Array:
+            rows = len(x)
+            out = np.empty((rows, width), F32)
+            self._c.experts(self._core, *forms, rows, *shape, *stacks, x, logits, out)
+            return out
+
+        return experts
+
+    def add(self, x: Array, y: Array) -> Array:
+        total: Array = x + y
+        return total
+
+    def scale(self, x: Array, factor: float) -> Array:
+        x *= np.float32(factor)
+        return x
+
+    def to_f32(self, x: Array) -> Array:
+        return x
+
+    def take_rows(self, x: Array, rows: Sequence[int]) -> Array:
+        return x[np.asarray(rows, np.intp)]
+
+    def concat_rows(self, values: Sequence[Array]) -> Array:
+        return np.concatenate(values)
+
+    def concat_columns(self, values: Sequence[Array]) -> Array:
+        return np.concatenate(values, axis=1)
+
+    def gate(self, gate_up: Array, gelu: bool) -> Array:
+        rows, both = gate_up.shape
+        width = both // 2
+        out = np.empty((rows, width), F32)
+        self._c.gate(self._core, rows, width, gelu, gate_up, out)
+        return out
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        rows, width = x.shape
+        self._c.soft_cap(self._core, rows, width, cap, x)
+        return x
+
+    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Array:
         if heads.dim > MAX_HEAD_DIM:
             raise ModelError(
                 f"head_dim {heads.dim} is over the C kernels' {MAX_HEAD_DIM}; try --kernels torch"
             )
         dtype = torch.float32 if exact else torch.float16
-        return zeros((pages, heads.kv, 2, PAGE_TOKENS * padded_dim(heads)), dtype)
+        return zeros((pages, heads.kv, 2, PAGE_TOKENS * padded_dim(heads)), dtype).numpy()
 
-    def linear(self, matrix: Matrix) -> Linear:
-        multiply = self._c.linear
+    def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[Array], Array]:
+        kernel = self._c.rope
         core = self._core
-        form = FORMATS.index(matrix.precision)
-        blocks = matrix.blocks
-        inputs = matrix.inputs
-        outputs = matrix.outputs
-
-        def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
-            rows = x.shape[0]
-            _expect(x, rows, inputs)
-            if add is not None:
-                _expect(add, rows, outputs)
-            out = x.new_empty(rows, outputs)
-            multiply(core, form, blocks, x, add, out, rows, inputs, outputs)
-            return out
-
-        return linear
-
-    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank]:
-        return list(map(Update.held_as, updates, core_blocks(updates, exact)))
-
-    def add_low_ranks(self, x: Tensor, y: Tensor, terms: Sequence[Term]) -> None:
-        (rows, inputs), outputs = x.shape, y.shape[1]
-        _expect(x, rows, inputs)
-        _expect(y, rows, outputs)
-        blocks: list[Tensor] = []
-        for update, users in terms:
-            if (users.total, update.inputs, update.outputs) != (rows, inputs, outputs):
-                raise ValueError(
-                    f"an update doesn't fit {rows} rows of {inputs} inputs and {outputs} outputs"
-                )
-            blocks += update.tensors[0], users.packed
-        self._c.low_rank(self._core, x, y, *blocks)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        rows, width = x.shape
-        _expect(x, rows, width)
-        _expect(weight, width)
-        out = torch.empty_like(x)
-        self._c.rms_norm(self._core, x, weight, out, rows, width, 1, width, epsilon)
-        return out
-
-    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
-        (rows, width), (heads, dim) = qkv.shape, weights.shape
-        _expect(qkv, rows, max(width, heads * dim))
-        _expect(weights, heads, dim)
-        self._c.rms_norm(self._core, qkv, weights, qkv, rows, width, heads, dim, epsilon)
-        return qkv
-
-    def gate(self, gate_up: Tensor, gelu: bool) -> Tensor:
-        rows, both = gate_up.shape
-        width = both // 2
-        _expect(gate_up, rows, 2 * width)
-        out = gate_up.new_empty(rows, width)
-        self._c.gate(self._core, gate_up, out, rows, width, gelu)
-        return out
-
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        rows, width = x.shape
-        _expect(x, rows, width)
-        self._c.soft_cap(self._core, x, rows, width, cap)
-        return x
-
-    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
-        count = mixture.experts
-        width = gate_up.inputs
-        mlp = mixture.mlp_width
-        gate_up.unstack(count, 2 * mlp), down.unstack(count, width)  # each raises unless the shapes agree
-        if down.inputs != mlp or not 0 < mixture.chosen <= count:
-            raise ValueError(f"the matrices don't make {mixture}")
-        forms = FORMATS.index(gate_up.precision), FORMATS.index(down.precision)
-        shape = (width, mlp, count, mixture.chosen, mixture.normalize)
-
-        def experts(x: Tensor, logits: Tensor) -> Tensor:
-            rows = x.shape[0]
-            _expect(x, rows, width)
-            _expect(logits, rows, count)
-            out = torch.empty_like(x)
-            self._c.experts(self._core, gate_up.blocks, down.blocks, x, logits, out, *forms, rows, *shape)
-            return out
-
-        return experts
-
-    def route(self, mixture: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rows = logits.shape[0]
-        count = mixture.experts
-        chosen = mixture.chosen
-        _expect(logits, rows, count)
-        choices = torch.empty(rows, chosen, dtype=torch.int32)
-        weights = logits.new_empty(rows, chosen)
-        self._c.route(self._core, logits.clone(), choices, weights, rows, count, chosen, mixture.normalize)
-        return choices, weights
-
-    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        rows, chosen, width = outputs.shape
-        _expect(outputs, rows, chosen, width)
-        _expect(weights, rows, chosen)
-        out = outputs.new_empty(rows, width)
-        self._c.mix(self._core, outputs, weights, out, rows, chosen, width)
-        return out
-
-    def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
         rows = batch.rows
         width = heads.qkv_width
-        pairs = min(len(rotary.frequencies), heads.dim // 2)
-        frequencies = rotary.by_row(batch)
-        positions = torch.tensor(batch.positions(), dtype=torch.int32)
-        _expect(frequencies, rows, pairs)
-        rotation = frequencies.new_empty(rows, 2 * pairs)
-        self._c.rotation(positions, frequencies, rotation, rows, pairs, rotary.scale)
+        rotated_heads = heads.queries + heads.kv
+        dim = heads.dim
+        pairs = len(rotary.frequencies)
+        rotation = np.empty((rows, 2 * pairs), F32)
+        row = 0
+        for span in batch.spans:
+            own = rotation[row : row + span.count]
+            self._c.rotation(
+                span.position, span.count, pairs, rotary.scale, rotary.frequencies_for(span), own
+            )
+            row += span.count
 
-        def rope(qkv: Tensor) -> Tensor:
-            _expect(qkv, rows, width)
-            self._c.rope(self._core, qkv, rotation, rows, width, heads.queries + heads.kv, heads.dim, pairs)
+        def rope(qkv: Array) -> Array:
+            kernel(core, rows, width, rotated_heads, dim, pairs, rotation, qkv)
             return qkv
 
         return rope
 
-    def attention(self, heads: Heads, batch: Batch) -> Attend:
-        """`batch` must have passed `Batch.check`."""
-        table = []
+    def attention(self, heads: Heads, batch: Batch) -> Callable[[Array, Array], Array]:
+        packed = []
+        tables = []
         rows = 0
         listed = 0
         for span in batch.spans:
-            table.append((rows, span.count, span.position, listed))  # a `Span` of core.h
-            rows = rows + span.count
-            listed = listed + len(span.pages)
-        spans = torch.tensor(table, dtype=torch.int32)
-        pages = torch.from_numpy(np.concatenate([span.pages for span in batch.spans], dtype=np.int32))
-        width = heads.qkv_width
-        shape = (len(table), heads.queries, heads.kv, heads.dim)
+            packed.append(SPAN.pack(rows, span.count, span.position, listed))
+            tables.append(np.ascontiguousarray(span.pages, np.int32).data)
+            rows += span.count
+            listed += len(span.pages)
+        spans = b"".join(packed)
+        pages = b"".join(tables)  # a copy, which can't change once C has checked it
+        shape = (rows, len(packed), heads.queries, heads.kv, heads.dim, heads.window, heads.scale, heads.cap)
+        kernel = functools.partial(self._c.attend, self._core, *shape)
+        out_shape = (rows, heads.queries * heads.dim)
 
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
-            _expect(qkv, rows, width)
-            out = qkv.new_empty(rows, heads.queries * heads.dim)
-            half = cache.dtype is torch.float16
-            self._c.attend(
-                self._core, qkv, cache, spans, pages, out, *shape, half, heads.window, heads.scale, heads.cap
-            )
+        def attend(qkv: Array, cache: Array) -> Array:
+            out = np.empty(out_shape, F32)
+            half = cache.itemsize == 2
+            kernel(half, spans, pages, cache, qkv, out)
             return out
 
         return attend
 
-    def quantize(self, precision: Precision, weights: Tensor) -> Tensor:
-        """From whole blocks of f32."""
-        panels, groups, size = blocks_shape(precision, *weights.shape)
-        _expect(weights, panels * PANEL, groups * GROUP)
-        out = torch.empty(panels, groups, size, dtype=torch.uint8)
-        self._c.quantize(self._core, FORMATS.index(precision), weights, out, panels, groups)
+    def route(self, mixture: Mixture, logits: Array) -> tuple[NDArray[np.integer], Array]:
+        rows = len(logits)
+        choices = np.empty((rows, mixture.chosen), np.int32)
+        weights = np.empty((rows, mixture.chosen), F32)
+        shape = (rows, mixture.experts, mixture.chosen, mixture.normalize)
+        self._c.route(self._core, *shape, logits.copy(), choices, weights)
+        return choices, weights
+
+    def mix(self, outputs: Array, weights: Array) -> Array:
+        rows, chosen = weights.shape
+        width = outputs.shape[1]
+        out = np.empty((rows, width), F32)
+        self._c.mix(self._core, rows, chosen, width, outputs, weights, out)
+        return out
+
+    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank[Array]]:
+        blocks = pack_updates(updates, exact)
+        return [update.loaded_as(block) for update, block in zip(updates, blocks, strict=True)]
+
+    def row_shares(self, shares: Mapping[int, float], total: int) -> RowShares[Array]:
+        check_shares(shares, total)
+        return RowShares(total, (pack_shares(shares),))
+
+    def add_low_ranks(self, x: Array, y: Array, terms: Sequence[Term[Array]]) -> Array:
+        rows, inputs = x.shape
+        outputs = y.shape[1]
+        blocks: list[Array] = []
+        for update, shares in terms:
+            if (shares.total, update.inputs, update.outputs) != (rows, inputs, outputs):
+                raise ValueError(
+                    f"an update doesn't fit {rows} rows of {inputs} inputs and {outputs} outputs"
+                )
+            blocks += update.arrays + shares.arrays
+        self._c.low_rank(self._core, rows, outputs, inputs, x, y, *blocks)
+        return y
+
+    def quantize(self, precision: Precision, weights: Floats) -> NDArray[np.uint8]:
+        """Quantizes a matrix of whole blocks."""
+        outputs, inputs = weights.shape
+        out = np.empty(blocks_shape(precision, outputs, inputs), np.uint8)
+        self._c.quantize(self._core, FORMATS.index(precision), outputs, inputs, weights, out)
         return out

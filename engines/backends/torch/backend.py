@@ -4,10 +4,14 @@ import torch
 
 from engines.backends.errors import is_out_of_memory
 from engines.backends.interface import Measurement
-from engines.backends.probe import probe
+from engines.backends.probe import Workload, probe
 from engines.backends.sizes import TORCH
 from engines.backends.torch.ops import TorchOps
 from engines.precision import FORMATS, Format
+
+# A GPU needs a large matrix to outlast its launch. torch is slow to pack one for a CPU.
+GPU_WORKLOAD = Workload(outputs=7680, inputs=4096, format_bytes=160 << 20, load_seconds=1)
+CPU_WORKLOAD = Workload(outputs=384, inputs=2048, load_seconds=0.05)
 
 
 class TorchBackend:
@@ -19,11 +23,21 @@ class TorchBackend:
         self.ops = ops
         self.tensor_ops = ops
 
+    @staticmethod
+    def devices() -> list[str]:
+        """ROCm builds of torch call their devices `cuda` too."""
+        names = ["cpu"]
+        if torch.cuda.is_available():
+            names += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if torch.backends.mps.is_available():
+            names.append("mps")
+        return names
+
     def supports(self, form: Format) -> bool:
         return form in FORMATS
 
     def measure(self) -> Measurement:
-        return probe(self.ops)
+        return probe(self.ops, CPU_WORKLOAD if self.device == "cpu" else GPU_WORKLOAD)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return is_out_of_memory(error)

@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engines.backends.ops import Attend, Heads
-from engines.backends.torch.ops import cache_rows, visible
+from engines.backends.ops import Heads
+from engines.backends.sizes import GATHER_TOKENS, SCORE_PAIRS
+from engines.backends.torch.ops import Attend, cache_rows, page_check, visible
 from engines.batch import Batch
-
-GATHER_TOKENS = 1 << 14  # positions gathered at once, unless one sequence is longer
-SCORE_PAIRS = 1 << 19  # queries times positions, for each head
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,16 +37,11 @@ class _Bucket:
         rows = np.array([piece.first_row for piece in pieces])[:, None] + queries
         places = np.stack([np.pad(p.seen, (0, lengths.max() - len(p.seen)), mode="edge") for p in pieces])
         real = np.flatnonzero(np.arange(counts.max()) < counts)
-        self.rows, self.places, self.real, self.real_rows, positions = (
-            torch.from_numpy(array).to(device)
-            for array in (
-                rows,
-                places,
-                real,
-                rows.ravel()[real],
-                (lengths - counts + queries).repeat(sharing, 1),
-            )
-        )
+        positions = torch.from_numpy((lengths - counts + queries).repeat(sharing, 1)).to(device)
+        self.rows = torch.from_numpy(rows).to(device)
+        self.places = torch.from_numpy(places).to(device)
+        self.real = torch.from_numpy(real).to(device)
+        self.real_rows = torch.from_numpy(rows.ravel()[real]).to(device)
         self.mask = visible(heads, positions[:, None], places.shape[1])
 
 
@@ -81,10 +74,12 @@ def _group(pieces: list[_Piece]) -> list[list[_Piece]]:
 
 def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Attend:
     sharing = heads.queries // heads.kv
+    check_pages = page_check(batch)
     buckets = [_Bucket(group, heads, device) for group in _group(_pieces(batch, heads.window))]
     written = torch.from_numpy(np.concatenate([cache_rows(s)[s.position :] for s in batch.spans])).to(device)
 
     def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+        check_pages(cache)
         split = qkv.unflatten(1, (-1, heads.dim))
         cache[written] = split[:, heads.queries :].unflatten(1, (2, -1)).to(cache.dtype)
         queries = split[:, : heads.queries].unflatten(1, (heads.kv, sharing))

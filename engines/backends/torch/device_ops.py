@@ -4,6 +4,7 @@ torch's low-bit kernels are private and differ by device, so none is trusted unt
 the plain operation's result on this device, for the shape at hand.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Hashable
 
@@ -11,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engines.backends.ops import Attend, Heads, Linear
+from engines.backends.ops import Heads, Linear
 from engines.backends.torch.batched_attention import batched_attention
-from engines.backends.torch.ops import TorchOps
+from engines.backends.torch.ops import Attend, TorchOps
 from engines.backends.torch.packed_linear import packed_linear
 from engines.batch import Batch, Span
 from engines.formats.matrix import Matrix
@@ -24,7 +25,7 @@ TOLERANCE = 0.03  # of the result's norm. bf16 rounding gives a tenth of that, a
 
 
 def _working_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where there is one. f16 would overflow in some models' residuals."""
+    """Chooses bf16 where the device has it. f16 would overflow in some models' residuals."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             supported = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -37,29 +38,28 @@ class DeviceOps(TorchOps):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, _working_dtype(device))
         self._passed: dict[Hashable, bool] = {}
+        self._plain_attention: set[Heads] = set()
 
-    def linear(self, matrix: Matrix) -> Linear:
-        if matrix.precision.quantized and self._passes(
-            f"packed {matrix.precision} matmul",
-            (matrix.outputs, matrix.inputs),
-            lambda: self._linear_results(matrix),
-        ):
+    def linear(self, matrix: Matrix) -> Linear[Tensor]:
+        what = f"packed {matrix.precision} matmul"
+        shape = (matrix.outputs, matrix.inputs)
+        if matrix.precision.quantized and self._passes(what, shape, lambda: self._linear_results(matrix)):
             return packed_linear(matrix, self.device, self._dtype)
         return super().linear(matrix)
 
     def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
-        if not self._passes(
-            "batched attention", (heads, exact), lambda: self._attention_results(heads, exact)
-        ):
-            self._passed[heads] = False
+        results = functools.partial(self._attention_results, heads, exact)
+        if not self._passes("batched attention", (heads, exact), results):
+            self._plain_attention.add(heads)
         return super().new_cache(heads, pages, exact)
 
     def attention(self, heads: Heads, batch: Batch) -> Attend:
-        if self._passed.get(heads, True):
+        if heads not in self._plain_attention:
             return batched_attention(heads, batch, self.device)
         return super().attention(heads, batch)
 
     def _passes(self, what: str, shape: Hashable, results: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+        """Says whether the fast result is the plain one. Each shape is tried once."""
         if (what, shape) not in self._passed:
             try:
                 fast, plain = (result.float().cpu() for result in results())

@@ -1,6 +1,6 @@
 """The operations in plain torch. They run on any device, and are the oracle for the fast ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,19 +9,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from engines.backends.low_rank import LowRank, Term, Update, held_dtype
-from engines.backends.ops import Attend, Experts, Heads, Linear, Mixture, Rope, Rotary
+from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares, lora_dtype
+from engines.backends.ops import Floats, Heads, Linear, Mixture, Rotary
+from engines.backends.routing import run_by_expert
+from engines.backends.sizes import TORCH
+from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.batch import PAGE_TOKENS, Batch, Span
+from engines.buffers import HiddenStates
 from engines.formats.matrix import DENSE_DTYPES, Matrix
+from engines.precision import KQuant
+
+Attend = Callable[[Tensor, Tensor], Tensor]
 
 
 def cache_rows(span: Span) -> NDArray[np.int64]:
-    """Where each of the sequence's positions lies in a cache."""
+    """Says where each of the sequence's positions lies in a cache."""
     return (span.pages.astype(np.int64)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()[: span.end]
 
 
+def page_check(batch: Batch) -> Callable[[Tensor], None]:
+    """Returns a function that refuses a cache which lacks one of the batch's pages.
+
+    torch would wrap a negative number round, and one too large would leave a GPU unusable.
+    """
+    lowest = min(int(span.pages.min()) for span in batch.spans)
+    highest = max(int(span.pages.max()) for span in batch.spans)
+
+    def check(cache: Tensor) -> None:
+        if lowest < 0 or highest >= len(cache) // PAGE_TOKENS:
+            raise ValueError("a span names a page outside the pool")
+
+    return check
+
+
 def visible(heads: Heads, positions: Tensor, length: int) -> Tensor:
-    """[..., length]: whether a query at each of `positions` sees each position."""
+    """Says whether a query at each of `positions` sees each position, as [..., length]."""
     back = positions[..., None] - torch.arange(length, device=positions.device)
     return (back >= 0) & (back < (heads.window or length))
 
@@ -30,16 +52,10 @@ def plus(y: Tensor, add: Tensor | None) -> Tensor:
     return y if add is None else y + add
 
 
-def by_expert(x: Tensor, choices: Tensor) -> tuple[dict[int, Tensor], Tensor]:
-    """The rows that chose each expert, and where each choice lies when those are joined in order."""
-    order = choices.flatten().argsort(stable=True)
-    groups = x[order // choices.shape[1]].split(choices.flatten().bincount().tolist())
-    return {e: rows for e, rows in enumerate(groups) if len(rows)}, order.argsort().view(choices.shape)
-
-
 class TorchOps:
-    name = "torch"
-    backend = "torch"
+    """It serves as both the `Ops` and the `TensorOps` of its backend."""
+
+    backend = TORCH
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device = device
@@ -48,12 +64,35 @@ class TorchOps:
     def activation_dtype(self, exact: bool) -> torch.dtype:
         return torch.float32 if exact else self._dtype
 
+    def upload(self, hidden: HiddenStates, exact: bool) -> Tensor:
+        return to_tensor(hidden).to(self.device, self.activation_dtype(exact))
+
+    def download(self, x: Tensor) -> HiddenStates:
+        return to_hidden_states(x)
+
+    def download_floats(self, x: Tensor) -> Floats:
+        return x.float().cpu().contiguous().numpy()
+
+    def evaluate(self, values: Sequence[Tensor]) -> None:
+        values[-1][0, 0].item()  # a device computes in order
+
+    def embedding(self, table: Matrix, scale: float, exact: bool) -> Callable[[Sequence[int]], Tensor]:
+        """The table stays in host memory, since a token reads one row of it."""
+
+        def embed(tokens: Sequence[int]) -> Tensor:
+            if min(tokens) < 0 or max(tokens) >= table.outputs:
+                raise ValueError("a token is outside the vocabulary")
+            rows = table.rows(torch.tensor(tokens)) * scale
+            return rows.to(self.device, self.activation_dtype(exact)).contiguous()
+
+        return embed
+
     def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
         dtype = torch.float16 if self._dtype is torch.float32 else self._dtype
         shape = (pages * PAGE_TOKENS, 2, heads.kv, heads.dim)
         return torch.empty(shape, dtype=torch.float32 if exact else dtype, device=self.device)
 
-    def linear(self, matrix: Matrix) -> Linear:
+    def linear(self, matrix: Matrix) -> Linear[Tensor]:
         if matrix.precision.quantized:
             return self._unpacking_linear(replace(matrix, blocks=matrix.blocks.to(self.device)))
         weights = torch.empty(
@@ -69,8 +108,13 @@ class TorchOps:
 
         return linear
 
-    def _unpacking_linear(self, matrix: Matrix) -> Linear:
-        """The weights stay packed, and are unpacked a slice at a time for each call."""
+    def expert_linear(self, matrix: Matrix) -> Linear[Tensor]:
+        # The device repacks it far faster than the host would. Only the host can requantize Q6_K.
+        device = "cpu" if matrix.precision is KQuant.Q6_K else self.device
+        return self.linear(replace(matrix, blocks=matrix.blocks.to(device, copy=True)))
+
+    def _unpacking_linear(self, matrix: Matrix) -> Linear[Tensor]:
+        """Keeps the weights packed, and unpacks a slice at a time for each call."""
         slices = matrix.slices()
 
         def linear(x: Tensor, add: Tensor | None = None) -> Tensor:
@@ -78,31 +122,42 @@ class TorchOps:
 
         return linear
 
-    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank]:
-        return [
-            update.held_as(
-                torch.tensor(update.scales, dtype=torch.float32, device=self.device),
-                torch.cat([patch.a.to(self.device, held_dtype(exact)) for patch in update.patches]),
-                *(patch.b.to(self.device, held_dtype(exact), copy=True) for patch in update.patches),
-            )
-            for update in updates
-        ]
+    def bias(self, values: Floats) -> Callable[[Tensor], Tensor]:
+        loaded = torch.tensor(values, device=self.device)
+        return lambda x: x.add_(loaded)
 
-    def add_low_ranks(self, x: Tensor, y: Tensor, terms: Sequence[Term]) -> None:
-        for update, users in terms:
-            scales, down, *ups = update.tensors
-            low = x.index_select(0, users.rows) @ down.to(x.dtype).T
-            lows = (low * (scales * users.shares[:, None])).to(x.dtype).split([up.shape[1] for up in ups], 1)
-            for first, up, some in zip(update.firsts, ups, lows, strict=True):
-                y[:, first : first + len(up)].index_add_(0, users.rows, some @ up.to(x.dtype).T)
+    def rms_norm(self, weight: Floats, epsilon: float) -> Callable[[Tensor], Tensor]:
+        loaded = torch.tensor(weight, device=self.device)
+        return lambda x: functional.rms_norm(x.float(), loaded.shape, loaded, epsilon).to(x.dtype)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+    def head_norms(self, weights: Floats, epsilon: float) -> Callable[[Tensor], Tensor]:
+        loaded = torch.tensor(weights, device=self.device)
+        count, dim = weights.shape
 
-    def norm_heads(self, qkv: Tensor, weights: Tensor, epsilon: float) -> Tensor:
-        heads = qkv.unflatten(1, (-1, weights.shape[1]))[:, : len(weights)]
-        heads.copy_(functional.rms_norm(heads.float(), weights.shape[1:], None, epsilon) * weights)
-        return qkv
+        def norm(qkv: Tensor) -> Tensor:
+            heads = qkv.unflatten(1, (-1, dim))[:, :count]
+            heads.copy_(functional.rms_norm(heads.float(), [dim], None, epsilon) * loaded)
+            return qkv
+
+        return norm
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def to_f32(self, x: Tensor) -> Tensor:
+        return x.float()
+
+    def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        return x[torch.tensor(rows, dtype=torch.int64, device=self.device)]
+
+    def concat_rows(self, values: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*values])
+
+    def concat_columns(self, values: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*values], dim=1)
 
     def gate(self, gate_up: Tensor, gelu: bool) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -111,28 +166,60 @@ class TorchOps:
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh() * cap
 
-    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Experts:
-        firsts = [self.linear(matrix) for matrix in gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)]
-        seconds = [self.linear(matrix) for matrix in down.unstack(mixture.experts, gate_up.inputs)]
+    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Callable[[Tensor, Tensor], Tensor]:
+        gate_ups = [self.linear(matrix) for matrix in gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)]
+        downs = [self.linear(matrix) for matrix in down.unstack(mixture.experts, gate_up.inputs)]
 
         def experts(x: Tensor, logits: Tensor) -> Tensor:
             choices, weights = self.route(mixture, logits)
-            groups, back = by_expert(x, choices)
-            outs = [seconds[e](self.gate(firsts[e](rows), False)) for e, rows in groups.items()]
-            return self.mix(torch.cat(outs)[back], weights)
+            outputs = run_by_expert(self, x, choices, lambda expert: (gate_ups[expert], downs[expert]))
+            return self.mix(outputs, weights)
 
         return experts
 
-    def route(self, mixture: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, mixture: Mixture, logits: Tensor) -> tuple[NDArray[np.integer], Tensor]:
         weights, choices = logits.float().softmax(dim=1).topk(mixture.chosen, dim=1)
-        return choices, weights / weights.sum(dim=1, keepdim=True) if mixture.normalize else weights
+        if mixture.normalize:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        return choices.cpu().numpy(), weights
 
     def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        return (outputs * weights[:, :, None]).sum(dim=1).to(outputs.dtype)
+        by_row: Tensor = outputs.unflatten(0, weights.shape)
+        return (by_row * weights[:, :, None]).sum(dim=1).to(outputs.dtype)
 
-    def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Rope:
+    def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank[Tensor]]:
+        dtype = lora_dtype(exact)
+        return [
+            update.loaded_as(
+                torch.tensor(update.scales, dtype=torch.float32, device=self.device),
+                torch.cat([patch.a.to(self.device, dtype) for patch in update.patches]),
+                *(patch.b.to(self.device, dtype, copy=True) for patch in update.patches),
+            )
+            for update in updates
+        ]
+
+    def row_shares(self, shares: Mapping[int, float], total: int) -> RowShares[Tensor]:
+        check_shares(shares, total)
+        rows = torch.tensor([*shares], dtype=torch.int32, device=self.device)
+        weights = torch.tensor([*shares.values()], dtype=torch.float32, device=self.device)
+        return RowShares(total, (rows, weights))
+
+    def add_low_ranks(self, x: Tensor, y: Tensor, terms: Sequence[Term[Tensor]]) -> Tensor:
+        for update, shares in terms:
+            scales, down, *ups = update.arrays
+            rows, weights = shares.arrays
+            low = x.index_select(0, rows) @ down.to(x.dtype).T
+            scaled = (low * (scales * weights[:, None])).to(x.dtype)
+            pieces = scaled.split([up.shape[1] for up in ups], 1)
+            for first, up, piece in zip(update.firsts, ups, pieces, strict=True):
+                y[:, first : first + len(up)].index_add_(0, rows, piece @ up.to(x.dtype).T)
+        return y
+
+    def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[Tensor], Tensor]:
         positions = torch.tensor(batch.positions(), dtype=torch.float32)
-        angles = (positions[:, None] * rotary.by_row(batch))[:, None].to(self.device)  # [rows, 1, pairs]
+        by_span = np.stack([rotary.frequencies_for(span) for span in batch.spans])
+        frequencies = torch.from_numpy(by_span.repeat([span.count for span in batch.spans], axis=0))
+        angles = (positions[:, None] * frequencies)[:, None].to(self.device)  # [rows, 1, pairs]
         cos = angles.cos() * rotary.scale
         sin = angles.sin() * rotary.scale
 
@@ -145,9 +232,11 @@ class TorchOps:
         return rope
 
     def attention(self, heads: Heads, batch: Batch) -> Attend:
+        check_pages = page_check(batch)
         places = [torch.from_numpy(cache_rows(span)).to(self.device) for span in batch.spans]
 
         def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+            check_pages(cache)
             outs = []
             pieces = qkv.unflatten(1, (-1, heads.dim)).split([span.count for span in batch.spans])
             for span, rows, piece in zip(batch.spans, places, pieces, strict=True):

@@ -52,7 +52,7 @@ def _planes(
     ]
 
 
-def packed_linear(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Linear:
+def packed_linear(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Linear[Tensor]:
     multiply = torch._weight_int4pack_mm_for_cpu if device.type == "cpu" else torch._weight_int4pack_mm
     # A packed tensor can't be joined to another, and packing takes several times its size on the host.
     slices = [_planes(matrix, rows, device, dtype) for rows in matrix.slices(1 << 25)]

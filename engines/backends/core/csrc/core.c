@@ -9,6 +9,7 @@ enum {
     ITEM_ROWS = 8,  // less isn't worth handing to another thread
     // Rows multiplied in one sweep of the weights: their activations should stay in the L2 cache.
     SWEEP_ROWS = 64,
+    SHARED_WORK = 1 << 16,  // fewer multiply-adds are done before another thread could join in
 };
 
 const char *core_instruction_set(int rank) {
@@ -42,6 +43,11 @@ void *core_scratch(Core *core, size_t bytes) {
     return core->scratch;
 }
 
+void run_items(Core *core, double work, Task task, const void *job, int items) {
+    if (work >= SHARED_WORK) pool_run(core->pool, task, job, items);
+    else for (int item = 0; item < items; item++) task(job, item);
+}
+
 typedef struct { const Isa *isa; RowTask task; const void *job; int rows; } Rows;
 
 static void rows_item(const void *job, int item) {
@@ -72,7 +78,8 @@ int core_linear(Core *core, Format format, const uint8_t *weights, const float *
     Activations *quantized = core_scratch(core, SWEEP_ROWS * ceil_div(inputs, GROUP) * sizeof *quantized);
     if (!quantized) return 1;
     const int panels = ceil_div(outputs, PANEL);
-    const int items = core->threads == 1 ? 1 : min_int(panels, core->threads * ITEMS_PER_THREAD);
+    const int alone = core->threads == 1 || (double)rows * inputs * outputs < SHARED_WORK;
+    const int items = alone ? 1 : min_int(panels, core->threads * ITEMS_PER_THREAD);
     for (int row = 0, sweeps = ceil_div(rows, SWEEP_ROWS); sweeps > 0; sweeps--) {
         const size_t at = (size_t)row * outputs;
         const Linear linear = {format, weights, x + (size_t)row * inputs, add ? add + at : NULL,
@@ -115,12 +122,12 @@ void core_soft_cap(Core *core, float *x, int rows, int width, float cap) {
     for (size_t row = 0; row < (size_t)rows; row++) core->isa->soft_cap(x + row * width, width, cap);
 }
 
-void core_rotation(const int32_t *positions, const float *frequencies, float *out, int rows, int pairs, float scale) {
-    for (int row = 0; row < rows; row++, out += 2 * pairs, frequencies += pairs) {
+void core_rotation(const float *frequencies, float *out, int position, int rows, int pairs, float scale) {
+    for (int row = 0; row < rows; row++, out += 2 * pairs) {
         for (int i = 0; i < pairs; i++) {
             // The angle is rounded to f32, as it was in training. Rounding a double cosine hides
             // the last-bit differences between C libraries.
-            const float angle = (float)positions[row] * frequencies[i];
+            const float angle = (float)(position + row) * frequencies[i];
             out[i] = (float)cos(angle) * scale;
             out[pairs + i] = (float)sin(angle) * scale;
         }
@@ -159,12 +166,26 @@ static void attend_item(const void *job, int item) {
     j->isa->attend(a, span, item / per_head, item % per_head * ITEM_QUERIES);
 }
 
+double core_attention_work(const Attention *a) {
+    double pairs = 0;  // of a query and a position that it sees
+    for (const Span *span = a->spans; span < a->spans + a->span_count; span++) {
+        const int end = span->position + span->rows;
+        pairs += (double)span->rows * (a->window ? min_int(a->window, end) : end);
+    }
+    return 2 * pairs * a->heads * a->head_dim;
+}
+
+size_t core_page_bytes(const Attention *a) {
+    return (size_t)a->kv_heads * 2 * PAGE_TOKENS * ceil_div(a->head_dim, LANES) * LANES * (a->half ? 2 : 4);
+}
+
 void core_attend(Core *core, const Attention *a) {
     const Attend job = {core->isa, a};
     int items = 0;
     for (int s = 0; s < a->span_count; s++) items += a->kv_heads * items_per_kv_head(a, &a->spans[s]);
-    pool_run(core->pool, store_item, &job, a->span_count * a->kv_heads);
-    pool_run(core->pool, attend_item, &job, items);
+    const double work = core_attention_work(a);
+    run_items(core, work, store_item, &job, a->span_count * a->kv_heads);
+    run_items(core, work, attend_item, &job, items);
 }
 
 typedef struct { const Isa *isa; Format format; const float *weights; uint8_t *out; size_t groups; } Quantize;

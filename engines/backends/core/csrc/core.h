@@ -80,6 +80,8 @@ const char *core_instruction_set(int rank);  // those this CPU runs, fastest fir
 Core *core_open(const char *instruction_set, int threads);  // NULL if it can't be had
 void core_close(Core *core);
 
+// out[rows][inputs] = the matrix's row for each token.
+void core_embed(Format format, const uint8_t *weights, const int32_t *tokens, float *out, int rows, int inputs);
 // out[rows][outputs] = x[rows][inputs] @ weights.T (+ add, unless NULL). Nonzero: out of memory.
 int core_linear(Core *core, Format format, const uint8_t *weights, const float *x, const float *add,
                 float *out, int rows, int inputs, int outputs);
@@ -90,8 +92,8 @@ void core_rms_norm(Core *core, const float *x, const float *weight, float *out, 
 void core_gate(Core *core, const float *x, float *out, int rows, int width, int gelu);
 // x = cap * tanh(x / cap)
 void core_soft_cap(Core *core, float *x, int rows, int width, float cap);
-// out[rows] = scale * {cos[pairs], sin[pairs]} of the row's position times its own frequencies.
-void core_rotation(const int32_t *positions, const float *frequencies, float *out, int rows, int pairs, float scale);
+// out[row] = scale * {cos[pairs], sin[pairs]} of (position + row) times the frequencies.
+void core_rotation(const float *frequencies, float *out, int position, int rows, int pairs, float scale);
 // Rotates the first 2 * `pairs` dimensions of each row's first `heads` heads, in place.
 void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim, int pairs);
 
@@ -106,6 +108,8 @@ void core_mix(Core *core, const float *outputs, const float *weights, float *out
 int core_low_rank(Core *core, const float *x, float *out, const Term *terms, int count);
 // Stores the batch's keys and values in their pages, then attends causally.
 void core_attend(Core *core, const Attention *attention);
+double core_attention_work(const Attention *attention);  // about how many multiply-adds that takes
+size_t core_page_bytes(const Attention *attention);      // of one page of its cache
 // Quantizes weights[panels * PANEL][groups * GROUP] to Q8 or Q4 blocks.
 void core_quantize(Core *core, Format format, const float *weights, uint8_t *out, int panels, int groups);
 

@@ -64,7 +64,8 @@ static void multiply_item(const void *job, int item) {
 static void multiply_stack(Core *core, const Routing *routing, const Linear *all) {
     const int pieces = ceil_div(core->threads * ITEMS_PER_THREAD, routing->active_count);
     quantize_rows(core, all);
-    pool_run(core->pool, multiply_item, &(Stack){core->isa, all, routing, pieces}, routing->active_count * pieces);
+    const double work = (double)all->rows * all->inputs * all->outputs;
+    run_items(core, work, multiply_item, &(Stack){core->isa, all, routing, pieces}, routing->active_count * pieces);
 }
 
 typedef struct { const Experts *experts; const Routing *routing; float *wide; } Copies;

@@ -1,191 +1,359 @@
-// The Python module. Tensors are taken by their data_ptr(), so nothing links against torch.
-// Shapes are the caller's business: engines/backends/core/ops.py checks them.
+// The Python module. Arrays come through the buffer protocol, so nothing links against numpy or torch.
+// Each function takes its numbers and then its arrays, and checks every array's size against those numbers.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <string.h>
 
 #include "core.h"
 
-static PyObject *data_ptr;  // the method's name
+enum {
+    MAX_ARRAYS = 6,
+    MAX_SIZE = 1 << 28,  // of a dimension, so that products of sizes can't overflow
+    // Letting go of the GIL wakes any thread that waits for it, which costs more than this many multiply-adds.
+    LONG_WORK = 1 << 18,
+    ELEMENT_WORK = 8,  // an element of a norm or an activation, in multiply-adds
+};
 
-static int tensor(PyObject *object, void **address) {
-    *address = NULL;
-    if (object == Py_None) return 1;
-    PyObject *number = PyObject_CallMethodObjArgs(object, data_ptr, NULL);
-    if (!number) return 0;
-    *address = PyLong_AsVoidPtr(number);
-    Py_DECREF(number);
-    return !PyErr_Occurred();
+// A call's arguments, which are read in order. After a failure, the rest read as zeros.
+typedef struct {
+    PyObject *const *next;
+    Py_ssize_t left;
+    int failed, held;
+    Py_buffer views[MAX_ARRAYS];
+} Call;
+
+typedef enum { READ = PyBUF_SIMPLE, WRITE = PyBUF_WRITABLE } Access;
+
+static void require(Call *call, int condition, const char *message) {
+    if (call->failed || condition) return;
+    PyErr_SetString(PyExc_ValueError, message);
+    call->failed = 1;
 }
 
-static int handle(PyObject *object, Core **core) { return (*core = PyCapsule_GetPointer(object, "core")) != NULL; }
-static void close_handle(PyObject *capsule) { core_close(PyCapsule_GetPointer(capsule, "core")); }
-
-#define FUNCTION(name) static PyObject *py_##name(PyObject *module, PyObject *args)
-#define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
-#define WITHOUT_GIL(call) Py_BEGIN_ALLOW_THREADS call; Py_END_ALLOW_THREADS
-
-FUNCTION(instruction_set) {
-    int rank;
-    PARSE("i", &rank);
-    return Py_BuildValue("z", core_instruction_set(rank));
+static PyObject *next_argument(Call *call) {
+    require(call, call->left > 0, "too few arguments");
+    if (call->failed) return NULL;
+    call->left--;
+    return *call->next++;
 }
 
-FUNCTION(open) {
-    const char *name;
-    int threads;
-    PARSE("si", &name, &threads);
-    Core *core = core_open(name, threads);
-    if (!core) return PyErr_Format(PyExc_RuntimeError, "can't start %d threads of %s kernels", threads, name);
-    return PyCapsule_New(core, "core", close_handle);
+static Core *take_core(Call *call) {
+    PyObject *object = next_argument(call);
+    Core *core = object ? PyCapsule_GetPointer(object, "core") : NULL;
+    if (!core) call->failed = 1;
+    return core;
+}
+
+static int take_up_to(Call *call, long most) {
+    PyObject *object = next_argument(call);
+    const long value = object ? PyLong_AsLong(object) : 0;
+    if (value == -1 && PyErr_Occurred()) call->failed = 1;
+    require(call, value >= 0 && value <= most, "a number is out of range");
+    return call->failed ? 0 : (int)value;
+}
+
+static int take_size(Call *call) { return take_up_to(call, MAX_SIZE); }
+static int take_flag(Call *call) { return take_up_to(call, 1); }
+static Format take_format(Call *call) { return (Format)take_up_to(call, Q6_K); }
+
+static float take_float(Call *call) {
+    PyObject *object = next_argument(call);
+    const double value = object ? PyFloat_AsDouble(object) : 0;
+    if (value == -1 && PyErr_Occurred()) call->failed = 1;
+    return (float)value;
+}
+
+// The array stays held until the call ends. NULL after a failure.
+static const Py_buffer *take_view(Call *call, int flags) {
+    PyObject *object = next_argument(call);
+    if (object && PyObject_GetBuffer(object, &call->views[call->held], flags) == 0) return &call->views[call->held++];
+    call->failed = 1;
+    return NULL;
+}
+
+static void *take_bytes(Call *call, Access access, size_t bytes) {
+    const Py_buffer *view = take_view(call, access);
+    if (view) require(call, (size_t)view->len == bytes, "an array has the wrong size");
+    return call->failed ? NULL : view->buf;
+}
+
+static float *take_floats(Call *call, Access access, Py_ssize_t rows, Py_ssize_t width) {
+    const Py_buffer *view = take_view(call, access | PyBUF_STRIDES | PyBUF_FORMAT);
+    if (!view) return NULL;
+    const int shaped = view->ndim == 2 && view->shape[0] == rows && view->shape[1] == width;
+    if (shaped && !strcmp(view->format, "f") && PyBuffer_IsContiguous(view, 'C')) return view->buf;
+    PyErr_Format(PyExc_ValueError, "expected contiguous f32 [%zd, %zd]", rows, width);
+    call->failed = 1;
+    return NULL;
+}
+
+static const float *take_floats_or_none(Call *call, Py_ssize_t rows, Py_ssize_t width) {
+    if (call->left < 1 || *call->next != Py_None) return take_floats(call, READ, rows, width);
+    next_argument(call);
+    return NULL;
+}
+
+// A stack of `count` matrices.
+static uint8_t *take_blocks(Call *call, Access access, Format format, int count, int outputs, int inputs) {
+    require(call, format < Q4_K || inputs % (SUPER_GROUPS * GROUP) == 0, "a K format needs whole super-groups");
+    const size_t panels = (size_t)count * ceil_div(outputs, PANEL);
+    return take_bytes(call, access, panels * panel_bytes(format, ceil_div(inputs, GROUP)));
+}
+
+static void out_of_memory(Call *call) {
+    PyErr_NoMemory();
+    call->failed = 1;
+}
+
+static PyObject *run_call(void (*body)(Call *), PyObject *const *arguments, Py_ssize_t count) {
+    Call call;
+    call.next = arguments;
+    call.left = count;
+    call.failed = call.held = 0;
+    body(&call);
+    while (call.held) PyBuffer_Release(&call.views[--call.held]);
+    if (call.failed) return NULL;
+    Py_RETURN_NONE;
+}
+
+#define FUNCTION(name)                                                                           \
+    static void body_##name(Call *call);                                                         \
+    static PyObject *py_##name(PyObject *module, PyObject *const *arguments, Py_ssize_t count) { \
+        return run_call(body_##name, arguments, count);                                          \
+    }                                                                                            \
+    static void body_##name(Call *call)
+
+// Runs the statement if the arguments were good, and without the GIL if `work` multiply-adds are long.
+#define COMPUTE(work, statement)                                                   \
+    if (!call->failed) {                                                           \
+        PyThreadState *saved = (work) >= LONG_WORK ? PyEval_SaveThread() : NULL;   \
+        statement;                                                                 \
+        if (saved) PyEval_RestoreThread(saved);                                    \
+    }
+
+FUNCTION(embed) {
+    const Format format = take_format(call);
+    const int rows = take_size(call), outputs = take_size(call), inputs = take_size(call);
+    const uint8_t *weights = take_blocks(call, READ, format, 1, outputs, inputs);
+    const int32_t *tokens = take_bytes(call, READ, rows * sizeof *tokens);
+    float *out = take_floats(call, WRITE, rows, inputs);
+    for (int row = 0; row < rows && !call->failed; row++)
+        require(call, tokens[row] >= 0 && tokens[row] < outputs, "a token is outside the vocabulary");
+    COMPUTE((double)rows * inputs * PANEL, core_embed(format, weights, tokens, out, rows, inputs));
 }
 
 FUNCTION(linear) {
-    Core *core;
-    void *weights, *x, *add, *out;
-    int format, rows, inputs, outputs, failed;
-    PARSE("O&iO&O&O&O&iii", handle, &core, &format, tensor, &weights, tensor, &x, tensor, &add, tensor, &out,
-          &rows, &inputs, &outputs);
-    WITHOUT_GIL(failed = core_linear(core, format, weights, x, add, out, rows, inputs, outputs));
-    if (failed) return PyErr_NoMemory();
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const Format format = take_format(call);
+    const int rows = take_size(call), outputs = take_size(call), inputs = take_size(call);
+    const uint8_t *weights = take_blocks(call, READ, format, 1, outputs, inputs);
+    const float *x = take_floats(call, READ, rows, inputs);
+    const float *add = take_floats_or_none(call, rows, outputs);
+    float *out = take_floats(call, WRITE, rows, outputs);
+    int failed = 0;
+    COMPUTE((double)rows * inputs * outputs,
+            failed = core_linear(core, format, weights, x, add, out, rows, inputs, outputs));
+    if (failed) out_of_memory(call);
 }
 
 FUNCTION(rms_norm) {
-    Core *core;
-    void *x, *weight, *out;
-    int rows, row_width, pieces, width;
-    float epsilon;
-    PARSE("O&O&O&O&iiiif", handle, &core, tensor, &x, tensor, &weight, tensor, &out, &rows, &row_width, &pieces,
-          &width, &epsilon);
-    WITHOUT_GIL(core_rms_norm(core, x, weight, out, rows, row_width, pieces, width, epsilon));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const int rows = take_size(call), row_width = take_size(call), pieces = take_size(call), width = take_size(call);
+    const float epsilon = take_float(call);
+    require(call, (int64_t)pieces * width <= row_width, "the norm is wider than a row");
+    const float *weight = take_bytes(call, READ, sizeof *weight * pieces * width);
+    const float *x = take_floats(call, READ, rows, row_width);
+    float *out = take_floats(call, WRITE, rows, row_width);
+    COMPUTE((double)rows * row_width * ELEMENT_WORK,
+            core_rms_norm(core, x, weight, out, rows, row_width, pieces, width, epsilon));
 }
 
 FUNCTION(gate) {
-    Core *core;
-    void *x, *out;
-    int rows, width, gelu;
-    PARSE("O&O&O&iii", handle, &core, tensor, &x, tensor, &out, &rows, &width, &gelu);
-    WITHOUT_GIL(core_gate(core, x, out, rows, width, gelu));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const int rows = take_size(call), width = take_size(call), gelu = take_flag(call);
+    const float *x = take_floats(call, READ, rows, 2 * width);
+    float *out = take_floats(call, WRITE, rows, width);
+    COMPUTE((double)rows * width * ELEMENT_WORK, core_gate(core, x, out, rows, width, gelu));
 }
 
 FUNCTION(soft_cap) {
-    Core *core;
-    void *x;
-    int rows, width;
-    float cap;
-    PARSE("O&O&iif", handle, &core, tensor, &x, &rows, &width, &cap);
-    WITHOUT_GIL(core_soft_cap(core, x, rows, width, cap));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const int rows = take_size(call), width = take_size(call);
+    const float cap = take_float(call);
+    float *x = take_floats(call, WRITE, rows, width);
+    COMPUTE((double)rows * width * ELEMENT_WORK, core_soft_cap(core, x, rows, width, cap));
 }
 
 FUNCTION(rotation) {
-    void *positions, *frequencies, *out;
-    int rows, pairs;
-    float scale;
-    PARSE("O&O&O&iif", tensor, &positions, tensor, &frequencies, tensor, &out, &rows, &pairs, &scale);
-    WITHOUT_GIL(core_rotation(positions, frequencies, out, rows, pairs, scale));
-    Py_RETURN_NONE;
+    enum { ANGLE_WORK = 256 };  // a sine and a cosine in double precision
+    const int position = take_size(call), rows = take_size(call), pairs = take_size(call);
+    const float scale = take_float(call);
+    const float *frequencies = take_bytes(call, READ, pairs * sizeof *frequencies);
+    float *out = take_floats(call, WRITE, rows, 2 * pairs);
+    COMPUTE((double)rows * pairs * ANGLE_WORK, core_rotation(frequencies, out, position, rows, pairs, scale));
 }
 
 FUNCTION(rope) {
-    Core *core;
-    void *x, *rotation;
-    int rows, width, heads, head_dim, pairs;
-    PARSE("O&O&O&iiiii", handle, &core, tensor, &x, tensor, &rotation, &rows, &width, &heads, &head_dim, &pairs);
-    WITHOUT_GIL(core_rope(core, x, rotation, rows, width, heads, head_dim, pairs));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const int rows = take_size(call), width = take_size(call);
+    const int heads = take_size(call), head_dim = take_size(call), pairs = take_size(call);
+    require(call, (int64_t)heads * head_dim <= width && 2 * pairs <= head_dim, "the rotation is wider than a row");
+    const float *rotation = take_floats(call, READ, rows, 2 * pairs);
+    float *x = take_floats(call, WRITE, rows, width);
+    COMPUTE((double)rows * width * ELEMENT_WORK, core_rope(core, x, rotation, rows, width, heads, head_dim, pairs));
 }
 
 FUNCTION(experts) {
-    Core *core;
-    void *gate_up, *down, *x, *logits, *out;
-    int gate_up_format, down_format, failed;
+    Core *core = take_core(call);
     Experts e;
-    PARSE("O&O&O&O&O&O&iiiiiiii", handle, &core, tensor, &gate_up, tensor, &down, tensor, &x, tensor, &logits, tensor,
-          &out, &gate_up_format, &down_format, &e.rows, &e.width, &e.mlp_width, &e.experts, &e.chosen, &e.normalize);
-    e.gate_up = gate_up, e.down = down, e.x = x, e.logits = logits, e.out = out;
-    e.gate_up_format = gate_up_format, e.down_format = down_format;
-    WITHOUT_GIL(failed = core_experts(core, &e));
-    if (failed) return PyErr_NoMemory();
-    Py_RETURN_NONE;
+    e.gate_up_format = take_format(call);
+    e.down_format = take_format(call);
+    e.rows = take_size(call);
+    e.width = take_size(call);
+    e.mlp_width = take_size(call);
+    e.experts = take_size(call);
+    e.chosen = take_up_to(call, e.experts);
+    e.normalize = take_flag(call);
+    e.gate_up = take_blocks(call, READ, e.gate_up_format, e.experts, 2 * e.mlp_width, e.width);
+    e.down = take_blocks(call, READ, e.down_format, e.experts, e.width, e.mlp_width);
+    e.x = take_floats(call, READ, e.rows, e.width);
+    e.logits = take_floats(call, WRITE, e.rows, e.experts);
+    e.out = take_floats(call, WRITE, e.rows, e.width);
+    int failed = 0;
+    COMPUTE(3.0 * e.rows * e.chosen * e.width * e.mlp_width, failed = core_experts(core, &e));
+    if (failed) out_of_memory(call);
 }
 
 FUNCTION(route) {
-    Core *core;
-    void *logits, *choices, *weights;
-    int rows, experts, chosen, normalize;
-    PARSE("O&O&O&O&iiii", handle, &core, tensor, &logits, tensor, &choices, tensor, &weights, &rows, &experts, &chosen,
-          &normalize);
-    WITHOUT_GIL(core_route(core, logits, choices, weights, rows, experts, chosen, normalize));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const int rows = take_size(call), experts = take_size(call);
+    const int chosen = take_up_to(call, experts), normalize = take_flag(call);
+    require(call, experts > 0, "there are no experts");
+    float *logits = take_floats(call, WRITE, rows, experts);
+    int32_t *choices = take_bytes(call, WRITE, sizeof *choices * rows * chosen);
+    float *weights = take_floats(call, WRITE, rows, chosen);
+    COMPUTE((double)rows * experts * chosen * ELEMENT_WORK,
+            core_route(core, logits, choices, weights, rows, experts, chosen, normalize));
 }
 
 FUNCTION(mix) {
-    Core *core;
-    void *outputs, *weights, *out;
-    int rows, chosen, width;
-    PARSE("O&O&O&O&iii", handle, &core, tensor, &outputs, tensor, &weights, tensor, &out, &rows, &chosen, &width);
-    WITHOUT_GIL(core_mix(core, outputs, weights, out, rows, chosen, width));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const int rows = take_size(call), chosen = take_size(call), width = take_size(call);
+    const float *outputs = take_floats(call, READ, (Py_ssize_t)rows * chosen, width);
+    const float *weights = take_floats(call, READ, rows, chosen);
+    float *out = take_floats(call, WRITE, rows, width);
+    COMPUTE((double)rows * chosen * width, core_mix(core, outputs, weights, out, rows, chosen, width));
 }
 
-// (core, x, out, then an update and its users for each term). One call serves all of a batch's
-// adapters, because a call from Python costs about as much as a term's arithmetic.
+// After x and out come an update and its users for each term. One call serves all of a batch's adapters,
+// because a call from Python costs about as much as a term's arithmetic. The blocks' contents are trusted:
+// low_rank.py makes them, and ops.py checks them against the sizes here.
 FUNCTION(low_rank) {
-    enum { FIXED = 3 };
-    Core *core;
-    void *x, *out, *update, *users;
-    const int count = (int)(PyTuple_Size(args) - FIXED) / 2;
-    if (count < 1) return PyErr_Format(PyExc_TypeError, "low_rank takes at least one term");
+    Core *core = take_core(call);
+    const int rows = take_size(call), outputs = take_size(call), inputs = take_size(call);
+    const float *x = take_floats(call, READ, rows, inputs);
+    float *out = take_floats(call, WRITE, rows, outputs);
+    const int count = (int)call->left / 2;
+    if (call->failed || !count) return;
     Term *terms = PyMem_Calloc(count, sizeof *terms);
-    if (!terms) return PyErr_NoMemory();
-    int failed = 0, parsed = handle(PyTuple_GetItem(args, 0), &core) && tensor(PyTuple_GetItem(args, 1), &x) &&
-                             tensor(PyTuple_GetItem(args, 2), &out);
-    for (int i = 0; parsed && i < count; i++) {
-        parsed = tensor(PyTuple_GetItem(args, FIXED + 2 * i), &update) &&
-                 tensor(PyTuple_GetItem(args, FIXED + 2 * i + 1), &users);
-        if (parsed) terms[i] = (Term){update, users};
+    Py_buffer *views = PyMem_Calloc(2 * count, sizeof *views);
+    int held = 0, failed = 0;
+    double work = 0;
+    if (!terms || !views) out_of_memory(call);
+    while (!call->failed && held < 2 * count) {
+        if (PyObject_GetBuffer(next_argument(call), &views[held], READ)) call->failed = 1;
+        else held++;
     }
-    if (parsed) {
-        WITHOUT_GIL(failed = core_low_rank(core, x, out, terms, count));
+    for (int i = 0; i < count && !call->failed; i++) {
+        terms[i] = (Term){views[2 * i].buf, views[2 * i + 1].buf};
+        work += (double)terms[i].users->count * terms[i].update->rank * (inputs + outputs);
     }
+    COMPUTE(work, failed = core_low_rank(core, x, out, terms, count));
+    if (failed) out_of_memory(call);
+    while (held) PyBuffer_Release(&views[--held]);
+    PyMem_Free(views);
     PyMem_Free(terms);
-    if (failed) return PyErr_NoMemory();
-    if (!parsed) return NULL;
-    Py_RETURN_NONE;
+}
+
+// Spans and page numbers come from a peer. `listed` page numbers were given, for a pool of `pool` pages.
+static void check_spans(Call *call, const Attention *a, int rows, int64_t listed, int64_t pool) {
+    int64_t row = 0;
+    for (const Span *span = a->spans; span < a->spans + a->span_count && !call->failed; span++) {
+        const int64_t end = (int64_t)span->position + span->rows, pages = (end + PAGE_TOKENS - 1) / PAGE_TOKENS;
+        require(call, span->first_row == row && span->rows > 0 && span->position >= 0 && end <= MAX_SIZE,
+                "a span is malformed");
+        require(call, span->first_page >= 0 && span->first_page + pages <= listed, "a span lists too few pages");
+        if (call->failed) return;
+        const int32_t *own = a->pages + span->first_page;
+        int outside = 0;
+        for (int64_t i = 0; i < pages; i++) outside |= (own[i] < 0) | (own[i] >= pool);
+        require(call, !outside, "a span names a page outside the pool");
+        row += span->rows;
+    }
+    require(call, row == rows, "the spans don't add up to the rows");
 }
 
 FUNCTION(attend) {
-    Core *core;
-    void *qkv, *spans, *pages, *out;
+    Core *core = take_core(call);
     Attention a;
-    PARSE("O&O&O&O&O&O&iiiiiiff", handle, &core, tensor, &qkv, tensor, &a.cache, tensor, &spans, tensor, &pages,
-          tensor, &out, &a.span_count, &a.heads, &a.kv_heads, &a.head_dim, &a.half, &a.window, &a.scale, &a.cap);
-    a.qkv = qkv, a.spans = spans, a.pages = pages, a.out = out;
-    WITHOUT_GIL(core_attend(core, &a));
-    Py_RETURN_NONE;
+    const int rows = take_size(call);
+    a.span_count = take_size(call);
+    a.heads = take_size(call);
+    a.kv_heads = take_size(call);
+    a.head_dim = take_up_to(call, MAX_HEAD_DIM);
+    a.window = take_up_to(call, INT32_MAX);
+    a.scale = take_float(call);
+    a.cap = take_float(call);
+    a.half = take_flag(call);
+    require(call, a.head_dim && a.kv_heads && a.heads && a.heads % a.kv_heads == 0, "the heads are malformed");
+    a.spans = take_bytes(call, READ, a.span_count * sizeof *a.spans);
+    const Py_buffer *pages = take_view(call, READ), *cache = take_view(call, WRITE);
+    a.qkv = take_floats(call, READ, rows, (Py_ssize_t)(a.heads + 2 * a.kv_heads) * a.head_dim);
+    a.out = take_floats(call, WRITE, rows, (Py_ssize_t)a.heads * a.head_dim);
+    if (call->failed) return;
+    a.pages = pages->buf;
+    a.cache = cache->buf;
+    check_spans(call, &a, rows, pages->len / sizeof *a.pages, cache->len / core_page_bytes(&a));
+    COMPUTE(core_attention_work(&a), core_attend(core, &a));
 }
 
 FUNCTION(quantize) {
-    Core *core;
-    void *weights, *out;
-    int format, panels, groups;
-    PARSE("O&iO&O&ii", handle, &core, &format, tensor, &weights, tensor, &out, &panels, &groups);
-    WITHOUT_GIL(core_quantize(core, format, weights, out, panels, groups));
-    Py_RETURN_NONE;
+    Core *core = take_core(call);
+    const Format format = take_format(call);
+    const int outputs = take_size(call), inputs = take_size(call);
+    require(call, format == Q8 || format == Q4, "only q8 and q4 can be made");
+    require(call, outputs % PANEL == 0 && inputs % GROUP == 0, "expected whole blocks");
+    const float *weights = take_floats(call, READ, outputs, inputs);
+    uint8_t *out = take_blocks(call, WRITE, format, 1, outputs, inputs);
+    COMPUTE((double)outputs * inputs * ELEMENT_WORK,
+            core_quantize(core, format, weights, out, outputs / PANEL, inputs / GROUP));
 }
 
-#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+static PyObject *py_instruction_set(PyObject *module, PyObject *arguments) {
+    int rank;
+    if (!PyArg_ParseTuple(arguments, "i", &rank)) return NULL;
+    return Py_BuildValue("z", core_instruction_set(rank));
+}
+
+static void close_core(PyObject *capsule) { core_close(PyCapsule_GetPointer(capsule, "core")); }
+
+static PyObject *py_open(PyObject *module, PyObject *arguments) {
+    const char *name;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "si", &name, &threads)) return NULL;
+    Core *core = core_open(name, threads);
+    if (!core) return PyErr_Format(PyExc_RuntimeError, "can't start %d threads of %s kernels", threads, name);
+    return PyCapsule_New(core, "core", close_core);
+}
+
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    METHOD(instruction_set), METHOD(open), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap),
-    METHOD(rotation), METHOD(rope), METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend),
-    METHOD(low_rank), METHOD(quantize), {NULL, NULL, 0, NULL},
+    {"instruction_set", py_instruction_set, METH_VARARGS, NULL},
+    {"open", py_open, METH_VARARGS, NULL},
+    METHOD(embed), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap), METHOD(rotation), METHOD(rope),
+    METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend), METHOD(low_rank), METHOD(quantize),
+    {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__kernels(void) {
-    data_ptr = PyUnicode_InternFromString("data_ptr");
-    return data_ptr ? PyModule_Create(&definition) : NULL;
-}
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }

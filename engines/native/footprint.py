@@ -1,0 +1,53 @@
+"""Adds up the memory that a native model takes, layer by layer."""
+
+from collections.abc import Sequence
+
+from engines.interface import LOGIT_ROWS, Footprint, LayerFootprint
+from engines.native.config import DecoderConfig
+from engines.native.loader import PartWeights
+
+
+def footprint_of(
+    config: DecoderConfig,
+    head: PartWeights,
+    layers: Sequence[PartWeights],
+    *,
+    rows: int,
+    exact: bool,
+    backend: str,
+) -> Footprint:
+    footprints = []
+    working = 0
+    least_cache = 0
+    for layer, weights in zip(config.layers, layers, strict=True):
+        size = _bytes(weights, backend)
+        mixer = layer.mixer.cost(config.max_context, exact, backend)
+        experts = layer.mlp.expert_bytes(weights, backend)
+        footprints.append(
+            LayerFootprint(
+                weights=size,
+                page=mixer.page,
+                state=mixer.state,
+                read=size - experts.unread,
+                experts=experts.total,
+            )
+        )
+        activations = rows * (4 * config.width + layer.mixer.activations + layer.mlp.activations)
+        # The activations as f32, and as much again for the allocator and for frames in flight.
+        working = max(working, 8 * activations + mixer.scratch)
+        least_cache = max(least_cache, experts.least_cache)
+
+    head_bytes = _bytes(head, backend)
+    unread_table = 0 if config.tied else head["embedding.0"].size(backend)
+    logits = 4 * min(rows, LOGIT_ROWS) * config.vocab_size
+    return Footprint(
+        layers=tuple(footprints),
+        head=head_bytes,
+        head_read=head_bytes - unread_table,
+        working=working + logits,
+        least_cache=least_cache,
+    )
+
+
+def _bytes(weights: PartWeights, backend: str) -> int:
+    return sum(weight.size(backend) for weight in weights.values())

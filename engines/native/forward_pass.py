@@ -1,0 +1,47 @@
+"""What the layers of a shard share while they run one batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from engines.adapters.lora_set import LoraSet, Target
+from engines.backends.ops import Linear, Ops, Value
+from engines.batch import Batch
+
+T = TypeVar("T")
+
+
+class ForwardPass:
+    def __init__(self, ops: Ops[Value], batch: Batch, adapters: LoraSet) -> None:
+        self.ops = ops
+        self.batch = batch
+        self.lora = adapters.for_rows([(span.mix, span.count) for span in batch.spans])
+        self._adapters = adapters
+        self._prepared: dict[object, Any] = {}
+
+    def once(self, prepare: Callable[[Ops[Value], Batch], T]) -> T:
+        """Calls `prepare` for the first layer that asks, and gives the later ones the same result."""
+        if prepare not in self._prepared:
+            self._prepared[prepare] = prepare(self.ops, self.batch)
+        prepared: T = self._prepared[prepare]
+        return prepared
+
+    def keep_logit_rows(self) -> list[int] | None:
+        """Goes on with only the logit rows, and returns their indices. None if they are all the rows."""
+        spans = self.batch.spans
+        if all(span.logit_rows == span.count for span in spans):
+            return None
+        self.lora = self._adapters.for_rows([(span.mix, span.logit_rows) for span in spans])
+        return self.batch.logit_row_indices()
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """A linear layer, to which each row's LoRA adapters are added."""
+
+    linear: Linear[Value]
+    target: Target
+
+    def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
+        y = self.linear(x, add)
+        return forward.lora.apply(self.target, x, y) if forward.lora else y

@@ -1,0 +1,72 @@
+"""Puts a stored part's weights on a device, each as the function that applies it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from engines.backends.ops import Floats, Linear, Mixture, Ops, Value
+from engines.formats.matrix import Matrix
+from engines.interface import MappedPart, Part, layer_index
+from engines.native.forward_pass import Projection
+from engines.native.weights import Weight
+from engines.offload.cache import ExpertCache
+from engines.offload.mixture import CachedMixture
+
+PartWeights = Mapping[str, Weight]  # describes each of a part's tensors
+Norm = Callable[[Value], Value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartLoader:
+    name: str
+    part: Part
+    weights: PartWeights
+    ops: Ops[Value]
+    norm_epsilon: float
+    norm_offset: float
+    expert_cache: ExpertCache | None
+
+    def norm(self, name: str) -> Norm:
+        return self.ops.rms_norm(self._norm_weight(name), self.norm_epsilon)
+
+    def head_norms(self, name: str, queries: int, keys: int) -> Norm:
+        """Loads a stored weight for queries and one for keys, as the norm of that many heads of each."""
+        weights = self._norm_weight(name).reshape(2, -1).repeat([queries, keys], axis=0)
+        return self.ops.head_norms(weights, self.norm_epsilon)
+
+    def matrix(self, key: str) -> Matrix:
+        weight = self.weights[key]
+        assert weight.form is not None
+        return Matrix(weight.form, weight.outputs, weight.inputs, self.part[key])
+
+    def linear(self, name: str) -> Linear[Value]:
+        """Loads a matrix with its bias. Where a GGUF mixes types in one, it is stored in pieces."""
+        ops = self.ops
+        pieces = [ops.linear(self.matrix(key)) for key in self.weights if key.startswith(f"{name}.")]
+        bias = ops.bias(self.part[f"{name}_bias"].numpy()) if f"{name}_bias" in self.weights else None
+        if bias is None and len(pieces) == 1:
+            return pieces[0]
+
+        def linear(x: Value, add: Value | None = None) -> Value:
+            y = ops.concat_columns([piece(x) for piece in pieces]) if len(pieces) > 1 else pieces[0](x)
+            if bias:
+                y = bias(y)
+            return y if add is None else ops.add(y, add)
+
+        return linear
+
+    def projection(self, name: str) -> Projection:
+        return Projection(self.linear(name), (layer_index(self.name), name))
+
+    def experts(self, mixture: Mixture, router: Linear[Value]) -> Callable[[Value, Value], Value]:
+        gate_up = self.matrix("gate_up.0")
+        down = self.matrix("down.0")
+        if self.expert_cache is None:
+            return self.ops.experts(mixture, gate_up, down)
+        mapped = isinstance(self.part, MappedPart)
+        return CachedMixture(
+            self.expert_cache, self.ops, mixture, router=router, gate_up=gate_up, down=down, mapped=mapped
+        )
+
+    def _norm_weight(self, name: str) -> Floats:
+        weight: Floats = self.part[name].numpy() + self.norm_offset
+        return weight
