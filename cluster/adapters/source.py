@@ -15,17 +15,19 @@ HASH_BYTES = 4 << 20
 
 
 class LocalSource:
-    """Its revision is a hash of all its bytes, so a copy elsewhere is the same adapter."""
+    """An adapter's folder. Its revision is a hash of all its bytes, so a copy elsewhere is the same adapter."""
 
     def __init__(self, path: Path) -> None:
-        self.name = self.folder = str(path)
+        self.name = str(path)
+        self.folder = str(path)
         if not self.name.isprintable():
             raise ModelError("its path is not printable UTF-8, so other nodes can't be told of it; rename it")
         self._files = Folder(path, FILES.__contains__)
         self.sizes = self._files.sizes
         digest = hashlib.sha256()
         for name in sorted(self.sizes.keys() - {PICKLED}):
-            for offset in range(0, size := self.sizes[name], HASH_BYTES):
+            size = self.sizes[name]
+            for offset in range(0, size, HASH_BYTES):
                 digest.update(self.read(name, offset, min(HASH_BYTES, size - offset)))
         self.revision = digest.hexdigest()[:32]
 
@@ -37,6 +39,8 @@ class LocalSource:
 
 
 class HubSource:
+    """An adapter's repository on the hub, at one revision."""
+
     folder = ""
 
     def __init__(self, repo: str, revision: str, sizes: Mapping[str, int]) -> None:
@@ -50,11 +54,11 @@ class HubSource:
         return read_range(path, offset, length) if path else self._files.read(name, offset, length)
 
 
-Source = LocalSource | HubSource
+AdapterSource = LocalSource | HubSource
 
 
-def find_source(text: str) -> Source:
-    """From what a user typed, as it is now."""
+def find_source(text: str) -> AdapterSource:
+    """Finds the adapter that a user named, at its current revision."""
     path = typed_path(text)
     if path.is_dir():
         return LocalSource(path.resolve())
@@ -71,13 +75,15 @@ def find_source(text: str) -> Source:
         raise
 
 
-def recorded_source(adapter: Adapter) -> Source:
-    """At the revision that the cluster serves."""
+def recorded_source(adapter: Adapter) -> AdapterSource:
+    """Finds the adapter's files at the revision that the cluster serves."""
     if not adapter.folder:
         return HubSource(adapter.source, adapter.revision, {file.name: file.size for file in adapter.files})
     folder = Path(adapter.folder)
-    if folder.is_dir() and (source := LocalSource(folder)).revision == adapter.revision:
-        return source
+    if folder.is_dir():
+        source = LocalSource(folder)
+        if source.revision == adapter.revision:
+            return source
     raise ModelError(f"{folder} is not on this node, or has changed since it was loaded, and no peer has it")
 
 

@@ -5,34 +5,26 @@ import functools
 import hashlib
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from cluster.config.storage import replacing
 from cluster.models.folder import Folder, read_range
 from cluster.models.hub import HubFiles, Transient
+from cluster.models.peer_files import PeerFiles
 from engines.errors import ModelError
 from topology.state import Model
 
 RETRY_SECONDS = (0.5, 2, 8)
+CHECKSUM_BYTES = 4  # at the end of a kept file
 
 Read = Callable[[str, int, int, bool], bytearray]
 
 
-class Peers(Protocol):
-    """Other nodes' copies. Failures are ModelErrors."""
-
-    def read(self, model: Model, name: str, offset: int, length: int, keep: bool) -> bytearray: ...
-
-    def copies(self, model: Model, part: str) -> Iterator[Iterator[bytes]]:
-        """For each peer that has converted the part, the bytes of its file."""
-
-
 class ModelFiles:
-    """Headers and small files that came over the network are stored in `kept`."""
+    """Reads ranges of a model's files. Headers and small files that came over the network are stored in `kept`."""
 
-    def __init__(self, model: Model, kept: Path, peers: Peers | None) -> None:
+    def __init__(self, model: Model, kept: Path, peers: PeerFiles | None) -> None:
         self.sizes = {file.name: file.size for file in model.files}
         self._model = model
         self._kept = kept
@@ -40,15 +32,18 @@ class ModelFiles:
         self._hub = (
             None if model.folder else HubFiles(model.name.partition(":")[0], model.revision, self.sizes)
         )
-        self._own: list[Read] = [self._hub.read if self._hub else self._unseen]
-        self._remotes = self._own + ([functools.partial(peers.read, model)] if peers else [])
+        self._own: list[Read] = [self._hub.read if self._hub else self._missing_folder]
+        self._remotes = list(self._own)
+        if peers:
+            self._remotes.append(functools.partial(peers.read, model))
 
     def local_path(self, name: str) -> Path | None:
         if self._hub:
             return self._hub.cached(name)
         # The folder counts only while it holds the cluster's revision: a trainer may save into it at any time.
+        path = Path(self._model.folder)
         with contextlib.suppress(ModelError):
-            folder = Folder(path := Path(self._model.folder), self.sizes.__contains__)
+            folder = Folder(path, self.sizes.__contains__)
             if self._stamp is None and self._model.revision.startswith(folder.contents()):
                 self._stamp = folder.stamp()
             if self._stamp == folder.stamp():
@@ -63,7 +58,7 @@ class ModelFiles:
         return self._read(name, offset, length, keep, self._remotes, RETRY_SECONDS)
 
     def read_for_peer(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
-        """It asks no other peer, and leaves any waiting to the caller."""
+        """Reads without asking another peer, and leaves any retries to the caller."""
         return self._read(name, offset, length, keep, self._own, ())
 
     def _read(
@@ -77,14 +72,16 @@ class ModelFiles:
         path = self._kept / hashlib.sha256(f"{offset} {length} {name}".encode()).hexdigest()[:32]
         with contextlib.suppress(OSError):
             data = bytearray(path.read_bytes())
-            if len(data) == length + 4 and data[length:] == zlib.crc32(data[:length]).to_bytes(4):
+            if len(data) == length + CHECKSUM_BYTES and data[length:] == zlib.crc32(data[:length]).to_bytes(
+                CHECKSUM_BYTES
+            ):
                 return data[:length]
         data = _download(remotes, delays, name, offset, length, keep)
         with contextlib.suppress(OSError), replacing(path) as file:  # on a full disk it is only not kept
-            file.write(data + zlib.crc32(data).to_bytes(4))
+            file.write(data + zlib.crc32(data).to_bytes(CHECKSUM_BYTES))
         return data
 
-    def _unseen(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
+    def _missing_folder(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
         raise ModelError(
             f"{self._model.folder} is not on this node, or has changed since it was loaded, and no peer has it"
         )
@@ -93,7 +90,7 @@ class ModelFiles:
 def _download(
     remotes: list[Read], delays: Sequence[float], name: str, offset: int, length: int, keep: bool
 ) -> bytearray:
-    """Whichever source answers moves to the front, so a dead hub costs its timeout once."""
+    """Tries each source in turn. The one that answers moves to the front, so a dead hub costs its timeout once."""
     for delay in (*delays, None):
         faults = []
         for remote in list(remotes):
@@ -107,4 +104,5 @@ def _download(
         if delay is None or not any(isinstance(fault, Transient) for fault in faults):
             break
         time.sleep(delay)
-    raise ModelError("; ".join(dict.fromkeys(filter(None, map(str, faults)))))
+    reasons = dict.fromkeys(str(fault) for fault in faults if str(fault))
+    raise ModelError("; ".join(reasons))

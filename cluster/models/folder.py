@@ -18,7 +18,7 @@ SAMPLE_BYTES = 1 << 16
 
 
 def is_needed(name: str) -> bool:
-    """No other file of a safetensors model is ever opened."""
+    """Says whether a safetensors model needs that file. No other is ever opened."""
     return _NEEDED.fullmatch(name) is not None
 
 
@@ -43,10 +43,12 @@ def _names(folder: Path) -> Iterator[str]:
 
 
 class Folder:
-    def __init__(self, path: Path, wanted: Callable[[str], bool] = is_needed) -> None:
+    """The chosen files of a folder, with the sizes and times that they had when it was opened."""
+
+    def __init__(self, path: Path, chosen: Callable[[str], bool] = is_needed) -> None:
         self._path = path
         try:
-            self._stats = {name: (path / name).stat() for name in _names(path) if wanted(name)}
+            self._stats = {name: (path / name).stat() for name in _names(path) if chosen(name)}
         except OSError as error:
             raise ModelError(f"can't read {error.filename}: {error.strerror}") from None
         self.sizes: Mapping[str, int] = {name: stat.st_size for name, stat in self._stats.items()}
@@ -55,7 +57,7 @@ class Folder:
         return read_range(self._path / name, offset, length)
 
     def contents(self) -> str:
-        """The same for any copy of the folder. It samples large files, since reading them takes minutes."""
+        """Returns a hash that is the same for any copy. It samples large files, since reading them takes minutes."""
         digest = hashlib.sha256(repr(dict(self.sizes)).encode())
         for name, size in self.sizes.items():
             for offset in range(0, size, max(SAMPLE_BYTES, size // 256)):
@@ -63,10 +65,10 @@ class Folder:
         return digest.hexdigest()[:32]
 
     def stamp(self) -> str:
-        """Changes when a weights file is written here, even where `contents` took no sample."""
+        """Returns a hash that changes when a weights file is written, even where `contents` took no sample."""
         weights = [
-            (s.st_size, s.st_mtime_ns)
-            for name, s in self._stats.items()
+            (stat.st_size, stat.st_mtime_ns)
+            for name, stat in self._stats.items()
             if name.endswith((".safetensors", ".gguf"))
         ]
         return hashlib.sha256(repr(weights).encode()).hexdigest()[:8]

@@ -15,7 +15,7 @@ Choose = Callable[[list[str]], list[str]]  # which of a repository's files make 
 
 
 class Transient(ModelError):
-    """Worth asking again."""
+    """A failure after which it is worth asking again."""
 
 
 def _explain(repo: str, error: Exception) -> ModelError:
@@ -33,7 +33,7 @@ def _explain(repo: str, error: Exception) -> ModelError:
 
 
 def look_up(repo: str, choose: Choose) -> tuple[str, dict[str, int]]:
-    """The repository's current revision, and the chosen files' sizes."""
+    """Returns the repository's current revision, and the chosen files' sizes."""
     try:
         info = HfApi().model_info(repo, files_metadata=True, timeout=LOOKUP_SECONDS)
         if not info.sha:
@@ -47,7 +47,7 @@ def look_up(repo: str, choose: Choose) -> tuple[str, dict[str, int]]:
 
 
 def look_up_cached(repo: str, choose: Choose) -> tuple[str, dict[str, int]] | None:
-    """The same, from the hub client's own cache."""
+    """Returns what `look_up` does, but from the hub client's own cache."""
     try:
         root = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
         snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
@@ -60,7 +60,7 @@ def look_up_cached(repo: str, choose: Choose) -> tuple[str, dict[str, int]] | No
 
 
 def _size(repo: str, revision: str, name: str) -> int:
-    """Some mirrors list files without their sizes."""
+    """Asks for one file's size, since some mirrors list files without them."""
     url = hf_hub_url(repo, name, revision=revision)
     return get_hf_file_metadata(url, timeout=LOOKUP_SECONDS).size or 0
 
@@ -72,15 +72,16 @@ class HubFiles:
         self.sizes = sizes
 
     def cached(self, name: str) -> Path | None:
-        """The file in the hub client's own cache."""
+        """Returns the file's path in the hub client's own cache, if all of it is there."""
         found = try_to_load_from_cache(self._repo, name, revision=self._revision)
-        return (
-            Path(found) if isinstance(found, str) and Path(found).stat().st_size == self.sizes[name] else None
-        )
+        if isinstance(found, str) and Path(found).stat().st_size == self.sizes[name]:
+            return Path(found)
+        return None
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
         data = bytearray()
-        while (had := len(data)) < length:
+        while len(data) < length:
+            had = len(data)
             try:
                 self._fetch(name, offset + had, offset + length, data)
             except (httpx.HTTPError, OSError) as error:
@@ -92,7 +93,7 @@ class HubFiles:
 
     def _fetch(self, name: str, start: int, end: int, data: bytearray) -> None:
         size = self.sizes[name]
-        whole = (start, end) == (0, self.sizes[name])
+        whole = start == 0 and end == size
         headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
         url = hf_hub_url(self._repo, name, revision=self._revision)
         with get_session().stream(
@@ -107,7 +108,7 @@ class HubFiles:
                     f"the hub did not send the bytes of {name} that were asked for; does it serve ranges?"
                 )
             for chunk in response.iter_bytes():
-                start = start + len(chunk)
+                start += len(chunk)
                 if start > end:
                     raise ModelError(f"the hub sent more of {name} than was asked for")
                 data += chunk

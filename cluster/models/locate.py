@@ -26,7 +26,10 @@ class Location:
 
 
 def locate(text: str, remembered: dict[str, Model]) -> Location:
-    """`remembered` are the models that this node has served. They stand in for a hub that is out of reach."""
+    """Finds the files that a name stands for.
+
+    `remembered` are the models that this node has served. They stand in for a hub that is out of reach.
+    """
     name, precision = split_precision(text)
     path = typed_path(name)
     if name and path.exists():
@@ -38,8 +41,9 @@ def locate(text: str, remembered: dict[str, Model]) -> Location:
     def choose(names: list[str]) -> list[str]:
         if (WEIGHTS in names or INDEX in names or not _gguf_sets(names)) and not tag:
             return list(filter(is_needed, names))
-        # In a repository of GGUFs, :bf16 and :f32 name a file.
-        return _choose_gguf(names, tag or precision * (precision in ("bf16", "f32")))
+        if not tag and precision in ("bf16", "f32"):  # in a repository of GGUFs, these name a file
+            return _choose_gguf(names, precision)
+        return _choose_gguf(names, tag)
 
     try:
         revision, sizes = look_up(repo, choose)
@@ -48,27 +52,31 @@ def locate(text: str, remembered: dict[str, Model]) -> Location:
         if known and not known.folder:
             revision = known.revision
             sizes = {file.name: file.size for file in known.files}
-        elif cached := look_up_cached(repo, choose):
-            revision, sizes = cached
         else:
-            raise
-    return Location(name, precision, "", revision, sizes)
+            cached = look_up_cached(repo, choose)
+            if cached is None:
+                raise
+            revision, sizes = cached
+    return Location(name=name, precision=precision, folder="", revision=revision, sizes=sizes)
 
 
 def _on_disk(path: Path, precision: str) -> Location:
     if re.search("[\ud800-\udfff]", f"{path} {path.resolve()}"):
         raise ModelError("its path is not valid UTF-8, so other nodes can't be told of it; rename it")
+    stem = _stem(path.name)
     if path.is_dir():
         name = path.resolve().name if path.name in ("", "..") else path.name
         folder = path.resolve()
         files = Folder(folder)
-    elif match := _GGUF.fullmatch(path.name):
-        name = match["stem"]
+    elif stem is not None:
+        name = stem
         folder = path.parent.resolve()
         files = Folder(folder, lambda other: _stem(other) == name)
     else:
         raise ModelError("that file is not a .gguf; for safetensors, name the folder that holds config.json")
-    return Location(name, precision, str(folder), files.revision(), dict(files.sizes))
+    return Location(
+        name=name, precision=precision, folder=str(folder), revision=files.revision(), sizes=dict(files.sizes)
+    )
 
 
 def _stem(name: str) -> str | None:
@@ -77,7 +85,7 @@ def _stem(name: str) -> str | None:
 
 
 def _gguf_sets(names: list[str]) -> dict[str, list[str]]:
-    """Each model's files, by their common stem. A vision projector is not a model."""
+    """Groups each model's files by their common stem. A vision projector is not a model."""
     sets: dict[str, list[str]] = {}
     for name in names:
         stem = _stem(name)

@@ -4,6 +4,6 @@ from engines.precision import Precision
 
 
 def split_precision(text: str) -> tuple[str, str]:
-    """The precision is empty if the text doesn't end in one."""
+    """Returns the name and the precision, which is empty if the text doesn't end in one."""
     name, colon, suffix = text.rpartition(":")
     return (name, suffix.lower()) if colon and suffix.lower() in set(Precision) else (text, "")

@@ -1,48 +1,50 @@
 """A model's parts at one precision: from the store, or else fetched into it."""
 
-import threading
-from collections import defaultdict
-
-from cluster.models.files import ModelFiles, Peers
-from cluster.models.store import PartStore
-from engines.backends.ops import Ops
-from engines.interface import Engine, Part, Shard, Streaming, shard_parts
-from engines.offload.cache import ExpertCache
+from cluster.models.files import ModelFiles
+from cluster.models.peer_files import PartSet, PeerFiles
+from cluster.models.store import Copies, PartOrigin, PartStore
+from engines.interface import Engine, Part, shard_parts
 from engines.precision import AS_STORED, Precision, StoragePrecision
 from topology.state import Model
 
 
 class Weights:
+    """One model's parts. Its methods block on the disk or the network."""
+
     def __init__(
-        self, model: Model, engine: Engine, files: ModelFiles, store: PartStore, peers: Peers | None
+        self, model: Model, engine: Engine, files: ModelFiles, store: PartStore, peers: PeerFiles | None
     ) -> None:
         self.engine = engine
         self.store = store
-        self._model = model
-        self._files = files
-        self._peers = peers
-        self._precision: StoragePrecision = (
+        self.precision: StoragePrecision = (
             AS_STORED if model.precision == AS_STORED else Precision(model.precision)
         )
-        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._parts = PartSet(model.revision, model.name, model.precision)
+        self._files = files
+        self._peers = peers
 
     def fetch(self, part: str) -> None:
-        """A peer's converted copy is smaller than the checkpoint's tensors, and spares the hub."""
-        with self._locks[part]:
-            if not self.store.has(part) and (self._files.is_local or not self._copy(part)):
-                convert = self.engine.stream if isinstance(self.engine, Streaming) else self.engine.convert
-                self.store.write(part, convert(part, self._precision))
+        self.store.fetch(part, self._origin())
 
     def read(self, part: str) -> Part:
-        return self.store.read_fetched(part, lambda: self.fetch(part))
-
-    def load(self, layers: range, pages: int, ops: Ops, cache: ExpertCache | None = None) -> Shard:
-        return self.engine.load(layers, self.read, self._precision, pages, ops, cache)
+        return self.store.read_fetched(part, self._origin())
 
     def stock(self) -> tuple[int, ...]:
-        """The layers that are in the store."""
-        layers = range(self.engine.layers)
-        return tuple(i for i in layers if all(map(self.store.has, shard_parts(range(i, i + 1)))))
+        """Returns the layers that are in the store. Layer 0 counts only with the head."""
+        return tuple(
+            layer
+            for layer in range(self.engine.layers)
+            if all(self.store.has(part) for part in shard_parts(range(layer, layer + 1)))
+        )
 
-    def _copy(self, part: str) -> bool:
-        return self._peers is not None and self.store.copy(part, self._peers.copies(self._model, part))
+    def _origin(self) -> PartOrigin:
+        return PartOrigin(self._copies, self._convert)
+
+    def _copies(self, part: str) -> Copies:
+        """Asks peers unless the checkpoint is here. Their copy is smaller than its tensors, and spares the hub."""
+        if self._peers is None or self._files.is_local:
+            return ()
+        return self._peers.copies(self._parts, part)
+
+    def _convert(self, part: str) -> None:
+        self.store.write(part, self.engine.convert(part, self.precision))

@@ -2,18 +2,18 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
-from cluster.adapters.store import AdapterStore
-from cluster.control.catalog import Catalog
 from cluster.models.folder import read_range
 from cluster.models.hub import Transient
+from cluster.models.peer_files import PartSet
 from cluster.models.repository import ModelRepository
+from cluster.models.store import Copies, PartStore
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.ringlet_pb2_grpc import NodeStub
 from cluster.peers.transport import Transport
@@ -24,7 +24,7 @@ from topology.state import Model
 
 CHUNK_BYTES = 4 << 20
 CHUNK_SECONDS = 120  # the peer may have to download it first
-LENDING_THREADS = 4
+SERVER_THREADS = 4
 
 
 class PeerFileClient:
@@ -33,10 +33,10 @@ class PeerFileClient:
     def __init__(self) -> None:
         self._addresses: Callable[[], dict[str, str]] = dict
         self._channels: dict[str, grpc.Channel] = {}
-        self._helpful = ""
+        self._last_answered = ""
 
     def open(self, transport: Transport, addresses: Callable[[], dict[str, str]]) -> None:
-        """Until now there are no peers: a node reads its own models before it has a key."""
+        """Starts to use peers. Until then there are none: a node reads its own models before it has a key."""
         self._transport = transport
         self._addresses = addresses
 
@@ -49,13 +49,19 @@ class PeerFileClient:
 
     def read(self, model: Model, name: str, offset: int, length: int, keep: bool) -> bytearray:
         faults = []
-        which = {"model": model.name, "revision": model.revision, "name": name, "keep": keep}
         for address in self._peers():
             data = bytearray()
             try:
                 for at in range(offset, offset + length, CHUNK_BYTES):
-                    size = min(CHUNK_BYTES, offset + length - at)
-                    data += self._call(address, **which, offset=at, length=size).data
+                    asked = pb.Range(
+                        model=model.name,
+                        revision=model.revision,
+                        name=name,
+                        offset=at,
+                        length=min(CHUNK_BYTES, offset + length - at),
+                        keep=keep,
+                    )
+                    data += self._call(address, asked).data
             except ModelError as error:
                 faults.append(error)
             else:
@@ -64,86 +70,99 @@ class PeerFileClient:
         # Why a peer lacks it says less than why this node does.
         raise next((fault for fault in faults if isinstance(fault, Transient)), ModelError())
 
-    def copies(self, model: Model, part: str) -> Iterator[Iterator[bytes]]:
-        return self._copies(model=model.name, revision=model.revision, precision=model.precision, name=part)
+    def copies(self, parts: PartSet, part: str) -> Copies:
+        return (self._part_file(address, parts, part) for address in self._peers())
 
-    def adapter_copies(self, revision: str, part: str) -> Iterator[Iterator[bytes]]:
-        return self._copies(adapter=True, revision=revision, name=part)
-
-    def _copies(self, **which: Any) -> Iterator[Iterator[bytes]]:
-        def pieces(address: str) -> Iterator[bytes]:
-            offset = 0
-            size = 1
-            while offset < size:
-                reply = self._call(address, **which, offset=offset, length=CHUNK_BYTES)
-                offset = offset + CHUNK_BYTES
-                size = reply.size
-                yield reply.data
-
-        return map(pieces, self._peers())
+    def _part_file(self, address: str, parts: PartSet, part: str) -> Iterator[bytes]:
+        offset = 0
+        while True:
+            asked = pb.Range(
+                adapter=parts.is_adapter,
+                model=parts.model,
+                revision=parts.revision,
+                precision=parts.precision,
+                name=part,
+                offset=offset,
+                length=CHUNK_BYTES,
+            )
+            reply = self._call(address, asked)
+            yield reply.data
+            offset += CHUNK_BYTES
+            if offset >= reply.size:
+                return
 
     def _peers(self) -> list[str]:
-        return sorted(self._addresses(), key=lambda address: address != self._helpful)
+        """Returns their addresses, starting with the one that answered last."""
+        return sorted(self._addresses(), key=lambda address: address != self._last_answered)
 
-    def _call(self, address: str, **fields: Any) -> pb.Bytes:
-        channel = self._channels.get(address) or self._channels.setdefault(
-            address, self._transport.blocking_channel(address)
-        )
+    def _call(self, address: str, asked: pb.Range) -> pb.Bytes:
+        channel = self._channels.get(address)
+        if channel is None:
+            channel = self._channels.setdefault(address, self._transport.blocking_channel(address))
         try:
             stub: Any = NodeStub(channel)
-            reply: pb.Bytes = stub.Read(pb.Range(**fields), CHUNK_SECONDS)
+            reply: pb.Bytes = stub.Read(asked, CHUNK_SECONDS)
         except (grpc.RpcError, ValueError) as error:  # ValueError: the channel has been closed
             if isinstance(error, grpc.Call) and error.code() is grpc.StatusCode.FAILED_PRECONDITION:
                 raise ModelError(error.details()) from None
             raise Transient(f"node {self._addresses().get(address, address)} stopped sending") from None
-        self._helpful = address
+        self._last_answered = address
         return reply
+
+
+class AdapterParts(Protocol):
+    def store(self, revision: str) -> PartStore: ...
+
+
+class KnownModels(Protocol):
+    def models(self) -> Iterable[Model]: ...
 
 
 class PeerFileServer:
     """Serves the files of the cluster's models and adapters, and no others."""
 
-    def __init__(self, repository: ModelRepository, adapter_store: AdapterStore, catalog: Catalog) -> None:
+    def __init__(self, repository: ModelRepository, adapters: AdapterParts, known: KnownModels) -> None:
         self._repository = repository
-        self._adapter_store = adapter_store
-        self._catalog = catalog
-        self._threads = ThreadPoolExecutor(LENDING_THREADS, "lender")
+        self._adapters = adapters
+        self._known = known
+        self._threads = ThreadPoolExecutor(SERVER_THREADS, "peer-files")
 
     async def read(self, asked: pb.Range) -> pb.Bytes:
-        if asked.adapter:
-            return await self._run(self._read_adapter, asked)
-        for model in (each for known in self._catalog.models() for each in (known, *known.drafts)):
-            if (model.name, model.revision) == (asked.model, asked.revision):
-                return await self._run(self._read, model, asked)
-        raise Unavailable(f"it does not know {asked.model}")
-
-    async def _run(self, read: Callable[..., pb.Bytes], *arguments: Any) -> pb.Bytes:
+        model = None if asked.adapter else self._find_model(asked)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, read, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._read, model, asked)
         except (ModelError, OSError) as error:
             raise Unavailable(str(error)) from None
 
-    def _read_adapter(self, asked: pb.Range) -> pb.Bytes:
-        path = self._adapter_store.store(asked.revision).path(asked.name)
-        if not re.fullmatch(r"[\w-]+", asked.name) or asked.offset >= (size := path.stat().st_size):
-            raise ModelError(f"the adapter has no such bytes of {asked.name}")
-        length = min(asked.length, CHUNK_BYTES, size - asked.offset)
-        return pb.Bytes(data=bytes(read_range(path, asked.offset, length)), size=size)
+    def _find_model(self, asked: pb.Range) -> Model:
+        for known in self._known.models():
+            for model in (known, *known.drafts):
+                if model.name == asked.model and model.revision == asked.revision:
+                    return model
+        raise Unavailable(f"it does not know {asked.model}")
 
-    def _read(self, model: Model, asked: pb.Range) -> pb.Bytes:
+    def _read(self, model: Model | None, asked: pb.Range) -> pb.Bytes:
+        """Reads from an adapter's part if there is no model, and else from the model's part or original file."""
+        if model is None:
+            return _read_part(self._adapters.store(asked.revision), "the adapter", asked)
+        if asked.precision:
+            store = self._repository.store(replace(model, precision=asked.precision))
+            return _read_part(store, model.name, asked)
         files = self._repository.files(model)
-        size = None
-        path = None
-        if not asked.precision:
-            size = files.sizes.get(asked.name)
-        elif re.fullmatch(r"[\w-]+", asked.name):
-            path = self._repository.store(replace(model, precision=asked.precision)).path(asked.name)
-            size = path.stat().st_size
-        if size is None or asked.offset >= size:
-            raise ModelError(f"{model.name} has no such bytes of {asked.name}")
-        length = min(asked.length, CHUNK_BYTES, size - asked.offset)
-        if path:
-            return pb.Bytes(data=bytes(read_range(path, asked.offset, length)), size=size)
-        return pb.Bytes(
-            data=bytes(files.read_for_peer(asked.name, asked.offset, length, asked.keep)), size=size
-        )
+        size = files.sizes.get(asked.name, 0)
+        data = files.read_for_peer(asked.name, asked.offset, _length(asked, size, model.name), asked.keep)
+        return pb.Bytes(data=bytes(data), size=size)
+
+
+def _read_part(store: PartStore, owner: str, asked: pb.Range) -> pb.Bytes:
+    path = store.path(asked.name)
+    size = path.stat().st_size if re.fullmatch(r"[\w-]+", asked.name) else 0
+    data = read_range(path, asked.offset, _length(asked, size, owner))
+    return pb.Bytes(data=bytes(data), size=size)
+
+
+def _length(asked: pb.Range, size: int, owner: str) -> int:
+    """Returns how many bytes to send from a file of that size."""
+    if asked.offset >= size:
+        raise ModelError(f"{owner} has no such bytes of {asked.name}")
+    return min(asked.length, CHUNK_BYTES, size - asked.offset)

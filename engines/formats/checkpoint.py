@@ -29,7 +29,7 @@ class Files(Protocol):
     def sizes(self) -> Mapping[str, int]: ...
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
-        """Exactly those bytes. `keep` marks a header or a small file, which is worth storing."""
+        """Returns exactly those bytes. `keep` marks a header or a small file, which is worth storing."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +42,20 @@ class TensorInfo:
 
 
 class Checkpoint(Protocol):
-    """A row is one index of a tensor's outermost dimension."""
+    """A model's tensors, read by row. A row is one index of a tensor's outermost dimension."""
 
     @property
     def entries(self) -> Mapping[str, TensorInfo]: ...
 
     def rows(self, name: str, start: int, end: int) -> Tensor:
-        """In the stored dtype or, from one of GGUF's quantized types, as f32."""
+        """Returns the rows in the stored dtype or, from one of GGUF's quantized types, as f32."""
 
     def raw_rows(self, name: str, start: int, end: int) -> Tensor:
-        """As stored: uint8 [rows, bytes of a row]."""
+        """Returns the rows as they are stored: uint8 [rows, bytes of a row]."""
 
 
 def expect(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> TensorInfo:
-    """A tensor of weights, which must have that shape."""
+    """Returns a tensor's entry. It raises ModelError unless that holds weights, in that shape."""
     entry = checkpoint.entries.get(name)
     if entry is None:
         raise ModelError(f"the checkpoint has no tensor {name}")
@@ -83,14 +83,14 @@ def parse_json(name: str, data: bytes | bytearray) -> dict[str, Any]:
 
 
 def read_json(files: Files, name: str) -> dict[str, Any]:
-    """An empty object if there is no such file."""
+    """Returns the file's JSON object, or an empty one if there is no such file."""
     return parse_json(name, read_file(files, name)) if name in files.sizes else {}
 
 
 def read_header(
     name: str, size: int, read: Callable[[int, int], bytes | bytearray]
 ) -> tuple[dict[str, TensorInfo], Any]:
-    """A safetensors file's tensors and metadata."""
+    """Returns a safetensors file's tensors and metadata."""
     length = int.from_bytes(read(0, 8), "little") if size >= 8 else size
     if length > min(size - 8, MAX_HEADER_BYTES):
         raise ModelError(f"{name} is cut short, or is not a safetensors file")

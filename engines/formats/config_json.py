@@ -7,7 +7,7 @@ from engines.errors import Declined, ModelError
 
 
 class ConfigJson:
-    """A null counts as absent."""
+    """Reads settings, and raises ModelError for one of the wrong type. A null counts as absent."""
 
     def __init__(self, values: Any, what: str = "config.json") -> None:
         if not isinstance(values, Mapping):
@@ -25,7 +25,7 @@ class ConfigJson:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """It may be zero only where that is the default."""
+        """Returns a positive number. It may be zero only where that is the default."""
         value = self.get(key, default)
         if type(value) not in (int, float) or not (0 < value < 1e30 or value == default):
             raise ModelError(f"config.json: {key} must be a positive number, not {value!r}")

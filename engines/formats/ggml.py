@@ -23,19 +23,18 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
 
 
 def from_ggml(form: Format, raw: Tensor) -> Tensor:
-    """From uint8 [rows, bytes of a row]."""
+    """Makes blocks from uint8 [rows, bytes of a row]."""
     data = pad(raw, (0, 0, 0, -len(raw) % PANEL)).unflatten(1, (-1, _BYTES[form]))
     rows = len(data)
     if form is Precision.Q8:
         return quantized_blocks(form, data[..., 2:].view(torch.int8), _halves(data[..., :2]))
     if form is Precision.Q4:
-        return quantized_blocks(
-            form, _fields(data[..., 2:], 4, 16).view(torch.int8) - 8, _halves(data[..., :2])
-        )
+        levels = _fields(data[..., 2:], 4, 16).view(torch.int8) - 8
+        return quantized_blocks(form, levels, _halves(data[..., :2]))
     if form is KQuant.Q6_K:
-        levels = (_fields(data[..., :128], 4, 64) | _fields(data[..., 128:192], 2, 32) << 4).view(
-            torch.int8
-        ) - 32
+        low = _fields(data[..., :128], 4, 64)
+        high = _fields(data[..., 128:192], 2, 32)
+        levels = (low | high << 4).view(torch.int8) - 32
         return quantized_blocks(
             form, levels.view(rows, -1, GROUP), data[..., 192:208], _halves(data[..., 208:])
         )

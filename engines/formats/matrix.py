@@ -25,18 +25,22 @@ _BIASES: dict[Format, int] = {Precision.Q4: 8, KQuant.Q6_K: 32}  # added to a le
 
 
 def _header_bytes(form: Format) -> int:
-    return SCALE_BYTES * (1 if form is KQuant.Q6_K else 2) if isinstance(form, KQuant) else 0
+    if not isinstance(form, KQuant):
+        return 0
+    return SCALE_BYTES if form is KQuant.Q6_K else 2 * SCALE_BYTES
 
 
 def blocks_shape(form: Format, outputs: int, inputs: int) -> tuple[int, int, int]:
-    """In a K format, a header and the blocks under it count as one."""
+    """Returns [panels, blocks, bytes]. In a K format, a header and the blocks under it count as one."""
     groups = SUPER_GROUPS if isinstance(form, KQuant) else 1
-    block = SCALE_BYTES * form.quantized + PANEL * GROUP * BITS[form] // 8
+    block = PANEL * GROUP * BITS[form] // 8
+    if form.quantized:
+        block += SCALE_BYTES
     return -(-outputs // PANEL), -(-inputs // (groups * GROUP)), _header_bytes(form) + groups * block
 
 
 def dense_blocks(precision: Precision, weights: Tensor) -> Tensor:
-    """From [panels * PANEL, groups * GROUP]."""
+    """Makes blocks from [panels * PANEL, groups * GROUP]."""
     tiled: Tensor = weights.to(DENSE_DTYPES[precision]).unflatten(1, (-1, GROUP)).unflatten(0, (-1, PANEL))
     return tiled.permute(0, 2, 3, 1).contiguous().flatten(2).view(torch.uint8)
 
@@ -48,7 +52,7 @@ def _by_panel(values: Tensor) -> Tensor:
 
 
 def quantized_blocks(form: Format, levels: Tensor, scales: Tensor, headers: Tensor | None = None) -> Tensor:
-    """From int8 `levels` [rows, groups, GROUP], in whole panels, and f16 `scales` [rows, groups].
+    """Makes blocks from int8 `levels` [rows, groups, GROUP], in whole panels, and f16 `scales` [rows, groups].
 
     A K format has int8 `scales` [rows, groups, 2], and f16 `headers` [rows, groups / 8, 1 or 2].
     """
@@ -85,13 +89,13 @@ class Matrix:
             raise ValueError(f"{self.precision} can't hold rows of {self.inputs}")
 
     def unstack(self, count: int, outputs: int) -> list["Matrix"]:
-        """Views of the matrices that were stacked in this one, each from the start of a panel."""
+        """Returns views of the matrices that were stacked in this one, each from the start of a panel."""
         return [
             Matrix(self.precision, outputs, self.inputs, b) for b in self.blocks.unflatten(0, (count, -1))
         ]
 
     def levels(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Those rows of a quantized matrix, as level * scale - minimum.
+        """Returns those rows of a quantized matrix, as level * scale - minimum.
 
         Levels are int8 [rows, groups, GROUP], or half that wide for Q6_K. The others are f32 [rows, groups].
         """
@@ -124,7 +128,7 @@ class Matrix:
         return levels, both[:, :, 0], both[:, :, 1]
 
     def rows(self, rows: Tensor) -> Tensor:
-        """Those rows' values, as f32 [rows, inputs]."""
+        """Returns those rows' values, as f32 [rows, inputs]."""
         if self.precision.quantized:
             levels, scales, minimums = self.levels(rows)
             values = levels * scales[:, :, None]
@@ -136,6 +140,6 @@ class Matrix:
         return values.flatten(1)[:, : self.inputs]
 
     def slices(self, weights: int = 1 << 22) -> list[Tensor]:
-        """All row numbers, in whole panels and about that many weights at a time."""
+        """Returns all row numbers, in whole panels and about that many weights at a time."""
         step = max(1, weights // self.inputs // PANEL) * PANEL
         return list(torch.arange(self.outputs, device=self.blocks.device).split(step))

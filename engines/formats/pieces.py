@@ -10,12 +10,10 @@ from torch import Tensor
 from engines.errors import ModelError
 from engines.formats.memory import zeros
 
-READ_WEIGHTS = 1 << 22  # at a time, which bounds the memory that loading takes
-
 
 @dataclass(frozen=True)
 class Pieces:
-    """Its bytes are those of its pieces, end to end. They can be gone through once."""
+    """A uint8 tensor whose bytes are those of its pieces, end to end. They can be gone through once."""
 
     shape: tuple[int, ...]
     pieces: Iterable[Tensor]  # uint8
@@ -28,10 +26,10 @@ class Pieces:
         return math.prod(self.shape)
 
     def checked(self) -> Iterator[Tensor]:
-        """The pieces. Raises ModelError unless they fill the shape exactly."""
+        """Yields the pieces. It raises ModelError unless they fill the shape exactly."""
         left = self.nbytes
         for piece in self.pieces:
-            left = left - piece.nbytes
+            left -= piece.nbytes
             if left < 0:
                 break
             yield piece
@@ -40,10 +38,13 @@ class Pieces:
 
 
 def whole(tensor: Tensor | Pieces) -> Tensor:
+    """Joins the pieces in memory."""
     if isinstance(tensor, Tensor):
         return tensor
     out = zeros((tensor.nbytes,), torch.uint8)
-    at = 0
+    start = 0
     for piece in tensor.checked():
-        out[at : (at := at + piece.numel())] = piece.flatten()
+        end = start + piece.numel()
+        out[start:end] = piece.flatten()
+        start = end
     return out.view(tensor.shape)

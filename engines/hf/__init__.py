@@ -1,1 +1,1 @@
-"""The transformers engine: it borrows that library's modules for a range of layers."""
+"""The transformers engine: it runs a range of layers on transformers' own modules."""

@@ -31,7 +31,7 @@ ENCODER_DECODER_CONTEXT = 1024  # T5 was trained on 512 tokens in and as many ou
 
 @contextlib.contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """transformers reports a model that it can't handle with exceptions of every type."""
+    """Turns failures into ModelErrors. transformers refuses a model with exceptions of every type."""
     try:
         yield
     except (ModelError, MemoryError, torch.OutOfMemoryError):
@@ -42,6 +42,8 @@ def refusing(what: str) -> Iterator[None]:
 
 
 class Architecture:
+    """A model's class and settings. It raises ModelError unless they make a text generator that can run."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         family = settings.get("model_type")
         if not isinstance(family, str):
@@ -72,7 +74,7 @@ class Architecture:
             raise ModelError(f"this {family} model attends in both directions, so it is not a text generator")
 
     def build(self) -> Any:
-        """On the meta device. Only eager attention honours every setting, such as sinks and soft caps."""
+        """Builds the model on the meta device. Only eager attention honours every setting, such as sinks."""
         with refusing(f"build this {self.family} model"), torch.device("meta"):
             model = self._class._from_config(
                 copy.deepcopy(self.config),
@@ -83,7 +85,7 @@ class Architecture:
         return model.eval().requires_grad_(False)
 
     def layer_names(self, model: nn.Module) -> list[str]:
-        """An encoder's layers come before its decoder's."""
+        """Returns the path of each layer's module. An encoder's layers come before its decoder's."""
         lists = {name: len(m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m)}
         if self.encoder_decoder:
             stacks = ["encoder.block", "decoder.block"]
@@ -133,7 +135,7 @@ def _read_config(family: str, settings: Mapping[str, Any]) -> Any:
 
 
 def _generator(config: Any) -> tuple[Any, Any]:
-    """The class that generates text, and the part of the config that it takes."""
+    """Returns the class that generates text, and the part of the config that it takes."""
     family = config.model_type
     if family in ENCODER_DECODERS:
         classes = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
@@ -154,7 +156,7 @@ def _generator(config: Any) -> tuple[Any, Any]:
 
 
 def _shorten_scan(config: Any) -> None:
-    """Mamba-2 pads its input to whole chunks, and a chunk costs its length squared. Any gives the same sums."""
+    """Shortens Mamba-2's chunks. It pads to whole ones, each costs its length squared, and any gives the same sums."""
     setting = SCAN_CHUNKS.get(config.model_type)
     if setting:
         setattr(config, setting, min(getattr(config, setting), SCAN_TOKENS))

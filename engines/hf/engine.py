@@ -1,45 +1,44 @@
-"""Sizes, converts and assembles shards of any text generator that transformers has."""
+"""Sizes, converts and loads shards of any text generator that transformers has."""
 
-import math
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engines.backends.ops import Ops
-from engines.backends.torch.ops import TorchOps
-from engines.batch import PAGE_TOKENS
+from engines.adapters.peft import Shape
+from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
+from engines.conversion.convert import convert
+from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
-from engines.formats.pieces import Pieces, whole
+from engines.formats.pieces import Pieces
 from engines.hf import families
 from engines.hf.architecture import Architecture, refusing
 from engines.hf.assemble import assemble
-from engines.hf.experts import Place, chosen_experts, find_experts
-from engines.hf.offloading import Offloading
+from engines.hf.experts import find_experts
+from engines.hf.footprint import Sizer
+from engines.hf.loading import LoadedPart, LoadedTensor, PartLoader
 from engines.hf.probe import check_state, measure
-from engines.hf.runners import SCORE_PAIRS, Causal, EncoderDecoder, Runner
+from engines.hf.runners import CausalRunner, EncoderDecoderRunner, Runner
 from engines.hf.shard import HfShard
-from engines.hf.slots import Slots
-from engines.hf.sources import find_sources
-from engines.hf.split import Split
-from engines.hf.weights import Kind, convert, list_weights, part_of
-from engines.interface import HEAD_PART, LOGIT_ROWS, Footprint, MappedPart, Part, Shard, shard_parts
+from engines.hf.slots import SLOTS, Slots
+from engines.hf.sources import find_readers
+from engines.hf.split import SplitRunner
+from engines.hf.tensors import list_tensors, part_of
+from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, shard_parts
 from engines.offload.cache import ExpertCache
-from engines.offload.sizes import ExpertBytes, scratch_bytes
 from engines.precision import Precision, StoragePrecision
-
-SLOTS = 8  # sequences run one after another, so more would add recurrent state and no speed
 
 
 class HfEngine:
     name = "transformers"
 
     def __init__(self, config: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        self._architecture = architecture = Architecture(config)
+        architecture = Architecture(config)
+        self._architecture = architecture
         model = architecture.build()
         layers = architecture.layer_names(model)
         self.layers = len(layers)
@@ -52,93 +51,89 @@ class HfEngine:
             whole_prompt=architecture.encoder_decoder,
         )
         with refusing(f"find this {architecture.family} model's weights"):
-            self._sources = find_sources(architecture, model, checkpoint)
-            self._weights = list_weights(model, layers, self._sources)
-        self._experts = find_experts(self._weights)
-        self._buffer_bytes: Counter[str] = Counter()
+            self._tensors = list_tensors(model, layers, find_readers(architecture, model, checkpoint))
+        self._experts = find_experts(self._tensors)
+        buffer_bytes: Counter[str] = Counter()
         for name, buffer in model.named_non_persistent_buffers():
-            self._buffer_bytes[part_of(name, layers)] += buffer.nbytes
+            buffer_bytes[part_of(name, layers)] += buffer.nbytes
 
         parts = shard_parts(range(self.layers))
-        cpu = TorchOps(torch.device("cpu"))
         with refusing(f"run this {architecture.family} model"):
-            hollow = assemble(architecture, self._weights, parts, {}, Precision.F32, cpu)
-            self._measures = measure(self._whole(hollow), hollow, layers)
+            hollow = assemble(architecture, self._tensors, parts, {}, torch.device("cpu"))
+            self._measures = measure(self._whole_runner(hollow), hollow, layers)
         self.vocab_size = self._measures.vocab_size
-
-    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
-        precision = Precision(precision)
-        sizes = self._buffer_bytes.copy()
-        for name, weight in self._weights.items():
-            # The C core reads tied weights in place. torch's kernels copy each one that they multiply by.
-            if weight.stored_as == name or (not on_core and weight.kind is not Kind.TABLE):
-                sizes[weight.part] += weight.size(precision, on_core)
-        head = sizes.pop(HEAD_PART)
-        token_values = self._per_layer(self._measures.token_values)
-        reads = self._read_bytes(precision, on_core)
-        experts = [self._expert_bytes(each, precision, on_core) for each in self._experts.values()]
-        dense = sizes.copy()
-        for path, each in zip(self._experts, experts, strict=True):
-            dense[self._part_of(path)] -= each.total
-        return Footprint(
-            layer=self._per_layer(sizes.values()),
-            head=head,
-            page=PAGE_TOKENS * max(1, token_values) * self._kv_dtype(precision).itemsize,
-            working=self._working_bytes(rows),
-            layer_read=(reads.total() - reads[HEAD_PART]) // self.layers,
-            head_read=reads[HEAD_PART],
-            experts=self._per_layer(sizes.values()) - self._per_layer(dense.values()),
-            least_cache=max((each.least_cache for each in experts), default=0),
+        self._sizer = Sizer(
+            architecture=architecture,
+            tensors=self._tensors,
+            experts=self._experts,
+            buffer_bytes=buffer_bytes,
+            measures=self._measures,
         )
+        self._checked: set[tuple[Precision, str, str]] = set()  # with the backend's name and its device
 
-    def convert(self, part: str, precision: StoragePrecision) -> Part:
-        return {name: whole(tensor) for name, tensor in self.stream(part, precision).items()}
-
-    def stream(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
+    def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         precision = Precision(precision)
+        return self._sizer.footprint(precision, rows, backend, self._kv_dtype(precision))
+
+    def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
         return {
-            name: convert(name, weight, self._sources[name], precision)
-            for name, weight in self._weights.items()
-            if weight.part == part and weight.stored_as == name
+            name: convert(tensor.weight(Precision(precision)))
+            for name, tensor in self._tensors.items()
+            if tensor.part == part and tensor.stored_as == name
         }
 
-    def load(
+    def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
+        raise ModelError("the transformers engine takes no adapters")
+
+    def load_part(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
+    ) -> LoadedPart:
+        tensors = {key: tensor for key, tensor in self._tensors.items() if tensor.stored_in == name}
+        for key, tensor in tensors.items():
+            if tensor.stored_as not in part:
+                raise ValueError(f"the stored {name} has no {key}")
+        loader = PartLoader(tensors, part, Precision(precision), backend.tensor_ops)
+        if expert_cache:
+            for path, experts in self._experts.get(name, {}).items():
+                loader.offload(path, experts, expert_cache, mapped=isinstance(part, MappedPart))
+        loaded = loader.load()
+        if expert_cache and isinstance(part, MappedPart):  # the experts keep it mapped, with what was copied
+            part.shed()
+        return loaded
+
+    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> None:
+        """Allocates nothing: a shard keeps each sequence's state by slot, in transformers' own cache."""
+
+    def shard(
         self,
         layers: range,
-        read: Callable[[str], Part],
+        parts: Mapping[str, Any],
+        states: Mapping[int, object],
         precision: StoragePrecision,
         pages: int,
-        ops: Ops,
-        cache: ExpertCache | None = None,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
     ) -> Shard:
         precision = Precision(precision)
-        architecture = self._architecture
-        parts = shard_parts(layers)
         if self.capabilities.unsplittable and layers != range(self.layers):
             raise ValueError(f"the model can't be split: {self.capabilities.unsplittable}")
-        read_parts = [read(part) for part in parts]
-        stored = {name: tensor for part in read_parts for name, tensor in part.items()}
-        for name, weight in self._weights.items():
-            if weight.part in parts and weight.stored_as not in stored:
-                raise ValueError(f"the stored {weight.part} has no {name}")
-        mapped = [part for part in read_parts if isinstance(part, MappedPart)]
-        modules = {path: each for path, each in self._experts.items() if self._part_of(path) in parts}
-        offloading = Offloading(cache, modules, len(mapped) == len(parts)) if cache else None
-        # Every stage runs what precedes layer 0, though only the head has its weights.
-        model = assemble(architecture, self._weights, {HEAD_PART, *parts}, stored, precision, ops, offloading)
-        for each in mapped if cache else ():  # the experts keep it mapped, with what was copied
-            each.shed()
+        device = backend.tensor_ops.device
+        model = self._assemble({name: parts[name] for name in shard_parts(layers)}, device)
         if self.capabilities.unsplittable:
-            runner = self._whole(model)
+            runner = self._whole_runner(model)
         else:
-            runner = Split(architecture, model, layers, self._measures.extras, self._kv_dtype(precision))
-        if not families.is_verified(architecture.family):
-            with refusing(f"run this {architecture.family} model"):
-                check_state(runner, model, self.vocab_size, ops.device, precision is Precision.F32)
+            kv_dtype = self._kv_dtype(precision)
+            runner = SplitRunner(self._architecture, model, layers, self._measures.extras, kv_dtype)
+        self._check_once(runner, model, precision, backend)
         return HfShard(
             runner=runner,
             slots=Slots(SLOTS, pages),
-            device=ops.device,
+            device=device,
             pages=pages,
             width=self._measures.width,
             vocab_size=self.vocab_size,
@@ -146,76 +141,43 @@ class HfEngine:
             last=layers.stop == self.layers,
         )
 
-    def _per_layer(self, sizes: Collection[int]) -> int:
-        """A split may put the largest layers together."""
-        return math.ceil(sum(sizes) / self.layers) if self.capabilities.unsplittable else max(sizes)
+    def _assemble(self, parts: Mapping[str, LoadedPart], device: torch.device) -> Any:
+        loaded: dict[str, LoadedTensor] = {}
+        for part in parts.values():
+            loaded |= part.tensors
+        for name, tensor in self._tensors.items():
+            if tensor.part in parts and name not in loaded:
+                raise ValueError(f"{name} is tied to {tensor.stored_as}, which another shard holds")
+        # Every stage runs what precedes layer 0, though only the head has its weights.
+        model = assemble(self._architecture, self._tensors, {HEAD_PART, *parts}, loaded, device)
 
-    def _part_of(self, experts: str) -> str:
-        return self._weights[self._experts[experts][0][0][0]].part
+        offloaded = {path: experts for part in parts.values() for path, experts in part.offloaded.items()}
+        for path, experts in offloaded.items():
+            model.get_submodule(path).register_forward_pre_hook(experts.begin, with_kwargs=True)
+        for previous, following in itertools.pairwise(offloaded.values()):
+            following.follow(previous)
+        return model
 
-    def _expert_bytes(self, experts: list[list[Place]], precision: Precision, on_core: bool) -> ExpertBytes:
-        matrices = [replace(w := self._weights[name], shape=w.shape[-2:]) for name, _ in experts[0]]
-        return ExpertBytes(
-            each=sum(w.size(precision, on_core) for w in matrices),
-            count=len(experts),
-            chosen=chosen_experts(self._architecture.text),
-            scratch=max(
-                scratch_bytes(w.size(precision, True), math.prod(w.shape), on_core) for w in matrices
-            ),
-        )
+    def _check_once(self, runner: Runner, model: Any, precision: Precision, backend: Backend) -> None:
+        """Runs a family that the tests don't cover on a few tokens, the first time that a device has it."""
+        family = self._architecture.family
+        key = (precision, backend.name, backend.device)
+        if families.is_verified(family) or key in self._checked:
+            return
+        with refusing(f"run this {family} model"):
+            check_state(runner, model, self.vocab_size, backend.tensor_ops.device, precision is Precision.F32)
+        self._checked.add(key)
 
-    def _read_bytes(self, precision: Precision, on_core: bool) -> Counter[str]:
-        """By part, for one token of an answer. An encoder reads only the prompt."""
-        chosen = chosen_experts(self._architecture.text)
-        shares = {
-            name: min(1, chosen / len(experts))
-            for experts in self._experts.values()
-            for expert in experts
-            for name, _ in expert
-        }
-        reads: Counter[str] = Counter()
-        for name, weight in self._weights.items():
-            if weight.kind is not Kind.TABLE and not name.startswith("encoder."):
-                reads[weight.part] += round(weight.size(precision, on_core) * shares.get(name, 1))
-        return reads
-
-    def _whole(self, model: Any) -> Runner:
-        return (EncoderDecoder if self._architecture.encoder_decoder else Causal)(self._architecture, model)
+    def _whole_runner(self, model: Any) -> Runner:
+        if self._architecture.encoder_decoder:
+            return EncoderDecoderRunner(self._architecture, model)
+        return CausalRunner(self._architecture, model)
 
     def _kv_dtype(self, precision: Precision) -> torch.dtype:
-        """Models that aren't split may read the cache directly, and expect their own dtype there."""
-        return (
-            torch.float32 if precision is Precision.F32 or self.capabilities.unsplittable else torch.float16
-        )
-
-    def _working_bytes(self, rows: int) -> int:
-        measures = self._measures
-        text = self._architecture.text
-        context = self.max_context
-        logit_rows = min(rows, LOGIT_ROWS)
-        if self.capabilities.whole_prompt:
-            rows = context
-            logit_rows = context
-            pairs = context * context
-        else:
-            pairs = min(rows * context, SCORE_PAIRS)
-        matrices = [w for w in self._weights.values() if w.kind is not Kind.DENSE and not w.vocabulary]
-        widest = max((weight.outputs for weight in matrices if weight.kind is not Kind.TABLE), default=0)
-        # A layer's activations, and as much again for the allocator and for frames in flight.
-        values = 2 * rows * (4 * measures.width + 3 * widest) + 2 * logit_rows * self.vocab_size
-        values += SLOTS * measures.fixed_values
-        if self._architecture.stepwise:
-            # A first piece's scan holds one layer's state for every row, four times.
-            values += 4 * rows * measures.fixed_values // self.layers
-        kv = max(measures.token_values)
-        if kv:
-            layer_configs = [text] if self.capabilities.whole_prompt else text.per_layer_config
-            heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in layer_configs]
-            shared = [getattr(layer, "num_key_value_heads", None) for layer in layer_configs]
-            repeats = max(count // (groups or count) for count, groups in zip(heads, shared, strict=True))
-            # Attention holds its scores three times, and one layer's KV joined and then repeated by head.
-            values += 3 * pairs * max(heads) + context * kv * (1 + repeats)
-        return 4 * values
+        # A model that isn't split may read the cache directly, and expects its own dtype there.
+        if precision is Precision.F32 or self.capabilities.unsplittable:
+            return torch.float32
+        return torch.float16
 
 
 def _own_precision(architecture: Architecture, checkpoint: Checkpoint) -> Precision:

@@ -29,7 +29,7 @@ WRAPPERS = frozenset({"gemma3", "gemma3n", "gemma4"})
 
 
 def unsplittable(family: str) -> str:
-    """Why the family must run on one device, or nothing."""
+    """Returns why the family must run on one device, or an empty string if it need not."""
     if family in SPLITTABLE:
         return ""
     if family in ENCODER_DECODERS:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from engines.errors import ModelError
 from engines.hf.runners import Runner
-from engines.hf.slots import State
+from engines.hf.slots import SlotState
 
 CHECK_PIECES = (5, 1, 4, 1, 1)
 # Of the logits' spread. Rounding activations to 8 or 16 bits magnifies differences in the last bit.
@@ -18,18 +18,25 @@ ROUNDED_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
+class StateSize:
+    """The number of values that one layer keeps for one sequence."""
+
+    per_token: int  # keys and values
+    fixed: int  # recurrences and convolutions
+
+
+@dataclass(frozen=True)
 class Measures:
     width: int
     vocab_size: int
     # For each layer, how many values it returns after its hidden states, or None if not in a tuple.
     extras: list[int | None]
-    token_values: list[int]  # what one more token adds to each piece of a sequence's state
-    fixed_values: int  # the rest of that state: recurrences and convolutions
+    states: list[StateSize]  # by layer
 
 
 @torch.no_grad()
 def measure(runner: Runner, model: Any, layers: Sequence[str]) -> Measures:
-    """The model's weights may all be zero."""
+    """Runs two tokens and then three, and compares what they leave. The model's weights may all be zero."""
     outputs: dict[Any, Any] = {}
     modules = [model.get_submodule(name) for name in layers]
     attributes = _tensor_attributes(modules)
@@ -37,24 +44,27 @@ def measure(runner: Runner, model: Any, layers: Sequence[str]) -> Measures:
         module.register_forward_hook(lambda layer, _, output: outputs.update({layer: output}))
 
     def run(count: int) -> tuple[list[int], int]:
-        state = State()
+        state = SlotState()
         logits = runner.run(state, torch.zeros(count, 1, dtype=torch.long), 1, count)
-        return _state_values(state), logits.shape[1]
+        return _state_values(state, len(layers)), logits.shape[1]
 
-    (short, _), (long, vocab_size) = run(2), run(3)
+    short, _ = run(2)
+    long, vocab_size = run(3)
     # RecurrentGemma keeps its recurrence in its modules, where all sequences would share it.
     if _tensor_attributes(modules) != attributes:
         family = model.config.model_type
         raise ModelError(f"{family} models are not supported: their state is not in transformers' cache")
-    token_values = [after - before for before, after in zip(short, long, strict=True)]
+    states = []
+    for two_tokens, three_tokens in zip(short, long, strict=True):
+        per_token = three_tokens - two_tokens
+        states.append(StateSize(per_token, fixed=max(0, two_tokens - 2 * per_token)))
     returned = [outputs.get(module) for module in modules]
     extras = [len(output) - 1 if isinstance(output, tuple | list) else None for output in returned]
     return Measures(
         width=next(_tensors(returned)).shape[-1],
         vocab_size=vocab_size,
         extras=extras,
-        token_values=token_values,
-        fixed_values=max(0, sum(short) - 2 * sum(token_values)),
+        states=states,
     )
 
 
@@ -63,11 +73,20 @@ def _tensor_attributes(layers: Sequence[nn.Module]) -> int:
     return sum(isinstance(value, Tensor) for module in modules for value in vars(module).values())
 
 
-def _state_values(state: State) -> list[int]:
-    cache = state.cache
-    caches = [cache] if state.encoded is None else [cache.self_attention_cache, cache.cross_attention_cache]
-    pieces = [state.encoded, *(vars(layer) for each in caches for layer in each.layers)]
-    return [sum(tensor.numel() for tensor in _tensors(piece)) for piece in pieces]
+def _state_values(state: SlotState, layers: int) -> list[int]:
+    """Counts the values that each layer keeps. An encoder's output counts for its last layer."""
+    values = [0] * layers
+    caches = [state.cache]
+    first = 0
+    if state.encoded is not None:
+        caches = [state.cache.self_attention_cache, state.cache.cross_attention_cache]
+        first = layers - len(caches[0].layers)
+        values[first - 1] = state.encoded.numel()
+    for cache in caches:
+        for index, layer in enumerate(cache.layers, first):
+            # A family that can't be split may number its cache in its own way. Only the sum matters there.
+            values[min(index, layers - 1)] += sum(tensor.numel() for tensor in _tensors(vars(layer)))
+    return values
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -80,10 +99,10 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def check_state(runner: Runner, model: Any, vocab_size: int, device: torch.device, exact: bool) -> None:
-    """Two sequences that take turns, in pieces, must each get what one plain call gives."""
+    """Raises ModelError unless two sequences that take turns, in pieces, each get what one plain call gives."""
     length = sum(CHECK_PIECES)
     tokens = torch.randint(vocab_size, (2, length, 1), generator=torch.Generator().manual_seed(0)).to(device)
-    states = State(), State()
+    states = [SlotState(), SlotState()]
     turns = [
         torch.stack(
             [runner.run(state, rows, len(rows), length) for state, rows in zip(states, both, strict=True)]
@@ -93,7 +112,8 @@ def check_state(runner: Runner, model: Any, vocab_size: int, device: torch.devic
     plain = torch.cat([model(input_ids=rows.T, use_cache=False, return_dict=True).logits for rows in tokens])
     errors = (torch.cat(turns, dim=1) - plain).std(dim=2) / plain.std(dim=2).clamp(min=1e-9)
     # Rounding can send a token to another expert, so a few rows may be far off.
-    if not (errors.max() <= EXACT_TOLERANCE if exact else errors.quantile(0.75) <= ROUNDED_TOLERANCE):
+    close = errors.max() <= EXACT_TOLERANCE if exact else errors.quantile(0.75) <= ROUNDED_TOLERANCE
+    if not close:
         raise ModelError(
             f"this {model.config.model_type} model is not supported: "
             "its output changes when its input comes in pieces"

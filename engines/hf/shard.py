@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.batch import Batch
+from engines.buffers import HiddenStates
 from engines.hf.runners import Runner
 from engines.hf.slots import Slots
 
@@ -21,34 +25,41 @@ class HfShard:
     vocab_size: int
     first: bool
     last: bool
-
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        """Only the tokens, [rows, 1]. Embedding them may need positions, which come with the batch."""
-        self._need_head()
-        return torch.tensor(tokens, dtype=torch.long)[:, None]
+    adapters: None = None
 
     @torch.no_grad()
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
-        width, dtype = (1, torch.long) if self.first else (self.width, torch.float32)
-        if hidden.shape != (batch.rows, width):
-            raise ValueError(f"expected hidden states {[batch.rows, width]}, not {list(hidden.shape)}")
-        pieces = hidden.to(self.device, dtype, copy=True).split([span.count for span in batch.spans])
+        pieces = self._rows(inputs, batch).split([span.count for span in batch.spans])
         outputs = []
         for span, rows in zip(batch.spans, pieces, strict=True):
             state = self.slots.take(span)
-            outputs.append(
-                self.runner.run(state, rows, span.logit_rows if self.last else span.count, span.prompt)
-            )
+            output_rows = span.logit_rows if self.last else span.count
+            outputs.append(self.runner.run(state, rows, output_rows, span.prompt))
             self.slots.put(span, state)
-        return torch.cat(outputs)
+        return to_hidden_states(torch.cat(outputs))
 
     @torch.no_grad()
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: HiddenStates) -> NDArray[np.float32]:
         self._need_head()
-        if not len(hidden):
-            return torch.empty(0, self.vocab_size)
-        return self.runner.logits(hidden.to(self.device, torch.float32)).float().cpu()
+        if not hidden.rows:
+            return np.empty((0, self.vocab_size), np.float32)
+        logits = self.runner.logits(to_tensor(hidden).to(self.device, torch.float32))
+        return logits.float().cpu().contiguous().numpy()
+
+    def _rows(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> Tensor:
+        """Returns the inputs on the device. Tokens become [rows, 1], since the model embeds them itself."""
+        if isinstance(inputs, HiddenStates):
+            if self.first:
+                raise ValueError("the shard with layer 0 takes tokens, not hidden states")
+            expected = [batch.rows, self.width]
+            if [inputs.rows, inputs.width] != expected:
+                raise ValueError(f"expected hidden states {expected}, not {[inputs.rows, inputs.width]}")
+            return to_tensor(inputs).to(self.device, torch.float32)
+        self._need_head()
+        if len(inputs) != batch.rows:
+            raise ValueError(f"expected {batch.rows} tokens, not {len(inputs)}")
+        return torch.tensor(inputs, dtype=torch.long, device=self.device)[:, None]
 
     def _need_head(self) -> None:
         if not self.first:

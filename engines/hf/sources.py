@@ -18,12 +18,13 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from engines.conversion.source import checkpoint_source
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint, expect
 from engines.hf.architecture import Architecture, refusing
 
 # Reads a tensor in the model's layout, so many indices of its outermost dimension at a time.
-Source = Callable[[int], Iterator[Tensor]]
+Reader = Callable[[int], Iterator[Tensor]]
 Shape = tuple[int, ...]
 
 MXFP4_GROUP = 32
@@ -32,8 +33,8 @@ MXFP4_EXPONENT_BIAS = 127
 WRAPPER_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
 
 
-def find_sources(architecture: Architecture, model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
-    """For the model's tensors that the checkpoint has. Their shapes are checked, and nothing is read."""
+def find_readers(architecture: Architecture, model: Any, checkpoint: Checkpoint) -> dict[str, Reader]:
+    """Returns a reader for each of the model's tensors that the checkpoint has. It checks shapes, and reads nothing."""
     tensors = model.state_dict()
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     transforms: list[Any] = get_model_conversion_mapping(model)
@@ -41,7 +42,7 @@ def find_sources(architecture: Architecture, model: Any, checkpoint: Checkpoint)
     converters = [t for t in transforms if isinstance(t, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
-    sources: dict[str, Source] = {}
+    readers: dict[str, Reader] = {}
     pieces: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for stored in sorted(checkpoint.entries, key=dot_natural_key):
         key = _unwrapped(stored) if architecture.wrapped else stored
@@ -49,10 +50,11 @@ def find_sources(architecture: Architecture, model: Any, checkpoint: Checkpoint)
         if name not in shapes and key in shapes:
             name = key
             pattern = None
-        if architecture.mxfp4 and (packed := name.removesuffix("_blocks")) != name and packed in shapes:
-            sources[packed] = _mxfp4(checkpoint, stored.removesuffix("_blocks"), shapes[packed])
+        packed = name.removesuffix("_blocks")
+        if architecture.mxfp4 and packed != name and packed in shapes:
+            readers[packed] = _mxfp4(checkpoint, stored.removesuffix("_blocks"), shapes[packed])
         elif name in shapes and pattern is None:
-            sources[name] = _plain(checkpoint, stored, shapes[name])
+            readers[name] = checkpoint_source(checkpoint, stored, shapes[name]).read
         elif name in shapes and pattern is not None:
             pieces[name][pattern].append(stored)
 
@@ -60,10 +62,10 @@ def find_sources(architecture: Architecture, model: Any, checkpoint: Checkpoint)
         converter = by_pattern[next(iter(found))]
         if _stacks_experts(converter):
             columns = [found[pattern] for pattern in converter.source_patterns]
-            sources[name] = _stacked(checkpoint, name, columns, shapes[name])
+            readers[name] = _stacked(checkpoint, name, columns, shapes[name])
         else:
-            sources |= _converted(checkpoint, model, converter, name, found, shapes)
-    return sources
+            readers |= _converted(checkpoint, model, converter, name, found, shapes)
+    return readers
 
 
 def _unwrapped(name: str) -> str:
@@ -78,19 +80,13 @@ def _whole(checkpoint: Checkpoint, name: str) -> Tensor:
     return checkpoint.rows(name, 0, shape[0] if shape else 1).view(shape)
 
 
-def _plain(checkpoint: Checkpoint, name: str, shape: Shape) -> Source:
-    expect(checkpoint, name, shape)
-    rows = shape[0] if shape else 1
-    return lambda step: (checkpoint.rows(name, at, min(at + step, rows)) for at in range(0, rows, step))
-
-
 def _stacks_experts(converter: Any) -> bool:
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
 
-def _stacked(checkpoint: Checkpoint, name: str, columns: list[list[str]], shape: Shape) -> Source:
-    """Each column names one projection of every expert. An expert's projections are joined by row."""
+def _stacked(checkpoint: Checkpoint, name: str, columns: list[list[str]], shape: Shape) -> Reader:
+    """Stacks the experts, joining each one's projections by row. A column names one projection of them all."""
     if any(len(column) != shape[0] for column in columns):
         raise ModelError(f"the checkpoint doesn't have all {shape[0]} experts of {name}")
     experts = list(zip(*columns, strict=True))
@@ -113,8 +109,8 @@ def _converted(
     name: str,
     found: Mapping[str, list[str]],
     shapes: Mapping[str, Shape],
-) -> dict[str, Source]:
-    """Any other of transformers' conversions. It may make several tensors, and needs its inputs whole."""
+) -> dict[str, Reader]:
+    """Runs any other of transformers' conversions. It may make several tensors, and needs its inputs whole."""
 
     def run(fetch: Callable[[str], Tensor]) -> dict[str, Tensor]:
         fresh = copy.deepcopy(converter)
@@ -140,8 +136,8 @@ def _converted(
     return {target: functools.partial(read, target) for target in made}
 
 
-def _mxfp4(checkpoint: Checkpoint, name: str, shape: Shape) -> Source:
-    """Stored by output, as pairs of 4-bit floats with one power of two for each group."""
+def _mxfp4(checkpoint: Checkpoint, name: str, shape: Shape) -> Reader:
+    """Decodes experts that are stored by output, as pairs of 4-bit floats with a power of two for each group."""
     experts, inputs, outputs = shape
     groups = (experts, outputs, inputs // MXFP4_GROUP)
     for suffix, expected in (("_blocks", (*groups, MXFP4_GROUP // 2)), ("_scales", groups)):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import CacheLayerMixin
 
 from engines.hf.architecture import Architecture
-from engines.hf.runners import Causal
-from engines.hf.slots import State
+from engines.hf.runners import CausalRunner
+from engines.hf.slots import SlotState
 
 
 class _RangeDone(Exception):
@@ -45,8 +45,8 @@ class _Relay:
         return forward
 
 
-class Split(Causal):
-    """Its rows are tokens on the head and hidden states elsewhere. Its outputs are hidden states."""
+class SplitRunner(CausalRunner):
+    """Runs some of the layers, from tokens on the head and from hidden states elsewhere, to hidden states."""
 
     def __init__(
         self,
@@ -65,19 +65,19 @@ class Split(Causal):
             layer.forward = self._relay.forward_of(index, layer, extras[index])
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """With every layer skipped, what remains is the family's final norm, output matrix and scaling."""
+        """Skips every layer, which leaves the family's final norm, output matrix and scaling."""
         self._relay.hidden = outputs[:, None]
         self._relay.skip_all = True
         tokens = outputs.new_zeros(len(outputs), 1, dtype=torch.long)
         logits: Tensor = self._model(input_ids=tokens, use_cache=False, return_dict=True).logits
         return logits[:, 0]
 
-    def _advance(self, state: State, rows: Tensor, wanted: int) -> Tensor:
+    def _advance(self, state: SlotState, rows: Tensor, output_rows: int) -> Tensor:
         self._relay.hidden = rows[None]
         self._relay.skip_all = False
         tokens = rows[:, 0] if self._layers.start == 0 else rows.new_zeros(len(rows), dtype=torch.long)
         try:
-            self._call(state, tokens, wanted)
+            self._call(state, tokens, output_rows)
         except _RangeDone as done:
             self._settle(state.cache, rows.new_zeros(1, 1, len(rows), 1, dtype=self._kv_dtype))
             hidden: Tensor = done.args[0][0]
@@ -85,6 +85,7 @@ class Split(Causal):
         raise RuntimeError(f"the model never called layer {self._layers.stop - 1}")
 
     def _settle(self, cache: Any, marks: Tensor) -> None:
+        """Narrows this range's keys and values, and keeps the count of tokens in the layers that it skips."""
         kinds = set()
         for index, layer in enumerate(cache.layers):
             if not isinstance(layer, CacheLayerMixin):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from engines.backends.ops import Ops
+from engines.backends.interface import TensorOps
 from engines.formats.matrix import Matrix
 
 # f32 [..., inputs] -> f32 [..., outputs]
@@ -60,7 +60,8 @@ class StoredWeight(Tensor):
         return values.T.contiguous() if self.transposed else values
 
 
-def product(multiply: Callable[[Tensor], Tensor], outputs: int, ops: Ops, exact: bool) -> Product:
+def product(multiply: Callable[[Tensor], Tensor], outputs: int, ops: TensorOps, exact: bool) -> Product:
+    """Adapts one of a backend's products to f32 of any shape."""
     dtype = ops.activation_dtype(exact)
 
     def forward(x: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def with_bias(multiply: Product, bias: Tensor | None) -> Product:
 
 
 def routed_experts(module: Any, up: Sequence[Product], down: Sequence[Product]) -> Callable[..., Tensor]:
-    """A `forward` for one of transformers' modules of experts. Each expert runs only on its own rows."""
+    """Returns a `forward` for one of transformers' modules of experts. Each expert runs only on its own rows."""
     owner = weakref.ref(module)  # a cycle would keep the weights after the shard is dropped
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

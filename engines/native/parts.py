@@ -3,18 +3,29 @@
 import itertools
 
 from engines.backends.ops import Mixture
-from engines.formats.checkpoint import Checkpoint, expect
+from engines.conversion.source import WeightSource, checkpoint_source
+from engines.conversion.weight import Weight, vocabulary_precision
+from engines.formats.checkpoint import Checkpoint
 from engines.formats.ggml import GGML_FORMATS
 from engines.native.config import Config
-from engines.native.weights import Source, Weight, stored_format
-from engines.precision import AS_STORED, Precision, StoragePrecision
+from engines.precision import AS_STORED, Format, Precision, StoragePrecision
 
 # Where the decoder lies: alone, or inside a model that also has a vision tower.
 _ROOTS = ("model.", "language_model.model.", "model.language_model.")
+# How a GGUF's tensor of each type is held. A type without a kernel becomes q8.
+_HELD_AS: dict[str, Format] = {
+    "F32": Precision.F32,
+    "F16": Precision.BF16,
+    "BF16": Precision.BF16,
+    **GGML_FORMATS,
+}
 
 
 class Parts:
-    """A matrix is stored under `name.0` and, where a GGUF mixes types in it, under `name.1` and so on."""
+    """Lists each part's weights. It raises ModelError unless their tensors are there, in their shapes.
+
+    A matrix is stored under `name.0` and, where a GGUF mixes types in it, under `name.1` and so on.
+    """
 
     def __init__(self, config: Config, checkpoint: Checkpoint, precision: StoragePrecision) -> None:
         self._config = config
@@ -24,8 +35,9 @@ class Parts:
 
     def head(self) -> dict[str, Weight]:
         config = self._config
-        # Four bits cost far more quality in these two matrices than in a layer.
-        precision = Precision.Q8 if self._precision is Precision.Q4 else self._precision
+        precision = self._precision
+        if isinstance(precision, Precision):
+            precision = vocabulary_precision(precision)
         shape = (config.vocab_size, config.width)
         weights = {"norm": self._vector((f"{self._root}norm.weight", config.width))}
         weights["embedding.0"] = self._matrix(
@@ -73,10 +85,10 @@ class Parts:
         if self._has(f"{at}{name}_proj.weight"):  # already fused
             rows = {name: sum(rows.values())}
         sources = [self._source(f"{at}{part}_proj.weight", count, inputs) for part, count in rows.items()]
-        runs = itertools.groupby(sources, lambda s: self._precision == AS_STORED and self._dtype(s))
-        weights = {
-            f"{name}.{i}": self._matrix([list(run)], self._precision) for i, (_, run) in enumerate(runs)
-        }
+        runs = [sources]
+        if self._precision == AS_STORED:
+            runs = [list(run) for _, run in itertools.groupby(sources, self._dtype)]
+        weights = {f"{name}.{index}": self._matrix([run], self._precision) for index, run in enumerate(runs)}
         if bias:
             weights[f"{name}_bias"] = self._vector(
                 *((f"{at}{part}_proj.bias", count) for part, count in rows.items())
@@ -95,45 +107,43 @@ class Parts:
         ]
         stack = next((names for names in stacks if self._has(at + names[0])), None)
         if stack:
-            firsts = [[self._source(at + stack[0], len(each), 2 * mlp, width, expert=e)] for e in each]
-            seconds = [[self._source(at + stack[1], len(each), width, mlp, expert=e)] for e in each]
+            gate_ups = [[self._source(at + stack[0], len(each), 2 * mlp, width)]]
+            downs = [[self._source(at + stack[1], len(each), width, mlp)]]
         else:
-            *both, down = (
-                ("w1", "w3", "w2")
-                if self._has(f"{at}experts.0.w1.weight")
-                else ("gate_proj", "up_proj", "down_proj")
-            )
-            firsts = [[self._source(f"{at}experts.{e}.{n}.weight", mlp, width) for n in both] for e in each]
-            seconds = [[self._source(f"{at}experts.{e}.{down}.weight", width, mlp)] for e in each]
+            numbered = self._has(f"{at}experts.0.w1.weight")
+            both = ("w1", "w3") if numbered else ("gate_proj", "up_proj")
+            down = "w2" if numbered else "down_proj"
+            gate_ups = [[self._source(f"{at}experts.{e}.{n}.weight", mlp, width) for n in both] for e in each]
+            downs = [[self._source(f"{at}experts.{e}.{down}.weight", width, mlp)] for e in each]
         return {
             # A router is small, and a rounding error in it changes which experts run.
             "router.0": self._matrix(
                 [[self._source(f"{at}{router}.weight", len(each), width)]], Precision.F32
             ),
-            "gate_up.0": self._matrix(firsts, self._precision),
-            "down.0": self._matrix(seconds, self._precision),
+            "gate_up.0": self._matrix(gate_ups, self._precision),
+            "down.0": self._matrix(downs, self._precision),
         }
 
     def _has(self, name: str) -> bool:
         return name in self._checkpoint.entries
 
-    def _dtype(self, source: Source) -> str:
+    def _dtype(self, source: WeightSource) -> str:
         return self._checkpoint.entries[source.name].dtype
 
-    def _source(self, name: str, *shape: int, expert: int | None = None) -> Source:
-        expect(self._checkpoint, name, shape)
-        return Source(name, shape, expert)
+    def _source(self, name: str, *shape: int) -> WeightSource:
+        return checkpoint_source(self._checkpoint, name, shape)
 
     def _vector(self, *pieces: tuple[str, int]) -> Weight:
         return Weight((tuple(self._source(*piece) for piece in pieces),))
 
-    def _matrix(self, piles: list[list[Source]], precision: StoragePrecision) -> Weight:
-        dtype, *others = {self._dtype(source) for pile in piles for source in pile}
-        form = (
-            precision
-            if isinstance(precision, Precision)
-            else Precision.Q8
-            if others
-            else stored_format(dtype)
-        )
-        return Weight(tuple(map(tuple, piles)), form, kept=not others and GGML_FORMATS.get(dtype) is form)
+    def _matrix(self, groups: list[list[WeightSource]], precision: StoragePrecision) -> Weight:
+        dtypes = {self._dtype(source) for sources in groups for source in sources}
+        dtype = dtypes.pop() if len(dtypes) == 1 else "mixed"
+        form = precision if isinstance(precision, Precision) else _HELD_AS.get(dtype, Precision.Q8)
+        verbatim = GGML_FORMATS.get(dtype) is form
+        if verbatim:
+            groups = [[self._raw(source) for source in sources] for sources in groups]
+        return Weight(tuple(map(tuple, groups)), form, verbatim=verbatim)
+
+    def _raw(self, source: WeightSource) -> WeightSource:
+        return checkpoint_source(self._checkpoint, source.name, source.shape, raw=True)

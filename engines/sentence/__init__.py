@@ -1,1 +1,1 @@
-"""Sentence models: BERT-like encoders that give one vector for a text. Internal."""
+"""Sentence models: BERT-like encoders that give one vector for a text."""

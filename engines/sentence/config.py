@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
-class Family:
+class EncoderFamily:
     root: str  # before each name, in a checkpoint that was saved with a task's head
     layer: str = "encoder.layer"
     qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
@@ -39,11 +39,11 @@ class Family:
     relative: bool = False  # attention scores get a learned bias for each distance
 
 
-_ROBERTA = Family("roberta.", after_padding=True)
+_ROBERTA = EncoderFamily("roberta.", after_padding=True)
 FAMILIES = {
-    "bert": Family("bert."),
+    "bert": EncoderFamily("bert."),
     "camembert": _ROBERTA,
-    "distilbert": Family(
+    "distilbert": EncoderFamily(
         "distilbert.",
         layer="transformer.layer",
         qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
@@ -69,8 +69,8 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Config:
-    family: Family
+class EncoderConfig:
+    family: EncoderFamily
     vocab_size: int
     width: int
     mlp_width: int
@@ -87,7 +87,7 @@ class Config:
         return self.positions if self.padding is None else self.positions - self.padding - 1
 
 
-def read_config(values: Mapping[str, Any]) -> Config:
+def read_config(values: Mapping[str, Any]) -> EncoderConfig:
     settings = ConfigJson(values)
     kind = str(values.get("model_type"))
     if kind not in FAMILIES:
@@ -105,7 +105,7 @@ def read_config(values: Mapping[str, Any]) -> Config:
     activation = "activation" if distilled else "hidden_act"
     settings.require(activation, *_ACTIVATIONS)
     padding = 1 if kind == "mpnet" else settings.count("pad_token_id", 1, least=0)
-    config = Config(
+    config = EncoderConfig(
         family=family,
         vocab_size=settings.count("vocab_size"),
         width=settings.count("dim" if distilled else "hidden_size"),

@@ -1,24 +1,27 @@
 """Sizes, converts and loads a sentence model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from engines.backends.ops import Ops
+from engines.adapters.peft import Shape
+from engines.backends.interface import Backend, TensorOps
 from engines.capabilities import Capabilities
+from engines.conversion.convert import convert
+from engines.conversion.weight import Weight
 from engines.errors import ModelError
 from engines.formats.checkpoint import Files
 from engines.formats.matrix import Matrix
-from engines.formats.pieces import whole
-from engines.interface import HEAD_PART, Footprint, Part, Shard, layer_part, shard_parts
-from engines.native.weights import convert
+from engines.formats.pieces import Pieces
+from engines.interface import HEAD_PART, Footprint, LayerFootprint, Part, Shard, layer_part, shard_parts
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
-from engines.sentence.config import FAMILIES, Config, read_config
-from engines.sentence.encoder import QUERY_ROWS, Encoder, Layer, Step, Tables
-from engines.sentence.parts import Parts, Piece
+from engines.sentence.config import FAMILIES, EncoderConfig, read_config
+from engines.sentence.encoder import QUERY_ROWS, Encoder, EncoderHead, EncoderLayer, Step, Tables
+from engines.sentence.parts import EncoderParts
 from engines.sentence.recipe import MODULES, Dense, Normalize, read_recipe
 
 
@@ -35,83 +38,111 @@ class SentenceEngine:
 
     def __init__(self, values: Mapping[str, Any], files: Files) -> None:
         self._recipe = read_recipe(files)
-        self._config = config = read_config(values)
-        if MODULES not in files.sizes and "For" in str(kinds := values.get("architectures")):
+        config = read_config(values)
+        self._config = config
+        kinds = values.get("architectures")
+        if MODULES not in files.sizes and "For" in str(kinds):
             raise ModelError(f"its architecture is {kinds}, which neither writes text nor embeds sentences")
-        self._parts = Parts(config, self._recipe, files)
-        for part in shard_parts(range(config.layers)):
+        self._parts = EncoderParts(config, self._recipe, files)
+        for part in shard_parts(range(config.layers)):  # this checks each tensor's name and shape
             self._parts.of(part, Precision.F32)
         self.layers = config.layers
         self.vocab_size = config.vocab_size
         self.max_context = min(config.max_tokens, self._recipe.max_tokens or config.max_tokens)
         self.own_precision = Precision.F32 if self._parts.stored_dtype == "F32" else Precision.BF16
 
-    def footprint(self, precision: StoragePrecision, rows: int, on_core: bool) -> Footprint:
+    def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         config = self._config
         context = self.max_context
-        head, layer = (
-            sum(piece.weight.size(on_core) for piece in self._parts.of(part, Precision(precision)).values())
-            for part in shard_parts(range(1))
-        )
+        layer = self._part_bytes(layer_part(0), Precision(precision), backend)
         # A frame's last text may overrun it by a whole context.
         activations = 8 * (rows + context) * (6 * config.width + 2 * config.mlp_width)
         scores = 12 * config.heads * min(context, QUERY_ROWS) * context
-        return Footprint(layer=layer, head=head, page=0, working=activations + scores, layer_read=layer)
+        return Footprint(
+            layers=(LayerFootprint(weights=layer, page=0, state=0, read=layer, experts=0),) * self.layers,
+            head=self._part_bytes(HEAD_PART, Precision(precision), backend),
+            head_read=0,
+            working=activations + scores,
+            least_cache=0,
+        )
 
-    def convert(self, part: str, precision: StoragePrecision) -> Part:
-        pieces = self._parts.of(part, Precision(precision))
-        return {key: whole(convert(piece.weight, piece.checkpoint)) for key, piece in pieces.items()}
+    def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
+        return {key: convert(weight) for key, weight in self._parts.of(part, Precision(precision)).items()}
 
-    def load(
+    def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
+        raise ModelError("a sentence model takes no adapters")
+
+    def load_part(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
+    ) -> EncoderHead | EncoderLayer:
+        weights = self._parts.of(name, Precision(precision))
+        loader = _PartLoader(self._config, part, weights, backend.tensor_ops)
+        if name == HEAD_PART:
+            return EncoderHead(loader.tables(), [loader.step(step) for step in self._recipe.steps])
+        return loader.layer()
+
+    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> None:
+        """Allocates nothing: an encoder keeps nothing between batches."""
+
+    def shard(
         self,
         layers: range,
-        read: Callable[[str], Part],
+        parts: Mapping[str, Any],
+        states: Mapping[int, object],
         precision: StoragePrecision,
         pages: int,
-        ops: Ops,
-        cache: ExpertCache | None = None,
+        backend: Backend,
+        expert_cache: ExpertCache | None = None,
     ) -> Shard:
         if layers != range(self.layers):
             raise ModelError(f"it can't be split: {self.capabilities.unsplittable}")
-
-        def assembly(part: str) -> _Assembly:
-            return _Assembly(self._config, read(part), self._parts.of(part, Precision(precision)), ops)
-
-        head = assembly(HEAD_PART)
         return Encoder(
             config=self._config,
-            device=ops.device,
-            tables=head.tables(),
-            layers=[assembly(layer_part(index)).layer() for index in layers],
+            device=backend.tensor_ops.device,
+            head=parts[HEAD_PART],
+            layers=[parts[layer_part(index)] for index in layers],
             poolings=self._recipe.poolings,
-            steps=[head.step(step) for step in self._recipe.steps],
         )
 
+    def _part_bytes(self, part: str, precision: Precision, backend: str) -> int:
+        return sum(weight.size(backend) for weight in self._parts.of(part, precision).values())
 
-class _Assembly:
+
+class _PartLoader:
     """Makes the encoder's pieces from one stored part, on a device."""
 
-    def __init__(self, config: Config, part: Part, pieces: dict[str, Piece], ops: Ops) -> None:
+    def __init__(self, config: EncoderConfig, part: Part, weights: dict[str, Weight], ops: TensorOps) -> None:
         self._config = config
         self._part = part
-        self._pieces = pieces
+        self._weights = weights
         self._ops = ops
 
     def tables(self) -> Tables:
         token_type = torch.zeros(self._config.width)
         relative = None
-        if "token_types" in self._pieces:
+        if "token_types" in self._weights:
             token_type = self._matrix("token_types").rows(torch.tensor([0]))
-        if "relative" in self._pieces:
+        if "relative" in self._weights:
             table = self._matrix("relative")
             relative = table.rows(torch.arange(table.outputs)).T.to(self._ops.device)
         return Tables(
-            self._matrix("words"), self._matrix("positions"), token_type, relative, self._norm("norm")
+            words=self._matrix("words"),
+            positions=self._matrix("positions"),
+            token_type=token_type,
+            relative=relative,
+            norm=self._norm("norm"),
         )
 
-    def layer(self) -> Layer:
+    def layer(self) -> EncoderLayer:
         linears = {key: self._linear(key) for key in ("qkv", "attention_out", "up", "down")}
-        return Layer(attention_norm=self._norm("attention_norm"), mlp_norm=self._norm("mlp_norm"), **linears)
+        return EncoderLayer(
+            attention_norm=self._norm("attention_norm"), mlp_norm=self._norm("mlp_norm"), **linears
+        )
 
     def step(self, step: Dense | Normalize) -> Step:
         if isinstance(step, Normalize):
@@ -120,9 +151,8 @@ class _Assembly:
         return lambda x: step.activation(linear(x))
 
     def _matrix(self, key: str) -> Matrix:
-        weight = self._pieces[key].weight
-        assert weight.form is not None
-        return Matrix(weight.form, weight.outputs, weight.inputs, self._part[key])
+        (matrix,) = self._weights[key].matrices(self._part[key])
+        return matrix
 
     def _linear(self, key: str) -> Step:
         matrix = self._matrix(key)

@@ -35,6 +35,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class Dense:
+    """A linear layer after the pooling, whose weights are in its own folder."""
+
     folder: str
     outputs: int
     bias: bool
@@ -43,7 +45,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Normalize:
-    pass
+    """Scales the vector to length 1."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class _File:
 
 
 def read_recipe(files: Files) -> Recipe:
-    """Without modules.json, it is what sentence-transformers makes of a bare encoder: the mean."""
+    """Reads the model's steps. Without modules.json they are what sentence-transformers gives a bare encoder."""
     general = _File(files, GENERAL)
     tokenizer = _File(files, "tokenizer_config.json")
     general.require(model_type="SentenceTransformer", truncate_dim=None)
@@ -94,9 +96,10 @@ def read_recipe(files: Files) -> Recipe:
     poolings: tuple[str, ...] = ("mean",)
     steps: list[Dense | Normalize] = []
     if MODULES in files.sizes:
-        (_, pooling), *rest = _modules(files)[1:]
-        poolings = _poolings(_module_file(files, pooling), prefix)
-        for kind, folder in rest:
+        modules = _modules(files)
+        _, pooling_folder = modules[1]
+        poolings = _poolings(_module_file(files, pooling_folder), prefix)
+        for kind, folder in modules[2:]:
             step = _module_file(files, folder) if kind == "Dense" else _File(files, f"{folder}/config.json")
             step.require(module_input_name="sentence_embedding", module_output_name="sentence_embedding")
             steps.append(_dense(step, folder) if kind == "Dense" else Normalize())
@@ -110,7 +113,7 @@ def read_recipe(files: Files) -> Recipe:
 
 
 def _modules(files: Files) -> list[tuple[str, str]]:
-    """Each one's kind and folder."""
+    """Returns each module's kind and folder."""
     try:
         listed = [
             (str(module["type"]), str(module["path"])) for module in json.loads(read_file(files, MODULES))

@@ -6,7 +6,7 @@ from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from engines.errors import ModelError
-from engines.formats.gguf.families import Family
+from engines.formats.gguf.families import GgufFamily
 from engines.formats.gguf.metadata import Metadata
 from engines.formats.gguf.vocabulary import Scheme, Vocabulary
 
@@ -54,12 +54,11 @@ SPLITTINGS = {
 }
 
 
-def byte_level(keys: Metadata, vocabulary: Vocabulary, family: Family) -> Scheme:
+def byte_level(keys: Metadata, vocabulary: Vocabulary, family: GgufFamily) -> Scheme:
     name = keys.text("pre")
     if family.granite and name == "refact":
-        name = (
-            "gpt-2"  # Granite 3.1 has Refact's tokens, so converters give it that name, but not its splitting
-        )
+        # Granite 3.1 has Refact's tokens, so converters give it that name, but not its splitting.
+        name = "gpt-2"
     splitting = SPLITTINGS.get(name)
     if splitting is None:
         keys.refuse("pre", f"is not a known pre-tokenizer; these are: {', '.join(SPLITTINGS)}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.errors import ModelError
-from engines.formats.gguf.families import Family
+from engines.formats.gguf.families import GgufFamily
 from engines.formats.gguf.header import Header
 from engines.formats.gguf.metadata import Metadata
 from engines.formats.gguf.rope import rope_parameters
@@ -45,7 +45,9 @@ WITHOUT_EFFECT = (
 )
 
 
-def make_config(header: Header, family: Family, rope_tensors: Mapping[str, list[float]]) -> dict[str, Any]:
+def make_config(
+    header: Header, family: GgufFamily, rope_tensors: Mapping[str, list[float]]
+) -> dict[str, Any]:
     keys = header.metadata.under(header.metadata.text("general.architecture"))
     config = _sizes(keys, header, family)
     config |= _window(keys, family, config)
@@ -63,7 +65,7 @@ def make_config(header: Header, family: Family, rope_tensors: Mapping[str, list[
     return config
 
 
-def _sizes(keys: Metadata, header: Header, family: Family) -> dict[str, Any]:
+def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]:
     embedding = header.tensors.get("token_embd.weight")
     if embedding is None:
         raise ModelError("the GGUF file has no tensor token_embd.weight")
@@ -90,7 +92,7 @@ def _sizes(keys: Metadata, header: Header, family: Family) -> dict[str, Any]:
     } | {switch: biased[switch] in header.tensors for switch in family.biases}
 
 
-def _window(keys: Metadata, family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
+def _window(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
     layers = config["num_hidden_layers"]
     gemma2 = family.model_type == "gemma2"
     window = keys.count("attention.sliding_window", 4096 if gemma2 else 0, least=0)
@@ -107,7 +109,7 @@ def _window(keys: Metadata, family: Family, config: Mapping[str, Any]) -> dict[s
 
 
 def _pattern(keys: Metadata, key: str, layers: int, usual_period: int) -> list[bool]:
-    """A flag for each layer, or a period whose last layer alone has the flag off."""
+    """Returns a flag for each layer. The file lists them, or gives a period whose last layer has the flag off."""
     if not isinstance(keys.get(key, usual_period), int):
         return [bool(flag) for flag in keys.numbers(key, layers)]
     period = keys.count(key, usual_period, least=0)
@@ -115,7 +117,7 @@ def _pattern(keys: Metadata, key: str, layers: int, usual_period: int) -> list[b
 
 
 def _rope(
-    keys: Metadata, family: Family, config: Mapping[str, Any], tensors: Mapping[str, list[float]]
+    keys: Metadata, family: GgufFamily, config: Mapping[str, Any], tensors: Mapping[str, list[float]]
 ) -> dict[str, Any]:
     head_dim = config["head_dim"]
     context = config["max_position_embeddings"]
@@ -142,7 +144,7 @@ def _rope(
     return {"rope_parameters": rope}
 
 
-def _gemma(keys: Metadata, family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
+def _gemma(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
     gemma2 = family.model_type == "gemma2"
     # Converters don't store this scalar. Only the 27B models, known by their depth, don't use head_dim.
     scalar = config["head_dim"]
@@ -172,7 +174,7 @@ def _granite(keys: Metadata, config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _experts(keys: Metadata, family: Family, config: Mapping[str, Any]) -> dict[str, Any]:
+def _experts(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
     count = keys.count("expert_count", most=MAX_EXPERTS // config["num_hidden_layers"])
     used = keys.count("expert_used_count", most=count)
     if family.model_type != "qwen3_moe":

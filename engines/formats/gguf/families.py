@@ -7,7 +7,9 @@ from engines.formats.gguf.metadata import Metadata
 
 
 @dataclass(frozen=True)
-class Family:
+class GgufFamily:
+    """How one architecture's keys and tensors map to transformers'."""
+
     model_type: str
     class_name: str
     interleaved: bool = False  # q and k have RoPE's pairs in neighbouring rows, not half a head apart
@@ -23,29 +25,30 @@ class Family:
 
 _ATTENTION = ("attention_bias",)
 _BOTH = ("attention_bias", "mlp_bias")
-MISTRAL = Family("mistral", "MistralForCausalLM", interleaved=True, windowed=True)
-MIXTRAL = Family("mixtral", "MixtralForCausalLM", interleaved=True, windowed=True, experts=True)
+MISTRAL = GgufFamily("mistral", "MistralForCausalLM", interleaved=True, windowed=True)
+MIXTRAL = GgufFamily("mixtral", "MixtralForCausalLM", interleaved=True, windowed=True, experts=True)
 FAMILIES = {
-    "llama": Family("llama", "LlamaForCausalLM", interleaved=True, biases=_BOTH),
-    "qwen2": Family("qwen2", "Qwen2ForCausalLM", qkv_bias=True),
-    "qwen3": Family("qwen3", "Qwen3ForCausalLM", biases=_ATTENTION, qk_norm=True),
-    "qwen3moe": Family("qwen3_moe", "Qwen3MoeForCausalLM", biases=_ATTENTION, qk_norm=True, experts=True),
-    "gemma2": Family("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True),
-    "gemma3": Family("gemma3_text", "Gemma3ForCausalLM", biases=_ATTENTION, qk_norm=True, gemma=True),
-    "phi3": Family("phi3", "Phi3ForCausalLM", fused=True, windowed=True),
-    "smollm3": Family("smollm3", "SmolLM3ForCausalLM", interleaved=True, biases=_BOTH),
-    "granite": Family("granite", "GraniteForCausalLM", interleaved=True, biases=_BOTH, granite=True),
-    "granitemoe": Family(
+    "llama": GgufFamily("llama", "LlamaForCausalLM", interleaved=True, biases=_BOTH),
+    "qwen2": GgufFamily("qwen2", "Qwen2ForCausalLM", qkv_bias=True),
+    "qwen3": GgufFamily("qwen3", "Qwen3ForCausalLM", biases=_ATTENTION, qk_norm=True),
+    "qwen3moe": GgufFamily("qwen3_moe", "Qwen3MoeForCausalLM", biases=_ATTENTION, qk_norm=True, experts=True),
+    "gemma2": GgufFamily("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True),
+    "gemma3": GgufFamily("gemma3_text", "Gemma3ForCausalLM", biases=_ATTENTION, qk_norm=True, gemma=True),
+    "phi3": GgufFamily("phi3", "Phi3ForCausalLM", fused=True, windowed=True),
+    "smollm3": GgufFamily("smollm3", "SmolLM3ForCausalLM", interleaved=True, biases=_BOTH),
+    "granite": GgufFamily("granite", "GraniteForCausalLM", interleaved=True, biases=_BOTH, granite=True),
+    "granitemoe": GgufFamily(
         "granitemoe", "GraniteMoeForCausalLM", interleaved=True, biases=_ATTENTION, experts=True, granite=True
     ),
 }
 
 
-def family_of(metadata: Metadata) -> Family:
+def family_of(metadata: Metadata) -> GgufFamily:
     architecture = metadata.text("general.architecture")
     if architecture not in FAMILIES:
         raise ModelError(
-            f"GGUF models of architecture {architecture[:80]!r} are not supported; these are: {', '.join(FAMILIES)}"
+            f"GGUF models of architecture {architecture[:80]!r} are not supported; "
+            f"these are: {', '.join(FAMILIES)}"
         )
     kind = metadata.text("general.type", "model")
     if kind != "model":

@@ -50,8 +50,9 @@ class _Reader:
         raise ModelError(f"{self.name} is malformed: {why}")
 
     def _reach(self, end: int) -> None:
-        """The header is known to go on at least to `end`."""
-        if end <= (held := len(self._data)):
+        """Reads at least up to `end`, to which the header is known to go on."""
+        held = len(self._data)
+        if end <= held:
             return
         if end > self.size:
             raise ModelError(f"{self.name} is cut short or malformed: its header runs past its end")
@@ -61,7 +62,7 @@ class _Reader:
 
     def take(self, length: int) -> bytes:
         start = self.position
-        self.position = self.position + length
+        self.position += length
         self._reach(self.position)
         return bytes(self._data[start : self.position])
 
@@ -85,7 +86,7 @@ class _Reader:
 
 
 def read_header(files: Files) -> Header:
-    """Of one file, or of all the parts of a split one, whose first has the metadata."""
+    """Reads the header of one file, or joins those of a split model, whose first file has the metadata."""
     names = sorted(name for name in files.sizes if name.lower().endswith(".gguf"))
     if not names:
         raise ModelError("there is no .gguf file")
@@ -126,7 +127,8 @@ def _read_part(reader: _Reader) -> Header:
 
     metadata = Metadata(values)
     alignment = metadata.count("general.alignment", 32)
-    start = end = reader.position + -reader.position % alignment
+    start = reader.position + -reader.position % alignment
+    end = start
     for name, entry in sorted(tensors.items(), key=lambda item: item[1].offset):
         if entry.offset % alignment or start + entry.offset < end:
             reader.malformed(f"{name} is not aligned, or overlaps another tensor")
@@ -179,8 +181,9 @@ def _read_value(reader: _Reader, key: str) -> Value:
 
 
 def _read_tensor(reader: _Reader, name: str) -> TensorInfo:
-    """Its offset counts from the start of the data."""
-    if not 0 < (dimensions := reader.unsigned(4)) <= MAX_DIMENSIONS:
+    """Reads one tensor's entry, whose offset counts from the start of the data."""
+    dimensions = reader.unsigned(4)
+    if not 0 < dimensions <= MAX_DIMENSIONS:
         reader.malformed(f"{name} has {dimensions} dimensions")
     shape = tuple(reversed([reader.unsigned(8) for _ in range(dimensions)]))
     number = reader.unsigned(4)

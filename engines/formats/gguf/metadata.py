@@ -85,24 +85,27 @@ class Metadata:
         return float(value)
 
     def optional_number(self, key: str, default: float | None = None) -> float | None:
-        """A zero switches the setting off."""
+        """Returns None if the key is absent or zero, which switches the setting off."""
         value = self.get(key, default)
         if value is None or (isinstance(value, int | float) and value == 0):
             return None
         return self.number(key, default)
 
     def flag(self, key: str, default: bool) -> bool:
-        if not isinstance(value := self.get(key, default), bool):
+        value = self.get(key, default)
+        if not isinstance(value, bool):
             self.refuse(key, "must be true or false")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
-        if not isinstance(value := self.get(key, default), str):
+        value = self.get(key, default)
+        if not isinstance(value, str):
             self.refuse(key, "must be a string")
         return value
 
     def texts(self, key: str) -> list[str]:
-        if not isinstance(value := self.get(key), Strings):
+        value = self.get(key)
+        if not isinstance(value, Strings):
             self.refuse(key, "must be a list of strings")
         return value.decode()
 

@@ -22,7 +22,7 @@ FILE_TYPES = {
 
 
 class GgufModel:
-    """`files` lists one .gguf file, or the parts of a split one.
+    """The checkpoint in one .gguf file, or in the files of a split model.
 
     An entry's offset and length cover its stored bytes, whose rows may be in another order.
     """
@@ -53,19 +53,19 @@ class GgufModel:
         return self._tensors[name].raw_rows(self._files, start, end)
 
     def text_files(self) -> dict[str, bytes]:
-        """Made anew by each call. Only here is the embedded tokenizer checked."""
+        """Makes the tokenizer's files, anew on each call. Only here is the embedded tokenizer checked."""
         return text_files(self._metadata, self._family, self.config["vocab_size"])
 
 
 def _read_factors(files: Files, name: str, entry: TensorInfo) -> list[float]:
-    """They are settings, so they are kept with the header."""
+    """Reads RoPE's factors. They are settings, so they are kept with the header."""
     if entry.dtype != "F32" or len(entry.shape) != 1 or entry.length > READ_AHEAD:
         raise ModelError(f"{name} must be a short F32 vector")
     return list(np.frombuffer(files.read(entry.file, entry.offset, entry.length, keep=True), "<f4").tolist())
 
 
 def _file_type(header: Header) -> str:
-    """As the file names it, or else the type that holds most of its bytes."""
+    """Returns the type that the file names, or else the type that holds most of its bytes."""
     number = header.metadata.get("general.file_type")
     if isinstance(number, int) and number in FILE_TYPES:
         return FILE_TYPES[number]

@@ -16,7 +16,7 @@ TENSORS = (FACTORS, LONG, SHORT)
 def rope_parameters(
     keys: Metadata, tensors: Mapping[str, list[float]], dimensions: int, context: int
 ) -> dict[str, Any]:
-    """In transformers 5's form, with one more type: "factors" divides each frequency by its own."""
+    """Returns the settings in transformers 5's form, with one more type: "factors" divides each frequency."""
     for name, factors in tensors.items():
         if len(factors) != dimensions // 2 or not all(0 < factor < 1e30 for factor in factors):
             raise ModelError(f"{name} must hold {dimensions // 2} positive numbers")

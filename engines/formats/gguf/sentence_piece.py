@@ -38,7 +38,7 @@ def sentence_piece(keys: Metadata, vocabulary: Vocabulary) -> Scheme:
 
 
 def _merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """Every way to join two pieces into a third, the best-scored first."""
+    """Returns every way to join two pieces into a third, the best-scored first."""
     tokens = vocabulary.tokens
     scores = keys.numbers("scores", len(vocabulary.tokens))
     numbers = [n for n in vocabulary.of_type(TokenType.NORMAL) if 0 < len(tokens[n]) <= MAX_PIECE_CHARACTERS]
@@ -50,8 +50,8 @@ def _merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     pieces = [tokens[number] for number in numbers]
     known = set(pieces)
     return [
-        (left, right)
+        (piece[:cut], piece[cut:])
         for piece in pieces
         for cut in range(len(piece) - 1, 0, -1)
-        if (left := piece[:cut]) in known and (right := piece[cut:]) in known
+        if piece[:cut] in known and piece[cut:] in known
     ]

@@ -10,17 +10,19 @@ from torch import Tensor
 
 from engines.errors import ModelError
 from engines.formats.checkpoint import Files, TensorInfo
-from engines.formats.gguf.families import Family
+from engines.formats.gguf.families import GgufFamily
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTIZED = {kind.name for kind in gguf.GGMLQuantizationType if hasattr(gguf.quants, kind.name)} - {"BF16"}
 
 
 @dataclass(frozen=True)
-class Stored:
+class GgufTensor:
+    """Where a tensor lies in the file, and what the converter did to it that reading must undo."""
+
     entry: TensorInfo
     head_rows: int = 0  # if not 0, each run of so many rows has its two halves interleaved
-    plus_one: bool = False
+    plus_one: bool = False  # the converter added 1 to it, as it does to Gemma's norms
 
     def raw_rows(self, files: Files, start: int, end: int) -> Tensor:
         entry = self.entry
@@ -60,9 +62,9 @@ class _Expected:
 
 
 def name_tensors(
-    tensors: Mapping[str, TensorInfo], family: Family, config: Mapping[str, Any]
-) -> dict[str, Stored]:
-    """The file must have just the tensors that the config implies."""
+    tensors: Mapping[str, TensorInfo], family: GgufFamily, config: Mapping[str, Any]
+) -> dict[str, GgufTensor]:
+    """Returns the tensors by Hugging Face's names. The file must have just those that the config implies."""
     expected = {tensor.stored_name: tensor for tensor in _model(family, config)}
     unknown = tensors.keys() - expected.keys()
     if unknown:
@@ -81,16 +83,16 @@ def name_tensors(
         if not readable or (plus_one and entry.dtype != "F32"):
             raise ModelError(f"{stored_name} is {entry.dtype}, which can't be read")
         if len(entry.shape) < 3:
-            named[tensor.name] = Stored(entry, tensor.head_rows, plus_one)
+            named[tensor.name] = GgufTensor(entry, tensor.head_rows, plus_one)
             continue
         length = entry.length // entry.shape[0]
         for expert in range(entry.shape[0]):
             part = replace(entry, shape=entry.shape[1:], offset=entry.offset + expert * length, length=length)
-            named[tensor.name.format(expert)] = Stored(part)
+            named[tensor.name.format(expert)] = GgufTensor(part)
     return named
 
 
-def _model(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
+def _model(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
     width = config["hidden_size"]
     vocab = config["vocab_size"]
     yield _Expected("token_embd.weight", "model.embed_tokens.weight", (vocab, width))
@@ -113,7 +115,7 @@ def _module(
         yield _Expected(f"{stored_name}.bias", f"{name}.bias", shape[:1], head_rows)
 
 
-def _norms(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
+def _norms(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
     width = config["hidden_size"]
     yield from _module("attn_norm", "input_layernorm", width)
     if family.gemma:
@@ -124,7 +126,7 @@ def _norms(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
         yield from _module("ffn_norm", "post_attention_layernorm", width)
 
 
-def _attention(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
+def _attention(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
     width = config["hidden_size"]
     dim = config["head_dim"]
     bias = config.get("attention_bias", False)
@@ -144,7 +146,7 @@ def _attention(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]
         yield from _module("attn_k_norm", "self_attn.k_norm", dim)
 
 
-def _mlp(family: Family, config: Mapping[str, Any]) -> Iterator[_Expected]:
+def _mlp(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
     width = config["hidden_size"]
     bias = config.get("mlp_bias", False)
     inner = config.get("moe_intermediate_size", config["intermediate_size"])

@@ -7,7 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from engines.formats.gguf.byte_level import byte_level
-from engines.formats.gguf.families import Family
+from engines.formats.gguf.families import GgufFamily
 from engines.formats.gguf.metadata import Metadata
 from engines.formats.gguf.sentence_piece import sentence_piece
 from engines.formats.gguf.vocabulary import Scheme, Vocabulary
@@ -28,12 +28,12 @@ PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def token_ids(metadata: Metadata, count: int) -> dict[str, int]:
-    """By role. Writers mark a role that has no token with an id out of range."""
+    """Returns the special tokens' ids by role. Writers mark a role that has no token with an id out of range."""
     found = {role: metadata.get(f"tokenizer.ggml.{key}_token_id") for role, key in ROLES.items()}
     return {role: number for role, number in found.items() if type(number) is int and 0 <= number < count}
 
 
-def text_files(metadata: Metadata, family: Family, vocab_size: int) -> dict[str, bytes]:
+def text_files(metadata: Metadata, family: GgufFamily, vocab_size: int) -> dict[str, bytes]:
     keys = metadata.under("tokenizer.ggml")
     kind = keys.text("model")
     if kind not in ("gpt2", "llama"):
@@ -77,23 +77,24 @@ def text_files(metadata: Metadata, family: Family, vocab_size: int) -> dict[str,
 
 
 def _tokenizer(scheme: Scheme, added: Mapping[int, bool], strips: bool) -> dict[str, Any]:
-    """`added` says of each token that is matched whole whether it is special."""
+    """Makes tokenizer.json. `added` says of each token that is matched whole whether it is special."""
     tokenizer: dict[str, Any] = json.loads(scheme.pipeline.to_str())
-    vocab = {token: number for number, token in enumerate(scheme.tokens)}
-    vocab |= {scheme.tokens[number]: number for number in added}  # of two with one text, the added one wins
+    texts = scheme.tokens
+    vocab = {text: number for number, text in enumerate(texts)}
+    vocab |= {texts[number]: number for number in added}  # of two with one text, the added one wins
     tokenizer["model"] |= {"vocab": vocab, "merges": scheme.merges}
     tokenizer["added_tokens"] = [
         {
             "id": number,
-            "content": text,
+            "content": texts[number],
             "special": special,
             "normalized": False,
             "single_word": False,
             "lstrip": False,
-            "rstrip": strips and text not in PHI3_UNSTRIPPED,
+            "rstrip": strips and texts[number] not in PHI3_UNSTRIPPED,
         }
         for number, special in added.items()
-        if (text := scheme.tokens[number]) and vocab[text] == number
+        if texts[number] and vocab[texts[number]] == number
     ]
     return tokenizer
 
@@ -102,12 +103,11 @@ def _post_processor(scheme: Scheme, before: list[int], after: list[int]) -> dict
     if not before and not after:
         return None
 
+    def specials(numbers: list[int]) -> list[dict[str, Any]]:
+        return [{"SpecialToken": {"id": scheme.tokens[number], "type_id": 0}} for number in numbers]
+
     def wrapped(sequence: str) -> list[dict[str, Any]]:
-        start, end = (
-            [{"SpecialToken": {"id": scheme.tokens[number], "type_id": 0}} for number in numbers]
-            for numbers in (before, after)
-        )
-        return [*start, {"Sequence": {"id": sequence, "type_id": 0}}, *end]
+        return [*specials(before), {"Sequence": {"id": sequence, "type_id": 0}}, *specials(after)]
 
     texts = {scheme.tokens[number]: number for number in before + after}
     return {

@@ -17,8 +17,11 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Scheme:
-    """A tokenizer in parts. The library takes seconds to load and save a large BPE model, so `pipeline`
-    has an empty one, and the tokens and merges join it as JSON."""
+    """A tokenizer in parts.
+
+    The `tokenizers` package takes seconds to load and save a large BPE model. So `pipeline` has an empty one,
+    and the tokens and merges join it as JSON.
+    """
 
     pipeline: Tokenizer
     tokens: Sequence[str]

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import GPT2Config
 
-from cluster.adapters import loader as supply
+from cluster.adapters import loader
 from cluster.adapters.store import AdapterStore
 from cluster.config.settings import Settings
 from cluster.control.adapter_registry import AdapterRegistry, publish, withdraw
@@ -28,16 +28,16 @@ from tests.support.models import VOCAB, random_model, save
 SAMPLE = Path(__file__).parents[1] / "samples/adapters-1"
 
 
-class Lending(list):
-    """Other shelves, as peers."""
+class PeerStores(list):
+    """Other adapter stores, as peers."""
 
-    def adapter_copies(self, revision, part):
-        paths = [adapter_store.store(revision).path(part) for adapter_store in self]
+    def copies(self, parts, part):
+        paths = [adapter_store.store(parts.revision).path(part) for adapter_store in self]
         return ([path.read_bytes()] for path in paths if path.exists())
 
 
-def shelf_at(cache, *peers):
-    return AdapterStore(cache, ModelRepository(cache), Lending(peers))
+def store_at(cache, *peers):
+    return AdapterStore(cache, ModelRepository(cache), PeerStores(peers))
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +57,14 @@ def damage(path):
 
 
 def test_a_damaged_layer_comes_again_from_a_sound_peer_or_an_unchanged_folder(tiny, base, original, tmp_path):
-    folder, first, second = (
-        shutil.copytree(original, tmp_path / "it"),
-        *(shelf_at(tmp_path / n) for n in "ab"),
-    )
+    folder = shutil.copytree(original, tmp_path / "it")
+    first = store_at(tmp_path / "a")
+    second = store_at(tmp_path / "b")
     adapter = first.describe("it", str(folder), base)
     expected = {name: tensor.clone() for name, tensor in second.read(adapter, 2).items()}
     random_adapter(tiny, folder, seed=1)
     damage(first.store(adapter.revision).path("layer-2"))
-    torch.testing.assert_close(shelf_at(tmp_path / "c", first, second).read(adapter, 2), expected)
+    torch.testing.assert_close(store_at(tmp_path / "c", first, second).read(adapter, 2), expected)
     with pytest.raises(ModelError, match="has changed since it was loaded, and no peer has it"):
         first.read(adapter, 2)
     shutil.copytree(original, folder, dirs_exist_ok=True)
@@ -77,20 +76,21 @@ def test_a_base_on_the_transformers_engine_is_refused(original, tmp_path):
         random_model(GPT2Config(vocab_size=VOCAB, n_embd=32, n_layer=1, n_head=2)), tmp_path / "gpt"
     )
     with pytest.raises(ModelError, match="gpt runs on the transformers engine, and only the native one"):
-        shelf_at(tmp_path).describe("it", str(original), ModelRepository(tmp_path).describe(str(folder)))
+        store_at(tmp_path).describe("it", str(original), ModelRepository(tmp_path).describe(str(folder)))
 
 
 def test_flags_override_what_was_stored_and_an_experts_file_is_the_whole_list(base, original, tmp_path):
-    adapter_store, catalog = shelf_at(tmp_path), Catalog(lambda: None)
+    adapter_store, catalog = store_at(tmp_path), Catalog(lambda: None)
     catalog.ask(base)
     old = adapter_store.describe("old", str(original), base)
     for adapter in (replace(old, routed=True), replace(old, name="by hand")):
         publish(catalog, adapter)
     withdraw(catalog, replace(old, name="new", version=7))
-    (file := tmp_path / "experts.json").write_text(json.dumps({"new": {"adapter": str(original)}}))
-    register = AdapterRegistry(tmp_path / "0.json", Settings(experts=file), adapter_store)
-    register.describe([base])
-    register.restore(catalog, "cluster")
+    file = tmp_path / "experts.json"
+    file.write_text(json.dumps({"new": {"adapter": str(original)}}))
+    registry = AdapterRegistry(tmp_path / "0.json", Settings(experts=file), adapter_store)
+    registry.describe([base])
+    registry.restore(catalog, "cluster")
     assert {adapter.name: adapter.routed for adapter in catalog.adapters()} == {"by hand": False, "new": True}
     with pytest.raises(SetupError, match="name the adapter new 2 times"):
         AdapterRegistry(
@@ -101,41 +101,39 @@ def test_flags_override_what_was_stored_and_an_experts_file_is_the_whole_list(ba
 def test_a_home_of_format_1_still_opens(tmp_path):
     """Never regenerate the sample: add one for a new format."""
     home = shutil.copytree(SAMPLE, tmp_path / "home")
-    adapter_store, catalog = shelf_at(home / "cache"), Catalog(lambda: None)
-    register = AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store)
-    register.restore(catalog, "sample")
+    adapter_store, catalog = store_at(home / "cache"), Catalog(lambda: None)
+    registry = AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store)
+    registry.restore(catalog, "sample")
     (adapter,) = catalog.adapter_records()
     assert (adapter.name, adapter.layers, adapter.patterns) == ("code", (1,), ("^def ",))
     part = adapter_store.read(adapter, 1)
     assert part["self_attn.v_proj.scale"].tolist() == [4.0]
     assert torch.equal(part["self_attn.v_proj.a"], torch.arange(128.0).view(2, 64))
     assert torch.equal(part["self_attn.v_proj.b"], -torch.arange(64.0).view(32, 2))
-    AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store).restore(
-        other := Catalog(lambda: None), "another key"
-    )
+    other = Catalog(lambda: None)
+    AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store).restore(other, "another key")
     assert other.adapter_records() == ()
 
 
 async def test_a_load_whose_caller_hangs_up_leaves_no_files(base, original, tmp_path, monkeypatch):
-    monkeypatch.setattr(supply, "GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(supply, "LOOK_SECONDS", 0.01)
-    adapter_store, roster, gone = shelf_at(tmp_path), Roster("id", "a"), threading.Event()
+    monkeypatch.setattr(loader, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(loader, "LOOK_SECONDS", 0.01)
+    adapter_store, roster, gone = store_at(tmp_path), Roster("id", "a"), threading.Event()
     loop, stored, describe = asyncio.get_running_loop(), asyncio.Future(), adapter_store.describe
 
     def slowly(*arguments):
-        loop.call_soon_threadsafe(stored.set_result, adapter := describe(*arguments))
+        adapter = describe(*arguments)
+        loop.call_soon_threadsafe(stored.set_result, adapter)
         gone.wait()
         return adapter
 
-    adapter_store.describe, adapter_loader = (
-        slowly,
-        supply.Supplier(roster, adapter_store, AdapterLeases(roster)),
-    )
+    adapter_store.describe = slowly
+    adapter_loader = loader.AdapterLoader(roster, adapter_store, AdapterLeases(roster))
     tasks = [
         asyncio.create_task(c)
         for c in (adapter_loader.stock([]), adapter_loader.describe("it", str(original), base))
     ]
-    folder = adapter_store.store((await stored).revision).path("any").parent
+    folder = adapter_store.store((await stored).revision).folder
     assert folder.exists()
     await stop_all(tasks[1:])
     gone.set()

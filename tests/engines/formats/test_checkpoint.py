@@ -12,7 +12,7 @@ from engines.errors import ModelError
 from engines.formats.checkpoint import Safetensors, read_header
 from engines.precision import Precision
 from engines.select import engine_for
-from tests.support.shards import Folder
+from tests.support.shards import Folder, convert_whole
 
 NORM = "model.norm.weight"
 
@@ -21,7 +21,7 @@ def engine(tiny, files):
     return engine_for(json.loads((tiny / "config.json").read_text()), Safetensors(files))
 
 
-def test_rows_equal_the_librarys(tiny):
+def test_rows_equal_the_safetensors_packages(tiny):
     checkpoint = Safetensors(Folder(tiny))
     for name, tensor in load_file(tiny / "model.safetensors").items():
         assert torch.equal(checkpoint.rows(name, 3, 9), tensor[3:9])
@@ -29,7 +29,7 @@ def test_rows_equal_the_librarys(tiny):
 
 def test_a_part_reads_only_its_own_tensors(tiny):
     files = Folder(tiny)
-    engine(tiny, files).convert("layer-2", Precision.Q4)
+    convert_whole(engine(tiny, files), "layer-2", Precision.Q4)
     own = [t for name, t in load_file(tiny / "model.safetensors").items() if ".layers.2." in name]
     assert sum(length for _, _, length in files.reads[2:]) == sum(tensor.nbytes for tensor in own)
 
@@ -48,7 +48,7 @@ def test_a_wrong_tensor_is_named(tiny, tmp_path, change, message):
     change(tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match=message):
-        engine(tiny, Folder(tmp_path)).convert("head", Precision.F32)
+        convert_whole(engine(tiny, Folder(tmp_path)), "head", Precision.F32)
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])

@@ -5,15 +5,15 @@ import json
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from engines.backends.core.ops import CoreOps, instruction_sets
-from engines.backends.torch.ops import TorchOps
+from engines.backends.core.ops import instruction_sets
 from engines.formats.checkpoint import Safetensors
 from engines.hf.engine import HfEngine
 from engines.precision import Precision
-from tests.support.shards import Folder, Model, span
+from tests.support.shards import Folder, Model, core_backend, oracle_backend, span
 
-VOCAB, WINDOW = 131, 6
-OPS = CoreOps(instruction_sets()[0], 1) if instruction_sets() else TorchOps(torch.device("cpu"))
+VOCAB = 131
+WINDOW = 6
+BACKEND = core_backend() if instruction_sets() else oracle_backend()
 
 # Each family takes those of these settings that it has.
 COMMON = {
@@ -120,8 +120,8 @@ def reference(folder, kind=AutoModelForCausalLM):
     return kind.from_pretrained(folder, dtype=torch.float32, **options).eval().requires_grad_(False)
 
 
-class Borrowed(Model):
-    """Even for a family that the native engine would take."""
+class HfModel(Model):
+    """A model on the transformers engine, even of a family that the native engine would take."""
 
     def __init__(self, folder, precision=Precision.F32, **settings):
         self.files = Folder(folder)

@@ -1,4 +1,4 @@
-"""Weights, memory, slots and refusals."""
+"""Weights, loading, slots and refusals."""
 
 import gc
 import shutil
@@ -10,26 +10,25 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engines.backends.quantize import to_blocks
+from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
-from engines.backends.torch.ops import TorchOps
 from engines.batch import Batch
+from engines.conversion import convert
 from engines.errors import ModelError
 from engines.formats.matrix import Matrix, blocks_shape
-from engines.hf import runners, weights
+from engines.hf import runners
 from engines.hf.stand_ins import StoredWeight
 from engines.interface import HEAD_PART, layer_part, shard_parts
 from engines.precision import Precision
 from tests.engines.hf.support import (
-    OPS,
+    BACKEND,
     VOCAB,
-    Borrowed,
+    HfModel,
     pages_of,
     random_tokens,
     reference,
-    save_random,
-    tiny_config,
 )
-from tests.support.shards import span
+from tests.support.shards import Ring, convert_whole, load_shard, oracle_backend, span
 
 MAIN = ["gpt2", "qwen3_5_text", "gpt_oss"]
 CPU = torch.device("cpu")
@@ -55,14 +54,14 @@ def edited(folder, target, edit):
 @pytest.mark.parametrize("family", MAIN)
 def test_q8_stays_near_across_the_core_and_a_gpus_operations(saved, family):
     expected = expected_logits(saved(family))
-    ring = Borrowed(saved(family), Precision.Q8).ring(OPS, DeviceOps(CPU), cuts=(1, 3))
+    ring = HfModel(saved(family), Precision.Q8).ring(BACKEND, TorchBackend(DeviceOps(CPU)), cuts=(1, 3))
     assert 0 < typical_error(ring, expected) < 0.1
 
 
 @pytest.mark.parametrize("precision", [Precision.BF16, Precision.Q4])
 @pytest.mark.parametrize("family", MAIN)
 def test_lower_precisions_give_transformers_logits_for_the_rounded_weights(saved, family, precision):
-    model, original = Borrowed(saved(family), precision), reference(saved(family))
+    model, original = HfModel(saved(family), precision), reference(saved(family))
     for part in shard_parts(range(4)):
         for name in [name for name, stored in model.part(part).items() if stored.dtype == torch.uint8]:
             weight = original.get_parameter(name)
@@ -73,11 +72,11 @@ def test_lower_precisions_give_transformers_logits_for_the_rounded_weights(saved
                 matrix = Matrix(form, *values.shape, to_blocks(form, values))
                 values.copy_(matrix.rows(torch.arange(len(values))))
     expected = original(torch.tensor([TOKENS])).logits[0]
-    assert typical_error(model.ring(TorchOps(CPU), cuts=(1, 3)), expected) < 0.005  # KV has 16 bits
+    assert typical_error(model.ring(oracle_backend(), cuts=(1, 3)), expected) < 0.005  # KV has 16 bits
 
 
 def test_q4_keeps_the_vocabulary_at_q8_and_routers_whole(saved):
-    model = Borrowed(saved("gpt_oss"), Precision.Q4)
+    model = HfModel(saved("gpt_oss"), Precision.Q4)
     head, layer = model.part(HEAD_PART), model.part(layer_part(0))
     assert head["lm_head.weight"].shape == blocks_shape(Precision.Q8, VOCAB, 64)
     assert head["model.embed_tokens.weight"].shape == blocks_shape(Precision.Q8, VOCAB, 64)
@@ -104,16 +103,16 @@ def test_mxfp4_experts_are_decoded_as_transformers_decodes_them(saved, tmp_path)
 
     expected = expected_logits(edited(saved("gpt_oss"), tmp_path / "decoded", decode))
     folder = edited(saved("gpt_oss"), tmp_path / "packed", pack)
-    model = Borrowed(folder, quantization_config={"quant_method": "mxfp4"})
+    model = HfModel(folder, quantization_config={"quant_method": "mxfp4"})
     assert len(packed) == 8
-    torch.testing.assert_close(model.ring(OPS, cuts=(1, 3)).logits(TOKENS), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model.ring(BACKEND, cuts=(1, 3)).logits(TOKENS), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", [*MAIN, "mixtral"])
 def test_a_part_reads_only_its_own_tensors_in_slices_of_any_size(saved, family, monkeypatch):
-    whole = Borrowed(saved(family), Precision.Q8).part(layer_part(2))
-    monkeypatch.setattr(weights, "READ_WEIGHTS", 100)
-    model = Borrowed(saved(family), Precision.Q8)
+    whole = HfModel(saved(family), Precision.Q8).part(layer_part(2))
+    monkeypatch.setattr(convert, "READ_WEIGHTS", 100)
+    model = HfModel(saved(family), Precision.Q8)
     entries = model.checkpoint.entries
     assert max(offset for _, offset, _ in model.files.reads) < min(e.offset for e in entries.values())
     model.files.reads.clear()
@@ -123,31 +122,10 @@ def test_a_part_reads_only_its_own_tensors_in_slices_of_any_size(saved, family, 
     assert all(any(0 <= at - e.offset < e.length for e in own) for _, at, _ in model.files.reads)
 
 
-@pytest.mark.parametrize("family", MAIN)
-def test_the_footprint_counts_weights_and_state(saved, family):
-    model = Borrowed(saved(family), Precision.Q4)
-    footprint = model.engine.footprint(Precision.Q4, rows=16, on_core=True)
-    head, *layers = (sum(t.nbytes for t in model.part(name).values()) for name in shard_parts(range(4)))
-    assert footprint.layer == max(layers)
-    assert head <= footprint.head < head + 1000  # RoPE's frequencies
-
-    cache = reference(saved(family))(torch.tensor([TOKENS[:16]]), use_cache=True).cache
-    assert footprint.page == cache.layers[-1].keys.half().nbytes + cache.layers[-1].values.half().nbytes
-
-
-def test_working_memory_holds_every_slots_recurrent_state(tmp_path):
-    folder = save_random(
-        tiny_config("qwen3_5_text", linear_key_head_dim=256, linear_value_head_dim=256), tmp_path
-    )
-    engine = Borrowed(folder).engine
-    state = engine.capabilities.slots * 2 * 4 * 256 * 256 * 4  # two layers of four heads
-    assert state < engine.footprint(Precision.F32, rows=1, on_core=True).working < 1.2 * state
-
-
 @pytest.mark.parametrize(("family", "cuts"), [("gpt_oss", (2,)), ("gemma3n_text", ())])
-def test_a_long_span_runs_in_pieces_and_only_its_wanted_rows_return(saved, family, cuts, monkeypatch):
+def test_a_long_span_runs_in_pieces_and_only_its_logit_rows_return(saved, family, cuts, monkeypatch):
     monkeypatch.setattr(runners, "SCORE_PAIRS", 5 * len(TOKENS))
-    ring, expected = Borrowed(saved(family)).ring(OPS, cuts=cuts), expected_logits(saved(family))
+    ring, expected = HfModel(saved(family)).ring(BACKEND, cuts=cuts), expected_logits(saved(family))
     for wanted in 0, 1, 7:
         spans = span(0, 24, pages_of(0), wanted), span(0, 3, pages_of(1), 1, slot=1)
         logits = ring.run(TOKENS + TOKENS[:3], *spans)
@@ -155,7 +133,7 @@ def test_a_long_span_runs_in_pieces_and_only_its_wanted_rows_return(saved, famil
 
 
 def test_a_slot_loses_its_state_only_when_another_takes_a_page_of_its_sequence(saved):
-    ring = Borrowed(saved("qwen3_5_text")).ring(OPS, cuts=(2,))
+    ring = HfModel(saved("qwen3_5_text")).ring(BACKEND, cuts=(2,))
     ring.run(TOKENS[::-1], span(0, 24, [0, 1]))
     ring.run(TOKENS[:20], span(0, 20, [2, 3]))
     ring.run(TOKENS, span(0, 24, [0, 1], slot=1))
@@ -167,21 +145,67 @@ def test_a_slot_loses_its_state_only_when_another_takes_a_page_of_its_sequence(s
 
 
 def test_a_dropped_shard_frees_its_weights_without_the_garbage_collector(saved):
-    engine, tensors = Borrowed(saved("gpt_oss")).engine, []
+    engine, tensors = HfModel(saved("gpt_oss")).engine, []
 
     def read(name):
-        part = engine.convert(name, Precision.Q8)
+        part = convert_whole(engine, name, Precision.Q8)
         tensors.extend(weakref.ref(tensor.untyped_storage()) for tensor in part.values())
         return part
 
     gc.disable()
     try:
-        shard = engine.load(range(2), read, Precision.Q8, 8, OPS)
-        shard.logits(shard.forward(shard.embed(TOKENS), Batch((span(0, 24),))))
+        shard = load_shard(engine, range(2), read, Precision.Q8, 8, BACKEND)
+        shard.logits(shard.forward(TOKENS, Batch((span(0, 24),))))
         del shard
         assert not any(tensor() is not None for tensor in tensors)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("family", MAIN)
+def test_loaded_parts_go_into_shards_with_other_neighbours_and_are_not_loaded_again(
+    saved, family, monkeypatch
+):
+    model = HfModel(saved(family), Precision.Q8)
+    engine = model.engine
+    backend = TorchBackend(DeviceOps(CPU))  # it copies every matrix that it loads
+    expected = model.ring(backend, cuts=(2,)).logits(TOKENS)
+    parts = {
+        name: engine.load_part(name, model.part(name), Precision.Q8, backend)
+        for name in shard_parts(range(4))
+    }
+    monkeypatch.setattr(backend.tensor_ops, "linear", lambda matrix: pytest.fail("a matrix was loaded again"))
+
+    def ring(*ranges):
+        return Ring(
+            engine.shard(layers, parts, dict.fromkeys(layers), Precision.Q8, 8, backend) for layers in ranges
+        )
+
+    for each in [ring(range(1), range(1, 4)), ring(range(3), range(3, 4)), ring(range(4))]:
+        assert torch.equal(each.logits(TOKENS), expected)
+
+
+def test_a_shard_refuses_inputs_of_the_wrong_kind_or_size(saved):
+    head, tail = HfModel(saved("gpt2")).ring(BACKEND, cuts=(2,))
+    batch = Batch((span(0, 3),))
+    hidden = head.forward(TOKENS[:3], batch)
+    assert (hidden.dtype, hidden.rows, hidden.width) == ("f32", 3, 64)
+    for shard, inputs, message in [
+        (head, hidden, "takes tokens"),
+        (head, TOKENS[:2], "expected 3 tokens"),
+        (tail, TOKENS[:3], "only the shard with layer 0"),
+        (tail, hidden.take([0, 1]), "expected hidden states"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            shard.forward(inputs, batch)
+
+
+def test_a_stored_part_that_lacks_a_tensor_is_refused(saved):
+    model = HfModel(saved("gpt2"))
+    part = model.part(layer_part(1))
+    del part["transformer.h.1.ln_1.bias"]
+    with pytest.raises(ValueError, match=r"layer-1 has no transformer\.h\.1\.ln_1\.bias"):
+        model.engine.load_part(layer_part(1), part, Precision.F32, BACKEND)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -196,7 +220,7 @@ def test_a_module_that_uses_a_weight_directly_gets_its_values(mode):
 def test_longrope_is_held_to_the_context_where_its_frequencies_are_fixed(saved):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
     assert (
-        Borrowed(saved("phi3"), rope_parameters=rope, original_max_position_embeddings=32).engine.max_context
+        HfModel(saved("phi3"), rope_parameters=rope, original_max_position_embeddings=32).engine.max_context
         == 32
     )
 
@@ -223,17 +247,17 @@ def test_longrope_is_held_to_the_context_where_its_frequencies_are_fixed(saved):
 )
 def test_what_cannot_run_is_refused_clearly(saved, settings, message):
     with pytest.raises(ModelError, match=message):
-        Borrowed(saved("gpt2"), **settings)
+        HfModel(saved("gpt2"), **settings)
 
 
 def test_a_model_that_keeps_state_in_its_modules_is_refused(saved):
     with pytest.raises(ModelError, match="not in transformers' cache"):
-        Borrowed(saved("recurrent_gemma"))
+        HfModel(saved("recurrent_gemma"))
 
 
 def test_settings_that_name_code_are_not_followed(saved):
     settings = {"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "_attn_implementation": "someone/kernel"}
-    logits = Borrowed(saved("gpt2"), **settings).ring(OPS).logits(TOKENS)
+    logits = HfModel(saved("gpt2"), **settings).ring(BACKEND).logits(TOKENS)
     torch.testing.assert_close(logits, expected_logits(saved("gpt2")), atol=1e-3, rtol=0)
 
 
@@ -242,4 +266,4 @@ def test_damaged_weights_are_refused(saved, tmp_path):
         tensors["transformer.h.1.mlp.c_fc.weight"][3, 3] = torch.nan
 
     with pytest.raises(ModelError, match="not finite"):
-        Borrowed(edited(saved("gpt2"), tmp_path / "damaged", damage)).part(layer_part(1))
+        HfModel(edited(saved("gpt2"), tmp_path / "damaged", damage)).part(layer_part(1))

@@ -20,8 +20,8 @@ from transformers import (
 from engines.errors import ModelError
 from engines.hf import families
 from tests.engines.hf.support import (
-    OPS,
-    Borrowed,
+    BACKEND,
+    HfModel,
     interleaved,
     pages_of,
     random_tokens,
@@ -43,33 +43,33 @@ def assert_same_logits(ring, model):
 
 @pytest.mark.parametrize("family", sorted(families.SPLITTABLE))
 def test_three_stages_give_transformers_logits(saved, family):
-    model = Borrowed(saved(family))
+    model = HfModel(saved(family))
     assert not model.engine.capabilities.unsplittable
-    assert_same_logits(model.ring(OPS, cuts=(1, 3)), reference(saved(family)))
+    assert_same_logits(model.ring(BACKEND, cuts=(1, 3)), reference(saved(family)))
 
 
 @pytest.mark.parametrize("family", [*sorted(families.SHARING), "xglm"])
 def test_other_families_say_why_they_need_one_stage_and_are_right_there(saved, family):
-    model = Borrowed(saved(family))
+    model = HfModel(saved(family))
     reason = "share state" if family in families.SHARING else "not known to split"
     assert reason in model.engine.capabilities.unsplittable
-    assert_same_logits(model.ring(OPS), reference(saved(family)))
+    assert_same_logits(model.ring(BACKEND), reference(saved(family)))
     with pytest.raises(ValueError, match=reason):
-        model.ring(OPS, cuts=(2,))
+        model.ring(BACKEND, cuts=(2,))
 
 
 def test_a_scan_in_shorter_chunks_gives_the_same_logits(tmp_path):
     folder, tokens = save_random(tiny_config("mamba2", chunk_size=256), tmp_path), random_tokens(110)
     expected = reference(folder)(torch.tensor([tokens])).logits[0]
     torch.testing.assert_close(
-        Borrowed(folder).ring(OPS).logits(tokens, chunk=70), expected, atol=1e-3, rtol=0
+        HfModel(folder).ring(BACKEND).logits(tokens, chunk=70), expected, atol=1e-3, rtol=0
     )
 
 
 def test_an_unverified_model_whose_output_depends_on_the_pieces_is_refused(tmp_path):
-    model = Borrowed(save_random(tiny_config("bert", is_decoder=False), tmp_path))
+    model = HfModel(save_random(tiny_config("bert", is_decoder=False), tmp_path))
     with pytest.raises(ModelError, match="in pieces"):
-        model.ring(OPS)
+        model.ring(BACKEND)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path, kind, text, 
     vision |= {"hidden_size": 16, "intermediate_size": 16}
     config = kind(text_config=tiny_config(text).to_dict(), vision_config=vision)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
-    ring = Borrowed(tmp_path).ring(OPS, cuts=() if text in families.SHARING else (1, 3))
+    ring = HfModel(tmp_path).ring(BACKEND, cuts=() if text in families.SHARING else (1, 3))
     assert_same_logits(ring, reference(tmp_path, AutoModelForImageTextToText))
 
 
@@ -97,15 +97,15 @@ def test_gemma3n_needs_none_of_the_libraries_of_its_towers(saved, tmp_path):
         re.sub(r"^model\.(language_model\.)?", "model.language_model.", k): v for k, v in tensors.items()
     }
     save_file(renamed, tmp_path / "model.safetensors")
-    assert_same_logits(Borrowed(tmp_path).ring(OPS), reference(text))
+    assert_same_logits(HfModel(tmp_path).ring(BACKEND), reference(text))
 
 
 @pytest.mark.parametrize("family", sorted(families.ENCODER_DECODERS))
 def test_encoder_decoders_answer_side_by_side_and_resume(saved, family):
-    model, original = Borrowed(saved(family)), reference(saved(family), AutoModelForSeq2SeqLM)
+    model, original = HfModel(saved(family)), reference(saved(family), AutoModelForSeq2SeqLM)
     assert model.engine.capabilities.whole_prompt
     assert model.engine.capabilities.unsplittable
-    ring, prompts = model.ring(OPS), [random_tokens(20), random_tokens(7, seed=1)]
+    ring, prompts = model.ring(BACKEND), [random_tokens(20), random_tokens(7, seed=1)]
     options = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None, "output_logits": True}
     runs = [original.generate(torch.tensor([p]), return_dict_in_generate=True, **options) for p in prompts]
     whole = [prompt + run.sequences[0, 1:].tolist() for prompt, run in zip(prompts, runs, strict=True)]
@@ -143,7 +143,9 @@ def answer(ring, prompt, count):
 def test_gpt2_on_two_stages_gives_transformers_tokens():
     folder, tokenizer = real("openai-community/gpt2")
     prompt = tokenizer.encode("The first computers to share one task over a network were").ids
-    assert answer(Borrowed(folder).ring(OPS, cuts=(5,)), prompt, 12) == greedy(reference(folder), prompt, 12)
+    assert answer(HfModel(folder).ring(BACKEND, cuts=(5,)), prompt, 12) == greedy(
+        reference(folder), prompt, 12
+    )
 
 
 def test_flan_t5_gives_transformers_tokens():
@@ -152,4 +154,4 @@ def test_flan_t5_gives_transformers_tokens():
     original = reference(folder, AutoModelForSeq2SeqLM)
     expected = original.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20)[0, 1:].tolist()
     assert len(expected) > 5
-    assert answer(Borrowed(folder).ring(OPS), prompt, len(expected)) == expected
+    assert answer(HfModel(folder).ring(BACKEND), prompt, len(expected)) == expected

@@ -9,8 +9,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from cluster.models.folder import Folder
 from cluster.text.language import Language
 from cluster.text.sentences import SentenceReader
-from engines.backends.devices import open_ops
-from engines.batch import Batch
+from engines.backends.devices import open_backend
 from engines.errors import ModelError
 from engines.interface import shard_parts
 from engines.precision import Precision
@@ -18,20 +17,28 @@ from engines.select import open_model
 from engines.sentence.config import FAMILIES
 from engines.sentence.recipe import read_recipe
 from tests.support.sentences import edit_json, minilm_folder, reference_vectors, tiny_encoder, with_modules
-from tests.support.shards import span
+from tests.support.shards import Ring, convert_whole, load_shard, span
 
 TEXTS = ["Why does THIS loop never end?", "", "a <pad> b", "Café 反转 🦙", "so long, and " * 600]
 
 
 def vectors(folder, texts=TEXTS, precision=Precision.F32, kernels="auto"):
     """All in one batch."""
-    opened = open_model("model", files := Folder(folder))
+    files = Folder(folder)
+    opened = open_model("model", files)
     engine, reader = opened.engine, SentenceReader(Language.open("model", opened, ""), read_recipe(files))
     prompts = [reader.tokens(text, engine.max_context, True, "it") for text in texts]
-    ops = open_ops("cpu", 1, kernels)
-    shard = engine.load(range(engine.layers), lambda part: engine.convert(part, precision), precision, 1, ops)
-    batch = Batch(tuple(span(0, len(prompt), wanted=1) for prompt in prompts))
-    return shard.logits(shard.forward(shard.embed([t for prompt in prompts for t in prompt]), batch))
+    backend = open_backend("cpu", 1, kernels)
+    shard = load_shard(
+        engine,
+        range(engine.layers),
+        lambda part: convert_whole(engine, part, precision),
+        precision,
+        1,
+        backend,
+    )
+    spans = [span(0, len(prompt), wanted=1) for prompt in prompts]
+    return Ring([shard]).run([token for prompt in prompts for token in prompt], *spans)
 
 
 def assert_like_reference(folder, **options):
@@ -101,9 +108,12 @@ def test_minilm_is_exact_at_f32_and_close_when_smaller():
 @pytest.mark.parametrize("precision", Precision)
 def test_the_footprint_is_the_size_of_the_parts(saved, precision):
     engine = open_model("model", Folder(saved)).engine
-    size = engine.footprint(precision, 128, on_core=True)
-    parts = [engine.convert(part, precision) for part in shard_parts(range(2))]
-    assert [sum(t.nbytes for t in part.values()) for part in parts] == [size.head, size.layer, size.layer]
+    size = engine.footprint(precision, 128, "core")
+    parts = [convert_whole(engine, part, precision) for part in shard_parts(range(2))]
+    assert [sum(t.nbytes for t in part.values()) for part in parts] == [
+        size.head,
+        *(layer.weights for layer in size.layers),
+    ]
 
 
 @pytest.mark.parametrize(
