@@ -49,7 +49,9 @@ class Run:
 
 class Bench:
     def __init__(self, name: str, tokens: int, homes: Path) -> None:
-        self.name, self.tokens, self.homes = name, tokens, homes
+        self.name = name
+        self.tokens = tokens
+        self.homes = homes
         self.repository = ModelRepository(homes / "a" / "cache")
         self.model = self.repository.describe(name)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
@@ -102,15 +104,18 @@ class Bench:
     def hit_rates(self, precision: str) -> tuple[float, float]:
         """Of the cache's eviction alone, and of LRU with as much room on the same choices."""
         model = self.at(precision)
-        cache, pages = Shadowed(self.cache_bytes(precision)), np.arange(pages_for(CONTEXT), dtype=np.int32)
+        cache = Shadowed(self.cache_bytes(precision))
+        pages = np.arange(pages_for(CONTEXT), dtype=np.int32)
         ops = open_ops("cpu", len(CORES))
         shard = self.repository.weights(model).load(range(model.layers), len(pages), ops, cache)
         for question in (WARM_UP, *QUESTIONS):
-            tokens, position = self.prompt(question), 0
+            tokens = self.prompt(question)
+            position = 0
             for _ in range(self.tokens):
                 span = Span(0, position, len(tokens), pages[: pages_for(position + len(tokens))], 1)
                 logits = shard.logits(shard.forward(shard.embed(tokens), Batch((span,))))
-                tokens, position = [int(logits.argmax())], span.end
+                tokens = [int(logits.argmax())]
+                position = span.end
         total = cache.hits + cache.misses
         return cache.hits / total, cache.lru_hits / total
 
@@ -127,7 +132,8 @@ class Bench:
         assert "disk" in model.hf_device_map.values()
         speeds = []
         for question in (WARM_UP, QUESTIONS[0]):
-            clock, prompt = Clock(), torch.tensor([self.prompt(question)])
+            clock = Clock()
+            prompt = torch.tensor([self.prompt(question)])
             model.generate(
                 prompt, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens, streamer=clock
             )
@@ -172,7 +178,8 @@ def answer(
 ) -> tuple[str, float]:
     """Its text, and its tokens a second."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    text, times = "", []
+    text = ""
+    times = []
     for chunk in Client(node.url).stream("/v1/completions", body):
         times.append(time.perf_counter())
         text += "".join(choice["text"] for choice in chunk["choices"])
@@ -220,7 +227,8 @@ def at_q4(bench: Bench) -> None:
     for name, run in (("Resident", resident), ("Warm page cache", warm), ("Page cache kept out", cold)):
         rate = "" if run.hit_rate is None else f"{run.hit_rate:.1%}"
         same = "yes" if run.texts == resident.texts else "NO"
-        share, read = run.speed / resident.speed, run.disk_bytes / 1e6
+        share = run.speed / resident.speed
+        read = run.disk_bytes / 1e6
         print(f"| {name} | {run.speed:.1f} | {share:.0%} | {same} | {rate} | {read:.0f} MB |", flush=True)
 
 

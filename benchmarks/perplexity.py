@@ -23,12 +23,15 @@ def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
     """Perplexity and the weights' bytes. Each chunk starts afresh, and only its second half is scored."""
     repository = ModelRepository(HOMES / "a/cache")
     model = settle([], repository.describe(name, CHUNK))
-    weights, layers, pages = repository.weights(model), range(model.layers), pages_for(CHUNK)
+    weights = repository.weights(model)
+    layers = range(model.layers)
+    pages = pages_for(CHUNK)
     shard = weights.load(layers, pages, open_ops("cpu", len(CORES)))
     tokens = repository.language(model).tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < chunks * CHUNK:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")
-    batch, losses = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),)), []
+    batch = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),))
+    losses = []
     for start in range(0, chunks * CHUNK, CHUNK):
         chunk = tokens[start : start + CHUNK]
         logits = shard.logits(shard.forward(shard.embed(chunk), batch))
@@ -53,7 +56,8 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="plain UTF-8 text")
     parser.add_argument("--chunks", type=int, default=16)
     arguments = parser.parse_args()
-    peer, text = LlamaCpp(arguments.binaries, arguments.ggufs), arguments.text.read_text(encoding="utf-8")
+    peer = LlamaCpp(arguments.binaries, arguments.ggufs)
+    text = arguments.text.read_text(encoding="utf-8")
     print(
         "| Precision | Ringlet | llama.cpp | Difference | Bytes against the GGUF |\n| --- | --- | --- | --- | --- |"
     )

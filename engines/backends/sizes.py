@@ -10,6 +10,7 @@ CORE = "core"
 TORCH = "torch"
 
 LANES = 16  # the C core pads a head's dimensions to a multiple of this
+UNPACK_WEIGHTS = 1 << 25  # the most that torch's operations unpack at once
 # torch's attention works within these.
 GATHER_TOKENS = 1 << 14  # positions gathered at once, unless one sequence is longer
 SCORE_PAIRS = 1 << 19  # queries times positions, for each head
@@ -51,3 +52,8 @@ def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: st
         return 0
     gathered = 2 * max(GATHER_TOKENS, context) * kv_token_bytes(heads, exact)
     return gathered + 12 * SCORE_PAIRS * heads.queries
+
+
+def scratch_bytes(stored: int, weights: int, backend: str) -> int:
+    """Returns what a backend needs for a moment to load a matrix: the stored bytes, and a slice unpacked."""
+    return 0 if reads_in_place(backend) else stored + 8 * min(weights, UNPACK_WEIGHTS)

@@ -73,10 +73,7 @@ class Decoder:
 
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
-        if isinstance(inputs, HiddenStates):
-            h = self._upload(inputs, batch.rows)
-        else:
-            h = self._embed(inputs, batch.rows)
+        h = self._first_rows(inputs, batch.rows)
         forward = ForwardPass(self.ops, batch, self.adapters)
         for index, layer in self.layers.items():
             h = layer(h, self.states[index], forward)  # [rows, width]
@@ -99,10 +96,12 @@ class Decoder:
             raise ValueError("only the shard with layer 0 holds the head")
         return self.head
 
-    def _embed(self, tokens: Sequence[int], rows: int) -> Value:
-        if len(tokens) != rows:
-            raise ValueError(f"expected {rows} tokens for the spans, not {len(tokens)}")
-        return self._head().embed(tokens)
+    def _first_rows(self, inputs: Sequence[int] | HiddenStates, rows: int) -> Value:
+        if isinstance(inputs, HiddenStates):
+            return self._upload(inputs, rows)
+        if len(inputs) != rows:
+            raise ValueError(f"expected {rows} tokens for the spans, not {len(inputs)}")
+        return self._head().embed(inputs)
 
     def _upload(self, hidden: HiddenStates, rows: int) -> Value:
         expected = [rows, self.config.width]

@@ -11,6 +11,8 @@ from engines.adapters.peft import Shape
 from engines.adapters.sites import layer_bytes
 from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
+from engines.conversion.convert import convert
+from engines.conversion.weight import Weight
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.pieces import Pieces
@@ -30,7 +32,6 @@ from engines.native.footprint import footprint_of
 from engines.native.loader import PartLoader
 from engines.native.mlp import chain_prefetching
 from engines.native.parts import Parts
-from engines.native.weights import Weight, convert
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 
@@ -61,9 +62,7 @@ class NativeEngine:
         return footprint_of(self._config, head, layers, rows=rows, exact=exact, backend=backend)
 
     def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
-        return {
-            name: convert(weight, self._checkpoint) for name, weight in self._weights(part, precision).items()
-        }
+        return {name: convert(weight) for name, weight in self._weights(part, precision).items()}
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         return layer_bytes(self._config.lora_sites, layer, shapes)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from engines.backends.ops import Floats, Linear, Mixture, Ops, Value
+from engines.conversion.weight import Weight
 from engines.formats.matrix import Matrix
 from engines.interface import MappedPart, Part, layer_index
 from engines.native.forward_pass import Projection
-from engines.native.weights import Weight
 from engines.offload.cache import ExpertCache
 from engines.offload.mixture import CachedMixture
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from engines.adapters.sites import LayerSites, Site
 from engines.backends.ops import Linear, Mixture, Value
-from engines.backends.sizes import CORE
+from engines.backends.sizes import CORE, scratch_bytes
 from engines.native.blocks import Block
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import PartLoader, PartWeights
 from engines.offload.mixture import CachedMixture
-from engines.offload.sizes import ExpertBytes, scratch_bytes
+from engines.offload.sizes import ExpertBytes
 
 
 @dataclass(frozen=True, slots=True)

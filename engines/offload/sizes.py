@@ -2,15 +2,6 @@
 
 from dataclasses import dataclass
 
-from engines.backends.sizes import reads_in_place
-
-UNPACK_WEIGHTS = 1 << 25  # the most that torch's operations unpack at once
-
-
-def scratch_bytes(stored: int, weights: int, backend: str) -> int:
-    """Returns what a backend needs for a moment to load a matrix: the stored bytes, and a slice unpacked."""
-    return 0 if reads_in_place(backend) else stored + 8 * min(weights, UNPACK_WEIGHTS)
-
 
 @dataclass(frozen=True)
 class ExpertBytes:

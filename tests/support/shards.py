@@ -20,7 +20,7 @@ from engines.select import engine_for
 
 
 class Folder:
-    """A folder as `Files`, which notes every read."""
+    """A folder as `Files`, which records every read."""
 
     def __init__(self, path):
         self.path = Path(path)
@@ -47,6 +47,22 @@ def core_backend(threads=1):
 def oracle_backend():
     """Plain torch in f32, on the CPU."""
     return TorchBackend(TorchOps(torch.device("cpu")))
+
+
+class OnTensors:
+    """The C core's operations, or a function of theirs, on torch's tensors in place of numpy's arrays."""
+
+    def __init__(self, wrapped):
+        self._wrapped = wrapped
+
+    def __getattr__(self, name):
+        return OnTensors(getattr(self._wrapped, name))
+
+    def __call__(self, *arguments):
+        result = self._wrapped(*(each.numpy() if torch.is_tensor(each) else each for each in arguments))
+        if isinstance(result, np.ndarray):
+            return torch.from_numpy(result)
+        return OnTensors(result) if callable(result) else result
 
 
 def convert_whole(engine, name, precision):

@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 
 from engines.backends.ops import Linear
 from engines.backends.quantize import to_blocks
-from engines.backends.sizes import packed_bytes as packed_bytes
 from engines.backends.torch.ops import plus
 from engines.formats.matrix import BITS, GROUP, Matrix
 from engines.precision import KQuant, Precision

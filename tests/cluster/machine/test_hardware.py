@@ -1,3 +1,5 @@
+import asyncio
+import threading
 from types import SimpleNamespace
 
 import psutil
@@ -8,7 +10,7 @@ from cluster.config.settings import Budget, Settings
 from cluster.machine import hardware
 from cluster.machine.limits import Memory, host_memory, usable_cores
 from cluster.protocol.errors import SetupError
-from engines.backends.devices import accelerator_names, probe
+from engines.backends.devices import Accelerator, accelerator_names, read_accelerator
 from engines.errors import DeviceError
 
 GIB = 1 << 30
@@ -47,18 +49,16 @@ def test_a_container_of_2_gib_with_a_full_page_cache(tmp_path, monkeypatch, file
 def devices(monkeypatch):
     """A machine with 20 GiB free of 32, whose accelerators a test pretends to torch."""
     monkeypatch.setattr(hardware, "host_memory", lambda: Memory(20 * GIB, 32 * GIB, "host"))
-    monkeypatch.setattr(
-        hardware, "open_ops", lambda name, *_: SimpleNamespace(name="", on_core=name == "cpu")
-    )
+    monkeypatch.setattr(hardware, "open_backend", lambda *_: SimpleNamespace(name="", kernels=""))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 
     def find(*memory, devices=()):
         settings = Settings(memory=tuple(map(Budget.parse, memory)), devices=devices)
-        return {
-            w.device.name: (round(w.device.budget / GIB, 2), w.device.spare)
-            for w in hardware.open_workers(settings, 1)
-        }
+        workers = asyncio.run(hardware.open_workers(settings, 1))
+        for worker in workers:
+            worker.thread.close()
+        return {w.device.name: (round(w.device.budget / GIB, 2), w.device.spare) for w in workers}
 
     return find
 
@@ -82,13 +82,34 @@ def test_unified_memory_counts_once(devices, monkeypatch):
     assert devices() == {"mps": (15.75, False)}
 
 
+def test_a_device_is_asked_and_opened_only_on_its_own_thread(devices, monkeypatch):
+    calls = []
+
+    def recording(result):
+        def call(name, *_):
+            calls.append((name, threading.current_thread().name))
+            return result
+
+        return call
+
+    monkeypatch.setattr(hardware, "accelerator_names", lambda: ["cuda:0", "cuda:1"])
+    monkeypatch.setattr(hardware, "read_accelerator", recording(Accelerator("", GIB, GIB, "own")))
+    monkeypatch.setattr(hardware, "open_backend", recording(SimpleNamespace(name="", kernels="")))
+    devices()
+    assert calls == [(name, f"compute-{name}") for name in ("cuda:0", "cuda:1", "cuda:0", "cuda:1", "cpu")]
+
+
 def test_what_the_machine_lacks_is_refused(devices):
+    threads = set(threading.enumerate())
     with pytest.raises(DeviceError, match=r"no device 'cuda:3'.*sees cpu"):
         devices(devices=("cuda:3",))
     with pytest.raises(SetupError, match=r"64\.0 GiB, but it has only 32\.0 GiB"):
         devices("64G")
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.gpu
 def test_a_real_gpu_reports_its_memory():
-    assert all(0 < probe(name).free <= probe(name).total for name in accelerator_names())
+    assert all(
+        0 < read_accelerator(name).free <= read_accelerator(name).total for name in accelerator_names()
+    )

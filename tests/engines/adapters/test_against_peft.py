@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from engines.adapters.peft import Peft
-from engines.backends.core.ops import CoreOps, instruction_sets
+from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
-from engines.backends.torch.ops import TorchOps
 from engines.batch import LoraWeight
 from engines.precision import Precision
 from engines.select import open_model
@@ -17,18 +16,23 @@ from tests.support.adapters import adapted, edit_config, one_thread, random_adap
 from tests.support.families import family_model
 from tests.support.ggufs import write_gguf
 from tests.support.models import reference
-from tests.support.shards import Folder, Model, Ring, span
+from tests.support.shards import (
+    Folder,
+    Model,
+    Ring,
+    convert_whole,
+    core_backend,
+    load_shard,
+    oracle_backend,
+    span,
+)
 
 CPU = torch.device("cpu")
 TOKENS = list(b"Adapters are never merged into the base.")
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
-def core(threads=1):
-    return CoreOps(instruction_sets()[0], threads)
-
-
-def fit(ring, **folders):
+def with_adapters(ring, **folders):
     for key, folder in folders.items():
         peft = Peft(Folder(folder))
         for shard in ring:
@@ -49,7 +53,9 @@ def logits_of(model):
 def check(base, adapter):
     expected = logits_of(adapted(base, adapter))
     assert (expected - logits_of(reference(base))).abs().max() > 0.05
-    ring = fit(Model(base, Precision.F32).ring(core(), TorchOps(CPU), cuts=[1, 2, 3]), it=adapter)
+    ring = with_adapters(
+        Model(base, Precision.F32).ring(core_backend(), oracle_backend(), cuts=[1, 2, 3]), it=adapter
+    )
     torch.testing.assert_close(logits(ring, it=1), expected, atol=1e-3, rtol=0)
 
 
@@ -112,26 +118,35 @@ def test_each_family_gives_pefts_logits(tmp_path, family):
     )
 
 
-@pytest.mark.parametrize("ops", [core(), TorchOps(CPU), DeviceOps(CPU)], ids=["core", "torch", "device"])
-def test_a_mix_is_pefts_cat_merge(tiny, three, ops):
-    ring = fit(Model(tiny, Precision.F32).ring(ops, cuts=[2]), **three)
+@pytest.mark.parametrize(
+    "backend",
+    [core_backend(), oracle_backend(), TorchBackend(DeviceOps(CPU))],
+    ids=["core", "torch", "device"],
+)
+def test_a_mix_is_pefts_cat_merge(tiny, three, backend):
+    ring = with_adapters(Model(tiny, Precision.F32).ring(backend, cuts=[2]), **three)
     expected = logits_of(adapted(tiny, *three.values(), weights=[0.5, 0.3, 0.2]))
     torch.testing.assert_close(logits(ring, wide=0.5, narrow=0.3, upper=0.2), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("precision", [Precision.BF16, Precision.Q8])
-@pytest.mark.parametrize("ops", [core(), DeviceOps(CPU)], ids=["core", "device"])
-def test_other_precisions_stay_close(tiny, three, ops, precision):
-    ring, expected = fit(Model(tiny, precision).ring(ops), **three), logits_of(adapted(tiny, three["wide"]))
+@pytest.mark.parametrize("backend", [core_backend(), TorchBackend(DeviceOps(CPU))], ids=["core", "device"])
+def test_other_precisions_stay_close(tiny, three, backend, precision):
+    ring = with_adapters(Model(tiny, precision).ring(backend), **three)
+    expected = logits_of(adapted(tiny, three["wide"]))
     assert (logits(ring, wide=1) - expected).norm() < 0.15 * (logits(ring) - expected).norm()
 
 
 @pytest.mark.parametrize("precision", [Precision.F32, Precision.Q4])
 def test_a_sequences_bits_do_not_depend_on_its_batch_the_split_or_the_threads(tiny, three, precision):
-    model, draw = Model(tiny, precision), random.Random(0)
-    whole, split = fit(model.ring(core()), **three), fit(model.ring(core(3), cuts=[1, 3]), **three)
+    model = Model(tiny, precision)
+    draw = random.Random(0)
+    whole = with_adapters(model.ring(core_backend()), **three)
+    split = with_adapters(model.ring(core_backend(3), cuts=[1, 3]), **three)
     for _ in range(10):
-        tokens, spans, expected = [], [], []
+        tokens = []
+        spans = []
+        expected = []
         for slot in range(6):
             own = draw.choices(range(256), k=draw.choice([1, 2, 7, 30]))
             weights = {key: draw.random() for key in draw.sample(list(three), draw.randint(0, 3))}
@@ -145,19 +160,27 @@ def test_a_sequences_bits_do_not_depend_on_its_batch_the_split_or_the_threads(ti
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_on_a_gguf_whose_queries_and_keys_are_permuted_or_fused(tmp_path, family):
-    base, folder = family_model(tmp_path / "base", family), tmp_path / "gguf"
+    base = family_model(tmp_path / "base", family)
+    folder = tmp_path / "gguf"
     folder.mkdir()
     engine = open_model("model", Folder(write_gguf(base, folder / "model.gguf").parent)).engine
-    shard = engine.load(range(4), lambda part: engine.convert(part, Precision.F32), Precision.F32, 8, core())
+    shard = load_shard(
+        engine,
+        range(4),
+        lambda part: convert_whole(engine, part, Precision.F32),
+        Precision.F32,
+        8,
+        core_backend(),
+    )
     adapter = random_adapter(base, tmp_path / "it")
-    ring = fit(Ring([shard]), it=adapter)
+    ring = with_adapters(Ring([shard]), it=adapter)
     torch.testing.assert_close(logits(ring, it=1), logits_of(adapted(base, adapter)), atol=1e-3, rtol=0)
 
 
 def test_the_base_is_untouched_and_a_dropped_adapter_is_an_error(tiny, three):
-    ring = Model(tiny, Precision.Q8).ring(core())
+    ring = Model(tiny, Precision.Q8).ring(core_backend())
     before = logits(ring)
-    assert not torch.equal(logits(fit(ring, **three), wide=1), before)
+    assert not torch.equal(logits(with_adapters(ring, **three), wide=1), before)
     assert torch.equal(logits(ring), before)
     ring[0].adapters.drop("wide")
     with pytest.raises(ValueError, match="does not hold the adapter wide"):

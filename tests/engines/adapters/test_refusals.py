@@ -12,12 +12,11 @@ from engines.adapters.config import read_config
 from engines.adapters.names import same_base
 from engines.adapters.peft import WEIGHTS, Peft
 from engines.adapters.sites import layer_bytes
-from engines.backends.core.ops import CoreOps, instruction_sets
 from engines.errors import ModelError
 from engines.native.config import read_config as read_base
 from engines.precision import Precision
 from tests.support.adapters import edit_config, random_adapter
-from tests.support.shards import Folder, Model
+from tests.support.shards import Folder, Model, core_backend
 
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -128,14 +127,15 @@ def test_a_file_that_is_cut_short_or_pickled(folder):
 def test_a_base_of_another_shape(tiny, original, changes, message):
     config = read_base(json.loads((tiny / "config.json").read_text()) | changes)
     with pytest.raises(ModelError, match=f"another base: .*{message}"):
-        layer_bytes(config, 3, Peft(Folder(original)).shapes(3))
+        layer_bytes(config.lora_sites, 3, Peft(Folder(original)).shapes(3))
 
 
 def test_the_counted_bytes_are_those_held(tiny, original):
-    peft, model = Peft(Folder(original)), Model(tiny, Precision.Q8)
-    held = model.ring(CoreOps(instruction_sets()[0], 1))[0].adapters.prepare([(0, peft.part(0))])
-    size = sum(update.tensors[0].nbytes for update in held.values())
-    assert 0 <= size - layer_bytes(model.engine.config, 0, peft.shapes(0)) <= 4 * 256  # the headers
+    peft = Peft(Folder(original))
+    model = Model(tiny, Precision.Q8)
+    held = model.ring(core_backend())[0].adapters.prepare([(0, peft.part(0))])
+    size = sum(update.arrays[0].nbytes for update in held.values())
+    assert 0 <= size - model.engine.lora_bytes(0, peft.shapes(0)) <= 4 * 256  # the headers
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import torch
 from engines.backends.devices import accelerator_names
 from engines.backends.ops import Heads
 from engines.backends.quantize import to_blocks
+from engines.backends.sizes import packed_bytes
 from engines.backends.torch import batched_attention, device_ops
 from engines.backends.torch.device_ops import DeviceOps
 from engines.backends.torch.ops import TorchOps
-from engines.backends.torch.packed_linear import _planes, packed_bytes
+from engines.backends.torch.packed_linear import _planes
 from engines.batch import Batch
 from engines.formats.ggml import GGML_FORMATS, from_ggml
 from engines.formats.matrix import Matrix
@@ -35,7 +36,8 @@ def linear_error(ops, precision, outputs=100, inputs=70):
 
 def attention_error(ops, heads=HEADS):
     """Two frames that mix prompts and single tokens, on a cache full of NaN."""
-    plain, pages = TorchOps(ops.device), [range(start, 60, 4) for start in range(4)]
+    plain = TorchOps(ops.device)
+    pages = [range(start, 60, 4) for start in range(4)]
     frames = [
         Batch(tuple(span(0, count, own) for count, own in zip([40, 3, 1, 90], pages, strict=True))),
         Batch((span(40, 1, pages[0]), span(3, 50, pages[1]), span(1, 1, pages[2]), span(90, 1, pages[3]))),
@@ -87,7 +89,8 @@ def test_attention_within_a_small_working_space(ops, monkeypatch):
 
 
 def test_many_streams_take_one_call(ops, monkeypatch):
-    cache, calls = ops.new_cache(HEADS, 128, True).zero_(), []
+    cache = ops.new_cache(HEADS, 128, True).zero_()
+    calls = []
     fused = batched_attention.scaled_dot_product_attention
     monkeypatch.setattr(
         batched_attention, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)

@@ -8,12 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from engines.backends.devices import open_ops
-from engines.backends.torch.ops import TorchOps
+from engines.backends.devices import open_backend
 from engines.precision import Precision
 from tests.support.families import FAMILIES, family_model
 from tests.support.models import VOCAB, reference, tiny_config
-from tests.support.shards import Model
+from tests.support.shards import Model, oracle_backend
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)  # past every window and RoPE threshold
 
@@ -21,9 +20,9 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=100)  # past every window and 
 def assert_gives(folder, expected, tokens=TOKENS):
     model = Model(folder, Precision.F32)
     assert model.engine.name == "native"
-    for ops in (open_ops("cpu", 1), TorchOps(torch.device("cpu")), open_ops("cpu", 1, "torch")):
+    for backend in (open_backend("cpu", 1), oracle_backend(), open_backend("cpu", 1, "torch")):
         torch.testing.assert_close(
-            model.ring(ops, cuts=[1, 3]).logits(tokens, 23), expected, atol=3e-4, rtol=0
+            model.ring(backend, cuts=[1, 3]).logits(tokens, 23), expected, atol=3e-4, rtol=0
         )
 
 
@@ -91,6 +90,9 @@ def test_experts_saved_as_one_stack(tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "granitemoe", "qwen2", "qwen3_moe", "phi3 longrope"])
 def test_the_same_bits_in_any_split_chunk_or_instruction_set(tmp_path, open_core, family):
-    model, ops = Model(family_model(tmp_path, family), Precision.Q4), open_core(2)
-    whole = model.ring(open_core() if ops.name == "portable" else open_ops("cpu", 1), pages=8).logits(TOKENS)
-    assert torch.equal(model.ring(ops, cuts=[2], pages=8).logits(TOKENS, chunk=33), whole)
+    model = Model(family_model(tmp_path, family), Precision.Q4)
+    backend = open_core(2)
+    whole = model.ring(
+        open_core() if backend.kernels == "portable" else open_backend("cpu", 1), pages=8
+    ).logits(TOKENS)
+    assert torch.equal(model.ring(backend, cuts=[2], pages=8).logits(TOKENS, chunk=33), whole)

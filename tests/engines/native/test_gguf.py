@@ -6,13 +6,13 @@ import gguf
 import pytest
 import torch
 
-from engines.backends.devices import open_ops
+from engines.backends.devices import open_backend
 from engines.precision import AS_STORED, KQuant, Precision
 from engines.select import open_model
 from tests.support.families import FAMILIES, family_model
 from tests.support.ggufs import open_gguf, reference_of, write_gguf
 from tests.support.models import VOCAB, tiny_llama
-from tests.support.shards import Folder, Ring, random_ggml
+from tests.support.shards import Folder, Ring, convert_whole, load_shard, random_ggml
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
@@ -23,7 +23,14 @@ NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
 def run(path, precision=AS_STORED):
     engine = open_model("model", Folder(path.parent)).engine
     ring = Ring(
-        engine.load(layers, lambda part: engine.convert(part, precision), precision, 8, open_ops("cpu", 1))
+        load_shard(
+            engine,
+            layers,
+            lambda part: convert_whole(engine, part, precision),
+            precision,
+            8,
+            open_backend("cpu", 1),
+        )
         for layers in (range(1), range(1, engine.layers))
     )
     return ring.logits(TOKENS, 40), reference_of(open_gguf(path))(torch.tensor([TOKENS])).logits[0]
@@ -68,12 +75,10 @@ def test_a_type_runs_as_stored_or_with_a_notice(tmp_path, path, caplog, kind):
             writer.add_tensor(tensor.name, raw, raw_dtype=gguf.GGMLQuantizationType[kind])
         else:
             writer.add_tensor(tensor.name, tensor.data)
-    (
-        writer.write_header_to_file(),
-        writer.write_kv_data_to_file(),
-        writer.write_tensors_to_file(),
-        writer.close(),
-    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
     (tmp_path / "gguf/quantized").replace(path)
     ours, theirs = run(path)
     assert (ours - theirs).norm() < 0.02 * theirs.norm()

@@ -8,24 +8,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.offload.cache import GUESS_TURNS, ExpertCache
+from engines.offload.cache import PREFETCH_TURNS, ExpertCache
 from engines.offload.history import Successors
 
 
 class Fake:
-    """It counts itself in `memory` from its claim to its close."""
+    """It counts itself in `memory` from its pin to its close."""
 
     scratch = 0
 
     def __init__(self, memory, size=1, cold=False):
-        self.memory, self.size, self.cold = memory, size, cold
+        self.memory = memory
+        self.size = size
+        self.cold = cold
         self.reading = lambda: None
         self.whole = False
 
     def on_disk(self):
         return self.cold
 
-    def claim(self):
+    def pin(self):
         assert self not in self.memory.held
         self.memory.held.add(self)
         self.whole = not self.cold
@@ -46,15 +48,16 @@ class Fake:
 
 class Memory:
     def __init__(self, budget, sizes, experts, cold=False):
-        self.cache, self.held = ExpertCache(budget), set()
+        self.cache = ExpertCache(budget)
+        self.held = set()
         self.layers = [[Fake(self, size, cold) for _ in range(experts)] for size in sizes]
         for layer in self.layers:
             self.cache.add_layer(layer)
 
-    def turn(self, layer, chosen, guesses=(), together=True):
+    def turn(self, layer, chosen, prefetched=(), together=True):
         self.cache.begin(layer, np.array([chosen]))
-        if guesses:
-            self.cache.prefetch((layer + 1) % len(self.layers), guesses)
+        if prefetched:
+            self.cache.prefetch((layer + 1) % len(self.layers), prefetched)
         if together and self.cache.take_all():
             assert all(self.layers[layer][expert].whole for expert in chosen)
         else:
@@ -80,7 +83,8 @@ def test_it_never_passes_its_budget_and_every_chosen_expert_is_there_when_it_run
 
 
 def test_a_chunk_that_chooses_more_than_fit_reads_each_expert_once():
-    memory, reads = Memory(3, [1], 8, cold=True), []
+    memory = Memory(3, [1], 8, cold=True)
+    reads = []
     for number, expert in enumerate(memory.layers[0]):
         expert.reading = lambda number=number: reads.append(number)
     memory.turn(0, list(range(8)))
@@ -98,8 +102,10 @@ def test_what_opening_an_expert_takes_comes_out_of_the_budget(monkeypatch):
 
 @pytest.mark.parametrize("budget", [20, 50, 80])
 def test_it_beats_lru_when_some_experts_are_favourites_for_a_while(budget):
-    random, memory = np.random.default_rng(0), Memory(budget, [1] * 8, 16)
-    lru, lru_hits = OrderedDict(), 0
+    random = np.random.default_rng(0)
+    memory = Memory(budget, [1] * 8, 16)
+    lru = OrderedDict()
+    lru_hits = 0
     for token in range(200):
         if token % 50 == 0:
             chances = random.dirichlet(np.ones(16), size=8)
@@ -122,10 +128,12 @@ def test_an_encoders_experts_give_way_to_those_of_the_answer():
     assert memory.held == set(memory.layers[1])
 
 
-def test_a_guess_is_read_on_another_thread_while_the_layer_computes():
-    memory, started, computed = Memory(4, [1, 1], 4, cold=True), threading.Event(), threading.Event()
+def test_a_prefetched_expert_is_read_on_another_thread_while_the_layer_computes():
+    memory = Memory(4, [1, 1], 4, cold=True)
+    started = threading.Event()
+    computed = threading.Event()
     memory.layers[1][2].reading = lambda: (started.set(), computed.wait(60))
-    memory.turn(0, [0], guesses=[2])
+    memory.turn(0, [0], prefetched=[2])
     assert started.wait(60) and not memory.layers[1][2].whole
     computed.set()
     memory.cache._reads[4 + 2].result()
@@ -133,9 +141,9 @@ def test_a_guess_is_read_on_another_thread_while_the_layer_computes():
     assert (memory.cache.hits, memory.cache.misses) == (1, 1)
 
 
-def test_guessing_stops_while_no_read_needs_the_disk():
+def test_prefetching_stops_while_no_read_needs_the_disk():
     memory = Memory(1, [1], 2)
-    for turn in range(GUESS_TURNS):
+    for turn in range(PREFETCH_TURNS):
         memory.turn(0, [turn % 2])
     assert not memory.cache.guessing
     memory.layers[0][0].cold = True
@@ -158,7 +166,7 @@ def test_a_failed_read_fails_its_turn_and_is_tried_again(together):
     assert memory.cache.used == 2
 
 
-def test_successors_are_guessed_once_they_have_been_seen_to_follow():
+def test_successors_are_predicted_once_they_have_been_seen_to_follow():
     successors = Successors(4, 4)
     assert successors.guess(np.array([[1]])) == []
     for other in range(4):
