@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from engines.backends.sizes import scratch_bytes as scratch_bytes
-
 
 @dataclass(frozen=True)
 class ExpertBytes:
-    """Of one layer. The default is a layer with no experts."""
+    """The sizes of one layer's experts. The default is a layer with no experts."""
 
     each: int = 0
     count: int = 0
@@ -24,5 +22,5 @@ class ExpertBytes:
 
     @property
     def least_cache(self) -> int:
-        """Room for one token's experts in this layer, and for those that are read ahead for the next."""
+        """The room for one token's experts in this layer, and for those that are read ahead for the next."""
         return self.each * min(self.count, 2 * self.chosen) + self.scratch
