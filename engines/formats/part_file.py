@@ -115,7 +115,7 @@ def _read_header(path: Path, region: mmap.mmap) -> tuple[dict[str, TensorInfo], 
     The `safetensors` package gives no offsets. It does check that the tensors lie end to end and fill the file.
     """
     try:
-        with safe_open(path, framework="numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             layouts = {name: (each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}

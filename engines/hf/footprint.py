@@ -11,15 +11,13 @@ from engines.backends.sizes import CORE, matrix_bytes, reads_in_place, scratch_b
 from engines.batch import PAGE_TOKENS
 from engines.hf.architecture import Architecture
 from engines.hf.experts import Place, chosen_experts
-from engines.hf.probe import Measures
+from engines.hf.probe import F32_BYTES, Measures
 from engines.hf.runners import SCORE_PAIRS
 from engines.hf.slots import SLOTS
 from engines.hf.tensors import HfTensor, TensorKind
 from engines.interface import HEAD_PART, LOGIT_ROWS, Footprint, LayerFootprint, layer_part
 from engines.offload.sizes import ExpertBytes
 from engines.precision import Precision
-
-F32_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,8 @@ class Sizer:
             layers.append(
                 LayerFootprint(
                     weights=held[part],
-                    page=PAGE_TOKENS * state.per_token * kv_dtype.itemsize,
-                    state=SLOTS * state.fixed * F32_BYTES,
+                    page=PAGE_TOKENS * state.token_values * kv_dtype.itemsize,
+                    state=SLOTS * state.fixed_bytes,
                     read=read[part],
                     experts=sum(mixture.total for mixture in mixtures),
                 )
@@ -71,7 +69,7 @@ class Sizer:
     def _read_bytes(self, precision: Precision, backend: str) -> Counter[str]:
         """Returns the bytes of each part that one token of an answer reads. An encoder reads only the prompt."""
         chosen = chosen_experts(self.architecture.text)
-        shares = {}
+        shares: dict[str, float] = {}
         for modules in self.experts.values():
             for experts in modules.values():
                 share = min(1, chosen / len(experts))
@@ -109,7 +107,8 @@ class Sizer:
         values += 2 * logit_rows * measures.vocab_size
         if self.architecture.stepwise:
             # A first piece's scan holds one layer's state for every row, four times.
-            values += 4 * rows * sum(state.fixed for state in measures.states) // len(measures.states)
+            state_values = sum(state.fixed_bytes for state in measures.states) // F32_BYTES
+            values += 4 * rows * state_values // len(measures.states)
         return values + self._attention_values(pairs)
 
     def _widest_product(self) -> int:
@@ -122,7 +121,7 @@ class Sizer:
 
     def _attention_values(self, pairs: int) -> int:
         """Counts attention's scores three times, and one layer's KV joined and then repeated by head."""
-        kv = max(state.per_token for state in self.measures.states)
+        kv = max(state.token_values for state in self.measures.states)
         if not kv:
             return 0
         text = self.architecture.text

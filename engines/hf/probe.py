@@ -11,6 +11,7 @@ from engines.errors import ModelError
 from engines.hf.runners import Runner
 from engines.hf.slots import SlotState
 
+F32_BYTES = 4
 CHECK_PIECES = (5, 1, 4, 1, 1)
 # Of the logits' spread. Rounding activations to 8 or 16 bits magnifies differences in the last bit.
 EXACT_TOLERANCE = 1e-3
@@ -19,10 +20,10 @@ ROUNDED_TOLERANCE = 0.1
 
 @dataclass(frozen=True)
 class StateSize:
-    """The number of values that one layer keeps for one sequence."""
+    """What one layer keeps for one sequence."""
 
-    per_token: int  # keys and values
-    fixed: int  # recurrences and convolutions
+    token_values: int  # the numbers that each token adds to its keys and values
+    fixed_bytes: int  # recurrences and convolutions
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def measure(runner: Runner, model: Any, layers: Sequence[str]) -> Measures:
     def run(count: int) -> tuple[list[int], int]:
         state = SlotState()
         logits = runner.run(state, torch.zeros(count, 1, dtype=torch.long), 1, count)
-        return _state_values(state, len(layers)), logits.shape[1]
+        return _state_bytes(state, len(layers)), logits.shape[1]
 
     short, _ = run(2)
     long, vocab_size = run(3)
@@ -56,8 +57,9 @@ def measure(runner: Runner, model: Any, layers: Sequence[str]) -> Measures:
         raise ModelError(f"{family} models are not supported: their state is not in transformers' cache")
     states = []
     for two_tokens, three_tokens in zip(short, long, strict=True):
-        per_token = three_tokens - two_tokens
-        states.append(StateSize(per_token, fixed=max(0, two_tokens - 2 * per_token)))
+        token_bytes = three_tokens - two_tokens
+        fixed_bytes = max(0, two_tokens - 2 * token_bytes)
+        states.append(StateSize(token_values=token_bytes // F32_BYTES, fixed_bytes=fixed_bytes))
     returned = [outputs.get(module) for module in modules]
     extras = [len(output) - 1 if isinstance(output, tuple | list) else None for output in returned]
     return Measures(
@@ -73,20 +75,20 @@ def _tensor_attributes(layers: Sequence[nn.Module]) -> int:
     return sum(isinstance(value, Tensor) for module in modules for value in vars(module).values())
 
 
-def _state_values(state: SlotState, layers: int) -> list[int]:
-    """Counts the values that each layer keeps. An encoder's output counts for its last layer."""
-    values = [0] * layers
+def _state_bytes(state: SlotState, layers: int) -> list[int]:
+    """Counts the bytes that each layer keeps, at f32. An encoder's output counts for its last layer."""
+    sizes = [0] * layers
     caches = [state.cache]
     first = 0
     if state.encoded is not None:
         caches = [state.cache.self_attention_cache, state.cache.cross_attention_cache]
         first = layers - len(caches[0].layers)
-        values[first - 1] = state.encoded.numel()
+        sizes[first - 1] = state.encoded.nbytes
     for cache in caches:
         for index, layer in enumerate(cache.layers, first):
             # A family that can't be split may number its cache in its own way. Only the sum matters there.
-            values[min(index, layers - 1)] += sum(tensor.numel() for tensor in _tensors(vars(layer)))
-    return values
+            sizes[min(index, layers - 1)] += sum(tensor.nbytes for tensor in _tensors(vars(layer)))
+    return sizes
 
 
 def _tensors(value: object) -> Iterator[Tensor]:

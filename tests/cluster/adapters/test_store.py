@@ -80,7 +80,8 @@ def test_a_base_on_the_transformers_engine_is_refused(original, tmp_path):
 
 
 def test_flags_override_what_was_stored_and_an_experts_file_is_the_whole_list(base, original, tmp_path):
-    adapter_store, catalog = store_at(tmp_path), Catalog(lambda: None)
+    adapter_store = store_at(tmp_path)
+    catalog = Catalog(lambda: None)
     catalog.ask(base)
     old = adapter_store.describe("old", str(original), base)
     for adapter in (replace(old, routed=True), replace(old, name="by hand")):
@@ -101,7 +102,8 @@ def test_flags_override_what_was_stored_and_an_experts_file_is_the_whole_list(ba
 def test_a_home_of_format_1_still_opens(tmp_path):
     """Never regenerate the sample: add one for a new format."""
     home = shutil.copytree(SAMPLE, tmp_path / "home")
-    adapter_store, catalog = store_at(home / "cache"), Catalog(lambda: None)
+    adapter_store = store_at(home / "cache")
+    catalog = Catalog(lambda: None)
     registry = AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store)
     registry.restore(catalog, "sample")
     (adapter,) = catalog.adapter_records()
@@ -118,8 +120,12 @@ def test_a_home_of_format_1_still_opens(tmp_path):
 async def test_a_load_whose_caller_hangs_up_leaves_no_files(base, original, tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "GRACE_SECONDS", 0.01)
     monkeypatch.setattr(loader, "LOOK_SECONDS", 0.01)
-    adapter_store, roster, gone = store_at(tmp_path), Roster("id", "a"), threading.Event()
-    loop, stored, describe = asyncio.get_running_loop(), asyncio.Future(), adapter_store.describe
+    adapter_store = store_at(tmp_path)
+    roster = Roster("id", "a")
+    gone = threading.Event()
+    loop = asyncio.get_running_loop()
+    stored = asyncio.Future()
+    describe = adapter_store.describe
 
     def slowly(*arguments):
         adapter = describe(*arguments)

@@ -61,7 +61,8 @@ def test_q8_stays_near_across_the_core_and_a_gpus_operations(saved, family):
 @pytest.mark.parametrize("precision", [Precision.BF16, Precision.Q4])
 @pytest.mark.parametrize("family", MAIN)
 def test_lower_precisions_give_transformers_logits_for_the_rounded_weights(saved, family, precision):
-    model, original = HfModel(saved(family), precision), reference(saved(family))
+    model = HfModel(saved(family), precision)
+    original = reference(saved(family))
     for part in shard_parts(range(4)):
         for name in [name for name, stored in model.part(part).items() if stored.dtype == torch.uint8]:
             weight = original.get_parameter(name)
@@ -77,7 +78,8 @@ def test_lower_precisions_give_transformers_logits_for_the_rounded_weights(saved
 
 def test_q4_keeps_the_vocabulary_at_q8_and_routers_whole(saved):
     model = HfModel(saved("gpt_oss"), Precision.Q4)
-    head, layer = model.part(HEAD_PART), model.part(layer_part(0))
+    head = model.part(HEAD_PART)
+    layer = model.part(layer_part(0))
     assert head["lm_head.weight"].shape == blocks_shape(Precision.Q8, VOCAB, 64)
     assert head["model.embed_tokens.weight"].shape == blocks_shape(Precision.Q8, VOCAB, 64)
     assert layer["model.layers.0.mlp.experts.down_proj"].shape[1:] == blocks_shape(Precision.Q4, 64, 96)
@@ -85,7 +87,8 @@ def test_q4_keeps_the_vocabulary_at_q8_and_routers_whole(saved):
 
 
 def test_mxfp4_experts_are_decoded_as_transformers_decodes_them(saved, tmp_path):
-    generator, packed = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    packed = {}
 
     def decode(tensors):
         for name in [name for name in tensors if name.endswith("_proj")]:
@@ -125,7 +128,8 @@ def test_a_part_reads_only_its_own_tensors_in_slices_of_any_size(saved, family, 
 @pytest.mark.parametrize(("family", "cuts"), [("gpt_oss", (2,)), ("gemma3n_text", ())])
 def test_a_long_span_runs_in_pieces_and_only_its_logit_rows_return(saved, family, cuts, monkeypatch):
     monkeypatch.setattr(runners, "SCORE_PAIRS", 5 * len(TOKENS))
-    ring, expected = HfModel(saved(family)).ring(BACKEND, cuts=cuts), expected_logits(saved(family))
+    ring = HfModel(saved(family)).ring(BACKEND, cuts=cuts)
+    expected = expected_logits(saved(family))
     for wanted in 0, 1, 7:
         spans = span(0, 24, pages_of(0), wanted), span(0, 3, pages_of(1), 1, slot=1)
         logits = ring.run(TOKENS + TOKENS[:3], *spans)
@@ -145,7 +149,8 @@ def test_a_slot_loses_its_state_only_when_another_takes_a_page_of_its_sequence(s
 
 
 def test_a_dropped_shard_frees_its_weights_without_the_garbage_collector(saved):
-    engine, tensors = HfModel(saved("gpt_oss")).engine, []
+    engine = HfModel(saved("gpt_oss")).engine
+    tensors = []
 
     def read(name):
         part = convert_whole(engine, name, Precision.Q8)

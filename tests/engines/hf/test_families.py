@@ -59,7 +59,8 @@ def test_other_families_say_why_they_need_one_stage_and_are_right_there(saved, f
 
 
 def test_a_scan_in_shorter_chunks_gives_the_same_logits(tmp_path):
-    folder, tokens = save_random(tiny_config("mamba2", chunk_size=256), tmp_path), random_tokens(110)
+    folder = save_random(tiny_config("mamba2", chunk_size=256), tmp_path)
+    tokens = random_tokens(110)
     expected = reference(folder)(torch.tensor([tokens])).logits[0]
     torch.testing.assert_close(
         HfModel(folder).ring(BACKEND).logits(tokens, chunk=70), expected, atol=1e-3, rtol=0
@@ -102,10 +103,12 @@ def test_gemma3n_needs_none_of_the_libraries_of_its_towers(saved, tmp_path):
 
 @pytest.mark.parametrize("family", sorted(families.ENCODER_DECODERS))
 def test_encoder_decoders_answer_side_by_side_and_resume(saved, family):
-    model, original = HfModel(saved(family)), reference(saved(family), AutoModelForSeq2SeqLM)
+    model = HfModel(saved(family))
+    original = reference(saved(family), AutoModelForSeq2SeqLM)
     assert model.engine.capabilities.whole_prompt
     assert model.engine.capabilities.unsplittable
-    ring, prompts = model.ring(BACKEND), [random_tokens(20), random_tokens(7, seed=1)]
+    ring = model.ring(BACKEND)
+    prompts = [random_tokens(20), random_tokens(7, seed=1)]
     options = {"do_sample": False, "max_new_tokens": 9, "eos_token_id": None, "output_logits": True}
     runs = [original.generate(torch.tensor([p]), return_dict_in_generate=True, **options) for p in prompts]
     whole = [prompt + run.sequences[0, 1:].tolist() for prompt, run in zip(prompts, runs, strict=True)]
@@ -132,7 +135,8 @@ def real(repository):
 
 
 def answer(ring, prompt, count):
-    tokens, position = list(prompt), 0
+    tokens = list(prompt)
+    position = 0
     for _ in range(count):
         step = span(position, len(tokens) - position, wanted=1, prompt=len(prompt))
         tokens.append(int(ring.run(tokens[position:], step).argmax()))

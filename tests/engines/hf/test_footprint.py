@@ -27,11 +27,14 @@ def held_bytes(cache_layer):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "deepseek_v3", "zamba2", *HYBRIDS])
-def test_each_layers_weights_are_its_parts_bytes(saved, family):
+def test_each_layers_weights_are_its_part_and_its_buffers(saved, family):
     model = HfModel(saved(family), Precision.Q4)
     footprint = model.engine.footprint(Precision.Q4, rows=16, backend="core")
     names = shard_parts(range(model.engine.layers))
     head, *layers = (sum(tensor.nbytes for tensor in model.part(name).values()) for name in names)
+    for name, buffer in reference(saved(family)).named_non_persistent_buffers():
+        if name.startswith("model.layers."):
+            layers[int(name.split(".")[2])] += buffer.nbytes
     assert [layer.weights for layer in footprint.layers] == layers
     assert head <= footprint.head < head + 1000  # RoPE's frequencies
 

@@ -26,7 +26,8 @@ def vectors(folder, texts=TEXTS, precision=Precision.F32, kernels="auto"):
     """All in one batch."""
     files = Folder(folder)
     opened = open_model("model", files)
-    engine, reader = opened.engine, SentenceReader(Language.open("model", opened, ""), read_recipe(files))
+    engine = opened.engine
+    reader = SentenceReader(Language.open("model", opened, ""), read_recipe(files))
     prompts = [reader.tokens(text, engine.max_context, True, "it") for text in texts]
     backend = open_backend("cpu", 1, kernels)
     shard = load_shard(

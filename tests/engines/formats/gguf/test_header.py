@@ -17,7 +17,9 @@ class Memory:
     """One file, which may claim to go on with zeros."""
 
     def __init__(self, data, size=0):
-        self.data, self.sizes, self.reads = bytes(data), {NAME: size or len(data)}, []
+        self.data = bytes(data)
+        self.sizes = {NAME: size or len(data)}
+        self.reads = []
 
     def read(self, name, offset, length, keep=False):
         assert 0 <= offset < offset + length <= self.sizes[name]
@@ -91,7 +93,8 @@ def test_a_bad_header_in_a_huge_file_is_refused_after_one_read(data, message):
 
 
 def test_a_file_cut_anywhere_is_refused(write):
-    data, rng = write(types="Q4_0").read_bytes(), random.Random(0)
+    data = write(types="Q4_0").read_bytes()
+    rng = random.Random(0)
     for cut in [*range(30), *rng.sample(range(header_length(data)), 200), len(data) // 2, len(data) - 32]:
         with pytest.raises(ModelError, match=r"cut short|not a GGUF file"):
             GgufModel(Memory(data[:cut]))
@@ -99,7 +102,8 @@ def test_a_file_cut_anywhere_is_refused(write):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from dequantizing bytes that aren't weights
 def test_a_damaged_header_gives_a_model_or_a_model_error(write):
-    data, rng = write(types="Q4_0").read_bytes(), random.Random(0)
+    data = write(types="Q4_0").read_bytes()
+    rng = random.Random(0)
     length = header_length(data)
     for _ in range(1000):
         damaged = bytearray(data)

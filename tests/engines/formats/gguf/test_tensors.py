@@ -20,16 +20,16 @@ LAYER = "model.layers.1."
     ],
 )
 def test_any_rows_come_in_hugging_faces_order(source, write, kind, dtype):
-    model, tensors = open_gguf(write(types=kind)), checkpoint_tensors(source)
+    model = open_gguf(write(types=kind))
+    tensors = checkpoint_tensors(source)
     assert model.file_type == kind.lower()
     for part in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj"):
-        name, ggml_type = f"{LAYER}{part}.weight", gguf.GGMLQuantizationType[kind]
+        name = f"{LAYER}{part}.weight"
+        ggml_type = gguf.GGMLQuantizationType[kind]
         assert (model.entries[name].dtype, model.entries[name].shape) == (kind, tensors[name].shape)
         stored = gguf.quantize(tensors[name].numpy(), ggml_type)
-        raw, values = (
-            torch.from_numpy(stored.view("u1")),
-            torch.from_numpy(gguf.dequantize(stored, ggml_type)),
-        )
+        raw = torch.from_numpy(stored.view("u1"))
+        values = torch.from_numpy(gguf.dequantize(stored, ggml_type))
         for start, end in [(0, len(raw)), (0, 1), (3, 9), (15, 17), (7, 32), (16, 32), (31, 32), (5, 5)]:
             assert torch.equal(model.raw_rows(name, start, end), raw[start:end])
             rows = model.rows(name, start, end)

@@ -45,7 +45,8 @@ def tokenizer_of(write):
 )
 def test_byte_level_tokens_equal_the_real_tokenizers(tokenizer_of, repo, architecture, pre):
     path = hf_hub_download(repo, "tokenizer.json")
-    real, made = Tokenizer.from_file(path), tokenizer_of(tokenizer_keys(path, pre), architecture)
+    real = Tokenizer.from_file(path)
+    made = tokenizer_of(tokenizer_keys(path, pre), architecture)
     for text in texts(500, *(token.content for token in real.get_added_tokens_decoder().values())):
         ids = real.encode(text).ids
         assert made.encode(text).ids == ids
