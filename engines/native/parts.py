@@ -7,7 +7,7 @@ from engines.conversion.source import WeightSource, checkpoint_source
 from engines.conversion.weight import Weight, vocabulary_precision
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.ggml import GGML_FORMATS
-from engines.native.config import Config
+from engines.native.config import DecoderConfig
 from engines.precision import AS_STORED, Format, Precision, StoragePrecision
 
 # Where the decoder lies: alone, or inside a model that also has a vision tower.
@@ -27,7 +27,7 @@ class Parts:
     A matrix is stored under `name.0` and, where a GGUF mixes types in it, under `name.1` and so on.
     """
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, precision: StoragePrecision) -> None:
+    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, precision: StoragePrecision) -> None:
         self._config = config
         self._checkpoint = checkpoint
         self._precision = precision
@@ -58,7 +58,7 @@ class Parts:
         kv = heads.kv * heads.dim
 
         norms = {"attention_norm": "input", "mlp_norm": "post_attention"}
-        if config.family.gemma:
+        if config.family.post_norms:
             norms |= {
                 "attention_out_norm": "post_attention",
                 "mlp_norm": "pre_feedforward",

@@ -18,7 +18,8 @@ def test_rows_come_back_within_the_precision(precision, error):
 
 def test_the_documented_q4_layout():
     weights = torch.zeros(32, 32)
-    weights[1, 8], weights[1, 13] = -8, 3
+    weights[1, 8] = -8
+    weights[1, 13] = 3
     block = to_blocks(Precision.Q4, weights)[0, 0]
     assert block[:64].view(torch.float16)[1] == 1
     assert block[64 + 128 + 4 :][:4].tolist() == [0x80, 0xB8, 0x88, 0x88]
