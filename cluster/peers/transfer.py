@@ -114,17 +114,15 @@ class AdapterParts(Protocol):
     def store(self, revision: str) -> PartStore: ...
 
 
-class KnownModels(Protocol):
-    def models(self) -> Iterable[Model]: ...
-
-
 class PeerFileServer:
     """Serves the files of the cluster's models and adapters, and no others."""
 
-    def __init__(self, repository: ModelRepository, adapters: AdapterParts, known: KnownModels) -> None:
+    def __init__(
+        self, repository: ModelRepository, adapters: AdapterParts, models: Callable[[], Iterable[Model]]
+    ) -> None:
         self._repository = repository
         self._adapters = adapters
-        self._known = known
+        self._models = models
         self._threads = ThreadPoolExecutor(SERVER_THREADS, "peer-files")
 
     async def read(self, asked: pb.Range) -> pb.Bytes:
@@ -135,7 +133,7 @@ class PeerFileServer:
             raise Unavailable(str(error)) from None
 
     def _find_model(self, asked: pb.Range) -> Model:
-        for known in self._known.models():
+        for known in self._models():
             for model in (known, *known.drafts):
                 if model.name == asked.model and model.revision == asked.revision:
                     return model

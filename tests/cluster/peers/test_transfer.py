@@ -35,7 +35,7 @@ def peer(tmp_path, monkeypatch):
     }
     for number, store in enumerate(stores.values()):
         store.write("layer-1", {"a": torch.full((77,), float(number))})
-    server = PeerFileServer(repository, adapters, SimpleNamespace(models=lambda: [model]))
+    server = PeerFileServer(repository, adapters, lambda: [model])
     client.open(None, lambda: {"address": "peer"})
     monkeypatch.setattr(client, "_call", lambda address, asked: asyncio.run(server.read(asked)))
     return SimpleNamespace(model=model, stores=stores, client=client, server=server)
