@@ -11,18 +11,19 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.common import processor
-from topology.cost import predict, prompt_cost, ring_of
+from topology.cost import predict, prefill_cost, ring_of
 from topology.placement import offers
 from topology.reconcile import target
 from topology.state import PAGE_TOKENS, Cost, Device, LoadOptions, Model, NodeId, NodeState, PeerLink, Speed
 
-GIB, GB = 1 << 30, 1e9
+GIB = 1 << 30
+GB = 1e9
 CONTEXT = 8192
 Q4_BYTES = {"core": 18 / 32, "torch": 20 / 32}  # for a weight
 
 
 @dataclass(frozen=True)
-class Machine:
+class AssumedMachine:
     name: str
     share: float  # of a cluster's machines
     device: str
@@ -34,17 +35,15 @@ class Machine:
 
 
 MACHINES = (
-    Machine("single-board computer", 0.15, "cpu", 6, 6, 20, 0.6, 0.5),
-    Machine("laptop", 0.30, "cpu", 12, 30, 400, 0.15, 0.8),
-    Machine("desktop", 0.25, "cpu", 24, 55, 1200, 0.1, 0),
-    Machine("unified-memory workstation", 0.15, "mps", 48, 250, 3000, 0.6, 0.2),
-    Machine("desktop with a GPU", 0.15, "cuda:0", 21, 600, 20000, 0.4, 0),
+    AssumedMachine("single-board computer", 0.15, "cpu", 6, 6, 20, 0.6, 0.5),
+    AssumedMachine("laptop", 0.30, "cpu", 12, 30, 400, 0.15, 0.8),
+    AssumedMachine("desktop", 0.25, "cpu", 24, 55, 1200, 0.1, 0),
+    AssumedMachine("unified-memory workstation", 0.15, "mps", 48, 250, 3000, 0.6, 0.2),
+    AssumedMachine("desktop with a GPU", 0.15, "cuda:0", 21, 600, 20000, 0.4, 0),
 )
-CABLE_MS, WIFI_MS, SITES_MS = (
-    0.25,
-    2.5,
-    30,
-)  # what each end adds to a round trip, and the way between two sites
+CABLE_MS = 0.25  # what each end adds to a round trip
+WIFI_MS = 2.5
+SITES_MS = 30  # what the way between two sites adds
 # Layers, width, MLP width, KV width and vocabulary, in the proportions of Llama 3.
 SHAPES = {"70B": (80, 8192, 28672, 1024, 128256), "405B": (126, 16384, 53248, 1024, 128256)}
 ROWS = (
@@ -64,17 +63,40 @@ def model(name: str) -> Model:
     layers, width, mlp, kv, vocabulary = SHAPES[name]
     costs = []
     for backend, size in Q4_BYTES.items():
-        layer, output = int(size * width * (2 * width + 2 * kv + 3 * mlp)), int(size * width * vocabulary)
-        costs.append(Cost("q4", backend, layer, 2 * output, PAGE_TOKENS * kv * 4, GIB // 2, layer, output))
+        layer = int(size * width * (2 * width + 2 * kv + 3 * mlp))
+        output = int(size * width * vocabulary)
+        costs.append(
+            Cost(
+                precision="q4",
+                backend=backend,
+                layer=layer,
+                head=2 * output,
+                page=PAGE_TOKENS * kv * 4,
+                working=GIB // 2,
+                layer_read=layer,
+                head_read=output,
+            )
+        )
     return Model(
-        name, "", "", (), "native", layers, CONTEXT, "bf16", tuple(costs), precision="q4", context=CONTEXT
+        name=name,
+        folder="",
+        revision="",
+        files=(),
+        engine="native",
+        layers=layers,
+        max_context=CONTEXT,
+        own_precision="bf16",
+        costs=tuple(costs),
+        precision="q4",
+        context=CONTEXT,
     )
 
 
 def cluster(rng: random.Random, size: int, sites: int) -> list[NodeState]:
     machines = rng.choices(MACHINES, [machine.share for machine in MACHINES], k=size)
     access = [(WIFI_MS if rng.random() < m.wifi else CABLE_MS) * rng.uniform(0.8, 1.2) for m in machines]
-    site, ids = rng.choices(range(sites), k=size), [NodeId(f"n{index:02}") for index in range(size)]
+    site = rng.choices(range(sites), k=size)
+    ids = [NodeId(f"n{index:02}") for index in range(size)]
     nodes = []
     for i, machine in enumerate(machines):
         scale = GB * rng.uniform(0.8, 1.2)
@@ -103,7 +125,8 @@ def equals(size: int) -> list[NodeState]:
 
 def planning_ms(nodes: list[NodeState], wanted: Model) -> float:
     """The longer of a first plan and one that follows it."""
-    times, plan = [], None
+    times = []
+    plan = None
     for _ in range(2):
         start = time.thread_time()
         plan = target(nodes, wanted, plan)
@@ -112,7 +135,8 @@ def planning_ms(nodes: list[NodeState], wanted: Model) -> float:
 
 
 def row(name: str, size: int, sites: int, clusters: int) -> str:
-    wanted, figures = model(name), []
+    wanted = model(name)
+    figures = []
     for seed in range(clusters):
         nodes = cluster(random.Random(seed), size, sites)
         plain, auto = (
@@ -121,7 +145,7 @@ def row(name: str, size: int, sites: int, clusters: int) -> str:
         )
         if plain and auto and not auto.reduced:
             slow, fast = (1 / predict(nodes, plan) for plan in (plain, auto))
-            before, after = (prompt_cost(ring_of(offers(nodes), plan)) for plan in (plain, auto))
+            before, after = (prefill_cost(ring_of(offers(nodes), plan), wanted) for plan in (plain, auto))
             figures.append(
                 (slow, fast, fast / slow, before / after, len(auto.nodes), planning_ms(nodes, wanted))
             )

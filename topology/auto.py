@@ -1,98 +1,188 @@
-"""`--placement auto`: a split by memory, less whatever would slow a single stream by more than a tenth."""
+"""`--placement auto`: a split by memory, less whatever would slow a single stream by more than a tenth.
+
+The search counts in average layers. Each ring that it proposes is then cut into real layers, and judged by
+those.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from topology.cost import Ring, measured, prompt_cost, ring_of, token_seconds
-from topology.placement import DoesNotFit, Offer, build, digest, least_pages, place, ring_order, share_layers
+from topology.cost import measured, prefill_cost, ring_of, token_seconds
+from topology.placement import (
+    DoesNotFit,
+    Offer,
+    Ring,
+    build,
+    digest,
+    fits,
+    main_offers,
+    place,
+    ring_order,
+)
 from topology.search import Search
+from topology.shares import average_shares, cut, holds, split_by_memory
 from topology.state import Model, Plan
-from topology.tours import inserted, length
+from topology.tours import NOTHING, inserted, length
 
 TOLERANCE = 1.1  # a token may take this many times as long as on the fastest ring
-GAIN = 1.2  # in single-stream or in prompt speed, for which a working plan is replaced
+GAIN = 1.2  # in decode or in prefill speed, for which a working plan is replaced
+MOST_TURNED = 6  # devices in a ring of uneven layers that is tried under each head
+AIMS = (1, 0.96, 0)  # shares of the time limit that a split aims at, until its real layers meet the limit
 
 
 def by_speed(offered: Sequence[Offer], model: Model) -> bool:
-    """An older node measures nothing and plans by memory, so beside one every node does."""
+    """Whether speed counts. An older node measures nothing and plans by memory, so beside one all do."""
     return model.ask.placement == "auto" and measured(offered)
 
 
 def choose(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | DoesNotFit:
-    """As `place`, under the model's own kind of placement. It fits exactly when `place` does."""
+    """A plan under the model's own kind of placement. It fits exactly when `place` does."""
     plain = place(offered, model, previous)
     if isinstance(plain, DoesNotFit) or not by_speed(offered, model):
         return plain
     accelerators = [offer for offer in offered if offer.device.accelerator]
-    needs_spare = isinstance(place(accelerators, model), DoesNotFit)
-    search = Search(ring_order([o for o in offered if needs_spare or not o.device.spare], previous), model)
+    candidates = main_offers(offered) if fits(accelerators, model) else offered
+    search = Search(ring_order(candidates, previous), model)
     # The split by memory is the ring of last resort: it fits, however tight the memory is.
-    fastest = search.fastest() or search.headed(_devices(search, plain))
-    limit = TOLERANCE * search.seconds(fastest)
-    ring = _widened(search, fastest, model, limit)
+    last_resort = ring_of(offered, plain)
+    assert last_resort, "its devices are offered and measured"
+    fastest = _fastest(search, last_resort)
+    limit = TOLERANCE * token_seconds(fastest, model)
+    ring = _widened(search, search.devices(offer.key for offer, _ in fastest), limit) or fastest
     # What is left of the last plan keeps its head and order, and so most of its layers, if it is as good.
-    kept = previous and _devices(search, previous)
-    if kept and (kept := search.grown(kept)) and search.seconds(kept) <= limit:
-        familiar = _widened(search, kept, model, limit)
-        ring = familiar if prompt_cost(familiar) <= TOLERANCE * prompt_cost(ring) else ring
-    plan = build(dict(ring), model, least_pages(model), digest(offered))
-    by_memory = share_layers([offer for offer, _ in ring], model, least_pages(model))
-    return plan if dict(ring) == by_memory else replace(plan, reason="split by memory and speed")
+    familiar = _familiar(search, previous, limit) if previous else None
+    if familiar and prefill_cost(familiar, model) <= TOLERANCE * prefill_cost(ring, model):
+        ring = familiar
+    plan = build(ring, model, digest(offered))
+    if [count for _, count in ring] == split_by_memory([offer.room(model) for offer, _ in ring]):
+        return plan
+    return replace(plan, reason="split by memory and speed")
 
 
 def gains(offered: Sequence[Offer], plan: Plan, current: Plan) -> bool:
     """Whether a chosen plan is worth the current one's warm cache.
 
     Under steady figures this can't go in circles. A chosen plan is within TOLERANCE of the fastest, so
-    no other has GAIN on it for a stream, and any later change makes prompts faster.
+    no other has GAIN on it for a stream, and any later change makes prefill faster.
     """
     new = ring_of(offered, plan)
     old = ring_of(offered, current)
     if not (new and old):
         return False
-    stream = token_seconds(old, current.model) / token_seconds(new, plan.model)
-    return max(stream, prompt_cost(old) / prompt_cost(new)) >= GAIN
+    decode = token_seconds(old, current.model) / token_seconds(new, plan.model)
+    prefill = prefill_cost(old, current.model) / prefill_cost(new, plan.model)
+    return max(decode, prefill) >= GAIN
 
 
-def _devices(search: Search, plan: Plan) -> list[int]:
-    index = {offer.key: i for i, offer in enumerate(search.offered)}
-    return [index[key] for stage in plan.stages if (key := (stage.node, stage.device)) in index]
+def _fastest(search: Search, last_resort: Ring) -> Ring:
+    """The fastest ring that is found, with the split that is best for a single stream."""
+    devices = search.fastest() or search.headed(search.devices(offer.key for offer, _ in last_resort))
+    if search.alike:
+        return _split(search, devices, aim=0) or last_resort
+    found = [ring for ring in (_corrected(search, devices), last_resort) if ring]
+    return min(found, key=lambda ring: token_seconds(ring, search.model))
 
 
-def _widened(search: Search, ring: list[int], model: Model, limit: float) -> Ring:
-    """Takes in more devices, the cheapest first, for as long as that stays in the limit and helps prompts."""
-    best = _split(search, ring, model, limit)
-    outside = [i for i, offer in enumerate(search.offered) if i not in ring and not offer.device.spare]
-    for device in sorted(outside, key=lambda i: search.cost_of_joining(ring, i)):
-        if search.seconds(wider := inserted(search.hops, ring, device)) <= limit:
-            # With whole layers, one more device may gain nothing where two more would.
-            ring = wider
-            split = _split(search, wider, model, limit)
-            best = split if prompt_cost(split) < prompt_cost(best) else best
+def _corrected(search: Search, devices: list[int]) -> Ring | None:
+    """The best split of a ring that was found for average layers. Real ones may need more devices, or fewer."""
+    if not devices:
+        return None
+    joining = iter(search.joiners(devices))
+    best = _best_turn(search, devices)
+    while best is None:
+        device = next(joining, None)
+        if device is None or len(devices) == search.most_stages:
+            return None
+        devices = inserted(search.hops, devices, device)
+        best = _best_turn(search, devices)
+    for device in sorted(devices, key=lambda device: -search.layer[device]):
+        rest = [other for other in devices if other != device]
+        split = _best_turn(search, rest)
+        if split and token_seconds(split, search.model) < token_seconds(best, search.model):
+            devices = rest
+            best = split
     return best
 
 
-def _split(search: Search, ring: list[int], model: Model, limit: float) -> Ring:
-    """By memory, if that is within the limit. If not, the slowest devices give layers to faster ones."""
-    offered = search.offered
+def _best_turn(search: Search, devices: list[int]) -> Ring | None:
+    """The fastest split under any head and in either direction, which use the same links but other layers."""
+    turns = [devices]
+    if len(devices) <= MOST_TURNED:
+        turns = [way[head:] + way[:head] for way in (devices, devices[::-1]) for head in range(len(devices))]
+    fitting = [turn for turn in turns if holds([search.rooms[device] for device in turn])]
+    splits = [_split(search, turn, aim=0) for turn in fitting]
+    return min(filter(None, splits), key=lambda split: token_seconds(split, search.model), default=None)
+
+
+def _familiar(search: Search, previous: Plan, limit: float) -> Ring | None:
+    """A ring within the limit that is grown from what is left of the previous plan."""
+    kept = search.devices(stage.key for stage in previous.stages)
+    grown = search.grown(kept) if kept else None
+    if grown is None or search.seconds(grown) > limit:
+        return None
+    return _widened(search, grown, limit)
+
+
+def _widened(search: Search, devices: list[int], limit: float) -> Ring | None:
+    """Takes in more devices, the cheapest first, for as long as that stays in the limit and helps prefill."""
+    if not devices:
+        return None
+    rings = [devices]
+    for device in search.joiners(devices):
+        if search.offered[device].device.spare:
+            continue
+        wider = inserted(search.hops, rings[-1], device)
+        # With whole layers, one more device may gain nothing where two more would. So it stays in.
+        if search.seconds(wider) <= limit:
+            rings.append(wider)
+    splits = [_split_within(search, ring, limit) for ring in rings]
+    return min(filter(None, splits), key=lambda split: prefill_cost(split, search.model), default=None)
+
+
+def _split_within(search: Search, devices: list[int], limit: float) -> Ring | None:
+    """The split nearest to that by memory with which a token takes no longer than the limit."""
+    if search.alike:  # the search has already timed this ring exactly
+        return _split(search, devices, aim=limit)
+    for share in AIMS:
+        split = _split(search, devices, aim=share * limit)
+        if split is None or token_seconds(split, search.model) <= limit + NOTHING:
+            return split
+    return None
+
+
+def _split(search: Search, devices: list[int], aim: float) -> Ring | None:
+    """Splits by memory, and then moves layers to faster devices if a token would take longer than `aim`."""
+    if not devices:
+        return None
+    rooms = [search.rooms[device] for device in devices]
+    shares = dict(zip(devices, average_shares(rooms), strict=True))
+    _shift_to_faster(search, shares, aim)
+    counts = cut(rooms, list(shares.values()))
+    if counts is None:
+        return None
+    return [(search.offered[device], count) for device, count in zip(devices, counts, strict=True) if count]
+
+
+def _shift_to_faster(search: Search, shares: dict[int, int], aim: float) -> None:
+    """Has the slowest devices give layers to faster ones. `shares` is in ring order, and is changed."""
+    devices = list(shares)
+    head = devices[0]
     layer = search.layer
-    shares = share_layers([offered[i] for i in ring], model, least_pages(model))
-    assert shares, "the ring was found to hold the model"
-    counts = {i: shares[offered[i]] for i in ring}
-    room = {i: search.head_room[i] if i == ring[0] else search.room[i] for i in ring}
-    seconds = search.head[ring[0]] + length(search.hops, ring) + sum(counts[i] * layer[i] for i in ring)
-    givers = sorted(ring, key=lambda i: -layer[i]) if seconds > limit else []
-    for giver in givers:
-        while counts[giver] > 1 and (
-            takers := [i for i in ring if layer[i] < layer[giver] and counts[i] < room[i]]
-        ):
-            # Devices that are about as fast as the fastest share what comes, or one would hold up prompts.
-            cutoff = (3 * min(layer[i] for i in takers) + layer[giver]) / 4
-            taker = min((i for i in takers if layer[i] <= cutoff), key=lambda i: (counts[i] + 1) * layer[i])
-            # Within the limit, it goes on only while prompts gain too.
-            if seconds <= limit and (counts[taker] + 1) * layer[taker] >= counts[giver] * layer[giver]:
+    most = {i: search.head_room[i] if i == head else search.room[i] for i in devices}
+    seconds = search.head[head] + length(search.hops, devices) + sum(shares[i] * layer[i] for i in devices)
+    if seconds <= aim:
+        return
+    for giver in sorted(devices, key=lambda i: -layer[i]):
+        while shares[giver] > 1:
+            takers = [i for i in devices if layer[i] < layer[giver] and shares[i] < most[i]]
+            if not takers:
                 break
-            counts[giver] -= 1
-            counts[taker] += 1
+            # Devices that are about as fast as the fastest share what comes, or one would hold up prefill.
+            cutoff = (3 * min(layer[i] for i in takers) + layer[giver]) / 4
+            taker = min((i for i in takers if layer[i] <= cutoff), key=lambda i: (shares[i] + 1) * layer[i])
+            # Once the aim is met, it goes on only while prefill gains too.
+            if seconds <= aim and (shares[taker] + 1) * layer[taker] >= shares[giver] * layer[giver]:
+                break
+            shares[giver] -= 1
+            shares[taker] += 1
             seconds -= layer[giver] - layer[taker]
-    return [(offered[i], counts[i]) for i in ring]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from topology.placement import Offer, offers
+from topology.placement import Offer, Ring, layer_ranges, offers
 from topology.state import Model, NodeState, Plan
 
 # What Ringlet's own code adds, from benchmarks/placement.py.
@@ -10,60 +10,85 @@ TOKEN_SECONDS = 0.0005  # scheduling and sampling
 LINK_SECONDS = 0.0004  # packing a frame for a link, unpacking it, and waking the next stage
 HANDOVER_SECONDS = 0.0002  # between two devices of one node
 
-Ring = Sequence[tuple[Offer, int]]  # each device and its count of layers, the head first
-
 
 def measured(offered: Sequence[Offer]) -> bool:
     return all(offer.device.speed.q4 for offer in offered)
 
 
 def rate(offer: Offer, model: Model) -> float:
-    """Bytes a second. Only its name tells a GGUF's type, and the K types count as q4."""
+    """The bytes of this model's weights that the device reads in a second.
+
+    Only its name tells a GGUF's type, and the K types count as q4.
+    """
     speed = offer.device.speed
     kind = model.name.lower() if model.precision == "gguf" else model.precision
-    return speed.dense if "f16" in kind or "f32" in kind else speed.q8 if "q8" in kind else speed.q4
+    if "f16" in kind or "f32" in kind:
+        return speed.dense
+    return speed.q8 if "q8" in kind else speed.q4
 
 
 def layer_seconds(offer: Offer, model: Model) -> float:
-    cost = model.cost(offer.device.backend)
-    return offer.device.speed.layer_seconds + (cost.layer_read or cost.layer) / rate(offer, model)
+    """A token's time in an average layer."""
+    read = offer.sizes(model).read.total / model.layers
+    return offer.device.speed.layer_seconds + read / rate(offer, model)
+
+
+def stage_seconds(offer: Offer, model: Model, layers: range) -> float:
+    """A token's time in these layers, without the head."""
+    read = offer.sizes(model).read.over(layers)
+    return len(layers) * offer.device.speed.layer_seconds + read / rate(offer, model)
 
 
 def head_seconds(offer: Offer, model: Model) -> float:
-    cost = model.cost(offer.device.backend)
-    return TOKEN_SECONDS + (cost.head_read or cost.head) / rate(offer, model)
+    return TOKEN_SECONDS + offer.sizes(model).head_read / rate(offer, model)
 
 
 def hop_seconds(one: Offer, other: Offer) -> float:
-    """Both ends time a link. A busy end only ever adds to its figure, so the lower is nearer the truth."""
+    """A frame's time from one device to the other.
+
+    Both ends time a link. A busy end only ever adds to its figure, so the lower is nearer the truth.
+    """
+    if one is other:
+        return 0
     if one.node == other.node:
-        return HANDOVER_SECONDS * (one is not other)
+        return HANDOVER_SECONDS
     there = one.round_trips.get(other.node, 0)
     back = other.round_trips.get(one.node, 0)
     return LINK_SECONDS + (min(there, back) or there or back) / 2
 
 
 def token_seconds(ring: Ring, model: Model) -> float:
-    return head_seconds(ring[0][0], model) + sum(
-        layers * layer_seconds(offer, model) + hop_seconds(ring[index - 1][0], offer)
-        for index, (offer, layers) in enumerate(ring)
-    )
+    seconds = head_seconds(ring[0][0], model)
+    before = ring[-1][0]
+    for offer, layers in layer_ranges(ring):
+        seconds += hop_seconds(before, offer) + stage_seconds(offer, model, layers)
+        before = offer
+    return seconds
 
 
-def prompt_cost(ring: Ring) -> float:
-    """A prompt's chunks keep every stage busy, so the slowest sets the pace. Only ratios mean anything."""
-    return max(layers / offer.device.speed.prompt for offer, layers in ring)
+def prefill_cost(ring: Ring, model: Model) -> float:
+    """A figure in proportion to a long prompt's time. Only ratios mean anything.
+
+    A prompt's chunks keep every stage busy, so the slowest stage sets the pace. A layer's arithmetic is taken
+    to grow with the weights that a token reads.
+    """
+    slowest = 0.0
+    for offer, layers in layer_ranges(ring):
+        read = offer.sizes(model).read
+        average_layers = read.over(layers) * model.layers / read.total
+        slowest = max(slowest, average_layers / offer.device.speed.prompt)
+    return slowest
 
 
 def ring_of(offered: Sequence[Offer], plan: Plan) -> Ring | None:
-    """None unless each of the plan's devices is among those, and measured."""
+    """The plan's ring, or None unless each of its devices is offered and measured."""
     known = {offer.key: offer for offer in offered if measured([offer])}
-    if any((stage.node, stage.device) not in known for stage in plan.stages):
+    if any(stage.key not in known for stage in plan.stages):
         return None
-    return [(known[stage.node, stage.device], len(stage.layers)) for stage in plan.stages]
+    return [(known[stage.key], len(stage.layers)) for stage in plan.stages]
 
 
 def predict(nodes: Sequence[NodeState], plan: Plan) -> float | None:
-    """Seconds a token. With experts on disk that depends on the text, and there is no figure."""
+    """The plan's seconds a token. With experts on disk that depends on the text, and there is no figure."""
     ring = ring_of(offers(nodes), plan)
     return token_seconds(ring, plan.model) if ring and not plan.offloaded else None

@@ -1,9 +1,11 @@
-"""A draft model is part of the model that it guesses for: the head holds it whole."""
+"""A draft model is part of the model that it proposes tokens for: the head holds it whole."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from topology.layers import recorded_draft_bytes
 from topology.settling import PRECISIONS
-from topology.state import PAGE_TOKENS, Model
+from topology.state import PAGE_TOKENS, Cost, Model
 
 DRAFT_CONTEXT = 4096  # beyond this, reading its KV would cost a small model more than its weights
 
@@ -12,8 +14,8 @@ def set_draft(model: Model, asked: str, draft: Model | None) -> Model:
     """The model with this draft in place of any that it had."""
     drafts = () if draft is None else (_settled(draft, model),)
     costs = tuple(
-        replace(c, head=c.head - _bytes(model.drafts, c.backend) + _bytes(drafts, c.backend))
-        for c in model.costs
+        replace(cost, head=cost.head - _bytes(model.drafts, cost) + _bytes(drafts, cost))
+        for cost in model.costs
     )
     return replace(model, ask=replace(model.ask, draft=asked), drafts=drafts, costs=costs)
 
@@ -25,10 +27,5 @@ def _settled(draft: Model, model: Model) -> Model:
     return replace(draft, precision=precision, context=context, costs=costs)
 
 
-def _bytes(drafts: tuple[Model, ...], backend: str) -> int:
-    """It works between the model's frames, in the same working space."""
-    total = 0
-    for draft in drafts:
-        cost = draft.cost(backend)
-        total += cost.head + draft.layers * (cost.layer + -(-draft.context // PAGE_TOKENS) * cost.page)
-    return total
+def _bytes(drafts: Sequence[Model], cost: Cost) -> int:
+    return sum(recorded_draft_bytes(draft, cost.backend) for draft in drafts)

@@ -15,21 +15,24 @@ class Outlook:
     fallbacks: tuple[Plan | None, ...]  # for each of its nodes, the plan that would follow that one's loss
 
     def covered(self, nodes: Sequence[NodeState]) -> bool:
+        """Whether the plan would survive any single loss without a download."""
         return all(fallback and stocked(nodes, fallback) for fallback in self.fallbacks)
 
     def layers_to_keep(self, node: NodeId) -> tuple[list[int], list[int]]:
         """The node's layers in a better plan that waits for them, and those that it may inherit."""
+        return _layers_on(node, [self.better]), _layers_on(node, self.fallbacks)
 
-        def layers(*plans: Plan | None) -> list[int]:
-            return sorted(
-                {i for each in plans if each for s in each.stages if s.node == node for i in s.layers}
-            )
 
-        return layers(self.better), layers(*self.fallbacks)
+def _layers_on(node: NodeId, plans: Sequence[Plan | None]) -> list[int]:
+    stages = [stage for plan in plans if plan for stage in plan.stages]
+    return sorted({layer for stage in stages if stage.node == node for layer in stage.layers})
 
 
 def look_ahead(nodes: Sequence[NodeState], plan: Plan) -> Outlook:
-    """It plans once for each node, which on a large ring is too slow for an event loop."""
+    """Works out the plans that may follow this one.
+
+    It plans once for each node, which on a large ring is too slow for an event loop.
+    """
     step = successor(nodes, plan)
     fallbacks = (target([node for node in nodes if node.id != lost], plan.model, plan) for lost in plan.nodes)
     return Outlook(step.plan if step else None, tuple(fallbacks))

@@ -18,7 +18,7 @@ def probation(recent_losses: int) -> float:
 
 
 def coordinator_of(own_id: NodeId, peers: Iterable[NodeState]) -> NodeId:
-    """`peers` are those that this node reaches. A link counts only if it works both ways."""
+    """The lowest id among this node and the `peers` that it reaches. A link must work both ways."""
     return min([own_id, *(peer.id for peer in peers if peer.reaches(own_id))])
 
 
@@ -27,8 +27,8 @@ def group_of(coordinator: NodeId, nodes: Sequence[NodeState]) -> list[NodeState]
     group: list[NodeState] = []
     reach = {node.id: {peer.id for peer in node.peers} for node in nodes}
     for node in sorted(nodes, key=lambda node: node.id):
-        if node.follows == coordinator and all(
-            other.id in reach[node.id] and node.id in reach[other.id] for other in group
-        ):
+        if node.follows != coordinator:
+            continue
+        if all(other.id in reach[node.id] and node.id in reach[other.id] for other in group):
             group.append(node)
     return group

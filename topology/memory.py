@@ -7,9 +7,10 @@ from topology.state import Device
 
 
 def share(device: Device, others: Iterable[Device]) -> Device:
-    """`device`, whose budget is all that its pool offers, cut to its share beside `others`."""
+    """Cuts the budget of `device`, which is all that its pool offers, to its share beside `others`."""
     if device.fixed:
         return device
     neighbours = [other for other in others if other.pool == device.pool]
     left = device.budget - sum(other.budget for other in neighbours if other.fixed)
-    return replace(device, budget=max(0, left) // (1 + sum(not other.fixed for other in neighbours)))
+    sharing = [other for other in neighbours if not other.fixed]
+    return replace(device, budget=max(0, left) // (1 + len(sharing)))

@@ -1,17 +1,18 @@
-"""Who gets which layers: contiguous shards, in proportion to memory, counted in bytes."""
+"""Places a model by memory: each device gets a contiguous range of layers, in proportion to its free bytes."""
 
 import hashlib
-import heapq
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from topology.adapters import unreserved_bytes
-from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan
+from topology.backends import common_backend, frame_tokens
+from topology.layers import ModelSizes, sizes_of
+from topology.shares import Room, split_by_memory
+from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan, pages_for
 
 MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
 LEAST_REDUCED_CONTEXT = 256
-CPU_FRAME_TOKENS = 128
-GPU_FRAME_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Offer:
     def key(self) -> tuple[NodeId, str]:
         return self.node, self.device.name
 
+    def sizes(self, model: Model) -> ModelSizes:
+        return sizes_of(model, self.device.backend)
+
+    def room(self, model: Model) -> Room:
+        """What it can hold of a settled model, with KV for one full context."""
+        return Room(self.sizes(model), least_pages(model), self.free, self.device.spare)
+
 
 @dataclass(frozen=True)
 class DoesNotFit:
@@ -38,143 +46,177 @@ class DoesNotFit:
     available: int
 
 
+Ring = Sequence[tuple[Offer, int]]  # each device and its count of layers, the head first
+
+
 def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
-    """What those models hold now counts as free: a new plan takes the old one's place."""
+    """Every device of the nodes. What those models hold now counts as free, since a new plan replaces it."""
     found = []
     for node in nodes:
-        held = [
-            (s.device, s.memory + unreserved_bytes(h.plan, index, node.adapter_statuses))
-            for h in node.deployments
-            if h.plan.model.name in models
-            for index, s in enumerate(h.plan.stages)
-            if s.node == node.id
-        ]
+        held = _held_bytes(node, models)
         round_trips = {peer.id: peer.round_trip for peer in node.peers}
         for device in node.devices:
-            own = sum(memory for name, memory in held if name == device.name)
-            free = max(0, device.budget - device.used + own)
+            free = max(0, device.budget - device.used + held[device.name])
             found.append(Offer(node.id, node.incarnation, device, free, round_trips))
     return found
 
 
+def _held_bytes(node: NodeState, models: Sequence[str]) -> Counter[str]:
+    """What those models hold on each of the node's devices."""
+    held = Counter[str]()
+    for deployment in node.deployments:
+        plan = deployment.plan
+        if plan.model.name not in models:
+            continue
+        for index, stage in enumerate(plan.stages):
+            if stage.node == node.id:
+                held[stage.device] += stage.memory + unreserved_bytes(plan, index, node.adapter_statuses)
+    return held
+
+
+def main_offers(offered: Sequence[Offer]) -> list[Offer]:
+    """Those that are not the host's RAM behind an accelerator."""
+    return [offer for offer in offered if not offer.device.spare]
+
+
+def common_sizes(offered: Sequence[Offer], model: Model) -> ModelSizes:
+    """The sizes for a figure about all of these devices together."""
+    return sizes_of(model, common_backend(offer.device for offer in offered))
+
+
 def digest(offered: Sequence[Offer]) -> str:
-    """Changes when a device comes, goes or gets another budget, but not when other models move."""
+    """A hash that changes when a device comes, goes or gets another budget, but not when other models move."""
     facts = sorted((offer.key, offer.incarnation, offer.device.budget) for offer in offered)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def least_pages(model: Model) -> int:
-    """For one full context."""
-    return -(-model.context // PAGE_TOKENS)
+    """The pages of one full context."""
+    return pages_for(model.context)
+
+
+def layer_ranges(ring: Ring) -> Iterator[tuple[Offer, range]]:
+    start = 0
+    for offer, count in ring:
+        yield offer, range(start, start + count)
+        start += count
 
 
 def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | DoesNotFit:
-    """A plan for a settled model, without its id. The order of `offered` doesn't matter."""
+    """A plan for a settled model, without its id. The order of `offered` doesn't matter.
+
+    It finds one whenever some contiguous split fits `ring_order`, with any one device moved to the front.
+    """
+    main = main_offers(offered)
+    ring = _first_ring(ring_order(main, previous), model)
+    if ring is None and len(main) < len(offered):
+        ring = _first_ring(ring_order(offered, previous), model)
+    if ring:
+        return build(ring, model, digest(offered))
+    sizes = common_sizes(offered, model)
+    working = sizes.working * max(1, len(offered))
+    needed = sizes.head + working + sizes.layer_bytes(range(model.layers), least_pages(model))
+    return DoesNotFit(needed, available=sum(offer.free for offer in offered))
+
+
+def fits(offered: Sequence[Offer], model: Model) -> bool:
+    return isinstance(place(offered, model), Plan)
+
+
+def _first_ring(ordered: list[Offer], model: Model) -> Ring | None:
+    """The split by memory, under the first head with which there is one."""
+    if not ordered or sum(offer.free for offer in ordered) < _least_bytes(ordered, model):
+        return None
+    rooms = [offer.room(model) for offer in ordered]
+    for head in range(len(ordered)):
+        others = [] if model.unsplittable else [index for index in range(len(ordered)) if index != head]
+        ring = [head, *others]
+        counts = split_by_memory([rooms[index] for index in ring])
+        if counts:
+            return [(ordered[index], count) for index, count in zip(ring, counts, strict=True) if count]
+    return None
+
+
+def _least_bytes(offered: Sequence[Offer], model: Model) -> int:
+    """A bound that spares most refusals the search for a head: each layer on its leanest backend."""
     pages = least_pages(model)
-    main = [offer for offer in offered if not offer.device.spare]
-    for devices in (main, offered):
-        if sum(room_for(offer, model, pages, head=False) for offer in devices) < model.layers:
-            continue
-        ring = ring_order(devices, previous)
-        for head in ring:
-            others = [] if model.unsplittable else [offer for offer in ring if offer is not head]
-            counts = share_layers([head, *others], model, pages)
-            if counts:
-                return build(counts, model, pages, digest(offered))
-    backend = "core" if all(offer.device.backend == "core" for offer in offered) else "torch"
-    cost = model.cost(backend)
-    needed = cost.head + cost.working * max(1, len(offered)) + model.layers * (cost.layer + pages * cost.page)
-    return DoesNotFit(needed, sum(offer.free for offer in offered))
+    backends = [sizes_of(model, backend) for backend in {offer.device.backend for offer in offered}]
+    if len(backends) == 1:
+        return backends[0].stage_bytes(range(model.layers), pages)
+    layers = (range(index, index + 1) for index in range(model.layers))
+    return sum(min(sizes.layer_bytes(layer, pages) for sizes in backends) for layer in layers)
 
 
 def place_reduced(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | None:
-    """After a loss: a plan with less KV than one full context, which shorter sequences can still use."""
-    context = model.context
-    while (context := context * 3 // 4) >= LEAST_REDUCED_CONTEXT:
-        if isinstance(plan := place(offered, replace(model, context=context), previous), Plan):
-            reason = (
-                f"{plan.reason}, with room for only {plan.pages * PAGE_TOKENS} tokens until memory returns"
-            )
+    """A plan with less KV than one full context, which shorter sequences can still use after a loss."""
+    context = model.context * 3 // 4
+    while context >= LEAST_REDUCED_CONTEXT:
+        plan = place(offered, replace(model, context=context), previous)
+        if isinstance(plan, Plan):
+            tokens = plan.pages * PAGE_TOKENS
+            reason = f"{plan.reason}, with room for only {tokens} tokens until memory returns"
             return replace(plan, model=model, reason=reason)
+        context = context * 3 // 4
     return None
 
 
 def ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
-    """Stages keep their order, so that most layers stay put. A node's devices stand together."""
-    places = {(stage.node, stage.device): i for i, stage in enumerate(previous.stages if previous else ())}
-    totals: dict[NodeId, int] = {}
+    """Orders the devices. Stages keep their order, so that most layers stay put.
+
+    New devices follow, the largest node first, and a node's devices stand together.
+    """
+    stages = previous.stages if previous else ()
+    places = {stage.key: index for index, stage in enumerate(stages)}
+    totals = Counter[NodeId]()
     for offer in offered:
-        totals[offer.node] = totals.get(offer.node, 0) + offer.free
+        totals[offer.node] += offer.free
     return sorted(
         offered,
-        key=lambda o: (
-            places.get(o.key, len(places)),
-            o.device.spare,
-            -totals[o.node],
-            o.node,
-            -o.free,
-            o.key,
+        key=lambda offer: (
+            places.get(offer.key, len(places)),
+            offer.device.spare,
+            -totals[offer.node],
+            offer.node,
+            -offer.free,
+            offer.key,
         ),
     )
 
 
-def _bytes(offer: Offer, model: Model, layers: float, pages: int, head: bool) -> int:
-    cost = model.cost(offer.device.backend)
-    return cost.working + head * cost.head + int(layers * (cost.layer + pages * cost.page))
-
-
-def room_for(offer: Offer, model: Model, pages: int, head: bool) -> int:
-    """In layers."""
-    fixed = _bytes(offer, model, 0, pages, head)
-    return max(0, offer.free - fixed) // (_bytes(offer, model, 1, pages, head) - fixed)
-
-
-def share_layers(ring: list[Offer], model: Model, pages: int) -> dict[Offer, int] | None:
-    """Every device that can hold a layer gets one. Each further layer goes to the device that is least
-    full with half of it added, which is the rounding that favours neither large nor small."""
-
-    fixed = [_bytes(offer, model, 0, pages, index == 0) for index, offer in enumerate(ring)]
-    each = [_bytes(offer, model, 1, pages, index == 0) - fixed[index] for index, offer in enumerate(ring)]
-
-    def fullness(index: int, layers: float) -> float:
-        return (fixed[index] + int(layers * each[index])) / (ring[index].free or 1e-9)
-
-    if fullness(0, 1) > 1:
-        return None
-    able = [i for i in range(1, len(ring)) if fullness(i, 1) <= 1]
-    chosen = [0, *sorted(able, key=lambda i: fullness(i, 1))[: model.layers - 1]]
-    counts = dict.fromkeys(sorted(chosen), 1)
-    # A spare device is slow beside an accelerator, so it takes only what nothing else has room for.
-    queue = [(ring[i].device.spare, fullness(i, 1.5), i) for i in counts]
-    heapq.heapify(queue)
-    left = model.layers - len(counts)
-    while left and queue:
-        spare, _, index = heapq.heappop(queue)
-        if fullness(index, counts[index] + 1) <= 1:
-            counts[index] += 1
-            left -= 1
-            heapq.heappush(queue, (spare, fullness(index, counts[index] + 0.5), index))
-    return None if left else {ring[index]: count for index, count in counts.items()}
-
-
-def build(counts: dict[Offer, int], model: Model, least: int, offered: str) -> Plan:
-    pages = MAX_CONTEXTS * least
-    for index, (offer, layers) in enumerate(counts.items()):
-        # KV beyond one context takes half of what the weights leave. The rest is for other models.
-        room = (offer.free - _bytes(offer, model, layers, 0, index == 0)) // 2
-        pages = min(pages, max(least, room // max(1, layers * model.cost(offer.device.backend).page)))
-    stages = []
-    start = 0
-    for offer, layers in counts.items():
-        memory = _bytes(offer, model, layers, pages, start == 0)
-        stages.append(
-            StagePlan(offer.node, offer.incarnation, offer.device.name, start, start + layers, memory)
+def build(ring: Ring, model: Model, offered: str) -> Plan:
+    """The plan for a split that fits. `offered` is the digest of the devices that it was chosen from."""
+    pages = _pool_pages(ring, model)
+    stages = tuple(
+        StagePlan(
+            node=offer.node,
+            incarnation=offer.incarnation,
+            device=offer.device.name,
+            start=layers.start,
+            end=layers.stop,
+            memory=offer.sizes(model).stage_bytes(layers, pages),
         )
-        start += layers
-    frame_tokens = (
-        CPU_FRAME_TOKENS if any(offer.device.backend == "core" for offer in counts) else GPU_FRAME_TOKENS
+        for offer, layers in layer_ranges(ring)
     )
     reason = "split by memory" if len(stages) > 1 else "whole on one device"
     if model.unsplittable:
         reason += f": {model.unsplittable}"
-    return Plan(PlanId(""), model, tuple(stages), pages, frame_tokens, reason, offered)
+    return Plan(
+        id=PlanId(""),
+        model=model,
+        stages=stages,
+        pages=pages,
+        frame_tokens=frame_tokens(offer.device for offer, _ in ring),
+        reason=reason,
+        offered=offered,
+    )
+
+
+def _pool_pages(ring: Ring, model: Model) -> int:
+    """The KV pool's size. Beyond one context it takes half of what the weights leave, for other models' sake."""
+    least = least_pages(model)
+    pages = MAX_CONTEXTS * least
+    for offer, layers in layer_ranges(ring):
+        sizes = offer.sizes(model)
+        half = (offer.free - sizes.stage_bytes(layers, pages=0)) // 2
+        pages = min(pages, half // max(1, sizes.page.over(layers)))
+    return max(least, pages)

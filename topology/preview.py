@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from topology.backends import STORAGE_BACKEND
+from topology.layers import as_planned_by, sizes_of, with_costs_of
 from topology.offload import place_somehow
 from topology.placement import DoesNotFit, offers
 from topology.reconcile import deployments, target
@@ -18,40 +20,48 @@ class Preview:
 
 
 def previews(nodes: Sequence[NodeState], model: Model) -> list[Preview]:
-    """`nodes` are the coordinator's group."""
-    precisions = dict.fromkeys(cost.precision for cost in model.costs)
-    return [_preview(nodes, replace(model, ask=replace(model.ask, precision=p))) for p in precisions]
+    """A preview for each of the model's precisions. `nodes` are the coordinator's group."""
+    asks = [replace(model.ask, precision=precision) for precision in model.precisions]
+    return [_preview(nodes, replace(model, ask=ask)) for ask in asks]
 
 
 def _preview(nodes: Sequence[NodeState], model: Model) -> Preview:
-    others = tuple(h.plan.model.name for h in deployments(nodes) if h.plan.model.name != model.name)
+    running = [deployment.plan.model.name for deployment in deployments(nodes)]
+    others = tuple(name for name in running if name != model.name)
     for leaving in ((), others):
         freed = [_without(node, leaving) for node in nodes]
         plan = target(freed, model, None)
         if plan:
             return Preview(plan.model, plan, leaving)
     offered = offers(freed, model.name)
-    settled = settle(offered, model)
-    return Preview(settled, place_somehow(offered, settled))
+    settled = settle(offered, as_planned_by(nodes, model))
+    return Preview(with_costs_of(settled, model), place_somehow(offered, settled))
 
 
 def _without(node: NodeState, models: Sequence[str]) -> NodeState:
-    """With no failures either, since a load makes every node try again."""
-    devices = tuple(replace(o.device, used=o.device.budget - o.free) for o in offers([node], *models))
-    deployments = tuple(
-        deployment for deployment in node.deployments if deployment.plan.model.name not in models
-    )
-    return replace(node, devices=devices, deployments=deployments, failures=())
+    """The node without those models. It has no failures either, since a load makes every node try again."""
+    offered = offers([node], *models)
+    devices = tuple(replace(offer.device, used=offer.device.budget - offer.free) for offer in offered)
+    staying = tuple(deployment for deployment in node.deployments if deployment.plan.model.name not in models)
+    return replace(node, devices=devices, deployments=staying, failures=())
 
 
 def download_bytes(nodes: Sequence[NodeState], model: Model) -> int:
-    """For a settled model on the hub. At most this: only a deployed model's stock is known."""
-    stocks = (stock for node in nodes for stock in node.stock if stock.weights == model.weights)
-    missing = model.layers - len({layer for stock in stocks for layer in stock.layers})
-    return sum(file.size for file in model.files) * missing // model.layers
+    """An estimate of what a settled model on the hub has yet to download: the share of its missing layers.
+
+    It may be too high, since nodes report only the layers of deployed models.
+    """
+    stocks = (stored for node in nodes for stored in node.stock if stored.weights == model.weights)
+    on_disk = {layer for stored in stocks for layer in stored.layers}
+    sizes = sizes_of(replace(model, adapter_bytes=0), STORAGE_BACKEND)
+    missing = sum(layer.weights for index, layer in enumerate(sizes.layers) if index not in on_disk)
+    return sum(file.size for file in model.files) * missing // sizes.weights.total
 
 
-def disk_bytes(model: Model) -> int:
-    """A settled model's converted weights."""
-    cost = replace(model, adapter_bytes=0).cost("core")
-    return cost.head + model.layers * cost.layer
+def disk_bytes(model: Model, layers: range | None = None) -> int:
+    """The size of a settled model's converted weights, or of some of its layers. Layer 0 includes the head."""
+    if layers is None:
+        layers = range(model.layers)
+    sizes = sizes_of(replace(model, adapter_bytes=0), STORAGE_BACKEND)
+    head = sizes.head if layers.start == 0 else 0
+    return head + sizes.weights.over(layers)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from topology.adapters import with_adapters
 from topology.auto import by_speed, choose, gains
+from topology.in_place import replan_in_place
+from topology.layers import as_planned_by, with_costs_of, without_layers
 from topology.offload import place_offloaded, place_offloaded_reduced, place_somehow, supersedes
 from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
-from topology.state import DeploymentStatus, Model, NodeState, Plan
+from topology.state import DeploymentStatus, Model, NodeId, NodeState, Plan
 
 HOLD_SECONDS = 30
 
@@ -33,87 +35,139 @@ class Unplaced:
 
 
 def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[DeploymentStatus]:
-    """As their heads report them, lowest id first."""
+    """The deployments of one model or of all, as their heads report them, lowest id first."""
     found = [
-        h for n in nodes for h in n.deployments if model in (None, h.plan.model.name) and h.plan.head == n.id
+        deployment
+        for node in nodes
+        for deployment in node.deployments
+        if deployment.plan.head == node.id and model in (None, deployment.plan.model.name)
     ]
     return sorted(found, key=lambda deployment: deployment.plan.id)
 
 
 def usable(nodes: Sequence[NodeState], model: str) -> list[NodeState]:
+    """The nodes that have not failed to load the model."""
     return [node for node in nodes if all(failure.model != model for failure in node.failures)]
 
 
 def stocked(nodes: Sequence[NodeState], plan: Plan) -> bool:
     """Whether each of the plan's nodes has its layers on disk."""
-    stock = {n.id: set(s.layers) for n in nodes for s in n.stock if s.weights == plan.model.weights}
-    return all(set(stage.layers) <= stock.get(stage.node, set()) for stage in plan.stages)
+    weights = plan.model.weights
+    on_disk = {
+        node.id: set(stored.layers) for node in nodes for stored in node.stock if stored.weights == weights
+    }
+    return all(set(stage.layers) <= on_disk.get(stage.node, set()) for stage in plan.stages)
 
 
 def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
     """The plan that the model should have. Every node of the group comes to the same one."""
-    plan = _target(group, whole := with_adapters(group, model), previous)
-    if plan is None and whole.adapter_bytes:  # they never cost the base its place: each takes what is left
-        return _target(group, replace(model, adapter_bytes=0), previous)
-    return plan
+    planned = with_adapters(group, as_planned_by(group, model))
+    plan = _target(group, planned, previous)
+    if plan is None and planned.adapter_bytes:
+        # Adapters never cost the base model its place. Each then takes what is left.
+        plan = _target(group, replace(planned, adapter_bytes=0), previous)
+    # A plan's record goes back into the catalog, so it keeps its layers even if they were not planned by.
+    return replace(plan, model=with_costs_of(plan.model, model)) if plan else None
 
 
 def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
+    """A resident plan, or else an offloaded one, or else one with fewer pages.
+
+    There is none of the lesser kinds while other models hold the memory for a better one.
+    """
     nodes = usable(group, model.name)
-    proven = {(stage.node, stage.incarnation) for stage in previous.stages} if previous else set()
-    doubted = {peer for node in group for peer in node.doubts} if previous else set()
-    trusted = [node for node in nodes if node.id not in doubted or (node.id, node.incarnation) in proven]
-    for pool in (trusted, nodes):
-        offered = offers(pool, model.name)
-        if isinstance(plan := choose(offered, settle(offered, model), previous), Plan):
+    everything = offers(nodes, model.name)
+    trusted = _trusted(group, nodes, previous)
+    pools = [everything] if len(trusted) == len(nodes) else [offers(trusted, model.name), everything]
+    for offered in pools:
+        plan = choose(offered, settle(offered, model), previous)
+        if isinstance(plan, Plan):
             return plan
     if _fits_instead_of(nodes, model, deployments(group)):
         return None
-    for pool in (trusted, nodes):
-        offered = offers(pool, model.name)
+    for offered in pools:
         offloaded = place_offloaded(offered, settle(offered, model), previous)
         if offloaded:
             return offloaded
     if not model.settled or _fits_instead_of(nodes, model, deployments(group), offloading=True):
         return None
-    return place_reduced(offered, model, previous) or place_offloaded_reduced(offered, model, previous)
+    return place_reduced(everything, model, previous) or place_offloaded_reduced(everything, model, previous)
+
+
+def _trusted(
+    group: Sequence[NodeState], nodes: Sequence[NodeState], previous: Plan | None
+) -> Sequence[NodeState]:
+    """Those of `nodes` that nobody doubts, or that served in the previous plan. A first plan trusts all."""
+    if previous is None:
+        return nodes
+    proven = {(stage.node, stage.incarnation) for stage in previous.stages}
+    doubted = {peer for node in group for peer in node.doubts}
+    return [node for node in nodes if node.id not in doubted or (node.id, node.incarnation) in proven]
 
 
 def decide(
     group: Sequence[NodeState], model: Model, last: Plan | None = None
 ) -> Deploy | Retire | Unplaced | None:
-    """`last` is the model's latest plan, which may have ended. None means that nothing need change."""
-    running = sorted(
-        deployments(group, model.name), key=lambda h: (not h.plan.model.serves_like(model), not h.ready)
-    )
+    """The next step for a model, or None if nothing need change.
+
+    `last` is the model's latest plan, which may have ended.
+    """
+    running = deployments(group, model.name)
+    running.sort(key=lambda deployment: (not deployment.plan.model.serves_like(model), not deployment.ready))
     if model.unloaded:
         return Retire(running[0].plan) if running else None
     if len(running) > 1:
-        return Retire(running[-1].plan, resumable=running[-1].plan.model.serves_like(running[0].plan.model))
-    current = running[0] if running else None
-    plan = target(group, model, current.plan if current else last)
-    if current and current.plan.model.serves_like(model):
-        old = current.plan.model
-        if plan and (model.ask.draft, model.drafts) != (old.ask.draft, old.drafts):
-            return Deploy(plan, current.plan)
+        worst = running[-1].plan
+        return Retire(worst, resumable=worst.model.serves_like(running[0].plan.model))
+    if running and running[0].plan.model.serves_like(model):
+        return _improve(group, model, running[0])
+    current = running[0].plan if running else None
+    plan = target(group, model, current or last)
+    if plan is None:
+        return Retire(current) if current else _make_room(group, as_planned_by(group, model))
+    awaited = _awaited(group)
+    # Memory that was just freed for a request is not for a model that nobody is waiting for.
+    if model.name not in awaited and awaited - set(_names(deployments(group))):
+        return None
+    return Deploy(plan, current)
+
+
+def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentStatus) -> Deploy | None:
+    """The next step for a deployment that already has the right weights and context."""
+    current = deployment.plan
+    if not _same_draft(model, current.model):
+        return _change_draft(group, model, current)
+    # The nodes fetch ahead by the plan's record. If an older node passed on only one of the two records, that
+    # one has lost its layers, and the coordinator would wait for layers that nobody fetches.
+    plan = target(group, with_costs_of(model, current.model), current)
+    step = _replacement(group, plan, current)
+    if step is None:
+        return None
+    if deployment.ready:
         # The old plan serves until the new one's nodes have fetched their layers.
-        step = _replacement(group, plan, current.plan)
-        if step and not current.ready:
-            # It has no cache to lose, but figures taken while nodes load are no reason to start again.
-            return (
-                Deploy(step.plan, current.plan)
-                if not step.held or step.plan.offered != current.plan.offered
-                else None
-            )
-        return step if step and stocked(group, step.plan) else None
-    if plan:
-        awaited = _awaited(group)
-        unserved = awaited - {deployment.plan.model.name for deployment in deployments(group)}
-        # Memory that was just freed for a request is not for a model that nobody is waiting for.
-        return (
-            Deploy(plan, current.plan if current else None) if model.name in awaited or not unserved else None
-        )
-    return Retire(current.plan) if current else _make_room(group, model)
+        return step if stocked(group, step.plan) else None
+    # It has no cache to lose, but figures taken while nodes load are no reason to start again.
+    if step.held and step.plan.offered == current.offered:
+        return None
+    return Deploy(step.plan, current)
+
+
+def _same_draft(one: Model, other: Model) -> bool:
+    """Whether both records name the same draft. An older head reports the draft without its layers."""
+    return one.ask.draft == other.ask.draft and without_layers(one).drafts == without_layers(other).drafts
+
+
+def _change_draft(group: Sequence[NodeState], model: Model, current: Plan) -> Deploy | None:
+    """Deploys another draft, with the current stages and pages if they still fit."""
+    fresh = target(group, model, current)
+    if fresh is None:
+        return None
+    if model.ask.placement == current.model.ask.placement:
+        offered = offers(usable(group, model.name), model.name)
+        kept = replan_in_place(offered, as_planned_by(group, fresh.model), current)
+        if kept:
+            return Deploy(replace(kept, model=fresh.model), current)
+    return Deploy(fresh, current)
 
 
 def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
@@ -122,53 +176,74 @@ def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
 
 
 def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -> Deploy | None:
+    """The step from the current plan to the target, if it is worth taking."""
     if plan is None:
         return None
     if (current.reduced and plan.pages > current.pages) or supersedes(plan, current):
         return Deploy(plan, current)
-    old, new = (
-        [(s.node, s.incarnation, s.device, s.layers) for s in each.stages] for each in (current, plan)
-    )
-    if new == old:
+    if _layout(plan) == _layout(current):
         return None
     offered = offers(group, current.model.name)
     free = {offer.key: offer.free for offer in offered}
-    over_budget = any(stage.memory > free.get((stage.node, stage.device), 0) for stage in current.stages)
+    over_budget = any(stage.memory > free.get(stage.key, 0) for stage in current.stages)
     if over_budget or plan.reduced or plan.offloaded or not by_speed(offered, plan.model):
         return Deploy(plan, current) if plan.offered != current.offered else None
-    return Deploy(plan, current, held=True) if gains(offered, plan, current) else None
+    new = replace(plan, model=as_planned_by(group, plan.model))
+    old = replace(current, model=as_planned_by(group, current.model))
+    return Deploy(plan, current, held=True) if gains(offered, new, old) else None
+
+
+def _layout(plan: Plan) -> list[tuple[NodeId, str, str, range]]:
+    return [(stage.node, stage.incarnation, stage.device, stage.layers) for stage in plan.stages]
 
 
 def _awaited(group: Sequence[NodeState]) -> set[str]:
     return {name for node in group for name in node.awaited}
 
 
+def _names(running: Sequence[DeploymentStatus]) -> list[str]:
+    return [deployment.plan.model.name for deployment in running]
+
+
 def _fits_instead_of(
     nodes: Sequence[NodeState], model: Model, others: Sequence[DeploymentStatus], offloading: bool = False
 ) -> bool:
-    offered = offers(nodes, model.name, *(deployment.plan.model.name for deployment in others))
-    return isinstance((place_somehow if offloading else place)(offered, settle(offered, model)), Plan)
+    offered = offers(nodes, model.name, *_names(others))
+    settled = settle(offered, model)
+    outcome = place_somehow(offered, settled) if offloading else place(offered, settled)
+    return isinstance(outcome, Plan)
 
 
 def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
-    """Only a request makes one model give way to another, and only an idle one gives way."""
+    """Retires another model for this one, or says why it has no plan.
+
+    Only a request makes one model give way to another, and only an idle one gives way.
+    """
     nodes = usable(group, model.name)
     others = deployments(group)
     offloading = not _fits_instead_of(nodes, model, others)
-    if _fits_instead_of(nodes, model, others, offloading):
-        awaited = _awaited(group)
-        idle = [h for h in others if not h.active_requests and h.plan.model.name not in awaited]
-        if model.name in awaited and _fits_instead_of(nodes, model, idle, offloading):
-            return Retire(max(idle, key=lambda deployment: deployment.idle_seconds).plan)
-        names = ", ".join(deployment.plan.model.name for deployment in others)
-        return Unplaced(
-            f"{model.name} needs memory that {names} holds, and loads on request once that is idle.", True
-        )
+    if not _fits_instead_of(nodes, model, others, offloading):
+        return Unplaced(_refusal(group, model))
+    awaited = _awaited(group)
+    idle = [other for other in others if not other.active_requests and other.plan.model.name not in awaited]
+    if model.name in awaited and _fits_instead_of(nodes, model, idle, offloading):
+        return Retire(max(idle, key=lambda deployment: deployment.idle_seconds).plan)
+    names = ", ".join(_names(others))
+    reason = f"{model.name} needs memory that {names} holds, and loads on request once that is idle."
+    return Unplaced(reason, standby=True)
+
+
+def _refusal(group: Sequence[NodeState], model: Model) -> str:
+    """Why a model would have no plan even if it had the group to itself."""
     reasons = [
-        f"Node {n.name} can't load it: {f.text}" for n in group for f in n.failures if f.model == model.name
+        f"Node {node.name} can't load it: {failure.text}"
+        for node in group
+        for failure in node.failures
+        if failure.model == model.name
     ]
-    offered = offers(nodes, model.name, *(deployment.plan.model.name for deployment in others))
+    offered = offers(usable(group, model.name), model.name, *_names(deployments(group)))
     settled = settle(offered, model)
-    if isinstance(verdict := place_somehow(offered, settled), DoesNotFit) and (offered or not reasons):
-        reasons.append(f"{explain(offered, settled, verdict)} It is waiting for more nodes.")
-    return Unplaced(" ".join(reasons))
+    outcome = place_somehow(offered, settled)
+    if isinstance(outcome, DoesNotFit) and (offered or not reasons):
+        reasons.append(f"{explain(offered, settled, outcome)} It is waiting for more nodes.")
+    return " ".join(reasons)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from topology.auto import by_speed, choose
 from topology.offload import has_experts, place_somehow
-from topology.placement import DoesNotFit, Offer, place
+from topology.placement import DoesNotFit, Offer, common_sizes, fits, main_offers
 from topology.sizes import show_bytes
 from topology.state import PAGE_TOKENS, Model, Plan
 
@@ -15,77 +15,88 @@ PRECISIONS = ("f32", "bf16", "q8", "q4")  # largest first
 
 
 def settle(offered: Sequence[Offer], model: Model) -> Model:
-    """The result may still not fit."""
+    """The model with its precision and context chosen. It may still not fit."""
     if model.settled:
         return model
-    if not model.ask.precision and model.own_precision not in PRECISIONS:  # a GGUF stays as it is
+    if model.ask.precision:
+        return _with_context(offered, replace(model, precision=model.ask.precision))
+    if model.own_precision not in PRECISIONS:  # a GGUF stays as it is
         return _with_context(offered, replace(model, precision=model.own_precision))
-    if not model.ask.precision:
-        accelerators = [offer for offer in offered if offer.device.accelerator]
-        own = _with_context(accelerators, replace(model, precision=model.own_precision))
-        if _fits(accelerators, own):
-            return own
-    return _with_context(offered, replace(model, precision=model.ask.precision or "q8"))
+    accelerators = [offer for offer in offered if offer.device.accelerator]
+    own = _with_context(accelerators, replace(model, precision=model.own_precision))
+    if fits(accelerators, own):
+        return own
+    return _with_context(offered, replace(model, precision="q8"))
 
 
-def explain(offered: Sequence[Offer], model: Model, verdict: DoesNotFit) -> str:
-    """`verdict` is from `place_somehow`."""
-
-    def fits(other: Model) -> bool:
-        return isinstance(place_somehow(offered, other), Plan)
-
-    even = ", even with its experts on disk" * has_experts(model)
+def explain(offered: Sequence[Offer], model: Model, refusal: DoesNotFit) -> str:
+    """Puts a refusal from `place_somehow` into words, with what would fit."""
+    even = ", even with its experts on disk" if has_experts(model) else ""
     text = (
         f"{model.name}:{model.precision} with a context of {model.context} does not fit{even}: it needs "
-        f"{show_bytes(verdict.needed)} ({verdict.needed} bytes) and the cluster has "
-        f"{show_bytes(verdict.available)} ({verdict.available} bytes) free"
+        f"{show_bytes(refusal.needed)} ({refusal.needed} bytes) and the cluster has "
+        f"{show_bytes(refusal.available)} ({refusal.available} bytes) free"
     )
     if model.unsplittable:
         text += f", and all of it must be on one device: {model.unsplittable}"
-    elif verdict.needed <= verdict.available:
+    elif refusal.needed <= refusal.available:
         text += ", in pieces that whole layers can't fill"
-    smaller = (
-        PRECISIONS[PRECISIONS.index(model.precision) + 1 :] if model.precision in PRECISIONS else ("q4",)
-    )
-    shorter = [model.context >> shift for shift in range(1, 12) if model.context >> shift >= CONTEXT_STEP]
-    options = [
-        next((f"as :{p}" for p in smaller if fits(replace(model, precision=p))), None),
-        next((f"with --context {c}" for c in shorter if fits(replace(model, context=c))), None),
-    ]
-    fitting = " or ".join(filter(None, options))
-    if fitting:
-        return f"{text}. It would fit {fitting}, or with another node."
+    remedies = _remedies(offered, model)
+    if remedies:
+        return f"{text}. It would fit {' or '.join(remedies)}, or with another node."
     return f"{text}. Add a node, or raise --memory."
 
 
-def _fits(offered: Sequence[Offer], model: Model) -> bool:
-    return not isinstance(place(offered, model), DoesNotFit)
+def _remedies(offered: Sequence[Offer], model: Model) -> list[str]:
+    """The largest precision that would fit, and the longest context that would."""
+    remedies = []
+    lower = PRECISIONS[PRECISIONS.index(model.precision) + 1 :] if model.precision in PRECISIONS else ("q4",)
+    for precision in lower:
+        if isinstance(place_somehow(offered, replace(model, precision=precision)), Plan):
+            remedies.append(f"as :{precision}")
+            break
+    for halvings in range(1, 12):
+        context = model.context >> halvings
+        if context >= CONTEXT_STEP and isinstance(
+            place_somehow(offered, replace(model, context=context)), Plan
+        ):
+            remedies.append(f"with --context {context}")
+            break
+    return remedies
 
 
 def _with_context(offered: Sequence[Offer], model: Model) -> Model:
-    """The model's own, lowered until KV takes half of the memory that the weights leave."""
+    """The model with its own context, lowered until KV takes half of the memory that the weights leave."""
     if model.ask.context:
         return replace(model, context=model.ask.context)
     least = replace(model, context=min(model.max_context, LEAST_CONTEXT))
-    # A longer context is no reason to spill onto a spare device, or onto a slow one.
-    main = [offer for offer in offered if not offer.device.spare]
-    devices = main if _fits(main, least) else offered
-    if by_speed(offered, model) and isinstance(plan := choose(offered, least), Plan):
-        devices = _fast_enough(offered, plan)
-    elif model.unsplittable:
-        devices = sorted(devices, key=lambda offer: offer.free)[-1:]
-    cost = model.cost("core" if all(offer.device.backend == "core" for offer in devices) else "torch")
-    left = sum(offer.free - cost.working for offer in devices) - cost.head - model.layers * cost.layer
-    tokens = left // 2 // max(1, model.layers * cost.page) * PAGE_TOKENS
+    devices = _devices_for_context(offered, least)
+    sizes = common_sizes(devices, model)
+    free = sum(offer.free - sizes.working for offer in devices)
+    left = free - sizes.head - sizes.layer_bytes(range(model.layers), pages=0)
+    tokens = left // 2 // max(1, sizes.page.total) * PAGE_TOKENS
     context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
     longer = replace(model, context=context)
-    return longer if context > least.context and _fits(devices, longer) else least
+    return longer if context > least.context and fits(devices, longer) else least
+
+
+def _devices_for_context(offered: Sequence[Offer], least: Model) -> Sequence[Offer]:
+    """The devices whose memory counts. A longer context is no reason to use a spare device, or a slow one."""
+    if by_speed(offered, least):
+        plan = choose(offered, least)
+        if isinstance(plan, Plan):
+            return _fast_enough(offered, plan)
+    main = main_offers(offered)
+    devices = main if fits(main, least) else offered
+    if least.unsplittable:
+        return sorted(devices, key=lambda offer: offer.free)[-1:]
+    return devices
 
 
 def _fast_enough(offered: Sequence[Offer], plan: Plan) -> list[Offer]:
     """The plan's devices. One that speed has left with few layers counts for only that much of its memory."""
     known = {offer.key: offer for offer in offered}
-    shares = {known[stage.node, stage.device]: stage.memory for stage in plan.stages}
+    shares = {known[stage.key]: stage.memory for stage in plan.stages}
     fullest = max(memory / offer.free for offer, memory in shares.items())
     return [
         replace(offer, free=min(offer.free, int(2 * memory / fullest))) for offer, memory in shares.items()

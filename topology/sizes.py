@@ -1,4 +1,4 @@
-"""Byte counts for people."""
+"""Formats byte counts for people."""
 
 UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -6,4 +6,5 @@ UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 def show_bytes(count: int) -> str:
     power = min(max(abs(count).bit_length() - 1, 0) // 10, len(UNITS) - 1)
     value = count / 1024**power
-    return f"{value:.{0 if power == 0 or value >= 100 else 1}f} {UNITS[power]}"
+    decimals = 0 if power == 0 or value >= 100 else 1
+    return f"{value:.{decimals}f} {UNITS[power]}"

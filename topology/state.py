@@ -1,6 +1,6 @@
 """What nodes tell each other. proto/ringlet.proto has a message for each class, field for field."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NewType
 
 NodeId = NewType("NodeId", str)
@@ -16,15 +16,19 @@ PROTOCOL = 2
 OLDEST_PROTOCOL = 1
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Speed:
-    """A device, as its node measured it. All zero from a node that doesn't measure."""
+    """A device's speed, as its node measured it. It is all zero from a node that doesn't measure."""
 
     # Bytes of weights a second, for one token.
     q4: float = 0
     q8: float = 0
     dense: float = 0
-    prompt: float = 0  # the same at q4, for each token of a long chunk
+    prompt: float = 0  # the same at q4, for each token of a long prefill chunk
     layer_seconds: float = 0  # what a layer takes beside reading its weights
 
 
@@ -59,20 +63,24 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Cost:
-    """A model's bytes at one precision, on one backend."""
+    """A model's bytes at one precision, on one backend. The planner reads it through `layers.sizes_of`.
+
+    `layer`, `page`, `layer_read` and `experts` describe one layer that stands for them all. They are planned by
+    if `layers` is empty, and beside a node of protocol 1.
+    """
 
     precision: str
     backend: str
-    layer: int
+    layer: int  # the largest layer's weights or, in a model that can't be split, the mean
     head: int
-    page: int  # one page of KV for one layer
-    working: int
-    # engines/interface.py explains these.
-    layer_read: int = 0
+    page: int  # one page of KV for one layer, chosen in the same way
+    working: int  # a stage's working space, and the `state` of all the model's layers
+    layer_read: int = 0  # the weights that one token reads in an average layer
     head_read: int = 0
-    experts: int = 0
-    least_cache: int = 0
-    layers: tuple[LayerCost, ...] = ()  # in order. A record of protocol 1 has none.
+    experts: int = 0  # the bytes that `layer` loses when the experts stay on disk
+    least_cache: int = 0  # what a stage then needs for the experts in use
+    layers: tuple[LayerCost, ...] = ()  # none if all are alike, or if the record came through protocol 1
+    order: tuple[int, ...] = ()  # indexes into `layers`, if runs recur. Without it, each comes once in turn.
 
 
 @dataclass(frozen=True)
@@ -124,19 +132,25 @@ class Model:
 
     @property
     def adapter_room(self) -> int:
-        """In each layer."""
+        """The bytes that each layer keeps for adapters."""
         return self.adapter_bytes * (2 if self.precision == "f32" else 1)
 
+    @property
+    def precisions(self) -> list[str]:
+        """The precisions that it can be loaded at."""
+        return list(dict.fromkeys(cost.precision for cost in self.costs))
+
     def cost(self, backend: str) -> Cost:
-        cost = next(c for c in self.costs if (c.precision, c.backend) == (self.precision, backend))
-        return replace(cost, layer=cost.layer + self.adapter_room) if self.adapter_bytes else cost
+        """Its recorded cost at its precision, which has no room for adapters."""
+        return next(c for c in self.costs if c.precision == self.precision and c.backend == backend)
 
     @property
     def weights(self) -> str:
-        """Names its stored weights."""
+        """The key of its stored weights."""
         return f"{self.name} {self.revision} {self.precision}"
 
     def serves_like(self, other: "Model") -> bool:
+        """Whether a request that began on one of the two can go on with the other."""
         return (self.weights, self.context) == (other.weights, other.context)
 
 
@@ -153,7 +167,7 @@ class Adapter:
     layer_bytes: int = 0  # in memory at 16 bits a weight, for the largest layer
     version: int = 0  # of this record: the highest wins
     removed: bool = False
-    # From an experts file.
+    # From an `--experts` file.
     routed: bool = False  # a request for the base model may go to it
     examples: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
@@ -162,7 +176,7 @@ class Adapter:
 
     @property
     def key(self) -> str:
-        """Names its weights."""
+        """The key of its weights."""
         return f"{self.name} {self.revision}"
 
 
@@ -190,6 +204,11 @@ class StagePlan:
     def layers(self) -> range:
         return range(self.start, self.end)
 
+    @property
+    def key(self) -> tuple[NodeId, str]:
+        """Identifies its device in the cluster."""
+        return self.node, self.device
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -207,7 +226,7 @@ class Plan:
 
     @property
     def reduced(self) -> bool:
-        """Its pages hold less than one full context."""
+        """Whether its pages hold less than one full context."""
         return self.pages * PAGE_TOKENS < self.model.context
 
     @property
@@ -243,9 +262,9 @@ class DeploymentStatus:
     pages_cached: int = 0
     idle_seconds: float = 0
     waiting: int = 0  # requests that have no slot or pages yet
-    lap_seconds: float = 0  # lately, for one token alone in the ring: a single stream's time without guesses
+    lap_seconds: float = 0  # lately, for one token alone in the ring, without draft tokens
     draft_tokens: int = 0
-    accepted: int = 0  # of the guesses
+    accepted: int = 0  # of the draft tokens
 
 
 @dataclass(frozen=True)
@@ -265,7 +284,7 @@ class ModelProblem:
     model: str
     text: str
     standby: bool = False  # it would fit in place of other models, so a request for it can wait
-    version: int = 0  # of the model's record, in a coordinator's note
+    version: int = 0  # of the model's record, if a coordinator reports it
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def inserted(hops: Hops, tour: Sequence[int], device: int) -> list[int]:
 
 
 def untangled(hops: Hops, tour: Sequence[int]) -> list[int]:
-    """2-opt: reverses stretches until none shortens it. The first device stays first."""
+    """Reverses stretches of the tour until none shortens it (2-opt). The first device stays first."""
     tour = list(tour)
     improved = True
     while improved:
@@ -42,5 +42,6 @@ def untangled(hops: Hops, tour: Sequence[int]) -> list[int]:
                 last = tour[end]
                 after = hops[tour[(end + 1) % len(tour)]]
                 if before[last] + after[first] < before[first] + after[last] - NOTHING:
-                    tour[start : end + 1], improved = reversed(tour[start : end + 1]), True
+                    tour[start : end + 1] = reversed(tour[start : end + 1])
+                    improved = True
     return tour

@@ -1,16 +1,69 @@
-"""A model's sizes, as the planner takes them."""
+"""Turns an engine's footprints into the costs that the planner takes."""
 
+from collections.abc import Sequence
+
+from engines.interface import Capabilities, Footprint
 from engines.precision import AS_STORED, Precision, StoragePrecision
 from engines.select import Opened
-from topology.placement import CPU_FRAME_TOKENS, GPU_FRAME_TOKENS
-from topology.state import Cost
+from topology.backends import FRAME_TOKENS
+from topology.layers import pack_layers
+from topology.state import PAGE_TOKENS, Cost, LayerCost
 
 
 def costs_of(opened: Opened) -> tuple[Cost, ...]:
-    choices: list[StoragePrecision] = [*Precision, AS_STORED] if opened.is_gguf else [*Precision]
+    """The model's cost at each precision that it can have, on each backend."""
+    engine = opened.engine
+    precisions: list[StoragePrecision] = [*Precision, AS_STORED] if opened.is_gguf else [*Precision]
     return tuple(
-        Cost(str(choice), backend, **vars(size))
-        for choice in choices
-        for backend, rows in (("core", CPU_FRAME_TOKENS), ("torch", GPU_FRAME_TOKENS))
-        for size in [opened.engine.footprint(choice, rows, backend == "core")]
+        cost_of(engine.footprint(precision, rows, backend), str(precision), backend, engine.capabilities)
+        for precision in precisions
+        for backend, rows in FRAME_TOKENS.items()
     )
+
+
+def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Capabilities) -> Cost:
+    """A cost with the figures that protocol 1 plans by and, unless they are all alike, the real layers."""
+    layers = [
+        LayerCost(
+            count=1,
+            weights=layer.weights,
+            page=layer.page,
+            state=layer.state,
+            read=layer.read,
+            experts=layer.experts,
+        )
+        for layer in footprint.layers
+    ]
+    weights = _one_for_all([layer.weights for layer in layers], capabilities)
+    dense = _one_for_all([layer.weights - layer.experts for layer in layers], capabilities)
+    cost = Cost(
+        precision=precision,
+        backend=backend,
+        layer=weights,
+        head=footprint.head,
+        page=_page([layer.page for layer in layers], precision, capabilities),
+        working=footprint.working + sum(layer.state for layer in layers),
+        layer_read=sum(layer.read for layer in layers) // len(layers),
+        head_read=footprint.head_read,
+        experts=weights - dense,
+        least_cache=footprint.least_cache,
+    )
+    return cost if len(set(layers)) == 1 else pack_layers(cost, layers)
+
+
+def _one_for_all(sizes: Sequence[int], capabilities: Capabilities) -> int:
+    """The size that stands for every layer: the mean or, since a split may group them, the largest."""
+    return _divide_up(sum(sizes), len(sizes)) if capabilities.unsplittable else max(sizes)
+
+
+def _page(pages: Sequence[int], precision: str, capabilities: Capabilities) -> int:
+    """The page that stands for every layer's. Protocol 1 counts whole values a token, and at least one."""
+    if capabilities.embeds:
+        return 0
+    value_bytes = 4 if precision == Precision.F32 or capabilities.unsplittable else 2
+    step = PAGE_TOKENS * value_bytes
+    return step * max(1, _divide_up(_one_for_all(pages, capabilities), step))
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -2,8 +2,20 @@
 
 from dataclasses import replace
 
+from topology.layers import pack_layers
 from topology.placement import offers
-from topology.state import Cost, DeploymentStatus, Device, LoadOptions, Model, NodeState, PeerLink, Speed
+from topology.state import (
+    Cost,
+    DeploymentStatus,
+    Device,
+    LayerCost,
+    LoadOptions,
+    Model,
+    NodeState,
+    PeerLink,
+    Speed,
+    StoredLayers,
+)
 
 MIB = 1 << 20
 BITS = {"f32": 32, "bf16": 16, "q8": 8, "q4": 4}
@@ -18,8 +30,8 @@ def model(layers=24, precision="q4", context=1024, layer=40 * MIB, head=100 * MI
     )
     fields = {"ask": LoadOptions(), "max_context": 32768, "own_precision": "bf16", "revision": "r", **fields}
     return Model(
-        "m",
-        "",
+        name="m",
+        folder="",
         files=(),
         engine="native",
         layers=layers,
@@ -35,6 +47,39 @@ def mixture(**fields):
     dense = model(**fields)
     costs = (replace(c, experts=c.layer * 9 // 10, least_cache=c.layer // 10) for c in dense.costs)
     return replace(dense, costs=tuple(costs))
+
+
+def uneven(layers, head=100 * MIB, working=MIB, context=1024, **fields):
+    """A q4 model with these `LayerCost`s, one for each layer. Off the C core their weights are a quarter larger."""
+    costs = []
+    for backend, quarters in (("core", 4), ("torch", 5)):
+        real = [replace(layer, weights=layer.weights * quarters // 4) for layer in layers]
+        largest = max(layer.weights for layer in real)
+        cost = Cost(
+            precision="q4",
+            backend=backend,
+            layer=largest,
+            head=head,
+            page=max(layer.page for layer in real),
+            working=working + sum(layer.state for layer in real),
+            layer_read=sum(layer.read for layer in real) // len(real),
+            experts=largest - max(layer.weights - layer.experts for layer in real),
+            least_cache=max(layer.experts for layer in real) // 8,
+        )
+        costs.append(pack_layers(cost, real))
+    return replace(model(len(layers), context=context, **fields), costs=tuple(costs))
+
+
+def hybrid(**fields):
+    """A model in the proportions of Nemotron 3 Nano at 8.5 bits a weight: 34 GB in 52 layers of three kinds."""
+    kinds = {
+        "M": LayerCost(1, weights=41_000_000, state=17_000_000, read=41_000_000),  # Mamba
+        "E": LayerCost(1, weights=1_379_000_000, read=85_000_000, experts=1_357_000_000),  # a mixture
+        "*": LayerCost(1, weights=25_000_000, page=16 << 10, read=25_000_000),  # attention
+    }
+    pattern = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+    fields = {"head": 749_000_000, "working": 200_000_000, "context": 8192, **fields}
+    return uneven([kinds[letter] for letter in pattern], **fields)
 
 
 def nodes(*budgets):
@@ -74,6 +119,13 @@ def timed(states, speeds=30, round_trip=lambda one, other: 0.0005):
 
 def offered(*budgets):
     return offers(nodes(*budgets), "m")
+
+
+def stocked(states, wanted=None):
+    """The same nodes, once each has every layer on disk."""
+    wanted = wanted or model()
+    stock = (StoredLayers(wanted.weights, tuple(range(wanted.layers))),)
+    return [replace(node, stock=stock) for node in states]
 
 
 def running(states, plan, active=0):

@@ -22,7 +22,7 @@ def memory(plan):
     return sum(stage.memory for stage in plan.stages)
 
 
-def test_each_live_or_claimed_adapter_is_counted_once_in_each_layer():
+def test_each_live_or_leased_adapter_is_counted_once_in_each_layer():
     known = adapter("a"), adapter("b", removed=True), adapter("c", removed=True), adapter("d", base="other")
     plan = plan_for(9000, *known, leases=(adapter("a"), adapter("b")))
     assert memory(plan) - memory(plan_for(9000)) == 2 * 24 * MIB

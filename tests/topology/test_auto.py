@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.states import MIB, model, nodes, running, speed, timed
+from tests.support.states import MIB, model, nodes, running, speed, stocked, timed
 from topology.auto import TOLERANCE, choose
-from topology.cost import predict, prompt_cost, ring_of, token_seconds
+from topology.cost import predict, prefill_cost, ring_of, token_seconds
 from topology.left_out import left_out
-from topology.placement import DoesNotFit, least_pages, offers, place, room_for
+from topology.placement import DoesNotFit, offers, place
 from topology.reconcile import decide
 from topology.settling import settle
-from topology.state import Device, LoadOptions, ModelProblem, Plan, StoredLayers
+from topology.state import Device, LoadOptions, ModelProblem, Plan
 
 
 def chosen(states, wanted=None, previous=None):
@@ -23,23 +23,21 @@ def counts(plan):
     return {stage.node: len(stage.layers) for stage in plan.stages}
 
 
-def stocked(states):
-    return [replace(node, stock=(StoredLayers(model().weights, tuple(range(126))),)) for node in states]
-
-
 def far(*indexes):
     return lambda one, other: 0.04 if (one in indexes) != (other in indexes) else 0.0005
 
 
 def test_a_prediction_adds_up_layers_the_head_and_links():
-    plan = place(offers(states := timed(nodes(2000, 2000), 30, far(1))), model())
+    states = timed(nodes(2000, 2000), 30, far(1))
+    plan = place(offers(states), model())
     weights = (24 * 40 + 100) * MIB / 30e9
     assert predict(states, plan) == pytest.approx(weights + 24 * 0.0001 + 0.04, abs=0.002)
     assert predict(nodes(2000, 2000), plan) is None
 
 
 def test_only_the_bytes_that_a_token_reads_count():
-    states, dense = timed(nodes(2000)), model()
+    states = timed(nodes(2000))
+    dense = model()
     sparse = replace(
         dense, costs=tuple(replace(c, layer_read=c.layer // 8, head_read=1) for c in dense.costs)
     )
@@ -47,7 +45,8 @@ def test_only_the_bytes_that_a_token_reads_count():
 
 
 def test_equal_nodes_on_a_fast_link_are_split_by_memory():
-    plan = chosen(states := timed(nodes(4000, 2000)))
+    states = timed(nodes(4000, 2000))
+    plan = chosen(states)
     assert plan == place(offers(states), model()) and len(plan.stages) == 2
 
 
@@ -56,7 +55,8 @@ def test_equal_nodes_on_a_fast_link_are_split_by_memory():
     [((30, 7.5), far(), "takes 4.0 times as long"), ((30, 30), far(1), "links would add 40.8 ms")],
 )
 def test_a_slow_or_distant_node_is_left_out_and_status_says_why(speeds, links, words):
-    plan = chosen(states := timed(nodes(9000, 8000), speeds, links))
+    states = timed(nodes(9000, 8000), speeds, links)
+    plan = chosen(states)
     assert plan.nodes == ["n0"]
     assert words in left_out(states, running(states, plan), plan)["n1"]
 
@@ -68,9 +68,7 @@ def test_a_somewhat_slower_node_keeps_some_layers():
 
 def test_a_slow_node_that_is_needed_takes_only_what_the_fast_one_cannot():
     states = timed(nodes(800, 8000), (30, 5))
-    assert counts(chosen(states))["n0"] == room_for(
-        offers(states)[0], model(), least_pages(model()), head=True
-    )
+    assert counts(chosen(states))["n0"] == offers(states)[0].room(model()).average_layers(head=True)
 
 
 def test_the_ring_crosses_a_slow_link_only_twice():
@@ -112,8 +110,9 @@ def after_a_join(states):
     return plan, decide(stocked(running(states, plan)), model())
 
 
-def test_an_equal_newcomer_is_taken_in_for_its_prompt_speed_once_the_gain_has_lasted():
-    plan, step = after_a_join(states := timed(nodes(2000, 2000)))
+def test_an_equal_newcomer_is_taken_in_for_its_prefill_speed_once_the_gain_has_lasted():
+    states = timed(nodes(2000, 2000))
+    plan, step = after_a_join(states)
     assert step.held and step.plan.nodes == ["n0", "n1"]
     assert "has lasted 30 s" in left_out(states, running(states, plan), plan)["n1"]
 
@@ -128,7 +127,8 @@ def test_a_plan_over_a_lowered_budget_or_short_of_pages_is_replaced_without_a_wa
     plan = chosen(timed(nodes(2000)))
     step = decide(stocked(running(timed(nodes(800, 800), (30, 5)), plan)), model())
     assert not step.held and len(step.plan.stages) == 2
-    short = decide(timed(nodes(1300)), wanted := model(context=32768)).plan
+    wanted = model(context=32768)
+    short = decide(timed(nodes(1300)), wanted).plan
     step = decide(stocked(running(timed(nodes(1300, 1300), (30, 5)), short)), wanted)
     assert short.reduced and not step.held and not step.plan.reduced
 
@@ -162,10 +162,8 @@ def random_cluster(rng, size, layers):
     budgets = [
         rng.choice([0.1, 0.3, 0.5, 0.8, 2]) * (45 * layers + 100) * min(1, 4 / size) for _ in range(size)
     ]
-    sites, access = (
-        rng.choices(range(rng.randint(1, 3)), k=size),
-        rng.choices([0.0002, 0.0002, 0.003], k=size),
-    )
+    sites = rng.choices(range(rng.randint(1, 3)), k=size)
+    access = rng.choices([0.0002, 0.0002, 0.003], k=size)
     speeds = [rng.choice([5, 20, 30, 100]) * rng.uniform(0.9, 1.1) for _ in range(size)]
     return timed(
         nodes(*budgets), speeds, lambda i, j: access[i] + access[j] + 0.015 * abs(sites[i] - sites[j])
@@ -174,8 +172,8 @@ def random_cluster(rng, size, layers):
 
 def brute_force(offered, wanted):
     """The least time for a token, over every order of every subset and every split."""
-    best, pages = math.inf, least_pages(wanted)
-    rooms = {(o, head): room_for(o, wanted, pages, head) for o in offered for head in (True, False)}
+    best = math.inf
+    rooms = {(o, head): o.room(wanted).average_layers(head) for o in offered for head in (True, False)}
     for size in range(1, len(offered) + 1):
         for cuts in itertools.combinations(range(1, wanted.layers), size - 1):
             split = [end - start for start, end in itertools.pairwise([0, *cuts, wanted.layers])]
@@ -190,7 +188,8 @@ def test_a_chosen_plan_is_within_a_tenth_of_the_best_that_exists():
         rng = random.Random(seed)
         wanted = model(layers=rng.randint(1, 7))
         states = random_cluster(rng, rng.randint(1, 5), wanted.layers)
-        plan, best = chosen(states, wanted), brute_force(offers(states), wanted)
+        plan = chosen(states, wanted)
+        best = brute_force(offers(states), wanted)
         assert isinstance(plan, DoesNotFit) == (best == math.inf), seed
         assert best == math.inf or predict(states, plan) <= TOLERANCE * best + 1e-9, seed
 
@@ -201,7 +200,8 @@ def test_plans_are_valid_the_same_on_every_node_and_never_much_slower_than_by_me
         rng = random.Random(seed)
         wanted = model(layers=rng.choice([3, 24, 126]))
         states = random_cluster(rng, size, wanted.layers)
-        plan, plain = chosen(states, wanted), place(offers(states), wanted)
+        plan = chosen(states, wanted)
+        plain = place(offers(states), wanted)
         assert isinstance(plan, Plan) == isinstance(plain, Plan)
         if isinstance(plan, Plan):
             budgets = {node.id: node.devices[0].budget for node in states}
@@ -217,12 +217,14 @@ def test_steady_figures_never_bring_a_plan_back_and_noise_seldom_asks_for_a_chan
     for seed in range(20):
         rng = random.Random(seed)
         wanted = model(layers=48)
-        states = stocked(random_cluster(rng, size, wanted.layers))
-        if not isinstance(plan := place(offers(states), wanted), Plan):
+        states = stocked(random_cluster(rng, size, wanted.layers), wanted)
+        plan = place(offers(states), wanted)
+        if not isinstance(plan, Plan):
             continue
         steps = 0
         while step := decide(running(states, plan), wanted):
-            plan, steps = step.plan, steps + 1
+            plan = step.plan
+            steps += 1
             assert steps <= 2
         for _ in range(3):
             noisy = [
@@ -230,11 +232,13 @@ def test_steady_figures_never_bring_a_plan_back_and_noise_seldom_asks_for_a_chan
                 for n in states
                 for d in n.devices
             ]
-            if step := decide(running(noisy, plan), wanted):
+            step = decide(running(noisy, plan), wanted)
+            if step:
                 changes += 1
-                # It was for prompts, and the old figures don't take it back.
+                # It was for prefill, and the old figures don't take it back.
                 offered = offers(noisy)
-                assert prompt_cost(ring_of(offered, step.plan)) < prompt_cost(ring_of(offered, plan))
+                before = prefill_cost(ring_of(offered, plan), wanted)
+                assert prefill_cost(ring_of(offered, step.plan), wanted) < before
                 back = decide(running(states, step.plan), wanted)
                 assert back is None or back.plan.stages != plan.stages
     assert changes <= 6
@@ -242,7 +246,8 @@ def test_steady_figures_never_bring_a_plan_back_and_noise_seldom_asks_for_a_chan
 
 def test_after_a_loss_the_survivors_keep_their_order():
     states = timed(nodes(*[500] * 5), (30, 30.5, 29.5, 30.2, 29.8))
-    before = chosen(states, wanted := model(layers=30))
+    wanted = model(layers=30)
+    before = chosen(states, wanted)
     for lost in before.nodes:
         after = chosen([node for node in states if node.id != lost], wanted, before)
         kept = [node for node in after.nodes if node in before.nodes]

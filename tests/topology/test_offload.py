@@ -3,19 +3,15 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.states import MIB, mixture, model, nodes, offered, running
+from tests.support.states import MIB, mixture, model, nodes, offered, running, stocked
 from topology.offload import place_offloaded, place_somehow
 from topology.placement import DoesNotFit, place
 from topology.reconcile import Retire, Unplaced, decide
-from topology.state import Adapter, Device, StoredLayers
+from topology.state import Adapter, Device
 
 
 def planned(*budgets, wanted=None):
     return replace(decide(nodes(*budgets), wanted or mixture()).plan, id="p")
-
-
-def stocked(states):
-    return [replace(node, stock=(StoredLayers(mixture().weights, tuple(range(24))),)) for node in states]
 
 
 @given(
@@ -25,10 +21,8 @@ def stocked(states):
 )
 def test_a_plan_fills_each_budget_and_offloads_only_when_nothing_else_fits(budgets, backend, unsplittable):
     wanted = mixture(unsplittable=unsplittable)
-    offers, cost = (
-        offered(*((Device("cpu", b * MIB, backend=backend),) for b in budgets)),
-        wanted.cost(backend),
-    )
+    offers = offered(*((Device("cpu", b * MIB, backend=backend),) for b in budgets))
+    cost = wanted.cost(backend)
     plan = place_somehow(offers, wanted)
     if isinstance(plan, DoesNotFit):
         assert max(budgets) * MIB < plan.needed
@@ -38,10 +32,9 @@ def test_a_plan_fills_each_budget_and_offloads_only_when_nothing_else_fits(budge
     assert plan.model == wanted and not plan.reduced
     assert not plan.offloaded or plan == place_offloaded(offers[::-1], wanted)
     for stage in plan.stages:
-        layer = cost.layer + plan.pages * cost.page - cost.experts * bool(stage.expert_cache)
-        needed = (
-            cost.working + cost.head * (stage.start == 0) + len(stage.layers) * layer + stage.expert_cache
-        )
+        layer = cost.layer + plan.pages * cost.page - (cost.experts if stage.expert_cache else 0)
+        head = cost.head if stage.start == 0 else 0
+        needed = cost.working + head + len(stage.layers) * layer + stage.expert_cache
         assert needed == stage.memory <= budgets[int(stage.node[1:])] * MIB
         assert not stage.expert_cache or stage.expert_cache >= cost.least_cache
 
@@ -91,7 +84,8 @@ def test_the_cache_grows_when_much_memory_is_freed_but_not_for_a_little():
 
 
 def test_the_cache_makes_room_for_a_new_adapter():
-    plan, adapter = planned(600), Adapter("a", "m", "", "", "r", (), layer_bytes=MIB)
+    plan = planned(600)
+    adapter = Adapter("a", "m", "", "", "r", (), layer_bytes=MIB)
     (node,) = stocked(running(nodes(600), plan))
     step = decide([replace(node, adapters=(adapter,))], mixture())
     assert step.plan.stages[0].expert_cache == plan.stages[0].expert_cache - 24 * MIB

@@ -31,7 +31,7 @@ def counts(plan):
 def size(offer, wanted, layers, head, pages=None):
     cost = wanted.cost(offer.device.backend)
     pages = pages or batch.pages_for(wanted.context)
-    return cost.working + cost.head * head + layers * (cost.layer + cost.page * pages)
+    return cost.working + (cost.head if head else 0) + layers * (cost.layer + cost.page * pages)
 
 
 def test_the_planner_and_the_engines_agree_on_a_page():
@@ -74,7 +74,8 @@ def test_the_order_of_the_offers_does_not_matter(cluster, wanted, rng):
 
 @given(clusters, models)
 def test_nodes_with_room_left_are_equally_full_to_within_half_a_layer(cluster, wanted):
-    if isinstance(plan := place(cluster, wanted), DoesNotFit):
+    plan = place(cluster, wanted)
+    if isinstance(plan, DoesNotFit):
         return
     held = [(offer, counts(plan)[offer.node]) for offer in cluster if offer.node in plan.nodes]
 

@@ -7,7 +7,7 @@ from topology.reconcile import Deploy, Retire, Unplaced, decide
 from topology.state import DeploymentStatus, ModelProblem, StoredLayers
 
 
-def holding(node, layers):
+def storing(node, layers):
     return replace(node, stock=(StoredLayers(model().weights, tuple(layers)),))
 
 
@@ -24,7 +24,7 @@ def test_a_deployment_spreads_to_a_newcomer_once_that_has_its_layers():
     states = running(nodes(2000, 2000), plan)
     assert decide(states, model()) is None
     needed, _ = look_ahead(states, plan).layers_to_keep("n1")
-    step = decide([holding(states[0], range(24)), holding(states[1], needed)], model())
+    step = decide([storing(states[0], range(24)), storing(states[1], needed)], model())
     assert step.replaces == plan and [list(stage.layers) for stage in step.plan.stages][1:] == [needed]
 
 
@@ -41,13 +41,14 @@ def test_after_a_loss_the_pages_may_hold_less_than_a_context_until_memory_return
     plan = decide(nodes(1300), wanted).plan
     assert plan.reduced and plan.model == wanted and "room for only" in plan.reason
     assert not decide(
-        [holding(node, range(24)) for node in running(nodes(1300, 1300), plan)], wanted
+        [storing(node, range(24)) for node in running(nodes(1300, 1300), plan)], wanted
     ).plan.reduced
     assert isinstance(decide(nodes(1000), wanted), Unplaced)
 
 
 def test_an_idle_model_gives_way_only_to_a_request():
-    plan, other = deployed(2000), replace(model(), name="other")
+    plan = deployed(2000)
+    other = replace(model(), name="other")
 
     def step(*awaited, active=0):
         return decide([replace(running(nodes(2000), plan, active)[0], awaited=awaited)], other)
@@ -57,7 +58,8 @@ def test_an_idle_model_gives_way_only_to_a_request():
 
 
 def test_an_unloaded_model_is_retired_and_stays_so():
-    assert decide(running(nodes(2000), plan := deployed(2000)), model(unloaded=True)) == Retire(plan)
+    plan = deployed(2000)
+    assert decide(running(nodes(2000), plan), model(unloaded=True)) == Retire(plan)
     assert decide(nodes(2000), model(unloaded=True)) is None
 
 
@@ -72,7 +74,8 @@ def test_a_newcomer_too_small_to_help_causes_no_reload():
 
 
 def test_a_new_precision_replaces_the_plan_or_ends_it():
-    states = running(nodes(3000), plan := deployed(3000))
+    plan = deployed(3000)
+    states = running(nodes(3000), plan)
     assert decide(states, model(precision="q8")).plan.model.precision == "q8"
     assert decide(states, model(precision="f32")) == Retire(plan)
 
@@ -102,8 +105,9 @@ def test_a_one_way_link_joins_nobody():
 
 def test_covered_needs_room_and_weights_for_every_single_loss():
     def is_covered(budget, layers):
-        states = running(nodes(budget, budget), plan := deployed(budget, budget))
-        return look_ahead(states, plan).covered([holding(node, layers) for node in states])
+        plan = deployed(budget, budget)
+        states = running(nodes(budget, budget), plan)
+        return look_ahead(states, plan).covered([storing(node, layers) for node in states])
 
     assert is_covered(2000, range(24))
     assert not is_covered(2000, range(23))

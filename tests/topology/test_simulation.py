@@ -18,13 +18,21 @@ class World:
     def __init__(self, models, speeds=None):
         """With `speeds`, in GB/s for each node, placement is `auto`."""
         self.speeds = speeds or {}
-        self.models, self.now, self.deploys = models, 0, 0
-        self.budgets, self.sides, self.born, self.losses, self.stock = {}, {}, {}, {}, {}
-        self.plans, self.last = [], {}
+        self.models = models
+        self.now = 0
+        self.deploys = 0
+        self.budgets = {}
+        self.sides = {}
+        self.born = {}
+        self.losses = {}
+        self.stock = {}
+        self.plans = []
+        self.last = {}
 
     def join(self, node, budget):
         self.budgets.setdefault(node, budget)
-        self.sides[node], self.born[node] = 0, self.now
+        self.sides[node] = 0
+        self.born[node] = self.now
         self.stock.setdefault(node, {wanted.weights: set() for wanted in self.models})
 
     def crash(self, node):
@@ -65,7 +73,8 @@ class World:
 
     def tick(self):
         """Whether anything changed."""
-        self.now, changed = self.now + 1, False
+        self.now += 1
+        changed = False
         for wanted in self.models:
             for group in list(self.views()):
                 changed |= self._apply(decide(group, wanted, self.last.get(wanted.name)))
@@ -90,10 +99,10 @@ class World:
         return bool(better and self._store(better.plan))
 
     def _store(self, plan):
-        shelves = [(self.stock[stage.node][plan.model.weights], set(stage.layers)) for stage in plan.stages]
-        missing = any(layers - adapter_store for adapter_store, layers in shelves)
-        for adapter_store, layers in shelves:
-            adapter_store |= layers
+        disks = [(self.stock[stage.node][plan.model.weights], set(stage.layers)) for stage in plan.stages]
+        missing = any(layers - on_disk for on_disk, layers in disks)
+        for on_disk, layers in disks:
+            on_disk |= layers
         return missing
 
     def check(self):
@@ -120,7 +129,8 @@ def test_nobody_is_over_budget_every_layer_is_placed_once_and_the_plan_settles(s
     for node in names:
         world.join(node, rng.choice([30, 300, 1000, 4000]))
     for _ in range(40):
-        node, chance = rng.choice(names), rng.random()
+        node = rng.choice(names)
+        chance = rng.random()
         if node not in world.sides:
             world.join(node, 0)
         elif chance < 0.4:
@@ -159,7 +169,8 @@ def test_after_a_loss_the_survivors_need_only_the_layers_that_they_kept_for_it(l
     for node, budget in zip("abcd", [900, 2000, 700, 1500], strict=True):
         world.join(node, budget)
     world.settle()
-    (group,), (before,) = world.views(), world.plans
+    (group,) = world.views()
+    (before,) = world.plans
     kept = {node: look_ahead(group, before).layers_to_keep(node)[1] for node in "abcd"}
     world.crash(lost)
     world.tick()

@@ -1,0 +1,127 @@
+"""The bytes of any contiguous range of a model's layers, from prefix sums.
+
+A `Cost` describes the layers twice: one by one, and as protocol 1 does, by a single layer that stands for
+them all. The rest of the planner reads `ModelSizes`, which hides the difference.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, groupby
+
+from topology.state import Cost, LayerCost, Model, NodeState, pages_for
+
+REAL_LAYERS_PROTOCOL = 2  # the first that plans by each layer's own cost
+
+
+class Sums:
+    """Prefix sums of one figure of each layer."""
+
+    def __init__(self, values: Iterable[int]) -> None:
+        self.before = (0, *accumulate(values))  # item i is the sum over the layers before layer i
+        self.total = self.before[-1]
+
+    def over(self, layers: range) -> int:
+        return self.before[layers.stop] - self.before[layers.start]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSizes:
+    """A model's bytes at its precision on one backend. `LayerCost` explains the sums."""
+
+    layers: tuple[LayerCost, ...]  # one for each layer
+    head: int  # with the draft model
+    head_read: int
+    working: int  # on each stage
+    weights: Sums  # with the room for adapters
+    state: Sums
+    page: Sums
+    read: Sums
+    experts: Sums
+    alike: bool  # every layer costs the same
+
+    def layer_bytes(self, layers: range, pages: int) -> int:
+        """What these layers hold: their weights, their state and their part of the KV pool."""
+        return self.weights.over(layers) + self.state.over(layers) + pages * self.page.over(layers)
+
+    def stage_bytes(self, layers: range, pages: int) -> int:
+        """The memory of a stage with these layers. The stage with layer 0 also has the head."""
+        head = self.head if layers.start == 0 else 0
+        return self.working + head + self.layer_bytes(layers, pages)
+
+
+def sizes_of(model: Model, backend: str) -> ModelSizes:
+    """The sizes of a model whose precision is set."""
+    cost = model.cost(backend)
+    head = cost.head
+    for draft in model.drafts:
+        sizes = sizes_of(draft, backend)
+        real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
+        head += real - recorded_draft_bytes(draft, backend)
+    return _sizes(cost, model.layers, head, model.adapter_room)
+
+
+def recorded_draft_bytes(draft: Model, backend: str) -> int:
+    """What a draft model adds to `Cost.head`. A node of protocol 1 may take it off again, so it is its figure.
+
+    A draft runs between the model's frames, in the same working space.
+    """
+    cost = draft.cost(backend)
+    return cost.head + draft.layers * (cost.layer + pages_for(draft.context) * cost.page)
+
+
+@lru_cache(maxsize=256)
+def _sizes(cost: Cost, count: int, head: int, adapter_room: int) -> ModelSizes:
+    layers = unpack_layers(cost)
+    if not layers:
+        layers = (LayerCost(1, cost.layer, cost.page, read=cost.layer_read, experts=cost.experts),) * count
+    state = Sums(layer.state for layer in layers)
+    return ModelSizes(
+        layers=layers,
+        head=head,
+        head_read=cost.head_read or head,
+        working=cost.working - state.total,
+        weights=Sums(layer.weights + adapter_room for layer in layers),
+        state=state,
+        page=Sums(layer.page for layer in layers),
+        read=Sums(layer.read or layer.weights + adapter_room for layer in layers),
+        experts=Sums(layer.experts for layer in layers),
+        alike=len(set(layers)) == 1,
+    )
+
+
+def pack_layers(cost: Cost, layers: Sequence[LayerCost]) -> Cost:
+    """The cost with these layers, each of count 1, as runs. A run that recurs is written only once."""
+    runs = [replace(layer, count=len(list(alike))) for layer, alike in groupby(layers)]
+    distinct = tuple(dict.fromkeys(runs))
+    order = tuple(distinct.index(run) for run in runs) if len(distinct) < len(runs) else ()
+    return replace(cost, layers=distinct, order=order)
+
+
+def unpack_layers(cost: Cost) -> tuple[LayerCost, ...]:
+    """One item for each layer, or none if the cost doesn't list its layers."""
+    singles = [(replace(run, count=1),) * run.count for run in cost.layers]
+    order = cost.order or range(len(singles))
+    return tuple(layer for index in order for layer in singles[index])
+
+
+def without_layers(model: Model) -> Model:
+    """The record as a node of protocol 1 sees it."""
+    costs = tuple(replace(cost, layers=(), order=()) if cost.layers else cost for cost in model.costs)
+    return replace(model, costs=costs, drafts=tuple(without_layers(draft) for draft in model.drafts))
+
+
+def as_planned_by(group: Sequence[NodeState], model: Model) -> Model:
+    """The record that this group plans by.
+
+    Each node works out the next plan for itself to fetch its layers, and the coordinator waits for them. So
+    beside a node of protocol 1, every node plans as that one does.
+    """
+    if any(node.protocol < REAL_LAYERS_PROTOCOL for node in group):
+        return without_layers(model)
+    return model
+
+
+def with_costs_of(model: Model, other: Model) -> Model:
+    """The model with the costs of another record of it, and of the same draft."""
+    return replace(model, costs=other.costs, drafts=other.drafts)
