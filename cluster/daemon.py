@@ -1,10 +1,12 @@
-"""Wires a node together, and runs it."""
+"""Wires a node together, and runs it. Each class here builds one floor from those that it is given."""
 
 import asyncio
 import contextlib
+import functools
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from aiohttp import web
 
@@ -13,21 +15,29 @@ from cluster.adapters.loader import AdapterLoader
 from cluster.adapters.store import AdapterStore
 from cluster.api.app import build_app, running
 from cluster.api.auth import Auth
-from cluster.api.node.adapters import Adapters
+from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
-from cluster.api.node.metrics import Metrics
-from cluster.api.node.models import Models
-from cluster.api.node.status import Status
+from cluster.api.node.metrics import MetricsRoutes
+from cluster.api.node.models import ModelRoutes
+from cluster.api.node.status import StatusRoutes
 from cluster.config.home import Home
 from cluster.config.settings import HTTP_PORT, PEER_PORT, Settings
-from cluster.control.adapter_registry import AdapterRegistry
+from cluster.control.adapter_flags import AdapterFlags
+from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
+from cluster.control.cleanup import delete_leftovers
 from cluster.control.coordinator import Coordinator
+from cluster.control.describer import ModelDescriber
+from cluster.control.model_flags import describe_flagged_models, publish_on_joining
 from cluster.control.prefetcher import LayerPrefetcher
+from cluster.control.snapshot import Snapshot
 from cluster.entry.dispatcher import Dispatcher
 from cluster.entry.embedding import Embedder
 from cluster.entry.entry_node import EntryNode
+from cluster.entry.leases import AdapterLeases
+from cluster.entry.metrics import RequestMetrics
 from cluster.entry.routing.router import Router
+from cluster.entry.routing.scorer import Scorer
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
 from cluster.machine.limits import usable_cores
@@ -35,18 +45,22 @@ from cluster.machine.speed import SpeedMonitor
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.peers.addresses import OwnAddresses, join
+from cluster.peers.digests import DigestCodec
 from cluster.peers.discovery import Discovery
 from cluster.peers.mesh import Mesh
 from cluster.peers.ports import bind, http_socket
-from cluster.peers.problems import Problems
+from cluster.peers.problems import PeerProblems
 from cluster.peers.roster import Roster
-from cluster.peers.service import Service
+from cluster.peers.service import NodeService
 from cluster.peers.transfer import PeerFileClient, PeerFileServer
 from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
-from cluster.protocol.errors import SetupError
+from cluster.protocol.node_api import NodeApi
 from cluster.ring.local_node import LocalNode
-from topology.state import Alias, Model, NodeState
+from cluster.text.language import LanguageCache
+from topology.state import Alias, Model, NodeId, NodeState
+
+Chores = list[Coroutine[Any, Any, None]]
 
 
 @dataclass(frozen=True)
@@ -63,136 +77,347 @@ class Started:
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
     home = Home.at(settings.home)
-    file_client = PeerFileClient()
-    repository = ModelRepository(home.cache, file_client)
-    adapter_store = AdapterStore(home.cache, repository, file_client)
+    files = _Files(home)
+    hardware = await _open_hardware(settings, home)
+
+    async with contextlib.AsyncExitStack() as stack:
+        node_id, number = stack.enter_context(home.identity())
+        startup = await _read_startup(settings, CatalogStore(home.data, number), files)
+        ports = _Ports(settings, home, stack)
+        # Entered before the servers, so that they stop first and add no task to a closed group.
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+
+        # Only these two reach from a lower floor to a higher one. Nothing calls them until all are built.
+        def own_state() -> NodeState:
+            return _own_state(view, hardware, peers, ring, control, entry)
+
+        def api_of(node: NodeId) -> NodeApi:
+            return ring.local_node if node == node_id else peers.mesh.api_of(node)
+
+        roster = Roster(node_id, settings.name or _default_name(number), renamable=not settings.name)
+        view = _View(roster, Catalog(on_change=roster.announce), own_state, api_of)
+        peers = _PeersFloor(settings, view, files, ports, tasks)
+        entry = _EntryFloor(view, files)
+        ring = _RingFloor(view, files, hardware, entry.leases, tasks)
+        control = _ControlFloor(view, files, startup, ring)
+        api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry)
+
+        control.fill_catalog(settings, ports.trust.fingerprint)
+        await peers.start(ring.local_node)
+        runner = await stack.enter_async_context(running(api.app))
+        # On the way out, last first: peers learn at once, and open streams end with an error while they can.
+        stack.push_async_callback(ports.peer_server.stop, None)
+        stack.callback(ring.local_node.close)
+        stack.callback(entry.dispatcher.close)
+
+        chores = [*control.chores(), *hardware.chores(view.snapshot), *peers.chores()]
+        for chore in [*chores, entry.scorer.run(), api.dashboard.run()]:
+            tasks.create_task(chore)
+        await web.SockSite(runner, ports.http_socket, backlog=1024).start()
+
+        on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
+        await asyncio.Future()
+
+
+def _default_name(number: int) -> str:
+    host = socket.gethostname()
+    return f"{host}-{number + 1}" if number else host
+
+
+@dataclass(frozen=True)
+class _View:
+    """What the floors know of the cluster. It stays in this file: a class gets only the parts that it needs."""
+
+    roster: Roster
+    catalog: Catalog
+    own_state: Callable[[], NodeState]
+    api_of: Callable[[NodeId], NodeApi]
+
+    def snapshot(self) -> list[NodeState]:
+        return [self.own_state(), *self.roster.peers()]
+
+
+class _Files:
+    """Models and adapters, from this node's disk, the hub or a peer."""
+
+    def __init__(self, home: Home) -> None:
+        self.peer_client = PeerFileClient()
+        self.repository = ModelRepository(home.cache, self.peer_client)
+        self.languages = LanguageCache(self.repository)
+        self.describer = ModelDescriber(self.repository, self.languages)
+        self.adapter_store = AdapterStore(home.cache, self.repository, self.peer_client)
+
+
+@dataclass(frozen=True)
+class _Hardware:
+    workers: Sequence[Worker]
+    monitors: Sequence[SpeedMonitor]
+    machine: Machine
+
+    def chores(self, snapshot: Snapshot) -> Chores:
+        return [self.machine.watch(), *(monitor.run(snapshot) for monitor in self.monitors)]
+
+
+async def _open_hardware(settings: Settings, home: Home) -> _Hardware:
     workers = open_workers(settings, settings.threads or usable_cores())
     monitors = [SpeedMonitor(worker) for worker in workers]
     for monitor in monitors:
         await monitor.read()
+    return _Hardware(workers, monitors, Machine(settings.devices, home.cache))
 
-    async with contextlib.AsyncExitStack() as stack:
-        node, number = stack.enter_context(home.identity())
-        catalog_store = CatalogStore(home.data / f"models/{number}.json")
-        register = AdapterRegistry(home.data / f"adapters/{number}.json", settings, adapter_store)
-        asked = await repository.run(_describe_models, repository, settings, catalog_store.stored)
-        await adapter_store.run(register.describe, asked)
-        listener = stack.enter_context(
-            bind("--port", settings.port, HTTP_PORT, lambda p: http_socket(settings.host, p))
-        )
+
+@dataclass(frozen=True)
+class _Startup:
+    """What the catalog starts with: the stored records, and those of the flags."""
+
+    store: CatalogStore
+    flagged_models: Sequence[Model]
+    adapter_flags: AdapterFlags
+
+
+async def _read_startup(settings: Settings, store: CatalogStore, files: _Files) -> _Startup:
+    adapter_flags = AdapterFlags(settings, files.adapter_store, store)
+    models = await files.repository.run(describe_flagged_models, files.describer, settings, store.models)
+    await files.adapter_store.run(adapter_flags.describe, models)
+    return _Startup(store, models, adapter_flags)
+
+
+class _Ports:
+    """The two ports, bound but not yet served, and the key that guards them."""
+
+    def __init__(self, settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> None:
+        listen = functools.partial(http_socket, settings.host)
+        self.http_socket = stack.enter_context(bind("--port", settings.port, HTTP_PORT, listen))
+        self.url = f"http://{join(settings.host or '127.0.0.1', self.http_socket.getsockname()[1])}"
         with home.key(settings.key) as (key, key_is_new):
-            trust = Trust(key)
-            transport = Transport(trust.certificates())
-            server = transport.server()
-            peer_port = bind(
+            self.new_key = key if key_is_new else None
+            self.trust = Trust(key)
+            self.transport = Transport(self.trust.certificates())
+            self.peer_server = self.transport.server()
+            self.peer_port = bind(
                 "--peer-port",
                 settings.peer_port,
                 PEER_PORT,
-                lambda p: transport.listen(server, join(settings.host or "::", p)),
+                lambda port: self.transport.listen(self.peer_server, join(settings.host or "::", port)),
             )
 
-        # Entered before the servers, so that they stop first and add no task to a closed group.
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        name = settings.name or socket.gethostname() + (f"-{number + 1}" if number else "")
-        roster = Roster(node, name, renamable=not settings.name)
-        own = OwnAddresses(settings.host, peer_port)
-        problems = Problems()
-        mesh = Mesh(roster, transport, problems, tasks)
-        discovery = Discovery(roster, trust.fingerprint, own, mesh, problems)
-        coordinator = Coordinator(roster, catalog_store.last_plans)
-        dispatcher = Dispatcher(roster)
-        adapter_loader = AdapterLoader(roster, adapter_store, dispatcher.leases)
-        host = LocalNode(workers, repository, roster, adapter_loader, tasks)
-        prefetcher = LayerPrefetcher(repository, roster, host.note_failure)
-        machine = Machine(settings.devices, home.cache)
 
-        def describe(state: NodeState) -> NodeState:
-            return replace(
-                state,
-                version=__version__,
-                addresses=own.addresses,
-                devices=adapter_loader.counted(host.devices()),
-                deployments=host.deployments(),
-                failures=host.failures(),
-                stock=prefetcher.stock(),
-                unplaced=coordinator.unplaced(),
-                awaited=dispatcher.awaited(),
-                leases=dispatcher.leases.claimed(),
-                adapter_statuses=adapter_loader.adapter_statuses(),
-                stored_adapters=adapter_loader.stored_adapters(),
-                disk_free=machine.disk_free,
-                warnings=(
-                    *machine.warnings,
-                    *prefetcher.warnings(),
-                    *register.warnings(),
-                    *adapter_loader.warnings(),
-                    *discovery.warnings() * settings.mdns,
-                ),
-            )
-
-        roster.open(host, describe)
-        file_client.open(transport, roster.addresses)
-        roster.catalog.add_aliases(Alias(*pair) for pair in settings.aliases)
-        catalog_store.restore(roster, trust.fingerprint, asked)
-        register.restore(roster.catalog, trust.fingerprint)
-        Service(host, roster, mesh, PeerFileServer(repository, adapter_store, roster.catalog)).add_to(server)
-        await server.start()
-
-        embedder = Embedder(roster, repository, dispatcher)
-        dashboard = Dashboard(roster)
-        router = Router(roster, repository, embedder)
-        entry = EntryNode(roster, repository, dispatcher, router)
-        routes = [
-            *Status(roster, problems, prefetcher.covered).routes(),
-            *Models(roster, repository, dispatcher, settings.placement).routes(),
-            *Adapters(roster, adapter_loader, dispatcher.leases).routes(),
-            *Metrics(roster, dispatcher.meters.registry).routes(),
-            *dashboard.routes(),
-        ]
-        token = settings.api_key or trust.api_token
-        guard = Auth(token, settings.api_key is not None, settings.cors_origins)
-        runner = await stack.enter_async_context(running(build_app(entry, embedder, roster, routes, guard)))
-        # On the way out, last first: peers learn at once, and open streams end with an error while they can.
-        stack.push_async_callback(server.stop, None)
-        stack.callback(host.close)
-        stack.callback(dispatcher.close)
-
-        chores = [
-            coordinator.run(),
-            prefetcher.run(),
-            catalog_store.run(roster, asked),
-            catalog_store.tidy(roster, repository),
-            register.follow_flags(roster),
-            register.keep(roster),
-            adapter_loader.stock(register.stored),
-            own.watch(),
-            machine.watch(),
-            *(monitor.run(roster.nodes) for monitor in monitors),
-            router.run(),
-            dashboard.run(),
-        ]
-        chores += [file_client.watch(roster.changed), *(mesh.seek(*peer) for peer in settings.peers)]
-        for chore in chores + ([discovery.run()] if settings.mdns else []):
-            tasks.create_task(chore)
-        await web.SockSite(runner, listener, backlog=1024).start()
-
-        url = f"http://{join(settings.host or '127.0.0.1', listener.getsockname()[1])}"
-        on_started(Started(roster.name, url, own.addresses, workers, key if key_is_new else None))
-        await asyncio.Future()
-
-
-def _describe_models(
-    repository: ModelRepository, settings: Settings, remembered: dict[str, Model]
-) -> list[Model]:
-    models: dict[str, Model] = {}
-    for rank, text in enumerate(settings.models):
-        model = replace(
-            repository.describe(text, settings.context or 0, settings.placement, remembered), rank=rank
+class _PeersFloor:
+    def __init__(
+        self, settings: Settings, view: _View, files: _Files, ports: _Ports, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._settings = settings
+        self._view = view
+        self._files = files
+        self._ports = ports
+        self._digests = DigestCodec()
+        self.own = OwnAddresses(settings.host, ports.peer_port)
+        self.problems = PeerProblems()
+        self.mesh = Mesh(
+            roster=view.roster,
+            transport=ports.transport,
+            digests=self._digests,
+            problems=self.problems,
+            tasks=tasks,
+            own_state=view.own_state,
+            on_state=view.catalog.hear,
         )
-        if rank == 0:
-            model = replace(model, ask=replace(model.ask, template=settings.chat_template))
-        if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):
-            model = repository.with_draft(model, settings.draft, remembered)
-        if models.setdefault(model.name, model) is not model:
-            raise SetupError(f"--model names {model.name} twice; a cluster serves a model at one precision")
-    return list(models.values())
+        self._discovery = Discovery(view.roster, ports.trust.fingerprint, self.own, self.mesh, self.problems)
+
+    async def start(self, local_node: NodeApi) -> None:
+        """Begins to answer peers' calls."""
+        files = self._files
+        files.peer_client.open(self._ports.transport, self._view.roster.addresses)
+        file_server = PeerFileServer(files.repository, files.adapter_store, self._view.catalog.models)
+        service = NodeService(local_node, self._view.own_state, self.mesh.hear, self._digests, file_server)
+        service.add_to(self._ports.peer_server)
+        await self._ports.peer_server.start()
+
+    def chores(self) -> Chores:
+        chores = [self.own.watch(), self._files.peer_client.watch(self._view.roster.changed)]
+        chores += [self.mesh.seek(host, port) for host, port in self._settings.peers]
+        if self._settings.mdns:
+            chores.append(self._discovery.run())
+        return chores
+
+    def warnings(self) -> list[str]:
+        return self._discovery.warnings() if self._settings.mdns else []
+
+
+class _EntryFloor:
+    def __init__(self, view: _View, files: _Files) -> None:
+        self.metrics = RequestMetrics()
+        self.leases = AdapterLeases(view.roster, view.catalog, view.snapshot)
+        self.dispatcher = Dispatcher(
+            roster=view.roster,
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            api_of=view.api_of,
+            leases=self.leases,
+            metrics=self.metrics,
+        )
+        self.embedder = Embedder(
+            roster=view.roster,
+            catalog=view.catalog,
+            repository=files.repository,
+            languages=files.languages,
+            dispatcher=self.dispatcher,
+        )
+        self.scorer = Scorer(
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            changed=view.roster.changed,
+            embedder=self.embedder,
+            describe=lambda name: files.repository.run(files.describer.describe, name),
+        )
+        router = Router(view.catalog, files.languages, self.scorer)
+        self.node = EntryNode(view.roster, view.catalog, files.languages, self.dispatcher, router)
+
+
+class _RingFloor:
+    def __init__(
+        self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: asyncio.TaskGroup
+    ) -> None:
+        self.adapter_loader = AdapterLoader(
+            roster=view.roster,
+            adapter_store=files.adapter_store,
+            adapters_in_use=leases.adapters_in_use,
+            own_devices=lambda: view.own_state().devices,
+        )
+        self.local_node = LocalNode(
+            workers=hardware.workers,
+            repository=files.repository,
+            roster=view.roster,
+            adapter_loader=self.adapter_loader,
+            tasks=tasks,
+            api_of=view.api_of,
+            model_records=view.catalog.model_records,
+            language_of=files.languages.open,
+        )
+
+
+class _ControlFloor:
+    def __init__(self, view: _View, files: _Files, startup: _Startup, ring: _RingFloor) -> None:
+        self._view = view
+        self._files = files
+        self._startup = startup
+        self._adapter_loader = ring.adapter_loader
+        self.coordinator = Coordinator(
+            roster=view.roster,
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            api_of=view.api_of,
+            last_plans=startup.store.last_plans,
+        )
+        self.prefetcher = LayerPrefetcher(
+            repository=files.repository,
+            languages=files.languages,
+            roster=view.roster,
+            snapshot=view.snapshot,
+            on_failure=ring.local_node.note_failure,
+        )
+
+    def fill_catalog(self, settings: Settings, fingerprint: str) -> None:
+        catalog = self._view.catalog
+        catalog.add_aliases(Alias(name, model) for name, model in settings.aliases)
+        self._startup.store.restore(catalog, fingerprint, self._startup.flagged_models)
+        self._startup.adapter_flags.publish(catalog)
+
+    def chores(self) -> Chores:
+        view = self._view
+        store = self._startup.store
+        return [
+            self.coordinator.run(),
+            self.prefetcher.run(),
+            store.run(view.catalog, view.roster.changed),
+            publish_on_joining(self._startup.flagged_models, view.catalog, view.roster),
+            self._startup.adapter_flags.run(view.catalog, view.roster),
+            delete_leftovers(self._files.repository, self._files.languages, view.snapshot, store.models),
+            self._adapter_loader.stock(store.adapters),
+        ]
+
+    def warnings(self) -> list[str]:
+        return [*self.prefetcher.warnings(), *self._startup.adapter_flags.warnings()]
+
+
+class _ApiFloor:
+    def __init__(
+        self,
+        settings: Settings,
+        view: _View,
+        files: _Files,
+        ports: _Ports,
+        peers: _PeersFloor,
+        ring: _RingFloor,
+        control: _ControlFloor,
+        entry: _EntryFloor,
+    ) -> None:
+        self.dashboard = Dashboard(view.snapshot, view.roster.changed)
+        status = StatusRoutes(
+            roster=view.roster,
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            problems=peers.problems,
+            covered=control.prefetcher.covered,
+        )
+        models = ModelRoutes(
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            repository=files.repository,
+            describer=files.describer,
+            dispatcher=entry.dispatcher,
+            placement=settings.placement,
+        )
+        adapters = AdapterRoutes(
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            changed=view.roster.changed,
+            adapter_loader=ring.adapter_loader,
+            leases=entry.leases,
+        )
+        metrics = MetricsRoutes(view.snapshot, entry.metrics.registry)
+        groups = (status, models, adapters, metrics, self.dashboard)
+        token = settings.api_key or ports.trust.api_token
+        self.app = build_app(
+            entry=entry.node,
+            embedder=entry.embedder,
+            catalog=view.catalog,
+            snapshot=view.snapshot,
+            node_routes=[route for group in groups for route in group.routes()],
+            auth=Auth(token, settings.api_key is not None, settings.cors_origins),
+        )
+
+
+def _own_state(
+    view: _View,
+    hardware: _Hardware,
+    peers: _PeersFloor,
+    ring: _RingFloor,
+    control: _ControlFloor,
+    entry: _EntryFloor,
+) -> NodeState:
+    """Gathers what this node tells its peers. It never awaits, so all the fields are of one moment."""
+    return replace(
+        view.roster.membership(),
+        version=__version__,
+        addresses=peers.own.addresses,
+        models=view.catalog.model_records(),
+        adapters=view.catalog.adapter_list.records(),
+        aliases=view.catalog.aliases(),
+        devices=ring.adapter_loader.counted(ring.local_node.devices()),
+        deployments=ring.local_node.deployments(),
+        failures=ring.local_node.failures(),
+        adapter_statuses=ring.adapter_loader.adapter_statuses(),
+        stored_adapters=ring.adapter_loader.stored_adapters(),
+        stock=control.prefetcher.stored_layers(),
+        unplaced=control.coordinator.unplaced(),
+        awaited=entry.dispatcher.awaited(),
+        leases=entry.leases.held(),
+        disk_free=hardware.machine.disk_free,
+        warnings=(
+            *hardware.machine.warnings,
+            *control.warnings(),
+            *ring.adapter_loader.warnings(),
+            *peers.warnings(),
+        ),
+    )

@@ -1,40 +1,70 @@
-"""The models that the cluster should serve. Nodes merge their lists, in any order, to the same list."""
+"""The versioned lists of the models and the adapters that the cluster should serve.
+
+A list holds one record for each name. Nodes merge their lists, in any order, to the same list.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
-from topology.state import Model
+from topology.protocol_1 import repr_in_protocol_1
+from topology.state import Adapter, Model
+
+Record = TypeVar("Record", Model, Adapter)
 
 
-def merge(known: Mapping[str, Model], heard: Iterable[Model]) -> dict[str, Model]:
+def merge(known: Mapping[str, Record], heard: Iterable[Record]) -> dict[str, Record]:
     merged = dict(known)
-    for model in heard:
-        mine = merged.setdefault(model.name, model)
-        if mine != model:
-            merged[model.name] = max(mine, model, key=_weight)
+    for record in heard:
+        mine = merged.setdefault(record.name, record)
+        if mine != record:
+            merged[record.name] = max(mine, record, key=_precedence)
     return merged
 
 
-def _weight(model: Model) -> tuple[int, bool, bool, int, str]:
-    # The longer wins a tie: an older node passes a record on without the fields that it doesn't know.
-    return model.version, not model.unloaded, model.settled, len(repr(model)), repr(model)
+def _precedence(record: Model | Adapter) -> tuple[object, ...]:
+    """Orders the records of one name. The highest version wins, and the rest breaks ties.
+
+    A node of protocol 1 must choose the same record, so what it can see comes first, in the order that it
+    uses. After that the longer record wins, because an older node passes one on without the newer fields.
+    """
+    old_text = repr_in_protocol_1(record)
+    text = repr(record)
+    if isinstance(record, Model):
+        return record.version, not record.unloaded, record.settled, len(old_text), old_text, len(text), text
+    return record.version, not record.removed, old_text, len(text), text
 
 
-def amend(model: Model, **changes: Any) -> Model:
-    """A record that overrides `model`."""
-    return replace(model, version=model.version + 1, **changes)
+def amend(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
+    """Puts `record` in the list, with a version that overrides the record of that name on every node."""
+    old = known.get(record.name)
+    version = old.version + 1 if old else 1
+    return {**known, record.name: replace(record, version=version)}
 
 
-def ask(known: Mapping[str, Model], model: Model) -> dict[str, Model]:
-    """A `--model` or a `load`. Asking for what the cluster already serves changes nothing."""
-    old = known.get(model.name)
-    if old and _satisfies(old, model):
-        return dict(known)
-    return {**known, model.name: replace(model, version=old.version + 1 if old else 1)}
+def publish(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
+    """Amends the list, unless it already has what `record` asks for."""
+    return dict(known) if satisfies(known, record) else amend(known, record)
 
 
-def _satisfies(old: Model, new: Model) -> bool:
+def withdraw(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
+    """Marks `record` as removed. It stays in the list, so that a node which was away removes it too."""
+    if isinstance(record, Model):
+        return amend(known, replace(record, unloaded=True, removed=True))
+    return amend(known, replace(record, removed=True, files=(), layers=(), examples=(), patterns=()))
+
+
+def satisfies(known: Mapping[str, Record], record: Record) -> bool:
+    """Says whether the list already has what `record` asks for."""
+    old = known.get(record.name)
+    if old is None:
+        return False
+    if isinstance(record, Model):
+        return _serves(old, record)
+    return replace(record, version=old.version) == old
+
+
+def _serves(old: Model, new: Model) -> bool:
     pinned = not (old.folder or new.folder)  # a model from the hub stays at its revision
     return (
         not old.unloaded
@@ -47,8 +77,6 @@ def _satisfies(old: Model, new: Model) -> bool:
     )
 
 
-def in_order(known: Mapping[str, Model]) -> tuple[Model, ...]:
-    """The cluster's default first."""
-    return tuple(
-        sorted(known.values(), key=lambda model: (model.embeds, model.unloaded, model.rank, model.name))
-    )
+def in_order(models: Iterable[Model]) -> tuple[Model, ...]:
+    """Sorts the models, with the cluster's default first."""
+    return tuple(sorted(models, key=lambda model: (model.embeds, model.unloaded, model.rank, model.name)))

@@ -1,4 +1,4 @@
-"""The HTTP application: every dialect's routes and the node's own, behind one gate."""
+"""The HTTP application: every dialect's routes and the node's own, behind one middleware."""
 
 import contextlib
 import functools
@@ -19,15 +19,21 @@ from cluster.api.openai.routes import OpenAI
 from cluster.api.openapi import document
 from cluster.api.openllm import OpenLLM
 from cluster.api.responses.routes import Responses
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder
 from cluster.entry.entry_node import EntryNode
-from cluster.peers.roster import Roster
 
 
 def build_app(
-    entry: EntryNode, embedder: Embedder, roster: Roster, routes: Sequence[Route], guard: Auth
+    entry: EntryNode,
+    embedder: Embedder,
+    catalog: Catalog,
+    snapshot: Snapshot,
+    node_routes: Sequence[Route],
+    auth: Auth,
 ) -> web.Application:
-    """`routes` are the node's own, beside the dialects'."""
+    """Builds the application from the dialects' routes and `node_routes`."""
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -36,22 +42,22 @@ def build_app(
         return web.json_response(described())
 
     dialects = {
-        "OpenAI": OpenAI(entry, embedder, roster.catalog).routes() + Responses(entry).routes(),
-        "Anthropic": Anthropic(entry, roster.catalog).routes(),
-        "Ollama": Ollama(entry, embedder, roster).routes(),
-        "HELM": Helm(entry, roster.catalog).routes(),
+        "OpenAI": OpenAI(entry, embedder, catalog).routes() + Responses(entry).routes(),
+        "Anthropic": Anthropic(entry, catalog).routes(),
+        "Ollama": Ollama(entry, embedder, catalog, snapshot).routes(),
+        "HELM": Helm(entry, catalog).routes(),
         "OpenLLM": OpenLLM(entry).routes(),
         "Node": [
             get("/health", health, "200 once the daemon serves"),
             get("/openapi.json", openapi, "This document"),
-            *routes,
+            *node_routes,
         ],
     }
     described = functools.cache(lambda: document(dialects))
 
-    gate = Middleware(guard, _error_shape)
-    app = web.Application(middlewares=[gate.serve], handler_args={"logger": server_log()})
-    app.on_response_prepare.append(gate.add_headers)
+    middleware = Middleware(auth, _error_shape)
+    app = web.Application(middlewares=[middleware.serve], handler_args={"logger": server_log()})
+    app.on_response_prepare.append(middleware.add_headers)
     app.add_routes(web.route(r.method, r.path, r.handler) for group in dialects.values() for r in group)
     return app
 
@@ -68,7 +74,10 @@ async def running(app: web.Application) -> AsyncIterator[web.AppRunner]:
 
 
 def _error_shape(request: web.Request) -> ErrorShape:
-    """Told from the request alone, since it may match no route. HELM and OpenLLM define none of their own."""
+    """Chooses the dialect of an error from the request alone, since it may match no route.
+
+    HELM and OpenLLM define no errors of their own, and get OpenAI's.
+    """
     if request.path.startswith("/api/"):
         return ollama_errors.error_body
     return anthropic_errors.error_body if is_anthropic(request) else openai_errors.error_body

@@ -16,7 +16,7 @@ class Listed:
 
 
 def listing(catalog: Catalog) -> list[Listed]:
-    """The default model first. An alias is left out while the cluster lacks what it names."""
+    """Lists the names, the default model's first. An alias is left out while the cluster lacks what it names."""
     names = [model.name for model in catalog.models()] + [adapter.name for adapter in catalog.adapters()]
     found = []
     for name in dict.fromkeys(names + [alias.name for alias in catalog.aliases()]):
@@ -26,9 +26,10 @@ def listing(catalog: Catalog) -> list[Listed]:
 
 
 def look_up(catalog: Catalog, name: str) -> Listed:
-    target = next((alias.model for alias in catalog.aliases() if alias.name == name), "")
-    for adapter in catalog.adapters():
-        if adapter.name == (target or name):
-            return Listed(name, catalog.find(adapter.model), target or adapter.model)
+    """Finds what the name stands for, or raises UnknownModel."""
+    is_alias = catalog.is_alias(name)
+    adapter = catalog.find_adapter(name)
+    if adapter:
+        return Listed(name, catalog.find(adapter.model), parent=adapter.name if is_alias else adapter.model)
     model = catalog.find(name)
-    return Listed(name, model, model.name) if target else Listed(model.name, model)
+    return Listed(name, model, parent=model.name) if is_alias else Listed(model.name, model)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class StateFile(Generic[T]):
-    """`empty` is a frozen dataclass, whose fields are those of the file."""
+    """A JSON file that holds one frozen dataclass. `empty` is its value while there is no file."""
 
     def __init__(self, path: Path, version: int, empty: T) -> None:
         self._path = path
@@ -25,18 +25,21 @@ class StateFile(Generic[T]):
         self._codec = TypeAdapter(type(empty))
         record = read_record(path, version, cluster=str, **dict.fromkeys(vars(empty), list))
         self._cluster = record["cluster"] if record else ""
-        try:
-            self.value: T = self._codec.validate_python(with_both_names(record)) if record else empty
-        except ValidationError:
-            raise damaged(path) from None
+        self.value = empty
+        if record:
+            try:
+                self.value = self._codec.validate_python(with_both_names(record))
+            except ValidationError:
+                raise damaged(path) from None
 
     def adopt(self, cluster: str) -> None:
-        """What was kept under another key is forgotten."""
+        """Ties the file to the cluster key with that fingerprint, and forgets what was saved under another."""
         if cluster != self._cluster:
             self._cluster = cluster
             self.value = self._empty
 
-    async def keep(self, value: T) -> None:
+    async def save(self, value: T) -> None:
+        """Writes the value if it has changed. A failure to write is only logged."""
         if value != self.value:
             self.value = value
             await asyncio.to_thread(self._write, value)

@@ -1,93 +1,98 @@
-"""The models that the cluster knows. Each node has a copy, which heartbeats keep alike."""
+"""The models, adapters and aliases that the cluster knows. Heartbeats keep the nodes' copies alike."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from cluster.control.versioned_list import VersionedList
 from cluster.models.names import split_precision
 from cluster.protocol.errors import UnknownModel
-from topology import wanted
 from topology.state import Adapter, Alias, Model, NodeState
+from topology.wanted import in_order
 
 
 class Catalog:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._records: dict[str, Model] = {}
-        self._adapters: dict[str, Adapter] = {}
+        self.model_list = VersionedList[Model](self._changed)
+        self.adapter_list = VersionedList[Adapter](self._changed)
         self._aliases: dict[str, Alias] = {}
         self._on_change = on_change
 
-    def records(self) -> tuple[Model, ...]:
-        """With those that were removed."""
-        return wanted.in_order(self._records)
+    def model_records(self) -> tuple[Model, ...]:
+        """Returns every model's record, even those marked as removed, with the default first."""
+        return in_order(self.model_list.records())
 
     def models(self) -> list[Model]:
-        """The default first."""
-        return [model for model in self.records() if not model.removed]
-
-    def find(self, text: str) -> Model:
-        """A name without a precision, or without a GGUF's type, matches the model as it is."""
-        name, precision = split_precision(alias.model if (alias := self._aliases.get(text)) else text)
-        models = self.models()
-        for model in sorted(models, key=lambda model: model.name != name):
-            own = model.precision or model.ask.precision
-            if name in ("", model.name, model.name.partition(":")[0]) and (precision in ("", own) or not own):
-                return model
-        known = ", ".join(f"{m.name}:{m.precision}".rstrip(":") for m in models) or "none"
-        problem = f"there is no model {text[:200]!r}" if text else "no model is loaded"
-        raise UnknownModel(f"{problem}. Available: {known}. Add one with `ringlet load NAME`.", "model")
-
-    def adapter_records(self) -> tuple[Adapter, ...]:
-        """With those that were removed."""
-        return tuple(self._adapters.values())
+        """Returns the models that a request may name, with the default first."""
+        return [model for model in self.model_records() if not model.removed]
 
     def adapters(self) -> list[Adapter]:
+        """Returns the adapters that a request may name."""
         bases = {model.name for model in self.models()}
-        return [a for a in self._adapters.values() if not a.removed and a.model in bases]
+        records = self.adapter_list.records()
+        return [adapter for adapter in records if not adapter.removed and adapter.model in bases]
 
     def aliases(self) -> tuple[Alias, ...]:
         return tuple(self._aliases.values())
 
+    def is_alias(self, name: str) -> bool:
+        return name in self._aliases
+
+    def find(self, text: str) -> Model:
+        """Finds a model by its name or an alias, or raises UnknownModel. An empty text is the default.
+
+        A name without a precision, or without a GGUF's type, matches the model as it is.
+        """
+        name, precision = split_precision(self._resolve(text))
+        models = self.models()
+        for model in sorted(models, key=lambda model: model.name != name):
+            own_precision = model.precision or model.ask.precision
+            name_matches = name in ("", model.name, model.name.partition(":")[0])
+            precision_matches = not own_precision or precision in ("", own_precision)
+            if name_matches and precision_matches:
+                return model
+        known = ", ".join(f"{model.name}:{model.precision}".rstrip(":") for model in models) or "none"
+        problem = f"there is no model {text[:200]!r}" if text else "no model is loaded"
+        raise UnknownModel(f"{problem}. Available: {known}. Add one with `ringlet load NAME`.", "model")
+
+    def find_adapter(self, text: str) -> Adapter | None:
+        """Finds an adapter by its name or an alias."""
+        name = self._resolve(text)
+        return next((adapter for adapter in self.adapters() if adapter.name == name), None)
+
     def hear(self, state: NodeState) -> None:
-        self.merge(state.models)
-        self.merge_adapters(state.adapters)
+        """Merges a peer's copy into this one."""
+        self.model_list.merge(state.models)
+        self.adapter_list.merge(state.adapters)
         self.add_aliases(state.aliases)
 
     def add_aliases(self, aliases: Iterable[Alias]) -> None:
-        """A name keeps the meaning that this node heard first, and it hears its own flags before any peer's."""
+        """Adds those that are new. A name keeps its first meaning, so a node's own flags outrank its peers'."""
         for alias in aliases:
             self._aliases.setdefault(alias.name, alias)
 
-    def merge_adapters(self, adapters: Iterable[Adapter]) -> None:
-        merged = dict(self._adapters)
-        for adapter in adapters:
-            mine = merged.setdefault(adapter.name, adapter)
-            if mine != adapter:
-                merged[adapter.name] = max(mine, adapter, key=lambda a: (a.version, not a.removed, repr(a)))
-        if merged != self._adapters:
-            self._adapters = merged
-            self._on_change()
-
-    def merge(self, models: Iterable[Model]) -> None:
-        self._set(wanted.merge(self._records, models))
-
-    def ask(self, model: Model) -> None:
-        self._set(wanted.ask(self._records, model))
-
     def add(self, model: Model, afresh: bool) -> None:
-        """Like `ask`, but it leaves the cluster's default as it is. `afresh` makes nodes that failed try again."""
-        if afresh and (old := self._records.get(model.name)):
-            self.merge([wanted.amend(old)])
+        """Publishes the model without changing the default. `afresh` makes nodes that failed try again."""
+        old = self.model_list.get(model.name)
+        if afresh and old:
+            self.model_list.amend(old)
         ranks = {known.name: known.rank for known in self.models()}
-        self.ask(replace(model, rank=ranks.get(model.name, max(ranks.values(), default=-1) + 1)))
+        last_rank = max(ranks.values(), default=-1) + 1
+        self.model_list.publish(replace(model, rank=ranks.get(model.name, last_rank)))
 
     def wake(self, model: Model) -> None:
         if model.unloaded:
-            self.merge([wanted.amend(model, unloaded=False)])
+            self.model_list.amend(replace(model, unloaded=False))
 
-    def unload(self, model: Model, remove: bool = False) -> None:
-        self.merge([wanted.amend(model, unloaded=True, removed=remove)])
+    def unload(self, model: Model) -> None:
+        self.model_list.amend(replace(model, unloaded=True))
 
-    def _set(self, records: dict[str, Model]) -> None:
-        if records != self._records:
-            self._records = records
-            self._on_change()
+    def _resolve(self, name: str) -> str:
+        alias = self._aliases.get(name)
+        return alias.model if alias else name
+
+    def _changed(self) -> None:
+        """Withdraws the adapters of removed models, and tells the owner of the change."""
+        removed = {model.name for model in self.model_list.records() if model.removed}
+        adapters = self.adapter_list.records()
+        self.adapter_list.withdraw(*(a for a in adapters if a.model in removed and not a.removed))
+        self._on_change()

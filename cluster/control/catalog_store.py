@@ -1,68 +1,65 @@
-"""Keeps the catalog over a restart, and this node's disk in step with it."""
+"""Keeps the catalog's two lists, and each model's last plan, over a restart."""
 
-import asyncio
-import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cluster.config.state_file import StateFile
-from cluster.models.repository import ModelRepository
-from cluster.peers.roster import JOINING_SECONDS, Roster
-from topology.leftovers import leftovers
-from topology.state import Model, Plan
+from cluster.control.catalog import Catalog
+from cluster.tasks import Signal
+from topology.state import Adapter, Model, Plan
 
 MODELS_FORMAT = 1
-TIDY_SECONDS = 0.5
-TIDY_PASSES = 60  # a download that was under way may still land, and Windows holds files that were mapped
+ADAPTERS_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _ModelsFile:
     models: tuple[Model, ...] = ()
     plans: tuple[Plan, ...] = ()
 
 
+@dataclass(frozen=True)
+class _AdaptersFile:
+    adapters: tuple[Adapter, ...] = ()
+
+
 class CatalogStore:
-    def __init__(self, path: Path) -> None:
-        self._file = StateFile(path, MODELS_FORMAT, _Kept())
-        self.stored = {model.name: model for model in self._file.value.models}
+    def __init__(self, folder: Path, number: int) -> None:
+        """`number` is that of the node's identity, among those that share the folder."""
+        self._models = StateFile(folder / f"models/{number}.json", MODELS_FORMAT, _ModelsFile())
+        self._adapters = StateFile(folder / f"adapters/{number}.json", ADAPTERS_FORMAT, _AdaptersFile())
         # After a restart the ring keeps its order, and so each node the layers that it has on disk.
-        self.last_plans = {plan.model.name: plan for plan in self._file.value.plans}
-        self._drafts: set[tuple[str, str]] = set()  # any that it may have stored, each after its model
+        self.last_plans = {plan.model.name: plan for plan in self._models.value.plans}
 
-    def restore(self, roster: Roster, cluster: str, asked: Sequence[Model]) -> None:
-        """With `--model`, the others are still known, but load only on request."""
-        self._file.adopt(cluster)
-        ranks = {model.name: model.rank for model in asked}
-        for model in self._file.value.models:
-            unloaded = model.unloaded or (bool(asked) and model.name not in ranks)
-            roster.catalog.merge([replace(model, unloaded=unloaded, rank=ranks.get(model.name, model.rank))])
-            self._drafts |= {(model.name, draft.name) for draft in model.drafts}
-        for model in asked:
-            roster.catalog.ask(model)
+    @property
+    def models(self) -> tuple[Model, ...]:
+        return self._models.value.models
 
-    async def run(self, roster: Roster, asked: Sequence[Model]) -> None:
-        deadline = time.monotonic() + JOINING_SECONDS
+    @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        return self._adapters.value.adapters
+
+    def restore(self, catalog: Catalog, fingerprint: str, flagged: Sequence[Model] = ()) -> None:
+        """Puts in the catalog what was stored under the cluster key with that fingerprint.
+
+        If `--model` named some models, as `flagged`, the others are still known, but load only on request.
+        """
+        self._models.adopt(fingerprint)
+        self._adapters.adopt(fingerprint)
+        ranks = {model.name: model.rank for model in flagged}
+        for model in self.models:
+            passed_over = bool(flagged) and model.name not in ranks
+            rank = ranks.get(model.name, model.rank)
+            catalog.model_list.merge([replace(model, unloaded=model.unloaded or passed_over, rank=rank)])
+        for model in flagged:
+            catalog.model_list.publish(model)
+        catalog.adapter_list.merge(self.adapters)
+
+    async def run(self, catalog: Catalog, changed: Signal) -> None:
+        """Writes each change to disk."""
         while True:
-            changed = roster.changed.next()
-            if asked and roster.peers():
-                # The cluster's own records may have overridden the flags. Those that ask for more now win.
-                for model in asked if time.monotonic() < deadline else ():
-                    roster.catalog.ask(model)
-                asked = ()
-            await self._file.keep(_Kept(roster.catalog.records(), tuple(self.last_plans.values())))
-            await changed.wait()
-
-    async def tidy(self, roster: Roster, repository: ModelRepository) -> None:
-        """Deletes removed models, replaced drafts, and a model's other revisions once it runs on a new one."""
-        passes = Counter[tuple[str, frozenset[str]]]()
-        while True:
-            await asyncio.sleep(TIDY_SECONDS)
-            nodes = roster.nodes()
-            self._drafts |= {(model.name, draft.name) for model in nodes[0].models for draft in model.drafts}
-            passes = Counter({item: passes[item] + 1 for item in leftovers(nodes, self._drafts).items()})
-            for (name, wanted), count in passes.items():
-                if count <= TIDY_PASSES:
-                    await repository.run(repository.remove, name, wanted)
+            next_change = changed.next()
+            await self._models.save(_ModelsFile(catalog.model_records(), tuple(self.last_plans.values())))
+            await self._adapters.save(_AdaptersFile(catalog.adapter_list.records()))
+            await next_change.wait()

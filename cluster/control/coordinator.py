@@ -7,13 +7,15 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.membership import group_of
 from topology.reconcile import HOLD_SECONDS, Deploy, Retire, Unplaced, decide, deployments
-from topology.state import Model, ModelProblem, NodeState, Plan, PlanId
+from topology.state import Model, ModelProblem, NodeId, NodeState, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +27,23 @@ DRAIN_SECONDS = 10  # a change waits this long for an idle moment; then requests
 
 
 class Coordinator:
-    def __init__(self, roster: Roster, last_plans: dict[str, Plan]) -> None:
-        """`last_plans` is kept up to date, and may start with those from before a restart."""
+    def __init__(
+        self,
+        roster: Roster,
+        catalog: Catalog,
+        snapshot: Snapshot,
+        api_of: Callable[[NodeId], NodeApi],
+        last_plans: dict[str, Plan],
+    ) -> None:
+        """It keeps `last_plans` up to date, which may start with those from before a restart."""
         self._roster = roster
-        self._unplaced: tuple[ModelProblem, ...] = ()
-        self._wanted_since: dict[str, tuple[object, float]] = {}  # for each model, a change and since when
-        self._pondered = 0.0  # seconds of this round that led to no change
+        self._catalog = catalog
+        self._snapshot = snapshot
+        self._api_of = api_of
         self._last_plans = last_plans
+        self._unplaced: tuple[ModelProblem, ...] = ()
+        self._pending: dict[str, tuple[object, float]] = {}  # for each model, a change and since when
+        self._fruitless_seconds = 0.0  # of planning in this round that led to no change
         self._seen_running: set[str] = set()
         self._agreed_at = time.monotonic()
 
@@ -41,96 +53,123 @@ class Coordinator:
     async def run(self) -> None:
         while True:
             changed = self._roster.changed.next()
-            notes = []
-            self._pondered = 0
-            if not self._roster.catalog.records():  # patience starts with the first model, not with the node
-                self._agreed_at = time.monotonic()
-            for model in self._roster.catalog.records():
-                try:
-                    verdict = await self._reconcile(model)
-                    if verdict:
-                        notes.append(ModelProblem(model.name, verdict.reason, verdict.standby, model.version))
-                except Interrupted as error:
-                    log.debug("Could not place %s yet: %s", model.name, error)
-                    await asyncio.sleep(TICK_SECONDS)
-            if set(notes) != set(self._unplaced):
-                for note in set(notes) - set(self._unplaced):
-                    log.warning("%s", note.text)
-                self._unplaced = tuple(notes)
-                self._roster.announce()
-            await asyncio.sleep(min(max(REST_SECONDS, self._pondered / PLANNING_SHARE), 2 * TICK_SECONDS))
+            self._fruitless_seconds = 0
+            self._report(await self._reconcile_all())
+            rest = max(REST_SECONDS, self._fruitless_seconds / PLANNING_SHARE)
+            await asyncio.sleep(min(rest, 2 * TICK_SECONDS))
             await wait_at_most(changed, TICK_SECONDS)
 
+    async def _reconcile_all(self) -> list[ModelProblem]:
+        """Takes one step for each model, and returns the reasons for those that can't be placed."""
+        models = self._catalog.model_records()
+        if not models:  # patience starts with the first model, not with the node
+            self._agreed_at = time.monotonic()
+        problems = []
+        for model in models:
+            try:
+                unplaced = await self._reconcile(model)
+            except Interrupted as error:
+                log.debug("Could not place %s yet: %s", model.name, error)
+                await asyncio.sleep(TICK_SECONDS)
+                continue
+            if unplaced:
+                problems.append(ModelProblem(model.name, unplaced.reason, unplaced.standby, model.version))
+        return problems
+
+    def _report(self, problems: list[ModelProblem]) -> None:
+        if set(problems) != set(self._unplaced):
+            for problem in set(problems) - set(self._unplaced):
+                log.warning("%s", problem.text)
+            self._unplaced = tuple(problems)
+            self._roster.announce()
+
     def _group(self, nodes: list[NodeState], first_placement: bool) -> list[NodeState] | None:
-        """None if this node doesn't coordinate, or should wait for the membership to settle."""
+        """Returns the nodes to plan for, or None if this node doesn't coordinate or should wait for them."""
         own = nodes[0]
         now = time.monotonic()
+        if own.follows != own.id:
+            self._agreed_at = now
+            return None
         group = group_of(own.id, nodes)
+        agreed = len(group) == len(nodes)
         unmet = {peer.id for node in nodes for peer in node.peers} - {node.id for node in nodes}
         settling = self._roster.settling() or bool(unmet)
-        if own.follows != own.id or (len(group) == len(nodes) and not settling):
+        if agreed and not settling:
             self._agreed_at = now
-        unsettled = len(group) < len(nodes) or (settling and first_placement) or self._roster.starting()
-        if own.follows != own.id or (unsettled and now - self._agreed_at < PATIENCE_SECONDS):
+        should_wait = not agreed or (settling and first_placement) or self._roster.starting()
+        if should_wait and now - self._agreed_at < PATIENCE_SECONDS:
             return None
         return group
 
     async def _reconcile(self, model: Model) -> Unplaced | None:
-        nodes = self._roster.nodes()
-        # Every node remembers the plan, since any may have to place its successor.
-        for deployment in deployments(nodes, model.name)[:1]:
-            self._last_plans[model.name] = deployment.plan
+        nodes = self._snapshot()
+        running = deployments(nodes, model.name)
+        if running:  # every node remembers the plan, since any may have to place its successor
+            self._last_plans[model.name] = running[0].plan
             self._seen_running.add(model.name)
-        last = self._last_plans.get(model.name)
         group = self._group(nodes, first_placement=model.name not in self._seen_running)
         start = time.thread_time()
-        step = decide(group, model, last) if group else None
+        step = decide(group, model, self._last_plans.get(model.name)) if group else None
         waited = self._waited(model, step)
         if not isinstance(step, Deploy | Retire) or waited < 0:
-            self._pondered += time.thread_time() - start
+            self._fruitless_seconds += time.thread_time() - start
             return step if isinstance(step, Unplaced) else None
         overdue = waited > DRAIN_SECONDS
         if isinstance(step, Retire):
-            if self._may_end(step.plan, nodes, force := overdue and step.resumable):
-                await self._roster.member(step.plan.head).release(step.plan.id, only_if_idle=not force)
+            force = overdue and step.resumable
+            if force or _is_idle(step.plan, nodes):
+                await self._release(step.plan, force)
                 self._roster.changed.fire()
         elif step.replaces is None:
             await self._deploy(step.plan, None, force=False)
-        elif self._may_end(step.replaces, nodes, force := overdue and step.replaces.model.serves_like(model)):
-            await self._deploy(step.plan, step.replaces, force)
+        else:
+            force = overdue and step.replaces.model.serves_like(model)
+            if force or _is_idle(step.replaces, nodes):
+                await self._deploy(step.plan, step.replaces, force)
         return None
 
     def _waited(self, model: Model, step: Deploy | Retire | Unplaced | None) -> float:
-        """Seconds since the step was due, which is negative while it is held. Any break starts it again."""
+        """Returns the seconds since the step was due: negative while it is held. Any break starts it again."""
         now = time.monotonic()
-        wanted = self._wanted_since.pop(model.name, None)
-        if not isinstance(step, Deploy | Retire):
+        last_change, since = self._pending.pop(model.name, (None, now))
+        if isinstance(step, Deploy):
+            ending = step.replaces
+            held = step.held
+        elif isinstance(step, Retire):
+            ending = step.plan
+            held = False
+        else:
             return 0
-        ending, held = (step.replaces, step.held) if isinstance(step, Deploy) else (step.plan, False)
-        change = (ending and ending.id, held)
-        since = wanted[1] if wanted and wanted[0] == change else now
-        self._wanted_since[model.name] = change, since
-        return now - since - HOLD_SECONDS * held
+        change = (ending.id if ending else None, held)
+        if change != last_change:
+            since = now
+        self._pending[model.name] = (change, since)
+        due = since + HOLD_SECONDS if held else since
+        return now - due
 
-    def _may_end(self, plan: Plan, nodes: list[NodeState], force: bool) -> bool:
-        return force or not any(h.active_requests for h in deployments(nodes) if h.plan.id == plan.id)
+    async def _release(self, plan: Plan, force: bool) -> None:
+        await self._api_of(plan.head).release(plan.id, only_if_idle=not force)
 
     async def _deploy(self, plan: Plan, old: Plan | None, force: bool) -> None:
         plan = replace(plan, id=PlanId(secrets.token_hex(8)))
-        members = [self._roster.member(node) for node in plan.nodes]
+        nodes = [self._api_of(node) for node in plan.nodes]
         try:
-            await _on_all(members, lambda member: member.reserve(plan, old.id if old else None))
+            await _on_all(nodes, lambda node: node.reserve(plan, old.id if old else None))
             if old:
-                await self._roster.member(old.head).release(old.id, only_if_idle=not force)
-            self._roster.catalog.merge([replace(plan.model, adapter_bytes=0)])  # it is now settled
-            await _on_all(members, lambda member: member.start(plan.id))
+                await self._release(old, force)
+            self._catalog.model_list.merge([replace(plan.model, adapter_bytes=0)])  # it is now settled
+            await _on_all(nodes, lambda node: node.start(plan.id))
         except Interrupted:
-            await asyncio.gather(*(member.release(plan.id) for member in members), return_exceptions=True)
+            await asyncio.gather(*(node.release(plan.id) for node in nodes), return_exceptions=True)
             raise
 
 
-async def _on_all(members: list[NodeApi], call: Callable[[NodeApi], Awaitable[None]]) -> None:
-    """Lets every call finish before it raises, so that none lands after the clean-up."""
-    for result in await asyncio.gather(*map(call, members), return_exceptions=True):
+def _is_idle(plan: Plan, nodes: list[NodeState]) -> bool:
+    return not any(running.active_requests for running in deployments(nodes) if running.plan.id == plan.id)
+
+
+async def _on_all(nodes: list[NodeApi], call: Callable[[NodeApi], Awaitable[None]]) -> None:
+    """Calls every node. It lets all the calls finish before it raises, so that none lands after the clean-up."""
+    for result in await asyncio.gather(*map(call, nodes), return_exceptions=True):
         if isinstance(result, BaseException):
             raise result

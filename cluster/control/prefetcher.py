@@ -4,108 +4,151 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from cluster.control.snapshot import Snapshot
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
+from cluster.text.language import LanguageCache
 from engines.errors import ModelError
 from engines.interface import shard_parts
 from topology.failover import Outlook, look_ahead
 from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import NodeState, Plan, PlanId, StoredLayers
+from topology.state import DeploymentStatus, NodeState, Plan, PlanId, StoredLayers
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 LINKS_SECONDS = 5  # in a large cluster some round trip has always just changed
 RETRY_SECONDS = 10
 SPARE_DISK_BYTES = 1 << 30  # a copy that may never be used doesn't take the last of the disk
 
 
+@dataclass(frozen=True)
+class _FailedFetch:
+    text: str
+    retry_at: float
+
+
+@dataclass(frozen=True)
+class _CachedOutlook:
+    outlook: Outlook
+    circumstances: object  # it holds for as long as these compare equal
+
+
 class LayerPrefetcher:
     def __init__(
-        self, repository: ModelRepository, roster: Roster, on_failure: Callable[[str, str], None]
+        self,
+        repository: ModelRepository,
+        languages: LanguageCache,
+        roster: Roster,
+        snapshot: Snapshot,
+        on_failure: Callable[[str, str], None],
     ) -> None:
+        """`on_failure` takes a model's name, and why this node can't fetch layers that a plan waits for."""
         self._repository = repository
+        self._languages = languages
         self._roster = roster
+        self._snapshot = snapshot
         self._on_failure = on_failure
-        self._stock: dict[str, StoredLayers] = {}
-        self._outlooks: dict[PlanId, tuple[object, Outlook]] = {}  # and the circumstances that each is for
-        self._done: dict[str, Outlook] = {}  # for which a model's stock is complete
-        self._faults: dict[str, tuple[str, float]] = {}
+        self._outlooks: dict[PlanId, _CachedOutlook] = {}
+        # These are by the model's name.
+        self._stored: dict[str, StoredLayers] = {}
+        self._completed: dict[str, Outlook] = {}  # the outlook whose layers are all on disk
+        self._failures: dict[str, _FailedFetch] = {}
 
-    def stock(self) -> tuple[StoredLayers, ...]:
-        return tuple(self._stock.values())
+    def stored_layers(self) -> tuple[StoredLayers, ...]:
+        return tuple(self._stored.values())
 
     def covered(self, nodes: Sequence[NodeState], plan: Plan) -> bool:
-        """Whether the plan would survive any single loss without a download."""
-        return plan.id in self._outlooks and self._outlooks[plan.id][1].covered(nodes)
+        """Says whether the plan would survive any single loss without a download."""
+        return plan.id in self._outlooks and self._outlooks[plan.id].outlook.covered(nodes)
 
     def warnings(self) -> list[str]:
-        return [f"It can't keep spare layers of {name}: {text}." for name, (text, _) in self._faults.items()]
+        failures = self._failures.items()
+        return [f"It can't keep spare layers of {name}: {failure.text}." for name, failure in failures]
 
     async def run(self) -> None:
         links: object = None
         links_due = 0.0
         while True:
-            nodes = self._roster.nodes()
+            nodes = self._snapshot()
             group = group_of(nodes[0].follows, nodes)
-            running = {deployment.plan.model.name: deployment for deployment in reversed(deployments(group))}
-            running = {
-                m.name: running[m.name] for m in nodes[0].models if m.name in running and not m.unloaded
-            }
-            for known in (self._stock, self._done, self._faults):
-                for name in known.keys() - running.keys():
-                    del known[name]
-            for ended in self._outlooks.keys() - {deployment.plan.id for deployment in running.values()}:
-                del self._outlooks[ended]
+            running = _running(nodes[0], group)
+            self._forget_all_but(running)
             if time.monotonic() > links_due:
                 links = [node.peers for node in group]
                 links_due = time.monotonic() + LINKS_SECONDS
-            circumstances = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group], links
+            members = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group]
             busy = False
-            for name, deployment in running.items():
-                if not deployment.ready:  # until then, a plan's own downloads have the network to themselves
-                    continue
-                plan = deployment.plan
-                due = self._faults.get(name, ("", 0))[1] < time.monotonic()
-                if plan.id not in self._outlooks or self._outlooks[plan.id][0] != circumstances:
-                    self._outlooks[plan.id] = circumstances, await asyncio.to_thread(look_ahead, group, plan)
-                if due and self._done.get(name) is not (outlook := self._outlooks[plan.id][1]):
-                    if await self._fetch_one(plan, *outlook.layers_to_keep(self._roster.id)):
+            for deployment in running:
+                if deployment.ready:  # until then, a plan's own downloads have the network to themselves
+                    outlook = await self._outlook(group, deployment.plan, circumstances=(members, links))
+                    if await self._advance(deployment.plan, outlook):
                         busy = True
-                    elif name not in self._faults:
-                        self._done[name] = outlook
-            await asyncio.sleep(0 if busy else LOOK_SECONDS)
+            await asyncio.sleep(0 if busy else POLL_SECONDS)
+
+    def _forget_all_but(self, running: Sequence[DeploymentStatus]) -> None:
+        names = {deployment.plan.model.name for deployment in running}
+        for by_name in (self._stored, self._completed, self._failures):
+            for name in by_name.keys() - names:
+                del by_name[name]
+        for ended in self._outlooks.keys() - {deployment.plan.id for deployment in running}:
+            del self._outlooks[ended]
+
+    async def _outlook(self, group: list[NodeState], plan: Plan, circumstances: object) -> Outlook:
+        cached = self._outlooks.get(plan.id)
+        if cached is None or cached.circumstances != circumstances:
+            cached = _CachedOutlook(await asyncio.to_thread(look_ahead, group, plan), circumstances)
+            self._outlooks[plan.id] = cached
+        return cached.outlook
+
+    async def _advance(self, plan: Plan, outlook: Outlook) -> bool:
+        """Fetches the outlook's next layer if one is due, and says whether it did."""
+        name = plan.model.name
+        failure = self._failures.get(name)
+        if self._completed.get(name) is outlook or (failure and time.monotonic() <= failure.retry_at):
+            return False
+        needed, spare = outlook.layers_to_keep(self._roster.id)
+        fetched = await self._fetch_one(plan, needed, spare)
+        if not fetched and name not in self._failures:
+            self._completed[name] = outlook
+        return fetched
 
     async def _fetch_one(self, plan: Plan, needed: list[int], spare: list[int]) -> bool:
-        """Whether there was a layer to fetch. One at a time, since the cluster may change meanwhile."""
+        """Fetches one layer at most, since the cluster may change meanwhile, and says whether it did."""
         model = plan.model
         repository = self._repository
         layer = None
         try:
-            await repository.run(repository.language, model)  # any survivor may have to be an entry node
+            await self._languages.load(model)  # any survivor may have to be an entry node
             weights = await repository.run(repository.weights, model)
-            stock = StoredLayers(model.weights, await repository.run(weights.stock))
-            self._stock[model.name] = stock
-            layer = next((layer for layer in needed + spare if layer not in stock.layers), None)
+            stored = StoredLayers(model.weights, await repository.run(weights.stock))
+            self._stored[model.name] = stored
+            layer = next((layer for layer in needed + spare if layer not in stored.layers), None)
             if layer is not None:
                 cost = model.cost("core")
-                if (
-                    layer not in needed
-                    and weights.store.free_bytes() < SPARE_DISK_BYTES + cost.layer + cost.head
-                ):
+                least_free = SPARE_DISK_BYTES + cost.layer + cost.head
+                if layer not in needed and weights.store.free_bytes() < least_free:
                     raise ModelError("the disk is nearly full")
                 for part in shard_parts(range(layer, layer + 1)):
                     await repository.run(weights.fetch, part)
         except Exception as error:  # whatever it is, the deployment itself is well
+            last_failure = self._failures.get(model.name)
             if needed and layer in (None, *needed) and self._roster.id not in plan.nodes:
                 self._on_failure(model.name, str(error))  # so that the plan stops waiting for this node
-            elif self._faults.get(model.name, ("", 0))[0] != str(error):
+            elif last_failure is None or last_failure.text != str(error):
                 log.warning("Can't keep spare layers of %s: %s", model.name, error)
-            self._faults[model.name] = str(error), time.monotonic() + RETRY_SECONDS
+            self._failures[model.name] = _FailedFetch(str(error), time.monotonic() + RETRY_SECONDS)
             return False
-        self._faults.pop(model.name, None)
+        self._failures.pop(model.name, None)
         if layer is None:
             self._roster.announce()
         return layer is not None
+
+
+def _running(own: NodeState, group: list[NodeState]) -> list[DeploymentStatus]:
+    """Returns the first deployment of each model that should stay loaded, with the default model's first."""
+    loaded = (model for model in own.models if not model.unloaded)
+    return [deployment for model in loaded for deployment in deployments(group, model.name)[:1]]

@@ -8,14 +8,17 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot, why_unplaced
 from cluster.entry.leases import AdapterLeases
 from cluster.entry.metrics import RequestMetrics, Stopwatch
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, Interrupted, Unavailable
 from cluster.protocol.job import Job, Token
+from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.reconcile import deployments
-from topology.state import Model, Plan, PlanId
+from topology.state import Model, NodeId, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -26,70 +29,84 @@ SHUN_SECONDS = 0.5  # a plan that broke may still be listed. One that still is a
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        catalog: Catalog,
+        snapshot: Snapshot,
+        api_of: Callable[[NodeId], NodeApi],
+        leases: AdapterLeases,
+        metrics: RequestMetrics,
+    ) -> None:
         self._roster = roster
-        self.leases = AdapterLeases(roster)
-        self.meters = RequestMetrics()
+        self._catalog = catalog
+        self._snapshot = snapshot
+        self._api_of = api_of
+        self._leases = leases
+        self._metrics = metrics
+        # By model: the requests that need it, and those of them that are waiting for a plan.
         self._awaited = Counter[str]()
-        self._waiting: list[str] = []
+        self._waiting = Counter[str]()
         self._closed = False
 
     def awaited(self) -> tuple[str, ...]:
-        return tuple(sorted(+self._awaited))
+        """Returns the names of the models that this node's requests need."""
+        return tuple(sorted(name for name, count in self._awaited.items() if count))
 
     def close(self) -> None:
         self._closed = True
         self._roster.changed.fire()
 
     async def settled(self, name: str) -> Model:
-        """The model, once its precision and context are known."""
-        catalog = self._roster.catalog
-        catalog.wake(catalog.find(name))
-        return await self._wait_for(name, lambda: model if (model := catalog.find(name)).settled else None)
+        """Wakes the model if it is unloaded, and returns it once its precision and context are known."""
+
+        def look() -> Model | None:
+            model = self._catalog.find(name)
+            return model if model.settled else None
+
+        self._catalog.wake(self._catalog.find(name))
+        return await self._wait_for(name, look)
 
     async def ready(self, model: Model) -> Plan:
-        """A plan with the model's draft too. Any other would give the same answers."""
+        """Waits for a plan that serves the model with its draft, though any other gives the same answers."""
 
         def look() -> Plan | None:
             plan = self._ready_plan(model, {})
-            drafts = {each.ask.draft or "ngram" for each in (model, plan.model)} if plan else ()
-            return plan if len(drafts) == 1 else None
+            if plan and (plan.model.ask.draft or "ngram") == (model.ask.draft or "ngram"):
+                return plan
+            return None
 
         return await self._wait_for(model.name, look)
 
     async def tokens(self, model: Model, job: Job) -> AsyncGenerator[Token, None]:
-        """Each attempt is the same job with the tokens so far added, and draws what the last would have."""
+        """Streams the job's tokens, and resumes on the next plan when one breaks.
+
+        Each attempt is the same job with the tokens so far added, and draws what the last would have.
+        """
         tokens = list(job.tokens)
-        broken = dict[PlanId, float]()
-        first = position = job.score_from or len(tokens)
-        stopwatch = Stopwatch(self.meters, model.name, len(tokens))
+        shunned_until: dict[PlanId, float] = {}
+        first_position = job.score_from or len(tokens)
+        position = first_position
+        stopwatch = Stopwatch(self._metrics, model.name, len(tokens))
         resumed = False
-        adapters = {share.adapter for share in job.mix}
-        with self._awaiting(model.name), self.leases.hold(adapters):
+        adapters = {weight.adapter for weight in job.mix}
+        with _counting(self._awaited, model.name), self._leases.hold(adapters):
             while True:
+                retrying = bool(shunned_until)
                 plan = await self._wait_for(
-                    model.name, lambda: self._ready_plan(model, broken), resuming=bool(broken)
-                )
-                answered = len(tokens) - len(job.tokens)
-                attempt = replace(
-                    job,
-                    tokens=tuple(tokens),
-                    max_tokens=job.max_tokens - answered,
-                    answered=answered,
-                    score_from=position if position < len(tokens) else 0,
+                    model.name, lambda: self._ready_plan(model, shunned_until), resuming=retrying
                 )
                 try:
-                    await self.leases.fitted(plan, adapters, patient=bool(broken))
-                    async with contextlib.aclosing(
-                        self._roster.member(plan.head).generate(plan.id, attempt)
-                    ) as new:
-                        async for token in new:
+                    await self._leases.wait_until_loaded(plan, adapters, patient=retrying)
+                    stream = self._api_of(plan.head).generate(plan.id, _remainder(job, tokens, position))
+                    async with contextlib.aclosing(stream):
+                        async for token in stream:
                             if token.position != position:
                                 raise Interrupted(f"the head sent position {token.position} for {position}")
                             if position == len(tokens):
                                 tokens.append(token.id)
                             stopwatch.add(token, resumed)
-                            position = position + 1
+                            position += 1
                             resumed = False
                             yield token
                             if token.finish:
@@ -98,68 +115,82 @@ class Dispatcher:
                     log.debug("An answer will resume at position %d: %s", position, error)
                     resumed = True
                 except Busy:
-                    if position == first:  # an answer that has begun waits its turn
+                    if position == first_position:  # an answer that has begun waits its turn
                         raise
-                broken[plan.id] = time.monotonic() + SHUN_SECONDS
+                shunned_until[plan.id] = time.monotonic() + SHUN_SECONDS
 
-    def _ready_plan(self, model: Model, broken: dict[PlanId, float]) -> Plan | None:
-        plans = [
-            deployment.plan
-            for deployment in deployments(self._roster.nodes(), model.name)
-            if deployment.ready
-        ]
-        usable = (p for p in plans if p.model.serves_like(model) and broken.get(p.id, 0) < time.monotonic())
-        plan = next(usable, None)
-        if plan is None and not self._roster.catalog.find(model.name).serves_like(model):
+    def _ready_plan(self, model: Model, shunned_until: dict[PlanId, float]) -> Plan | None:
+        for deployment in deployments(self._snapshot(), model.name):
+            plan = deployment.plan
+            shunned = shunned_until.get(plan.id, 0) >= time.monotonic()
+            if deployment.ready and plan.model.serves_like(model) and not shunned:
+                return plan
+        if not self._catalog.find(model.name).serves_like(model):
             raise Unavailable(
                 f"{model.name} has been loaded again with other settings; send the request again"
             )
-        return plan
-
-    @contextlib.contextmanager
-    def _awaiting(self, name: str) -> Iterator[None]:
-        self._awaited[name] += 1
-        try:
-            yield
-        finally:
-            self._awaited[name] -= 1
+        return None
 
     async def _wait_for(self, name: str, look: Callable[[], T | None], resuming: bool = False) -> T:
-        if not self._closed and (found := look()) is not None:
+        """Calls `look` after each change until it finds something, or the model can't be waited for."""
+        found = None if self._closed else look()
+        if found is not None:
             return found
-        with self._awaiting(name):
-            if name not in self._waiting:
-                self._roster.announce()
-            self._waiting.append(name)
-            try:
-                deadline = time.monotonic() + PATIENCE_SECONDS
-                while self._closed or (found := look()) is None:
-                    if self._is_loading(name):
-                        deadline = time.monotonic() + PATIENCE_SECONDS
-                    self._check(name, time.monotonic() > deadline, resuming)
-                    await wait_at_most(self._roster.changed.next(), SHUN_SECONDS)
-                return found
-            finally:
-                self._waiting.remove(name)
+        if not self._waiting[name]:
+            self._roster.announce()  # the coordinator may have to make room for it
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        with _counting(self._awaited, name), _counting(self._waiting, name):
+            while found is None:
+                if self._is_loading(name):
+                    deadline = time.monotonic() + PATIENCE_SECONDS
+                self._check(name, overdue=time.monotonic() > deadline, resuming=resuming)
+                await wait_at_most(self._roster.changed.next(), SHUN_SECONDS)
+                found = None if self._closed else look()
+        return found
 
     def _is_loading(self, name: str) -> bool:
-        """Or about to, once the answers that run with its old settings have ended."""
-        model = self._roster.catalog.find(name)
-        running = deployments(self._roster.nodes(), name)
-        return any(
-            not (deployment.ready and deployment.plan.model.serves_like(model)) for deployment in running
-        )
+        """Says whether the model is loading, or will once the answers with its old settings have ended."""
+        model = self._catalog.find(name)
+        running = deployments(self._snapshot(), name)
+        return not all(each.ready and each.plan.model.serves_like(model) for each in running)
 
     def _check(self, name: str, overdue: bool, resuming: bool) -> None:
-        """A model that has run before gets time for its memory to return. One that never has is refused at once."""
+        """Raises Unavailable if a request should stop waiting for the model.
+
+        A model that has run before gets time for its memory to return. One that never has is refused at once.
+        """
         if self._closed:
             raise Unavailable(f"node {self._roster.name} is stopping; send the request to another")
-        model = self._roster.catalog.find(name)
-        note = self._roster.unplaced(name)
-        failed = any(failure.model == name for node in self._roster.nodes() for failure in node.failures)
-        if note and (overdue or not (resuming or note.standby or (model.settled and not failed))):
-            raise Unavailable(note.text)
+        model = self._catalog.find(name)
+        nodes = self._snapshot()
+        problem = why_unplaced(nodes, model)
+        if problem:
+            failed = any(failure.model == name for node in nodes for failure in node.failures)
+            may_return = resuming or problem.standby or (model.settled and not failed)
+            if overdue or not may_return:
+                raise Unavailable(problem.text)
         if model.unloaded:
             raise Unavailable(f"{name} was unloaded")
         if overdue:
             raise Unavailable(f"{name} was not placed within {PATIENCE_SECONDS} s; see `ringlet doctor`")
+
+
+def _remainder(job: Job, tokens: list[int], position: int) -> Job:
+    """Returns the job that goes on from `position`. `tokens` are the prompt and the answer so far."""
+    answered = len(tokens) - len(job.tokens)
+    return replace(
+        job,
+        tokens=tuple(tokens),
+        max_tokens=job.max_tokens - answered,
+        answered=answered,
+        score_from=position if position < len(tokens) else 0,
+    )
+
+
+@contextlib.contextmanager
+def _counting(counts: Counter[str], name: str) -> Iterator[None]:
+    counts[name] += 1
+    try:
+        yield
+    finally:
+        counts[name] -= 1

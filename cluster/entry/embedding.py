@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cluster.control.catalog import Catalog
 from cluster.entry.dispatcher import Dispatcher
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable, UnknownModel
 from cluster.protocol.job import Job, Sampling
 from cluster.tasks import stop_all
+from cluster.text.language import LanguageCache
 from cluster.text.sentences import SentenceReader
 from engines.errors import ModelError
 from engines.sentence.recipe import read_recipe
@@ -34,21 +36,30 @@ class Embeddings:
 
 
 class Embedder:
-    def __init__(self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        catalog: Catalog,
+        repository: ModelRepository,
+        languages: LanguageCache,
+        dispatcher: Dispatcher,
+    ) -> None:
         self._roster = roster
+        self._catalog = catalog
         self._repository = repository
+        self._languages = languages
         self._dispatcher = dispatcher
         self._extra_jobs = asyncio.Semaphore(EXTRA_JOBS)
         self._readers: dict[str, tuple[str, SentenceReader]] = {}  # by model, each with its revision
 
     def first_model(self) -> Model | None:
-        return next((model for model in self._roster.catalog.models() if model.embeds), None)
+        return next((model for model in self._catalog.models() if model.embeds), None)
 
     async def settled(self, name: str) -> Model:
-        """That sentence model or, for an empty name, the first, once its precision and context are known."""
+        """Returns that sentence model, or the first for an empty name, once its settings are known."""
         first = self.first_model()
         remedy = f"Name {first.name}" if first else f"Add one with `ringlet load {SUGGESTED_MODEL}`"
-        model = self._roster.catalog.find(name) if name else first
+        model = self._catalog.find(name) if name else first
         if not model:
             raise UnknownModel(f"the cluster has no sentence model. {remedy}.", "model")
         if not model.embeds:
@@ -56,7 +67,7 @@ class Embedder:
                 f"{model.name} is not a sentence model, so it can't embed. {remedy}.", "model"
             )
         model = await self._dispatcher.settled(model.name)
-        self._roster.catalog.find(name or model.name)  # only now is its precision known
+        self._catalog.find(name or model.name)  # only now is its precision known
         return model
 
     async def embed(
@@ -66,27 +77,32 @@ class Embedder:
         truncate: bool = False,
         dimensions: int | None = None,
     ) -> Embeddings:
-        """An empty `model` is the first sentence model. Without `truncate`, a long input raises ContextExceeded."""
+        """Embeds texts or lists of tokens. An empty `model` is the first sentence model.
+
+        Without `truncate`, an input that is too long raises ContextExceeded.
+        """
         found = await self.settled(model)
         reader = await self._reader(found)
 
         def tokenize() -> list[tuple[int, ...]]:
-            return [
-                reader.tokens(given, found.context, truncate, f"`input[{i}]`" if inputs[1:2] else "`input`")
-                for i, given in enumerate(inputs)
-            ]
+            prompts = []
+            for index, given in enumerate(inputs):
+                label = f"`input[{index}]`" if len(inputs) > 1 else "`input`"
+                prompts.append(reader.tokens(given, found.context, truncate, label))
+            return prompts
 
         prompts = await asyncio.to_thread(tokenize)
-        return Embeddings(found.name, await self._vectors(found, prompts, dimensions), sum(map(len, prompts)))
+        vectors = await self._vectors(found, prompts, dimensions)
+        return Embeddings(found.name, vectors, tokens=sum(map(len, prompts)))
 
     async def _reader(self, model: Model) -> SentenceReader:
-        repository = self._repository
+        def open_reader() -> SentenceReader:
+            return SentenceReader(self._languages.open(model), read_recipe(self._repository.files(model)))
+
         revision, reader = self._readers.get(model.name, ("", None))
         if reader is None or revision != model.revision:
             try:
-                reader = await repository.run(
-                    lambda: SentenceReader(repository.language(model), read_recipe(repository.files(model)))
-                )
+                reader = await self._repository.run(open_reader)
             except (ModelError, OSError) as error:
                 raise Unavailable(f"node {self._roster.name} can't read {model.name}: {error}") from None
             self._readers[model.name] = model.revision, reader
@@ -95,7 +111,10 @@ class Embedder:
     async def _vectors(
         self, model: Model, prompts: list[tuple[int, ...]], dimensions: int | None
     ) -> tuple[Vector, ...]:
-        """A request always has one job at the head, so a short one never queues here behind a long one."""
+        """Runs a job for each prompt, several at once.
+
+        A request always has one job at the head, so a short one never queues here behind a long one.
+        """
         todo = deque(enumerate(prompts))
         done = dict[int, Vector]()
 
@@ -125,9 +144,8 @@ class Embedder:
         return tuple(done[index] for index in range(len(prompts)))
 
     async def _vector(self, model: Model, tokens: tuple[int, ...]) -> Vector:
-        async with contextlib.aclosing(
-            self._dispatcher.tokens(model, Job(tokens, 1, (), Sampling()))
-        ) as results:
+        job = Job(tokens, max_tokens=1, stop_tokens=(), sampling=Sampling())
+        async with contextlib.aclosing(self._dispatcher.tokens(model, job)) as results:
             (result,) = [token async for token in results]
         return result.vector
 
@@ -136,6 +154,7 @@ def _unit(vector: Vector, dimensions: int | None) -> Vector:
     if dimensions is not None and not 0 < dimensions <= len(vector):
         raise InvalidRequest(f"`dimensions` must be from 1 to this model's {len(vector)}", "dimensions")
     values = np.array(vector[:dimensions])
-    if not np.isfinite(length := np.linalg.norm(values)):
+    length = np.linalg.norm(values)
+    if not np.isfinite(length):
         raise RequestError("the model's output is not a number")
     return tuple((values / (length or 1)).astype(np.float32).tolist())

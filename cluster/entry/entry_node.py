@@ -5,17 +5,17 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 
+from cluster.control.catalog import Catalog
 from cluster.entry.answer import Answer
 from cluster.entry.dispatcher import Dispatcher
 from cluster.entry.prompts import check_tokens, prepare, tokenize
 from cluster.entry.routing.router import Router
-from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import InvalidRequest, Unavailable
 from cluster.protocol.events import Answers, Event
 from cluster.protocol.job import Bias, Job, Sampling
 from cluster.protocol.request import Chat, Options, Request
-from cluster.text.language import Language
+from cluster.text.language import Language, LanguageCache
 from engines.capabilities import MAX_SLOTS
 from engines.errors import ModelError
 from topology.state import Model
@@ -25,24 +25,30 @@ MAX_JOBS = MAX_SLOTS  # of one request, at once. More could only fill the head's
 
 class EntryNode:
     def __init__(
-        self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher, router: Router
+        self,
+        roster: Roster,
+        catalog: Catalog,
+        languages: LanguageCache,
+        dispatcher: Dispatcher,
+        router: Router,
     ) -> None:
         self._roster = roster
-        self._repository = repository
+        self._catalog = catalog
+        self._languages = languages
         self._dispatcher = dispatcher
         self._router = router
 
     async def answer(self, request: Request) -> Answers:
-        """Raises here for a fault in the request itself, before any work is queued."""
-        route = await self._router.choose(request)
-        found = self._roster.catalog.find(route.model)
+        """Prepares a stream of events for each answer. A fault in the request raises before any work is queued."""
+        selection = await self._router.choose(request)
+        found = self._catalog.find(selection.model)
         if found.embeds:
             raise InvalidRequest(
                 f"{found.name} is a sentence model, which writes no text; use it with /v1/embeddings", "model"
             )
-        model, language = await self._open(route.model)
+        model, language = await self._open(selection.model)
         given = (
-            request.options.over(route.options)
+            request.options.over(selection.options)
             .over(request.defaults)
             .over(Options(seed=secrets.randbits(64)))
         )
@@ -50,8 +56,8 @@ class EntryNode:
         limit = settings.pop("max_tokens", model.context)
         settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
         prompts = await asyncio.to_thread(prepare, request, language, model.context, limit > 0)
-        scores = request.echo and request.logprobs is not None
-        places = asyncio.Semaphore(MAX_JOBS)
+        scores_prompt = request.echo and request.logprobs is not None
+        job_slots = asyncio.Semaphore(MAX_JOBS)
         streams = []
         for prompt in prompts:
             # Only a stop token can follow a grammar's end.
@@ -65,15 +71,17 @@ class EntryNode:
                     grammar=prompt.grammar,
                     logprobs=request.logprobs is not None,
                     alternatives=request.logprobs or 0,
-                    score_from=int(scores and len(prompt.tokens) > 1),
-                    mix=route.mix,
+                    score_from=1 if scores_prompt and len(prompt.tokens) > 1 else 0,
+                    mix=selection.mix,
                 )
-                streams.append(self._events(model, job, Answer(request, prompt, language.tokenizer), places))
-        return Answers(route.name, tuple(prompt.tokens for prompt in prompts), streams, route.routing)
+                answer = Answer(request, prompt, language.tokenizer)
+                streams.append(self._events(model, job, answer, job_slots))
+        return Answers(selection.name, tuple(prompt.tokens for prompt in prompts), streams, selection.routing)
 
     async def tokenize(self, model: str, prompt: Chat | str) -> tuple[int, ...]:
-        """As `answer` would, but an empty prompt or one beyond the context is no fault."""
-        return await asyncio.to_thread(tokenize, prompt, (await self._open(model))[1])
+        """Tokenizes as `answer` would, except that an empty prompt or one beyond the context is no fault."""
+        _, language = await self._open(model)
+        return await asyncio.to_thread(tokenize, prompt, language)
 
     async def decode(self, model: str, tokens: Sequence[int]) -> str:
         _, language = await self._open(model)
@@ -81,26 +89,26 @@ class EntryNode:
         return await asyncio.to_thread(language.tokenizer.decode, tokens)
 
     async def template(self, model: str) -> str:
-        """The source of the model's chat template; empty if it has none. It loads no weights."""
-        return (await self._language(self._roster.catalog.find(model))).template.source
+        """Returns the source of the model's chat template, or "" if it has none. It loads no weights."""
+        language = await self._language(self._catalog.find(model))
+        return language.template.source
 
     async def _open(self, name: str) -> tuple[Model, Language]:
-        model = await self._dispatcher.settled(self._roster.catalog.find(name).name)
-        self._roster.catalog.find(name)  # only now is its precision known
+        model = await self._dispatcher.settled(self._catalog.find(name).name)
+        self._catalog.find(name)  # only now is its precision known
         return model, await self._language(model)
 
     async def _language(self, model: Model) -> Language:
-        repository = self._repository
         try:
-            return repository.opened_language(model) or await repository.run(repository.language, model)
+            return await self._languages.load(model)
         except (ModelError, OSError) as error:
             raise Unavailable(f"node {self._roster.name} can't read {model.name}: {error}") from None
 
     async def _events(
-        self, model: Model, job: Job, answer: Answer, places: asyncio.Semaphore
+        self, model: Model, job: Job, answer: Answer, job_slots: asyncio.Semaphore
     ) -> AsyncGenerator[Event, None]:
         if job.max_tokens or job.score_from:
-            async with places, contextlib.aclosing(self._dispatcher.tokens(model, job)) as tokens:
+            async with job_slots, contextlib.aclosing(self._dispatcher.tokens(model, job)) as tokens:
                 async for token in tokens:
                     for event in answer.add(token):
                         yield event

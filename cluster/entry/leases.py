@@ -1,70 +1,100 @@
-"""An entry node's hold on the adapters of its answers, which keeps them on the ring past an unload."""
+"""An entry node's leases on the adapters of its answers, which keep them on the ring past an unload."""
 
 import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted, Unavailable
 from cluster.tasks import wait_at_most
-from topology.state import Adapter, Plan, adapter_name
+from topology.state import Adapter, AdapterStatus, NodeState, Plan, adapter_name
 
-LOOK_SECONDS = 0.5
+POLL_SECONDS = 0.5
 PATIENCE_SECONDS = 30  # with a silent stage or, once an answer has begun, with one that keeps failing
 
 
 class AdapterLeases:
-    """A stage lets an adapter go once no node's state lists it or claims it. A state that shows the
-    unload also shows every claim from before it, so making one needs no message."""
+    """Counts the answers that use each adapter.
 
-    def __init__(self, roster: Roster) -> None:
+    A stage lets an adapter go once no node's state lists it or leases it. A state that shows the unload also
+    shows every lease from before it, so taking a lease needs no message.
+    """
+
+    def __init__(self, roster: Roster, catalog: Catalog, snapshot: Snapshot) -> None:
         self._roster = roster
+        self._catalog = catalog
+        self._snapshot = snapshot
         self._counts = Counter[Adapter]()
 
-    def claimed(self) -> tuple[Adapter, ...]:
+    def held(self) -> tuple[Adapter, ...]:
         return tuple(self._counts)
+
+    def adapters_in_use(self) -> list[Adapter]:
+        """Returns the adapters that any node leases, and then those that any node lists.
+
+        A peer's own list counts, since one that has not heard of an unload may still start an answer.
+        """
+        peers = self._roster.peers()
+        leased = [*self.held(), *(adapter for peer in peers for adapter in peer.leases)]
+        listed = [*self._catalog.adapter_list.records(), *(a for peer in peers for a in peer.adapters)]
+        return leased + [adapter for adapter in listed if not adapter.removed]
 
     @contextlib.contextmanager
     def hold(self, keys: Collection[str]) -> Iterator[None]:
-        known = {a.key: a for a in (*self._counts, *self._roster.catalog.adapters())} if keys else {}
+        """Leases the adapters with those keys, or raises Unavailable if one is gone."""
+        known = {a.key: a for a in (*self._counts, *self._catalog.adapters())} if keys else {}
         gone = [adapter_name(key) for key in keys if key not in known]
         if gone:
             raise Unavailable(f"the adapter {gone[0]} was just unloaded or replaced; send the request again")
-        mine = Counter(replace(known[key], examples=(), patterns=()) for key in keys)
-        self._counts += mine
+        # A lease travels in every heartbeat, so it leaves out what only the router needs.
+        leases = Counter(replace(known[key], examples=(), patterns=()) for key in keys)
+        self._counts += leases
         try:
             yield
         finally:
-            self._counts -= mine
+            self._counts -= leases
 
-    async def fitted(self, plan: Plan, keys: Collection[str], patient: bool = False) -> None:
+    async def wait_until_loaded(self, plan: Plan, keys: Collection[str], patient: bool = False) -> None:
         """Waits until every stage holds those adapters, so that no frame ever waits for one.
 
-        Raises Interrupted if the plan ends, and Unavailable if a stage can't have one.
+        Raises Interrupted if the plan ends, and Unavailable if a stage can't load one. With `patient`, a stage
+        that has failed gets time to try again.
         """
-        start = time.monotonic()
-        while keys:
+        if not keys:
+            return
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
             changed = self._roster.changed.next()
-            nodes = self._roster.nodes()
-            if not any(h.plan.id == plan.id and h.ready for node in nodes for h in node.deployments):
-                raise Interrupted("the plan has ended")
-            found = {
-                (f.stage, f.adapter): f for node in nodes for f in node.adapter_statuses if f.plan == plan.id
-            }
-            places = itertools.product(range(len(plan.stages)), keys)
-            missing = [place for place in places if not (place in found and found[place].ready)]
-            if not missing:
+            statuses = _statuses(self._snapshot(), plan)
+            overdue = time.monotonic() > deadline
+            loaded = True
+            for stage, key in itertools.product(range(len(plan.stages)), keys):
+                status = statuses.get((stage, key))
+                if status and status.ready:
+                    continue
+                loaded = False
+                if status is None and overdue:
+                    raise self._refusal(plan, stage, key, "it has not answered; see `ringlet doctor`")
+                if status and status.fault and (overdue or not patient):
+                    raise self._refusal(plan, stage, key, status.fault)
+            if loaded:
                 return
-            overdue = time.monotonic() - start > PATIENCE_SECONDS
-            for index, key in missing:
-                adapter_status = found.get((index, key))
-                fault = (
-                    adapter_status.fault if adapter_status else "it has not answered; see `ringlet doctor`"
-                )
-                if fault and (overdue or (adapter_status and not patient)):
-                    node = self._roster.name_of(plan.stages[index].node)
-                    raise Unavailable(f"node {node} can't hold the adapter {adapter_name(key)}: {fault}")
-            await wait_at_most(changed, LOOK_SECONDS)
+            await wait_at_most(changed, POLL_SECONDS)
+
+    def _refusal(self, plan: Plan, stage: int, key: str, fault: str) -> Unavailable:
+        node = self._roster.name_of(plan.stages[stage].node)
+        return Unavailable(f"node {node} can't hold the adapter {adapter_name(key)}: {fault}")
+
+
+def _statuses(nodes: Sequence[NodeState], plan: Plan) -> dict[tuple[int, str], AdapterStatus]:
+    """Returns the plan's statuses by stage and adapter key, or raises Interrupted if it has ended."""
+    running = (deployment for node in nodes for deployment in node.deployments)
+    if not any(deployment.plan.id == plan.id and deployment.ready for deployment in running):
+        raise Interrupted("the plan has ended")
+    statuses = (status for node in nodes for status in node.adapter_statuses)
+    return {(status.stage, status.adapter): status for status in statuses if status.plan == plan.id}

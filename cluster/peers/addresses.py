@@ -24,7 +24,7 @@ def is_loopback(host: str) -> bool:
 
 
 def own_hosts(bound: str | None) -> list[str]:
-    """Where peers may reach this node. A link-local IPv6 address means nothing without its interface."""
+    """Returns the hosts at which peers may reach this node."""
     if bound:
         return [bound]
     found = [
@@ -32,6 +32,7 @@ def own_hosts(bound: str | None) -> list[str]:
         for adapter in ifaddr.get_adapters()
         for ip in adapter.ips
     ]
+    # A link-local IPv6 address means nothing without its interface.
     usable = [a for a in found if not a.is_loopback and not (a.version == 6 and a.is_link_local)]
     return [str(address) for address in sorted(usable, key=lambda a: a.version)] or ["127.0.0.1"]
 

@@ -1,4 +1,4 @@
-"""Between protobuf messages and our own frozen values."""
+"""Converts between protobuf messages and our own frozen values."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ STATUSES: dict[type[RequestError], grpc.StatusCode] = {
 
 
 def encode(value: Any, kind: type[M]) -> M:
-    """A dataclass, as the message with the same fields."""
+    """Turns a dataclass into the message with the same fields."""
     return kind(**_plain(value))
 
 

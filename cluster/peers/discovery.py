@@ -12,7 +12,7 @@ from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZerocon
 
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.mesh import Mesh
-from cluster.peers.problems import Problems
+from cluster.peers.problems import PeerProblems
 from cluster.peers.roster import Roster
 from cluster.tasks import wait_at_most
 from topology.state import NodeId
@@ -29,20 +29,23 @@ ECHO_SECONDS = 4  # a node that hasn't heard its own announcement by then hears 
 
 class Discovery:
     def __init__(
-        self, roster: Roster, fingerprint: str, own: OwnAddresses, mesh: Mesh, problems: Problems
+        self, roster: Roster, fingerprint: str, own: OwnAddresses, mesh: Mesh, problems: PeerProblems
     ) -> None:
         self._roster = roster
         self._fingerprint = fingerprint
         self._own = own
         self._mesh = mesh
         self._problems = problems
-        self._faults: dict[str, str] = {}
+        self._faults: dict[str, str] = {}  # by host, or under "" for mDNS as a whole
         self._unheard_since: float | None = time.monotonic()
 
     def warnings(self) -> list[str]:
-        deaf = self._unheard_since is not None and time.monotonic() - self._unheard_since > ECHO_SECONDS
-        blocked = ["Multicast is blocked: the node doesn't hear its own mDNS. Name another node with --peer."]
-        return [*self._faults.values(), *blocked * deaf]
+        warnings = list(self._faults.values())
+        if self._unheard_since is not None and time.monotonic() - self._unheard_since > ECHO_SECONDS:
+            warnings.append(
+                "Multicast is blocked: the node doesn't hear its own mDNS. Name another node with --peer."
+            )
+        return warnings
 
     async def run(self) -> None:
         while True:
@@ -50,18 +53,16 @@ class Discovery:
             try:
                 await self._session(moved)
             except* (OSError, RuntimeError, Error) as errors:
-                self._warn(
-                    "", f"mDNS is not available ({errors.exceptions[0]}). Name another node with --peer."
-                )
+                cause = errors.exceptions[0]
+                self._warn("", f"mDNS is not available ({cause}). Name another node with --peer.")
                 await wait_at_most(moved, RESTART_SECONDS)
 
     async def _session(self, until: asyncio.Event) -> None:
         hosts = self._own.hosts
         only_v6 = all(":" in host for host in hosts)
         interfaces = hosts if only_v6 else self._joinable([host for host in hosts if ":" not in host])
-        label = (
-            f"{self._roster.id}-{self._roster.incarnation[:8]}"  # a crashed daemon's records linger in caches
-        )
+        # The incarnation is in the name, since a crashed daemon's records linger in caches.
+        label = f"{self._roster.id}-{self._roster.incarnation[:8]}"
         info = AsyncServiceInfo(
             SERVICE,
             f"{label}.{SERVICE}",
@@ -84,7 +85,7 @@ class Discovery:
                 await wait_at_most(until, RESTART_SECONDS)
 
     def _joinable(self, hosts: list[str]) -> list[str]:
-        """zeroconf gives up on all interfaces when it can't join the group on one."""
+        """Returns the hosts that can join the multicast group. With any other, zeroconf gives up on all."""
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             for host in hosts:
                 try:
@@ -107,10 +108,8 @@ class Discovery:
             info = AsyncServiceInfo(SERVICE, name)
             if await info.async_request(zeroconf.zeroconf, RESOLVE_MILLISECONDS):
                 self._found(info)
-                if (
-                    info.decoded_properties.get("id") == self._roster.id
-                    and self._roster.incarnation[:8] not in name
-                ):
+                has_our_id = info.decoded_properties.get("id") == self._roster.id
+                if has_our_id and self._roster.incarnation[:8] not in name:
                     # Our own last start or, if it answers, a machine with a copy of our identity.
                     for host in info.parsed_addresses()[:1]:
                         await self._mesh.greet(join(host, info.port or 0))

@@ -8,15 +8,17 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from cluster.peers.addresses import join
-from cluster.peers.problems import Problems
+from cluster.peers.digests import DigestCodec
+from cluster.peers.problems import PeerProblems
 from cluster.peers.remote_node import RemoteNode
 from cluster.peers.roster import Roster
 from cluster.peers.transport import Transport
 from cluster.protocol.errors import Interrupted, RequestError
+from cluster.protocol.node_api import NodeApi
 from cluster.tasks import stop_all, wait_at_most
 from topology.membership import compatible
 from topology.state import NodeId, NodeState
@@ -43,15 +45,34 @@ class _Lead:
 
 class Mesh:
     def __init__(
-        self, roster: Roster, transport: Transport, problems: Problems, tasks: asyncio.TaskGroup
+        self,
+        roster: Roster,
+        transport: Transport,
+        digests: DigestCodec,
+        problems: PeerProblems,
+        tasks: asyncio.TaskGroup,
+        own_state: Callable[[], NodeState],
+        on_state: Callable[[NodeState], None],
     ) -> None:
-        self._problems = problems
+        """`on_state` hears each state that the roster takes, in the same turn of the event loop."""
         self._roster = roster
         self._transport = transport
+        self._digests = digests
+        self._problems = problems
         self._tasks = tasks
+        self._own_state = own_state
+        self._on_state = on_state
         self._leads: dict[NodeId, _Lead] = {}
+        self._connections: dict[NodeId, RemoteNode] = {}  # to the live peers
+
+    def api_of(self, peer: NodeId) -> NodeApi:
+        """Returns the way to call a peer, or raises Interrupted if it is lost."""
+        if peer not in self._connections:
+            raise Interrupted(f"node {self._roster.name_of(peer)} was lost")
+        return self._connections[peer]
 
     def suggest(self, node: NodeId, addresses: Iterable[str]) -> None:
+        """Adds addresses at which to look for the node."""
         if node == self._roster.id:
             return
         if node not in self._leads:
@@ -65,21 +86,22 @@ class Mesh:
         lead.heard_at = time.monotonic()
 
     def hear(self, state: NodeState) -> None:
-        """A peer's state, from its call or its answer to ours."""
+        """Takes a peer's state, from its call or from its answer to ours."""
         if state.id == self._roster.id and state.incarnation != self._roster.incarnation:
             self._problems.same_identity(state.name)
         if state.id != self._roster.id and self._admits(state):
-            self._roster.update(state)
+            if self._roster.update(state):
+                self._on_state(state)
             self.suggest(state.id, state.addresses)
             self._leads[state.id].name = state.name
             for peer in state.peers:
                 self.suggest(peer.id, peer.addresses)
 
     async def greet(self, address: str) -> NodeId | None:
-        """Who is at that address, if anybody that we can talk to."""
-        async with contextlib.aclosing(self._connection(address)) as connection:
+        """Returns the id of the node at that address, if one with this cluster's key answers."""
+        async with contextlib.aclosing(self._connect(address)) as connection:
             try:
-                state = await connection.heartbeat(self._roster.own())
+                state = await connection.heartbeat(self._own_state())
             except RequestError as error:
                 if "certificate" in str(error.__cause__).lower():
                     self._problems.other_key(address)
@@ -99,78 +121,91 @@ class Mesh:
             alive = {self._roster.id, *(peer.id for peer in self._roster.peers())}
             addresses = {join(str(entry[4][0]), port) for entry in entries}
             unknown = [address for address in addresses if found.get(address) not in alive]
-            found.update(zip(unknown, await asyncio.gather(*map(self.greet, unknown)), strict=True))
+            answers = await asyncio.gather(*map(self.greet, unknown))
+            found.update(zip(unknown, answers, strict=True))
             if any(found[address] or self._problems.has(address) for address in addresses):
                 self._problems.clear(f"--peer {join(host, port)}")
             else:
-                self._problems.silent_peer(
-                    join(host, port), "nothing answers there" if entries else "the name is unknown"
-                )
+                reason = "nothing answers there" if entries else "the name is unknown"
+                self._problems.silent_peer(join(host, port), reason)
             await asyncio.sleep(REDIAL_SECONDS)
 
     def _admits(self, state: NodeState) -> bool:
         own = NodeState(self._roster.id, self._roster.incarnation)
-        if not compatible(own, state):
-            self._problems.other_version(state.name, state.version, older=state.protocol < own.protocol)
-        return compatible(own, state)
+        if compatible(own, state):
+            return True
+        self._problems.other_version(state.name, state.version, older=state.protocol < own.protocol)
+        return False
 
-    def _connection(self, address: str) -> RemoteNode:
-        return RemoteNode(self._transport, address, self.hear)
+    def _connect(self, address: str) -> RemoteNode:
+        return RemoteNode(self._transport, address, self._digests, self.hear)
 
     async def _follow(self, node: NodeId, lead: _Lead) -> None:
+        """Connects to the node again and again, until nobody has mentioned it for a long time."""
         while time.monotonic() - lead.heard_at < FORGET_SECONDS:
             lead.news.clear()
             answer = await self._race(node, lead.addresses)
-            if answer and self._admits(answer[1]):
-                lead.failing_since = None
-                self._problems.clear(node)
-                await self._keep_alive(*answer)
-                continue
-            if answer:
-                await answer[0].aclose()
-            elif (since := lead.failing_since) is None:
-                lead.failing_since = time.monotonic()
-            elif lead.heard_at - since > COMPLAIN_SECONDS or (
-                not lead.name and time.monotonic() - since > COMPLAIN_SECONDS
-            ):
-                self._problems.unreachable(node, lead.name, lead.addresses, lead.heard_at)
+            if answer is None:
+                self._record_failure(node, lead)
+            else:
+                connection, state = answer
+                async with contextlib.aclosing(connection):
+                    if self._admits(state):
+                        lead.failing_since = None
+                        self._problems.clear(node)
+                        await self._keep_alive(connection, state)
+                        continue
             await wait_at_most(lead.news, REDIAL_SECONDS)
         del self._leads[node]
         self._roster.forget(node)
+        self._digests.forget(node)
+
+    def _record_failure(self, node: NodeId, lead: _Lead) -> None:
+        now = time.monotonic()
+        if lead.failing_since is None:
+            lead.failing_since = now
+            return
+        still_heard_of = lead.heard_at - lead.failing_since > COMPLAIN_SECONDS
+        never_answered = not lead.name and now - lead.failing_since > COMPLAIN_SECONDS
+        if still_heard_of or never_answered:
+            self._problems.unreachable(node, lead.name, lead.addresses, lead.heard_at)
 
     async def _race(self, node: NodeId, addresses: list[str]) -> tuple[RemoteNode, NodeState] | None:
-        """The first address at which that very node answers."""
-        own = self._roster.own()
-        winner = None
-        connections = [self._connection(address) for address in addresses]
+        """Calls all the addresses at once, and keeps the first connection on which that very node answers."""
+        own = self._own_state()
+        connections = [self._connect(address) for address in addresses]
         calls = {asyncio.create_task(connection.heartbeat(own)): connection for connection in connections}
+        winner = None
         try:
             pending = set(calls)
-            while pending and not winner:
+            while pending:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                answers = [
-                    (calls[c], c.result()) for c in done if not c.exception() and c.result().id == node
-                ]
-                winner = answers[0] if answers else None
-            return winner
+                for call in done:
+                    if not call.exception() and call.result().id == node:
+                        winner = calls[call]
+                        return winner, call.result()
+            return None
         finally:
             await stop_all(list(calls))
             for connection in connections:
-                if not winner or connection is not winner[0]:
+                if connection is not winner:
                     await connection.aclose()
 
     async def _keep_alive(self, connection: RemoteNode, first: NodeState) -> None:
-        self._roster.join(first, connection, connection.address)
+        """Exchanges heartbeats with a peer until one fails. This is where a lost node is noticed."""
+        self._connections[first.id] = connection
+        self._roster.join(first, connection.address)
+        self._on_state(first)
         try:
             while True:
                 announced = self._roster.announced.next()
-                state = await connection.heartbeat(self._roster.own())
-                if (state.id, state.incarnation) != (first.id, first.incarnation):
+                state = await connection.heartbeat(self._own_state())
+                if state.id != first.id or state.incarnation != first.incarnation:
                     raise Interrupted("another daemon has its address")
-                self._roster.time_link(first.id, connection.round_trip.seconds)
+                self._roster.set_round_trip(first.id, connection.round_trip.seconds)
                 self.hear(state)
                 await wait_at_most(announced, HEARTBEAT_SECONDS)
         except RequestError:
             self._roster.lose(first.id)
         finally:
-            await connection.aclose()
+            del self._connections[first.id]

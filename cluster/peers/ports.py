@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 def bind(flag: str, chosen: int | None, default: int, attempt: Callable[[int], T]) -> T:
-    """A taken default moves up, two at a time so that the two ports stay a pair. A chosen port must be free."""
+    """Binds the chosen port, which must be free, or else the default.
+
+    A default that is taken moves up, two at a time, so that the daemon's two ports stay a pair.
+    """
     if chosen is None:
         for port in range(default, default + 40, 2):
             with contextlib.suppress(OSError):
@@ -25,6 +28,5 @@ def bind(flag: str, chosen: int | None, default: int, attempt: Callable[[int], T
 def http_socket(host: str | None, port: int) -> socket.socket:
     if host is None and socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(
-        (host or "", port), family=socket.AF_INET6 if ":" in (host or "") else socket.AF_INET
-    )
+    host = host or ""
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -10,6 +10,7 @@ import grpc
 
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import STATUSES, decode, encode
+from cluster.peers.digests import DIGESTS_PROTOCOL, DigestCodec
 from cluster.peers.frame_codec import encode_frame
 from cluster.peers.ringlet_pb2_grpc import NodeStub
 from cluster.peers.round_trip import RoundTrip
@@ -18,48 +19,43 @@ from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
 from cluster.protocol.job import Job, Token
 from cluster.tasks import first_of
-from topology.state import NodeState, Plan, PlanId
+from topology.state import NodeId, NodeState, Plan, PlanId
 
 CALL_SECONDS = 4  # a peer that takes longer over a heartbeat is lost
 HANDLING = "handling-seconds"  # in a heartbeat's trailer: the part of its time that was not the link's
 
 
 class RemoteNode:
-    """A peer, as a `Member`. `on_state` hears the state that comes back from each change of plan."""
+    """A peer, as a `NodeApi`. `on_state` hears the state that comes back from each change of plan."""
 
-    def __init__(self, transport: Transport, address: str, on_state: Callable[[NodeState], None]) -> None:
+    def __init__(
+        self, transport: Transport, address: str, digests: DigestCodec, on_state: Callable[[NodeState], None]
+    ) -> None:
         self.address = address
         self.round_trip = RoundTrip()
-        self._connected = False
         self._transport = transport
+        self._digests = digests
         self._on_state = on_state
-        self._name = address
+        self._peer: NodeState | None = None  # its answer to the last heartbeat
         self._channel = transport.channel(address)
         self._stub: Any = NodeStub(self._channel)
 
     async def aclose(self) -> None:
-        """Interrupts the calls in progress."""
+        """Closes the connection, which interrupts the calls in progress."""
         await self._channel.close()
 
     async def heartbeat(self, own: NodeState) -> NodeState:
-        message = encode(own, pb.NodeState)
-        with self._translated():
-            sent = time.perf_counter()
-            call = self._stub.Heartbeat(message, timeout=CALL_SECONDS)
-            answer = await call
-            seconds = time.perf_counter() - sent
-            handling = float((await call.trailing_metadata()).get(HANDLING, 0))
-        if self._connected and seconds > handling:  # the first call's time has the TLS handshake in it
-            self.round_trip.add(seconds - handling, time.monotonic())
-        state = decode(answer, NodeState)
-        self._name = state.name
-        self._connected = True
-        return state
+        """Sends this node's state, and returns the peer's. Both go whole until the peer's protocol is known."""
+        if self._peer and self._peer.protocol >= DIGESTS_PROTOCOL:
+            self._peer = await self._brief_heartbeat(own, self._peer.id)
+        else:
+            answer = await self._timed(self._stub.Heartbeat, encode(own, pb.NodeState))
+            self._peer = decode(answer, NodeState)
+        return self._peer
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
-        await self._change(
-            self._stub.Reserve, pb.Reservation(plan=encode(plan, pb.Plan), replaces=replaces or "")
-        )
+        reservation = pb.Reservation(plan=encode(plan, pb.Plan), replaces=replaces or "")
+        await self._change(self._stub.Reserve, reservation)
 
     async def start(self, plan: PlanId) -> None:
         await self._change(self._stub.Start, pb.PlanRef(id=plan))
@@ -90,12 +86,42 @@ class RemoteNode:
             finally:
                 call.cancel()
 
+    async def _brief_heartbeat(self, own: NodeState, peer: NodeId) -> NodeState:
+        # The peer may have dropped some records since it said that it held them. Then it gets all of them.
+        for peer_holds in (self._digests.held_by(peer), frozenset[str]()):
+            message = self._digests.encode(own, peer, peer_holds)
+            held = self._digests.held_for(peer)  # the answer relies on these, whatever changes meanwhile
+            answer = await self._timed(self._stub.BriefHeartbeat, message)
+            if not answer.resend:
+                break
+        state = self._digests.decode(answer, held)
+        if state is None:
+            raise Interrupted(f"node {self._name} sent an unknown digest")
+        return state
+
+    async def _timed(self, method: Any, message: Any) -> Any:
+        """Makes a heartbeat's call, and takes a sample of the round trip from it."""
+        with self._translated():
+            sent = time.perf_counter()
+            call = method(message, timeout=CALL_SECONDS)
+            answer = await call
+            seconds = time.perf_counter() - sent
+            handling = float((await call.trailing_metadata()).get(HANDLING, 0))
+        if self._peer and seconds > handling:  # the first call's time has the TLS handshake in it
+            self.round_trip.add(seconds - handling, time.monotonic())
+        return answer
+
+    @property
+    def _name(self) -> str:
+        return self._peer.name if self._peer else self.address
+
     async def _change(self, method: Any, message: Any) -> None:
         with self._translated():
             self._on_state(decode(await method(message, timeout=CALL_SECONDS), NodeState))
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turns gRPC's errors into our own."""
         try:
             yield
         except grpc.aio.AioRpcError as error:

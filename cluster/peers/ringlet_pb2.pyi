@@ -792,6 +792,101 @@ class NodeState(_message.Message):
 Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
 
 @_typing.final
+class Records(_message.Message):
+    """Brief heartbeats. cluster/peers/digests.py explains them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___Model] | None = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Records: _TypeAlias = Records  # noqa: Y015
+
+@_typing.final
+class BriefState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AttachedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Records: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Records | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STATE_FIELD_NUMBER: _builtins.int
+    CATALOG_FIELD_NUMBER: _builtins.int
+    PLAN_MODELS_FIELD_NUMBER: _builtins.int
+    ATTACHED_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
+    RESEND_FIELD_NUMBER: _builtins.int
+    catalog: _builtins.str
+    """the digest of `models` and `adapters`"""
+    resend: _builtins.bool
+    """in an answer: the call had a digest that is unknown here"""
+    @_builtins.property
+    def state(self) -> Global___NodeState:
+        """without `models`, `adapters` and the model of each plan"""
+
+    @_builtins.property
+    def plan_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """for each deployment, the digest of its plan's model"""
+
+    @_builtins.property
+    def attached(self) -> _containers.MessageMap[_builtins.str, Global___Records]:
+        """by digest: those that the receiver may lack"""
+
+    @_builtins.property
+    def holds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """digests whose records the receiver need not attach"""
+
+    def __init__(
+        self,
+        *,
+        state: Global___NodeState | None = ...,
+        catalog: _builtins.str = ...,
+        plan_models: _abc.Iterable[_builtins.str] | None = ...,
+        attached: _abc.Mapping[_builtins.str, Global___Records] | None = ...,
+        holds: _abc.Iterable[_builtins.str] | None = ...,
+        resend: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "catalog", b"catalog", "holds", b"holds", "plan_models", b"plan_models", "resend", b"resend", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BriefState: _TypeAlias = BriefState  # noqa: Y015
+
+@_typing.final
 class Reservation(_message.Message):
     """Plans."""
 

@@ -39,6 +39,11 @@ class NodeStub:
                 request_serializer=cluster_dot_peers_dot_ringlet__pb2.NodeState.SerializeToString,
                 response_deserializer=cluster_dot_peers_dot_ringlet__pb2.NodeState.FromString,
                 _registered_method=True)
+        self.BriefHeartbeat = channel.unary_unary(
+                '/ringlet.Node/BriefHeartbeat',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.BriefState.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.BriefState.FromString,
+                _registered_method=True)
         self.Reserve = channel.unary_unary(
                 '/ringlet.Node/Reserve',
                 request_serializer=cluster_dot_peers_dot_ringlet__pb2.Reservation.SerializeToString,
@@ -76,6 +81,13 @@ class NodeServicer:
 
     def Heartbeat(self, request, context):
         """Each side tells the other all that it knows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BriefHeartbeat(self, request, context):
+        """The same, with digests in place of the bulk. Only for a peer that has said that it has protocol 2.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +140,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.Heartbeat,
                     request_deserializer=cluster_dot_peers_dot_ringlet__pb2.NodeState.FromString,
                     response_serializer=cluster_dot_peers_dot_ringlet__pb2.NodeState.SerializeToString,
+            ),
+            'BriefHeartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.BriefHeartbeat,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.BriefState.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.BriefState.SerializeToString,
             ),
             'Reserve': grpc.unary_unary_rpc_method_handler(
                     servicer.Reserve,
@@ -187,6 +204,33 @@ class Node:
             '/ringlet.Node/Heartbeat',
             cluster_dot_peers_dot_ringlet__pb2.NodeState.SerializeToString,
             cluster_dot_peers_dot_ringlet__pb2.NodeState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BriefHeartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ringlet.Node/BriefHeartbeat',
+            cluster_dot_peers_dot_ringlet__pb2.BriefState.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.BriefState.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,12 +9,11 @@ SAME_SECONDS = 0.0002
 class RoundTrip:
     def __init__(self) -> None:
         self.seconds = 0.0  # until the first sample
-        self._least: dict[
-            int, float
-        ] = {}  # by the second, since a burst of news brings many at a busy moment
+        # The least sample of each second, since a burst of news brings many at a busy moment.
+        self._least: dict[int, float] = {}
 
     def add(self, sample: float, now: float) -> None:
-        """A busy end only ever adds time. So it is the lower quartile: a link is slow once it stays slow."""
+        """Takes a sample. The figure is the lower quartile, since a busy end only ever adds time."""
         second = int(now)
         self._least = {at: least for at, least in self._least.items() if at > second - WINDOW_SECONDS}
         self._least[second] = min(sample, self._least.get(second, sample))

@@ -2,24 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import grpc
 
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import STATUSES, decode, encode
+from cluster.peers.digests import DigestCodec
 from cluster.peers.frame_codec import decode_frame
-from cluster.peers.mesh import Mesh
 from cluster.peers.remote_node import HANDLING
 from cluster.peers.ringlet_pb2_grpc import add_NodeServicer_to_server
-from cluster.peers.roster import Roster
 from cluster.peers.transfer import PeerFileServer
 from cluster.protocol.errors import Interrupted, RequestError
 from cluster.protocol.frame import Frame
 from cluster.protocol.job import Job
 from cluster.protocol.node_api import NodeApi
-from topology.state import NodeState, Plan, PlanId
+from topology.state import NodeId, NodeState, Plan, PlanId
 
 Context = grpc.aio.ServicerContext[Any, Any]
 MAX_DETAIL_CHARACTERS = 1000  # details travel in a header, and headers are small
@@ -27,6 +26,7 @@ MAX_DETAIL_CHARACTERS = 1000  # details travel in a header, and headers are smal
 
 @contextlib.asynccontextmanager
 async def _reporting(context: Context) -> AsyncIterator[None]:
+    """Turns our own errors into gRPC's."""
     try:
         yield
     except RequestError as error:
@@ -34,39 +34,64 @@ async def _reporting(context: Context) -> AsyncIterator[None]:
         await context.abort(code, str(error)[:MAX_DETAIL_CHARACTERS])
 
 
-class Service:
-    def __init__(self, host: NodeApi, roster: Roster, mesh: Mesh, file_server: PeerFileServer) -> None:
+@contextlib.contextmanager
+def _timing(context: Context) -> Iterator[None]:
+    """Tells the caller how much of the call's time was spent here, and so not on the link."""
+    start = time.perf_counter()
+    yield
+    context.set_trailing_metadata(((HANDLING, f"{time.perf_counter() - start:.6f}"),))
+
+
+class NodeService:
+    def __init__(
+        self,
+        local_node: NodeApi,
+        own_state: Callable[[], NodeState],
+        on_state: Callable[[NodeState], None],
+        digests: DigestCodec,
+        file_server: PeerFileServer,
+    ) -> None:
+        """`on_state` hears each state that a peer's heartbeat brings."""
+        self._local_node = local_node
+        self._own_state = own_state
+        self._on_state = on_state
+        self._digests = digests
         self._file_server = file_server
-        self._host = host
-        self._roster = roster
-        self._mesh = mesh
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_NodeServicer_to_server(self, server)
 
     def _state(self) -> pb.NodeState:
-        return encode(self._roster.own(), pb.NodeState)
+        return encode(self._own_state(), pb.NodeState)
 
     async def Heartbeat(self, request: pb.NodeState, context: Context) -> pb.NodeState:
-        start = time.perf_counter()
-        self._mesh.hear(decode(request, NodeState))
-        state = self._state()
-        context.set_trailing_metadata(((HANDLING, f"{time.perf_counter() - start:.6f}"),))
-        return state
+        with _timing(context):
+            self._on_state(decode(request, NodeState))
+            return self._state()
+
+    async def BriefHeartbeat(self, request: pb.BriefState, context: Context) -> pb.BriefState:
+        with _timing(context):
+            peer = NodeId(request.state.id)
+            state = self._digests.decode(request, self._digests.held_for(peer))
+            if state:
+                self._on_state(state)
+            answer = self._digests.encode(self._own_state(), peer, request.holds)
+            answer.resend = state is None
+            return answer
 
     async def Reserve(self, request: pb.Reservation, context: Context) -> pb.NodeState:
         async with _reporting(context):
-            await self._host.reserve(decode(request.plan, Plan), PlanId(request.replaces) or None)
+            await self._local_node.reserve(decode(request.plan, Plan), PlanId(request.replaces) or None)
         return self._state()
 
     async def Start(self, request: pb.PlanRef, context: Context) -> pb.NodeState:
         async with _reporting(context):
-            await self._host.start(PlanId(request.id))
+            await self._local_node.start(PlanId(request.id))
         return self._state()
 
     async def Release(self, request: pb.PlanRef, context: Context) -> pb.NodeState:
         async with _reporting(context):
-            await self._host.release(PlanId(request.id), request.only_if_idle)
+            await self._local_node.release(PlanId(request.id), request.only_if_idle)
         return self._state()
 
     async def Link(self, messages: AsyncIterator[pb.LinkMessage], context: Context) -> None:
@@ -78,10 +103,10 @@ class Service:
             first = await anext(aiter(messages), None)
             if first is None or not first.HasField("opening"):
                 raise Interrupted("a link must begin by naming its plan")
-            await self._host.feed(PlanId(first.opening.plan), first.opening.stage, frames())
+            await self._local_node.feed(PlanId(first.opening.plan), first.opening.stage, frames())
 
     async def Generate(self, request: pb.Generation, context: Context) -> None:
-        tokens = self._host.generate(PlanId(request.plan), decode(request.job, Job))
+        tokens = self._local_node.generate(PlanId(request.plan), decode(request.job, Job))
         async with _reporting(context), contextlib.aclosing(tokens):
             async for token in tokens:
                 await context.write(encode(token, pb.Token))

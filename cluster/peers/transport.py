@@ -30,7 +30,7 @@ def _target(address: str) -> str:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when it can't send a reply to a lost peer. The roster reports that loss."""
+    """Drops the traceback that gRPC logs when it can't reply to a lost peer. The roster reports that loss."""
     unsent = record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError)
     return not (unsent and "/ringlet.Node/" in record.getMessage())
 
@@ -40,7 +40,7 @@ class Transport:
         self._certificates = certificates
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        """Each channel is a TCP connection of its own, so a frame never delays a heartbeat."""
+        """Opens a channel on a TCP connection of its own, so that a frame never delays a heartbeat."""
         return grpc.aio.secure_channel(_target(address), self._credentials(), _CLIENT_OPTIONS)
 
     def blocking_channel(self, address: str) -> grpc.Channel:
@@ -56,7 +56,7 @@ class Transport:
         return grpc.aio.server(options=(*_OPTIONS, ("grpc.so_reuseport", 0)))
 
     def listen(self, server: grpc.aio.Server, address: str) -> int:
-        """Gives the port, or raises OSError."""
+        """Binds the server to the address and returns the port, or raises OSError."""
         own = self._certificates
         credentials = grpc.ssl_server_credentials(
             [(own.private_key, own.certificate)], own.authority, require_client_auth=True

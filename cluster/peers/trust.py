@@ -22,7 +22,7 @@ VALID_UNTIL = datetime(9999, 1, 1, tzinfo=UTC)
 
 @dataclass(frozen=True)
 class Certificates:
-    """As PEM."""
+    """What a node needs for mutual TLS, as PEM."""
 
     authority: bytes
     private_key: bytes

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from aiohttp import web
@@ -11,10 +11,12 @@ from cluster.adapters.loader import AdapterLoader
 from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import AdapterLoad, AdapterName
-from cluster.control.adapter_registry import check_name, publish, withdraw
+from cluster.control.adapter_flags import check_name
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot
 from cluster.entry.leases import AdapterLeases
-from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted, InvalidRequest, NotFound, Unavailable
+from cluster.tasks import Signal
 from engines.errors import ModelError
 from topology.adapters import held_bytes
 from topology.reconcile import deployments
@@ -23,10 +25,18 @@ from topology.state import Adapter, NodeState
 SPREAD_SECONDS = 30  # for every node to hear of a change. One that takes longer catches up by itself.
 
 
-class Adapters:
-    def __init__(self, roster: Roster, adapter_loader: AdapterLoader, leases: AdapterLeases) -> None:
-        self._roster = roster
-        self._catalog = roster.catalog
+class AdapterRoutes:
+    def __init__(
+        self,
+        catalog: Catalog,
+        snapshot: Snapshot,
+        changed: Signal,
+        adapter_loader: AdapterLoader,
+        leases: AdapterLeases,
+    ) -> None:
+        self._catalog = catalog
+        self._snapshot = snapshot
+        self._changed = changed
         self._adapter_loader = adapter_loader
         self._leases = leases
 
@@ -45,10 +55,9 @@ class Adapters:
         """Answers once the ring holds the adapter. If it can't, the name keeps its old meaning."""
         catalog = self._catalog
         base = catalog.find(body.model)
+        taken = [model.name for model in catalog.models()] + [alias.name for alias in catalog.aliases()]
         try:
-            check_name(
-                body.name, [each.name for each in catalog.models()] + [a.name for a in catalog.aliases()]
-            )
+            check_name(body.name, taken)
         except ModelError as error:
             raise InvalidRequest(str(error), "name") from None
         try:
@@ -56,7 +65,7 @@ class Adapters:
         except ModelError as error:
             raise InvalidRequest(str(error), "source") from None
         old = next((known for known in catalog.adapters() if known.name == adapter.name), None)
-        if old and old.model == adapter.model:  # an expert keeps its place in the routing
+        if old and old.model == adapter.model:  # the successor takes its place in the routing
             adapter = replace(
                 adapter,
                 routed=old.routed,
@@ -65,14 +74,14 @@ class Adapters:
                 sampling=old.sampling,
             )
         with self._leases.hold([old.key] if old else []):  # it stays until its successor is in place
-            publish(catalog, adapter)
+            catalog.adapter_list.publish(adapter)
             try:
-                await self._fitted(adapter)
+                await self._wait_until_loaded(adapter)
             except Unavailable:
                 if any(known.key == adapter.key for known in catalog.adapters()):
-                    withdraw(catalog, adapter)
+                    catalog.adapter_list.withdraw(adapter)
                     if old:
-                        publish(catalog, old)
+                        catalog.adapter_list.publish(old)
                 raise
         await self._spread(lambda node: adapter.revision in node.stored_adapters and _lists(node, adapter))
         return web.json_response(self._summary(adapter))
@@ -85,50 +94,63 @@ class Adapters:
             raise NotFound(
                 f"there is no adapter {name[:200]!r}. Loaded: {', '.join(known) or 'none'}.", "name"
             )
-        withdraw(self._catalog, adapter)
+        self._catalog.adapter_list.withdraw(adapter)
         await self._spread(lambda node: not _lists(node, adapter))
         return web.json_response({"name": adapter.name, "model": adapter.model})
 
-    async def _fitted(self, adapter: Adapter) -> None:
-        """A base that is not running takes its adapters when it starts."""
+    async def _wait_until_loaded(self, adapter: Adapter) -> None:
+        """Waits for every stage of the base to hold the adapter. One that is not running takes it at its start."""
         with self._leases.hold([adapter.key]):  # or an unload meanwhile would leave this waiting
-            while ready := [h.plan for h in deployments(self._roster.nodes(), adapter.model) if h.ready]:
+            while True:
+                running = deployments(self._snapshot(), adapter.model)
+                plan = next((deployment.plan for deployment in running if deployment.ready), None)
+                if plan is None:
+                    return
                 with contextlib.suppress(Interrupted):
-                    await self._leases.fitted(ready[0], [adapter.key])
+                    await self._leases.wait_until_loaded(plan, [adapter.key])
                     return
 
     async def _spread(self, has_heard: Callable[[NodeState], bool]) -> None:
+        """Waits, for a while, until every node's state shows a change."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SPREAD_SECONDS):
-                while not all(map(has_heard, self._roster.nodes())):
-                    await self._roster.changed.next().wait()
+                while not all(map(has_heard, self._snapshot())):
+                    await self._changed.next().wait()
 
     def _summary(self, adapter: Adapter) -> Json:
-        nodes = self._roster.nodes()
-        plan = next((deployment.plan for deployment in deployments(nodes, adapter.model)), None)
-        found = [
-            (node, adapter_status)
-            for node in nodes
-            for adapter_status in node.adapter_statuses
-            if plan and (adapter_status.plan, adapter_status.adapter) == (plan.id, adapter.key)
-        ]
-        faults = [
-            f"node {node.name}: {adapter_status.fault}"
-            for node, adapter_status in found
-            if adapter_status.fault
-        ]
-        ready = plan and sum(adapter_status.ready for _, adapter_status in found) == len(plan.stages)
+        nodes = self._snapshot()
+        state, error = _progress(adapter, nodes)
         return {
             "name": adapter.name,
             "model": adapter.model,
             "source": adapter.source,
             "revision": adapter.revision,
             "routed": adapter.routed,
-            "state": "failed" if faults else "ready" if ready else "loading" if plan else "waiting",
-            "error": "; ".join(faults) or None,
+            "state": state,
+            "error": error,
             "memory_bytes": held_bytes(adapter, self._catalog.find(adapter.model)) * len(adapter.layers),
-            "copies": sum(adapter.revision in node.stored_adapters for node in nodes),
+            "copies": sum(1 for node in nodes if adapter.revision in node.stored_adapters),
         }
+
+
+def _progress(adapter: Adapter, nodes: Sequence[NodeState]) -> tuple[str, str | None]:
+    """Returns the adapter's state on its base's ring, and the error if it has failed."""
+    running = deployments(nodes, adapter.model)
+    if not running:
+        return "waiting", None
+    plan = running[0].plan
+    faults = []
+    ready_stages = 0
+    for node in nodes:
+        for status in node.adapter_statuses:
+            if status.plan == plan.id and status.adapter == adapter.key:
+                if status.fault:
+                    faults.append(f"node {node.name}: {status.fault}")
+                if status.ready:
+                    ready_stages += 1
+    if faults:
+        return "failed", "; ".join(faults)
+    return "ready" if ready_stages == len(plan.stages) else "loading", None
 
 
 def _lists(node: NodeState, adapter: Adapter) -> bool:

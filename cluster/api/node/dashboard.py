@@ -9,12 +9,12 @@ from aiohttp import web
 
 from cluster.api.dialect import Route, get
 from cluster.api.node.journal import Journal
-from cluster.peers.roster import Roster
+from cluster.control.snapshot import Snapshot
 from cluster.protocol.errors import NotFound
-from cluster.tasks import wait_at_most
+from cluster.tasks import Signal, wait_at_most
 
 FOLDER = Path(__file__).parents[2] / "web"
-LOOK_SECONDS = 0.1  # between two looks at a cluster that keeps changing
+REST_SECONDS = 0.1  # between two looks at a cluster that keeps changing
 
 # Not from `mimetypes`: Windows' registry may call a script text/plain, and browsers then refuse the module.
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -40,8 +40,9 @@ HEADERS = {
 
 
 class Dashboard:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, snapshot: Snapshot, changed: Signal) -> None:
+        self._snapshot = snapshot
+        self._changed = changed
         self._journal = Journal()
         # These are served without a token, so a request picks among them and never names a path.
         self._files = {path.name: path for path in FOLDER.iterdir() if path.suffix in TYPES}
@@ -54,11 +55,11 @@ class Dashboard:
         ]
 
     async def run(self) -> None:
-        """Notes the cluster's events, whether or not a page is open."""
+        """Records the cluster's events, whether or not a page is open."""
         while True:
-            changed = self._roster.changed.next()
-            self._journal.observe(self._roster.nodes(), time.time())
-            await asyncio.sleep(LOOK_SECONDS)
+            changed = self._changed.next()
+            self._journal.observe(self._snapshot(), time.time())
+            await asyncio.sleep(REST_SECONDS)
             await wait_at_most(changed, 1)
 
     async def _file(self, request: web.Request) -> web.Response:

@@ -16,7 +16,11 @@ def model_fields(model: Model) -> Json:
 
 
 def _draft_of(model: Model) -> str:
-    return "off" if model.embeds else model.drafts[0].name if model.drafts else model.ask.draft or "ngram"
+    if model.embeds:
+        return "off"
+    if model.drafts:
+        return model.drafts[0].name
+    return model.ask.draft or "ngram"
 
 
 def per_second(seconds: float | None) -> float | None:

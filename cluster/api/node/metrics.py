@@ -8,36 +8,39 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from cluster.api.dialect import TEXT, Route, get
-from cluster.peers.roster import Roster
+from cluster.control.snapshot import Snapshot
 from topology.state import DeploymentStatus, Device, StageReport
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 # A name that ends in _total is a counter. Those of a plan start again with the next plan.
 HEADS: dict[str, tuple[str, Callable[[DeploymentStatus], float]]] = {
-    "running_requests": ("Requests that have pages", lambda h: max(0, h.active_requests - h.waiting)),
-    "waiting_requests": ("Requests in the queue", lambda h: h.waiting),
-    "pages": ("KV pages", lambda h: h.plan.pages),
-    "used_pages": ("KV pages of running requests", lambda h: h.pages_used),
-    "cached_pages": ("KV pages that only the prefix cache holds", lambda h: h.pages_cached),
-    "guesses_total": ("Guessed tokens that were sent round the ring", lambda h: h.draft_tokens),
-    "accepted_guesses_total": ("Guessed tokens that held", lambda h: h.accepted),
+    "running_requests": (
+        "Requests that have pages",
+        lambda head: max(0, head.active_requests - head.waiting),
+    ),
+    "waiting_requests": ("Requests in the queue", lambda head: head.waiting),
+    "pages": ("KV pages", lambda head: head.plan.pages),
+    "used_pages": ("KV pages of running requests", lambda head: head.pages_used),
+    "cached_pages": ("KV pages that only the prefix cache holds", lambda head: head.pages_cached),
+    "guesses_total": ("Draft tokens that were sent round the ring", lambda head: head.draft_tokens),
+    "accepted_guesses_total": ("Draft tokens that were accepted", lambda head: head.accepted),
 }
 STAGES: dict[str, tuple[str, Callable[[StageReport], float]]] = {
-    "stage_busy_seconds_total": ("Time spent computing", lambda r: r.busy_seconds),
-    "stage_frames_total": ("Frames run", lambda r: r.frames),
-    "expert_hits_total": ("Offloaded experts that were in the cache", lambda r: r.expert_hits),
-    "expert_misses_total": ("Offloaded experts that had to be read", lambda r: r.expert_misses),
+    "stage_busy_seconds_total": ("Time spent computing", lambda stage: stage.busy_seconds),
+    "stage_frames_total": ("Frames run", lambda stage: stage.frames),
+    "expert_hits_total": ("Offloaded experts that were in the cache", lambda stage: stage.expert_hits),
+    "expert_misses_total": ("Offloaded experts that had to be read", lambda stage: stage.expert_misses),
 }
 DEVICES: dict[str, tuple[str, Callable[[Device], float]]] = {
-    "memory_budget_bytes": ("A device's budget", lambda d: d.budget),
-    "memory_used_bytes": ("What plans hold of it", lambda d: d.used),
+    "memory_budget_bytes": ("A device's budget", lambda device: device.budget),
+    "memory_used_bytes": ("What plans hold of it", lambda device: device.used),
 }
 
 
-class Metrics(Collector):
-    def __init__(self, roster: Roster, registry: CollectorRegistry) -> None:
-        self._roster = roster
+class MetricsRoutes(Collector):
+    def __init__(self, snapshot: Snapshot, registry: CollectorRegistry) -> None:
+        self._snapshot = snapshot
         self._registry = registry
         registry.register(self)
 
@@ -45,12 +48,16 @@ class Metrics(Collector):
         return [get("/metrics", self._serve, "This node's figures, for Prometheus", TEXT)]
 
     def collect(self) -> Iterator[Metric]:
-        own, *peers = self._roster.nodes()
+        own, *peers = self._snapshot()
         yield GaugeMetricFamily("ringlet_nodes", "Live nodes that this one sees, with itself", 1 + len(peers))
-        heads = {(h.plan.model.name,): h for h in own.deployments if h.plan.head == own.id}
+        heads = {(each.plan.model.name,): each for each in own.deployments if each.plan.head == own.id}
         for name, (text, of_head) in HEADS.items():
             yield _family(name, text, ["model"], {key: of_head(head) for key, head in heads.items()})
-        stages = {(h.plan.model.name, str(r.index)): r for h in own.deployments for r in h.stages}
+        stages = {
+            (deployment.plan.model.name, str(stage.index)): stage
+            for deployment in own.deployments
+            for stage in deployment.stages
+        }
         for name, (text, of_stage) in STAGES.items():
             yield _family(name, text, ["model", "stage"], {key: of_stage(r) for key, r in stages.items()})
         for name, (text, of_device) in DEVICES.items():

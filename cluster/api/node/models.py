@@ -10,10 +10,12 @@ from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import ModelLoad, ModelName
 from cluster.api.node.figures import model_fields, per_second
+from cluster.control.catalog import Catalog
+from cluster.control.describer import ModelDescriber
+from cluster.control.snapshot import Snapshot
 from cluster.entry.dispatcher import Dispatcher
 from cluster.models.names import split_precision
 from cluster.models.repository import ModelRepository
-from cluster.peers.roster import Roster
 from cluster.protocol.errors import InvalidRequest, Unavailable
 from engines.errors import ModelError
 from topology.cost import predict
@@ -27,12 +29,20 @@ from topology.settling import explain, settle
 from topology.state import Model, NodeState
 
 
-class Models:
+class ModelRoutes:
     def __init__(
-        self, roster: Roster, repository: ModelRepository, dispatcher: Dispatcher, placement: str
+        self,
+        catalog: Catalog,
+        snapshot: Snapshot,
+        repository: ModelRepository,
+        describer: ModelDescriber,
+        dispatcher: Dispatcher,
+        placement: str,
     ) -> None:
-        self._roster = roster
+        self._catalog = catalog
+        self._snapshot = snapshot
         self._repository = repository
+        self._describer = describer
         self._dispatcher = dispatcher
         self._placement = placement
 
@@ -41,13 +51,13 @@ class Models:
             get("/cluster/models", self._list, "List the models, the default first"),
             post("/cluster/load", ModelLoad, self._load, "Load a model, or preview each precision"),
             post("/cluster/unload", ModelName, self._unload, "Free a model's memory"),
-            post("/cluster/remove", ModelName, self._unload, "Unload a model, and delete its weights"),
+            post("/cluster/remove", ModelName, self._remove, "Unload a model, and delete its weights"),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
         listed = []
-        for model in self._roster.catalog.models():
-            state = _state(model, self._roster.nodes())
+        for model in self._catalog.models():
+            state = _state(model, self._snapshot())
             stored = await self._repository.run(self._repository.stored_bytes, model.name)
             listed.append({**_summary(model), "state": state, "stored_bytes": stored})
         return web.json_response({"models": listed})
@@ -55,39 +65,42 @@ class Models:
     async def _load(self, request: web.Request, body: ModelLoad) -> web.Response:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""
         model = await self._describe(body)
-        catalog = self._roster.catalog
-        if any(adapter.name == model.name for adapter in catalog.adapters()):
+        if any(adapter.name == model.name for adapter in self._catalog.adapters()):
             raise InvalidRequest(
                 f"an adapter is called {model.name}; unload it, or rename the model's folder", "model"
             )
         if body.dry_run:
             return web.json_response({"model": model.name, "options": await self._options(model)})
-        nodes = self._roster.nodes()
+        nodes = self._snapshot()
         running = deployments(nodes, model.name)
-        if running and body.draft and not (body.context or split_precision(body.model)[1]):
+        _, precision = split_precision(body.model)
+        if running and body.draft and not (body.context or precision):
             # Another draft is no reason to settle again, and answers go on across it.
             old = running[0].plan.model
             model = replace(model, precision=old.precision, context=old.context)
         if running and (model.ask.precision or model.ask.context or body.draft):
-            offered = offers(nodes, *(deployment.plan.model.name for deployment in deployments(nodes)))
-            if isinstance(verdict := place_somehow(offered, settled := settle(offered, model)), DoesNotFit):
-                raise Unavailable(f"{explain(offered, settled, verdict)} It stays loaded as it was.")
-        catalog.add(model, afresh=any(note.model == model.name for node in nodes for note in node.failures))
-        plan = await self._dispatcher.ready(await self._dispatcher.settled(model.name))
+            _check_fits(model, nodes)
+        has_failed = any(failure.model == model.name for node in nodes for failure in node.failures)
+        self._catalog.add(model, afresh=has_failed)
+        settled = await self._dispatcher.settled(model.name)
+        plan = await self._dispatcher.ready(settled)
         return web.json_response({**_summary(plan.model), "stages": len(plan.stages), "reason": plan.reason})
 
     async def _describe(self, body: ModelLoad) -> Model:
-        known = {model.name: model for model in self._roster.catalog.models()}
+        known = {model.name: model for model in self._catalog.models()}
         model = await self._find(body, known)
         if not body.draft:
             return model
         try:
-            return await self._repository.run(self._repository.with_draft, model, body.draft, known)
+            return await self._repository.run(self._describer.with_draft, model, body.draft, known)
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "draft") from None
 
     async def _find(self, body: ModelLoad, known: dict[str, Model]) -> Model:
-        """A model that the cluster knows goes by its API name too, on any node, and keeps its settings."""
+        """Returns the record that the request asks for.
+
+        A model that the cluster knows goes by its API name too, on any node, and keeps its settings.
+        """
         name, precision = split_precision(body.model)
         model = known.get(name)
         if model:
@@ -101,7 +114,7 @@ class Models:
             return replace(model, ask=ask, precision="", context=0, unloaded=False)
         try:
             model = await self._repository.run(
-                self._repository.describe, body.model, body.context or 0, self._placement, known
+                self._describer.describe, body.model, body.context or 0, self._placement, known
             )
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "model") from None
@@ -115,7 +128,7 @@ class Models:
         local = bool(model.folder) or await self._repository.run(
             lambda: self._repository.files(model).is_local
         )
-        nodes = self._roster.nodes()
+        nodes = self._snapshot()
         group = group_of(nodes[0].follows, nodes)
         return [
             _option(preview, nodes, 0 if local else download_bytes(nodes, preview.model))
@@ -123,9 +136,23 @@ class Models:
         ]
 
     async def _unload(self, request: web.Request, body: ModelName) -> web.Response:
-        model = self._roster.catalog.find(body.model)
-        self._roster.catalog.unload(model, remove=request.path.endswith("remove"))
+        model = self._catalog.find(body.model)
+        self._catalog.unload(model)
         return web.json_response(_summary(model))
+
+    async def _remove(self, request: web.Request, body: ModelName) -> web.Response:
+        model = self._catalog.find(body.model)
+        self._catalog.model_list.withdraw(model)
+        return web.json_response(_summary(model))
+
+
+def _check_fits(model: Model, nodes: Sequence[NodeState]) -> None:
+    """Raises Unavailable if a running model wouldn't fit with new settings, even with the others unloaded."""
+    offered = offers(nodes, *(deployment.plan.model.name for deployment in deployments(nodes)))
+    settled = settle(offered, model)
+    placement = place_somehow(offered, settled)
+    if isinstance(placement, DoesNotFit):
+        raise Unavailable(f"{explain(offered, settled, placement)} It stays loaded as it was.")
 
 
 def _summary(model: Model) -> Json:
@@ -150,7 +177,8 @@ def _option(preview: Preview, nodes: Sequence[NodeState], download: int) -> Json
         "offloaded": False,
         "stages": [],
     }
-    if isinstance(plan := preview.verdict, DoesNotFit):
+    plan = preview.verdict
+    if isinstance(plan, DoesNotFit):
         return option | {"memory": plan.needed, "available": plan.available}
     names = {node.id: node.name for node in nodes}
     return option | {

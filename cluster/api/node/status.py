@@ -1,4 +1,4 @@
-"""`/cluster/status`"""
+"""The route `/cluster/status`."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -9,20 +9,26 @@ from aiohttp import web
 from cluster.api.dialect import Route, get
 from cluster.api.fields import Json
 from cluster.api.node.figures import model_fields, per_second
-from cluster.peers.problems import Problem, Problems
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot, why_unplaced
+from cluster.peers.problems import PeerProblem, PeerProblems
 from cluster.peers.roster import Roster
 from topology.cost import predict
 from topology.left_out import left_out
 from topology.membership import group_of
 from topology.reconcile import deployments
-from topology.state import Adapter, DeploymentStatus, Model, NodeState, Plan, StageReport
+from topology.state import Adapter, DeploymentStatus, Model, NodeState, Plan, StagePlan, StageReport
 
 Covered = Callable[[Sequence[NodeState], Plan], bool]
 
 
-class Status:
-    def __init__(self, roster: Roster, problems: Problems, covered: Covered) -> None:
+class StatusRoutes:
+    def __init__(
+        self, roster: Roster, catalog: Catalog, snapshot: Snapshot, problems: PeerProblems, covered: Covered
+    ) -> None:
         self._roster = roster
+        self._catalog = catalog
+        self._snapshot = snapshot
         self._problems = problems
         self._covered = covered
 
@@ -30,51 +36,52 @@ class Status:
         return [get("/cluster/status", self._serve, "Nodes, deployments and problems")]
 
     async def _serve(self, request: web.Request) -> web.Response:
-        nodes = self._roster.nodes()
-        status = _status(nodes, self._roster, self._problems, self._covered)
+        nodes = self._snapshot()
+        adapters = sorted(self._catalog.adapters(), key=lambda adapter: adapter.name)
+        listed = self._deployments(nodes)
+        status = {
+            "self": self._roster.id,
+            "nodes": self._nodes(nodes),
+            "deployments": listed,
+            "adapters": [_adapter(adapter) for adapter in adapters],
+            "problems": [asdict(problem) for problem in [*self._problems.current(), *_broken_links(nodes)]],
+        }
         plans = {deployment.plan.id: deployment.plan for deployment in deployments(nodes)}
-        for listed in status["deployments"]:
-            plan = plans.get(listed.get("plan"))
+        for entry in listed:
+            plan = plans.get(entry.get("plan", ""))
             if plan and any(node.id not in plan.nodes for node in nodes):
                 # This runs the planner, which would hold up every answer's tokens.
-                listed["left_out"] = await asyncio.to_thread(_left_out, nodes, plan)
+                entry["left_out"] = await asyncio.to_thread(_left_out, nodes, plan)
         return web.json_response(status)
 
+    def _nodes(self, nodes: Sequence[NodeState]) -> list[Json]:
+        listed = [_node(node, "alive", self._roster) for node in nodes]
+        listed += [_node(node, "lost", self._roster) for node in self._roster.lost()]
+        return sorted(listed, key=lambda node: (node["name"], node["id"]))
 
-def _status(nodes: Sequence[NodeState], roster: Roster, problems: Problems, covered: Covered) -> Json:
-    states = [(node, "alive") for node in nodes] + [(node, "lost") for node in roster.lost()]
-    listed = []
-    for model in roster.catalog.records():
-        running = [
-            _deployment(deployment, nodes, roster, covered) for deployment in deployments(nodes, model.name)
-        ]
-        if running:
-            listed += running
-        elif note := roster.unplaced(model.name):
-            listed.append(_model(model, "standby" if note.standby else "waiting", note.text))
-        elif not model.unloaded:
-            listed.append(_model(model, "planning", "the cluster is settling"))
-    return {
-        "self": roster.id,
-        "nodes": [
-            _node(*pair, roster) for pair in sorted(states, key=lambda pair: (pair[0].name, pair[0].id))
-        ],
-        "deployments": listed,
-        "adapters": [
-            _adapter(adapter) for adapter in sorted(roster.catalog.adapters(), key=lambda a: a.name)
-        ],
-        "problems": [asdict(problem) for problem in [*problems.current(), *_broken_links(nodes)]],
-    }
+    def _deployments(self, nodes: Sequence[NodeState]) -> list[Json]:
+        """Lists the running deployments, and the models that should have one."""
+        listed = []
+        for model in self._catalog.model_records():
+            running = deployments(nodes, model.name)
+            problem = why_unplaced(nodes, model)
+            if running:
+                listed += [_deployment(each, nodes, self._roster, self._covered) for each in running]
+            elif problem:
+                listed.append(_model(model, "standby" if problem.standby else "waiting", problem.text))
+            elif not model.unloaded:
+                listed.append(_model(model, "planning", "the cluster is settling"))
+        return listed
 
 
-def _broken_links(nodes: Sequence[NodeState]) -> list[Problem]:
-    """Those that this node's peers lack. Its own are among its problems already."""
+def _broken_links(nodes: Sequence[NodeState]) -> list[PeerProblem]:
+    """Lists the links that this node's peers lack. Its own are among its problems already."""
     remedy = (
         "No plan uses that link. Allow incoming TCP connections to the peer port in the firewall of node {}."
     )
     new = {peer for node in nodes for peer in node.doubts}
     return [
-        Problem("one-way", f"Node {one.name} can't reach node {other.name}.", remedy.format(other.name))
+        PeerProblem("one-way", f"Node {one.name} can't reach node {other.name}.", remedy.format(other.name))
         for one in nodes[1:]
         for other in nodes
         if not one.reaches(other.id) and not new & {one.id, other.id}
@@ -91,13 +98,13 @@ def _node(node: NodeState, state: str, roster: Roster) -> Json:
         "addresses": list(node.addresses),
         "devices": [
             {
-                "name": d.name,
-                "memory_budget": d.budget,
-                "memory_used": d.used,
-                "kernels": d.kernels,
-                "bytes_per_second": round(d.speed.q4) or None,
+                "name": device.name,
+                "memory_budget": device.budget,
+                "memory_used": device.used,
+                "kernels": device.kernels,
+                "bytes_per_second": round(device.speed.q4) or None,
             }
-            for d in node.devices
+            for device in node.devices
         ],
         "disk_free": node.disk_free,
         "warnings": list(node.warnings),
@@ -106,7 +113,7 @@ def _node(node: NodeState, state: str, roster: Roster) -> Json:
             {"node_id": peer.id, "node": roster.name_of(peer.id), "round_trip_ms": _ms(peer.round_trip)}
             for peer in peers
         ],
-        "failures": [{"model": note.model, "reason": note.text} for note in node.failures],
+        "failures": [{"model": failure.model, "reason": failure.text} for failure in node.failures],
     }
 
 
@@ -136,27 +143,11 @@ def _model(model: Model, state: str, reason: str) -> Json:
 def _deployment(head: DeploymentStatus, nodes: Sequence[NodeState], roster: Roster, covered: Covered) -> Json:
     plan = head.plan
     group = group_of(nodes[0].follows, nodes)
-    reports = {
-        r.index: r for node in nodes for h in node.deployments if h.plan.id == plan.id for r in h.stages
-    }
+    parts = (deployment for node in nodes for deployment in node.deployments)
+    reports = {report.index: report for part in parts if part.plan.id == plan.id for report in part.stages}
     stages = [
-        {
-            "node": roster.name_of(stage.node),
-            "node_id": stage.node,
-            "device": stage.device,
-            "start": stage.start,
-            "end": stage.end,
-            "memory": stage.memory,
-            "loaded": report.loaded,
-            "frames": report.frames,
-            "busy_seconds": report.busy_seconds,
-            "age_seconds": report.age_seconds,
-            "token_ms": _ms(report.token_seconds),
-            "expert_cache": stage.expert_cache,
-            "hit_rate": _hit_rate([report]),
-        }
+        _stage(stage, reports.get(index, StageReport(index)), roster)
         for index, stage in enumerate(plan.stages)
-        for report in [reports.get(index, StageReport(index))]
     ]
     return _model(plan.model, "ready" if head.ready else "loading", plan.reason) | {
         "plan": plan.id,
@@ -171,6 +162,24 @@ def _deployment(head: DeploymentStatus, nodes: Sequence[NodeState], roster: Rost
         "hit_rate": _hit_rate(list(reports.values())),
         "pages": {"total": plan.pages, "used": head.pages_used, "cached": head.pages_cached},
         "stages": stages,
+    }
+
+
+def _stage(stage: StagePlan, report: StageReport, roster: Roster) -> Json:
+    return {
+        "node": roster.name_of(stage.node),
+        "node_id": stage.node,
+        "device": stage.device,
+        "start": stage.start,
+        "end": stage.end,
+        "memory": stage.memory,
+        "loaded": report.loaded,
+        "frames": report.frames,
+        "busy_seconds": report.busy_seconds,
+        "age_seconds": report.age_seconds,
+        "token_ms": _ms(report.token_seconds),
+        "expert_cache": stage.expert_cache,
+        "hit_rate": _hit_rate([report]),
     }
 
 

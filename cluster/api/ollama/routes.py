@@ -21,9 +21,10 @@ from cluster.api.ollama.bodies import (
 )
 from cluster.api.ollama.replies import GenerateReply, OllamaChatReply, OllamaReply, nanoseconds, now
 from cluster.api.reply import dumps
+from cluster.control.catalog import Catalog
+from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
-from cluster.peers.roster import Roster
 from cluster.protocol.request import Request
 from topology.reconcile import deployments
 
@@ -35,10 +36,11 @@ FAMILY = "ringlet"  # clients read `model_info` under the name that it gives as 
 
 
 class Ollama:
-    def __init__(self, entry: EntryNode, embedder: Embedder, roster: Roster) -> None:
+    def __init__(self, entry: EntryNode, embedder: Embedder, catalog: Catalog, snapshot: Snapshot) -> None:
         self._entry = entry
         self._embedder = embedder
-        self._roster = roster
+        self._catalog = catalog
+        self._snapshot = snapshot
         self._started = now()
 
     def routes(self) -> list[Route]:
@@ -69,8 +71,10 @@ class Ollama:
         if asked:
             return await reply(await self._entry.answer(asked)).send(request, body.stream)
         listed = self._look_up(body.target)
-        catalog = self._roster.catalog
-        (catalog.unload if body.unloads else catalog.wake)(listed.model)
+        if body.unloads:
+            self._catalog.unload(listed.model)
+        else:
+            self._catalog.wake(listed.model)
         done = {"done": True, "done_reason": "unload" if body.unloads else "load"}
         return _one_line({"model": listed.name, "created_at": now(), **reply.content(), **done})
 
@@ -84,8 +88,10 @@ class Ollama:
         )
 
     async def _embed_one(self, request: web.Request, body: OldEmbedBody) -> web.Response:
-        vector = (await self._vectors(body.model, [body.prompt], True, 0)).vectors[0] if body.prompt else ()
-        return web.json_response({"embedding": vector})
+        if not body.prompt:
+            return web.json_response({"embedding": []})
+        found = await self._vectors(body.model, [body.prompt], truncate=True, dimensions=0)
+        return web.json_response({"embedding": found.vectors[0]})
 
     async def _vectors(self, model: str, texts: list[str], truncate: bool, dimensions: int) -> Embeddings:
         found = await self._embedder.embed(self._name(model), texts, truncate, dimensions or None)
@@ -96,7 +102,9 @@ class Ollama:
         listed = self._look_up(body.model)
         model = listed.model
         template = await self._template(listed)
-        reasons = ["thinking"] if "think" in template or "reasoning" in template else []
+        capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
+        if "think" in template or "reasoning" in template:
+            capabilities.append("thinking")
         info = {
             "general.architecture": FAMILY,
             "general.basename": listed.name,
@@ -109,7 +117,7 @@ class Ollama:
                 "template": template,
                 "details": _details(listed),
                 "model_info": info,
-                "capabilities": ["embedding"] if model.embeds else ["completion", "tools", *reasons],
+                "capabilities": capabilities,
             }
         )
 
@@ -118,12 +126,12 @@ class Ollama:
         return _one_line({"status": "success"})
 
     async def _tags(self, request: web.Request) -> web.Response:
-        cards = [_card(each) | {"modified_at": self._started} for each in listing(self._roster.catalog)]
+        cards = [_card(each) | {"modified_at": self._started} for each in listing(self._catalog)]
         return web.json_response({"models": cards})
 
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
-        for plan in (deployment.plan for deployment in deployments(self._roster.nodes()) if deployment.ready):
+        for plan in (deployment.plan for deployment in deployments(self._snapshot()) if deployment.ready):
             memory = {
                 "size": sum(stage.memory for stage in plan.stages),
                 "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),
@@ -139,8 +147,8 @@ class Ollama:
         return "" if listed.model.embeds else await self._entry.template(listed.model.name)
 
     def _name(self, name: str) -> str:
-        """Ollama's clients add `:latest` to a name that has no tag."""
-        if any(alias.name == name for alias in self._roster.catalog.aliases()):
+        """Drops the `:latest` that Ollama's clients add to a name without a tag, unless an alias has it."""
+        if self._catalog.is_alias(name):
             return name
         return name.removesuffix(":latest")
 
@@ -148,11 +156,11 @@ class Ollama:
         return body.model_copy(update={"model": self._name(body.model)})
 
     def _look_up(self, name: str) -> Listed:
-        return look_up(self._roster.catalog, self._name(name))
+        return look_up(self._catalog, self._name(name))
 
 
 def _one_line(data: Json) -> web.Response:
-    """Serves as a whole reply and as a stream."""
+    """Returns one line of JSON, which serves both as a whole reply and as a stream."""
     return web.json_response(text=dumps(data) + "\n")
 
 

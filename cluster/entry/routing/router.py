@@ -1,79 +1,80 @@
 """Chooses the model and the adapters that answer a request."""
 
-import contextlib
+import asyncio
 import json
 import time
 from dataclasses import dataclass
 
 from cluster.adapters.patterns import Patterns
-from cluster.entry.embedding import Embedder
+from cluster.control.catalog import Catalog
 from cluster.entry.routing.ranking import weigh
 from cluster.entry.routing.scorer import Scorer
-from cluster.models.repository import ModelRepository
-from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable
 from cluster.protocol.events import Routing
 from cluster.protocol.request import Chat, Options, Prompt, Request
+from cluster.text.language import LanguageCache
 from engines.batch import LoraWeight, Mix
 from engines.errors import ModelError
 from topology.state import Adapter, Model
 
 
 @dataclass(frozen=True)
-class Route:
+class Selection:
+    """Who answers a request."""
+
     model: str  # the base, as `Catalog.find` takes it
     name: str  # for the reply
     mix: Mix = ()
-    options: Options = Options()  # the expert's, for what the request leaves out
+    options: Options = Options()  # the adapter's, for what the request leaves out
     routing: Routing | None = None
 
 
 class Router:
-    def __init__(self, roster: Roster, repository: ModelRepository, embedder: Embedder) -> None:
-        self._catalog = roster.catalog
-        self._repository = repository
+    def __init__(self, catalog: Catalog, languages: LanguageCache, scorer: Scorer) -> None:
+        self._catalog = catalog
+        self._languages = languages
+        self._scorer = scorer
         self._patterns = Patterns()
-        self._scorer = Scorer(roster, repository, embedder)
 
-    async def run(self) -> None:
-        """Keeps the examples' embeddings ready."""
-        await self._scorer.keep_warm()
-
-    async def choose(self, request: Request) -> Route:
+    async def choose(self, request: Request) -> Selection:
         start = time.perf_counter()
-        adapter = self._adapter(request.model)
+        adapter = self._catalog.find_adapter(request.model)
         if adapter:
-            if request.experts is not None and {*map(self._adapter, request.experts)} != {adapter}:
-                raise InvalidRequest(
-                    f"`model` names the adapter {adapter.name}, which answers alone. "
-                    f"To use `experts`, name its base, {adapter.model}.",
-                    "experts",
-                )
-            return Route(adapter.model, adapter.name, (LoraWeight(adapter.key, 1.0),), _options(adapter))
+            return self._alone(request, adapter)
         model = self._catalog.find(request.model)
         base = request.model or model.name  # the default may change while this waits
-        experts = self._candidates(request, model)
-        if not experts:
-            return Route(base, model.name)
-        weights = await self._weights(request, model, list(experts.values()))
-        # In one order, so that the same mix gives the same bits and shares cached pages.
-        mix = tuple(LoraWeight(experts[name].key, weight) for name, weight in sorted(weights.items()))
-        options = _options(experts[next(iter(weights))]) if weights else Options()
-        return Route(
-            base, model.name, mix, options, Routing((*weights.items(),), time.perf_counter() - start)
+        candidates = self._candidates(request, model)
+        if not candidates:
+            return Selection(base, model.name)
+        weights = await self._weights(request, model, list(candidates.values()))
+        best = next(iter(weights), None)
+        return Selection(
+            model=base,
+            name=model.name,
+            # In one order, so that the same mix gives the same bits and shares cached pages.
+            mix=tuple(LoraWeight(candidates[name].key, weight) for name, weight in sorted(weights.items())),
+            options=_options(candidates[best]) if best else Options(),
+            routing=Routing(tuple(weights.items()), time.perf_counter() - start),
         )
 
-    def _adapter(self, name: str) -> Adapter | None:
-        name = next((alias.model for alias in self._catalog.aliases() if alias.name == name), name)
-        return next((adapter for adapter in self._catalog.adapters() if adapter.name == name), None)
+    def _alone(self, request: Request, adapter: Adapter) -> Selection:
+        """Selects the adapter that the request names as its `model`."""
+        if request.experts is not None and set(map(self._catalog.find_adapter, request.experts)) != {adapter}:
+            raise InvalidRequest(
+                f"`model` names the adapter {adapter.name}, which answers alone. "
+                f"To use `experts`, name its base, {adapter.model}.",
+                "experts",
+            )
+        return Selection(adapter.model, adapter.name, (LoraWeight(adapter.key, 1.0),), _options(adapter))
 
     def _candidates(self, request: Request, model: Model) -> dict[str, Adapter]:
+        """Returns the adapters that the request's `experts` names, or else those of the experts file."""
         own = {adapter.name: adapter for adapter in self._catalog.adapters() if adapter.model == model.name}
         if request.experts is None:
             return {name: adapter for name, adapter in own.items() if adapter.routed}
         named = {}
         for name in dict.fromkeys(request.experts):
-            adapter = self._adapter(name)
+            adapter = self._catalog.find_adapter(name)
             if not (adapter and adapter.name in own):
                 known = ", ".join(sorted(own)) or "none"
                 raise InvalidRequest(
@@ -82,38 +83,40 @@ class Router:
             named[adapter.name] = adapter
         return named
 
-    async def _weights(self, request: Request, model: Model, experts: list[Adapter]) -> dict[str, float]:
-        """By name, the best first. An empty result is the base model alone."""
+    async def _weights(self, request: Request, model: Model, adapters: list[Adapter]) -> dict[str, float]:
+        """Returns the chosen adapters' weights by name, the best first. With none, the base answers alone."""
         top = request.top_experts
         named = request.experts is not None
         if top < 1:
             raise InvalidRequest("`top_experts` must be at least 1", "top_experts")
-        rated = [expert for expert in experts if expert.examples]
-        if named and top >= len(experts) and (len(experts) == 1 or len(rated) < len(experts)):
-            return {
-                expert.name: 1 / len(experts) for expert in experts
-            }  # all are wanted, and can't be compared
+        with_examples = [adapter for adapter in adapters if adapter.examples]
+        comparable = len(adapters) > 1 and len(with_examples) == len(adapters)
+        if named and top >= len(adapters) and not comparable:
+            return {adapter.name: 1 / len(adapters) for adapter in adapters}
 
         texts = [await self._text(prompt, model) for prompt in request.prompts]
-        matched = await self._patterns.matching(experts, texts)
+        matched = await self._patterns.matching(adapters, texts)
+        settled_by_pattern = top == 1 and len(matched) == 1
         scores: dict[str, float] = {}
-        if len(rated) == 1:
-            scores = {rated[0].name: 0}
-        elif rated and not len(matched) == top == 1:
-            # Patterns have already given an answer, which examples would only refine.
-            with contextlib.suppress(Unavailable, Busy) if matched else contextlib.nullcontext():
-                scores = await self._scores(rated, texts)
+        if len(with_examples) == 1:
+            scores = {with_examples[0].name: 0}
+        elif with_examples and not settled_by_pattern:
+            try:
+                scores = await self._scores(with_examples, texts)
+            except (Unavailable, Busy):
+                if not matched:  # otherwise patterns have given an answer, which examples would only refine
+                    raise
         if named and not (matched or scores):
             raise InvalidRequest(
                 "none of `experts` has examples or a matching pattern, so there is no way to choose. "
-                f"Name one, or mix them equally with `top_experts`: {len(experts)}.",
+                f"Name one, or mix them equally with `top_experts`: {len(adapters)}.",
                 "experts",
             )
         return weigh(matched, scores, top)
 
-    async def _scores(self, experts: list[Adapter], texts: list[str]) -> dict[str, float]:
+    async def _scores(self, adapters: list[Adapter], texts: list[str]) -> dict[str, float]:
         try:
-            return await self._scorer.of(experts, texts)
+            return await self._scorer.scores(adapters, texts)
         except Busy:
             raise
         except RequestError as error:
@@ -123,7 +126,10 @@ class Router:
             ) from None
 
     async def _text(self, prompt: Prompt, model: Model) -> str:
-        """Of a chat, what the user said last: so a round of tool calls stays with one expert."""
+        """Returns the text to route by.
+
+        Of a chat that is what the user said last, so that a round of tool calls stays with one adapter.
+        """
         if isinstance(prompt, Chat):
             said = [message for message in prompt.messages if message.content.strip()]
             said = [message for message in said if message.role == "user"] or said
@@ -131,18 +137,19 @@ class Router:
         if isinstance(prompt, str):
             return prompt
 
-        def decode() -> str:
-            language = self._repository.language(model)
-            known = [token for token in prompt[: model.max_context] if 0 <= token < language.vocab_size]
-            return language.tokenizer.decode(known)  # the entry refuses the others, in its own words
-
         try:
-            return await self._repository.run(decode)
+            language = await self._languages.load(model)
         except (ModelError, OSError) as error:
             raise Unavailable(f"this node can't read {model.name}: {error}") from None
 
+        def decode() -> str:
+            known = [token for token in prompt[: model.max_context] if 0 <= token < language.vocab_size]
+            return language.tokenizer.decode(known)  # the entry node refuses the others, in its own words
+
+        return await asyncio.to_thread(decode)
+
 
 def _options(adapter: Adapter) -> Options:
-    """A newer node's record may have fields that this one doesn't know."""
+    """Reads the adapter's sampling options, passing over any that only a newer node knows."""
     given = json.loads(adapter.sampling or "{}")
     return Options(**{name: given.get(name) for name in vars(Options())})

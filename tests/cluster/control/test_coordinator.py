@@ -3,6 +3,7 @@ from dataclasses import replace
 from unittest.mock import AsyncMock
 
 from cluster.control import coordinator
+from cluster.control.catalog import Catalog
 from cluster.peers.roster import Roster
 from cluster.tasks import stop_all
 from tests.support.states import model
@@ -15,20 +16,29 @@ async def test_a_node_that_waited_long_for_a_model_still_plans_with_the_node_tha
             looked.clear()
             await looked.wait()
 
-    now, looked, host = [0.0], asyncio.Event(), AsyncMock()
+    def snapshot():
+        own = replace(roster.membership(), devices=(Device("cpu", 4 << 30),), models=catalog.model_records())
+        return [own, *roster.peers()]
+
+    now = [0.0]
+    looked = asyncio.Event()
+    host = AsyncMock()
     clock = type("Clock", (), {"monotonic": lambda: now[0], "thread_time": lambda: 0})
     monkeypatch.setattr(coordinator, "time", clock)
     monkeypatch.setattr("cluster.peers.roster.time", clock)
     monkeypatch.setattr(coordinator, "wait_at_most", AsyncMock(side_effect=lambda *_: looked.set()))
     roster = Roster("a", "a")
-    roster.open(host, lambda state: replace(state, devices=(Device("cpu", 4 << 30),)))
-    running = asyncio.create_task(coordinator.Coordinator(roster, {}).run())
+    catalog = Catalog(roster.announce)
+    running = asyncio.create_task(
+        coordinator.Coordinator(roster, catalog, snapshot, lambda node: host, {}).run()
+    )
     now[0] = 100
     await look()
     newcomer = replace(
-        roster.own(), id="b", name="b", follows="b", models=(model(ask=LoadOptions(placement="memory")),)
+        snapshot()[0], id="b", name="b", follows="b", models=(model(ask=LoadOptions(placement="memory")),)
     )
-    roster.join(newcomer, host, "address")
+    roster.join(newcomer, "address")
+    catalog.hear(newcomer)
     await look()
     assert not host.reserve.called
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.control.catalog import Catalog
 from cluster.entry.embedding import EXTRA_JOBS, Embedder
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, ContextExceeded, InvalidRequest, UnknownModel
 from cluster.protocol.job import Token
+from cluster.text.language import LanguageCache
+from tests.support.records import describe
 from tests.support.sentences import tiny_encoder
 from tests.support.states import model
 
@@ -49,11 +52,12 @@ def encoder(tmp_path_factory):
 
 @pytest.fixture
 def parts(tmp_path, encoder):
-    roster, repository = Roster("a", "a"), ModelRepository(tmp_path)
-    sentences = replace(repository.describe(str(encoder)), precision="f32", context=12)
-    roster.catalog.merge([sentences, replace(model(), name="chat", rank=1)])
-    head = Counting(roster.catalog)
-    return Embedder(roster, repository, head), head
+    repository = ModelRepository(tmp_path)
+    catalog = Catalog(lambda: None)
+    sentences = replace(describe(repository, str(encoder)), precision="f32", context=12)
+    catalog.model_list.merge([sentences, replace(model(), name="chat", rank=1)])
+    head = Counting(catalog)
+    return Embedder(Roster("a", "a"), catalog, repository, LanguageCache(repository), head), head
 
 
 def lengths(embeddings):
@@ -139,6 +143,6 @@ async def test_a_wrong_model_or_wrong_tokens_are_named_with_the_remedy(parts):
     with pytest.raises(InvalidRequest, match=r"chat is not a sentence model.* Name encoder"):
         await embedder.embed("chat", ["a"])
     assert head.catalog.find("").name == "chat"
-    head.catalog.unload(head.catalog.find("encoder"), remove=True)
+    head.catalog.model_list.withdraw(head.catalog.find("encoder"))
     with pytest.raises(UnknownModel, match="`ringlet load sentence-transformers/all-MiniLM-L6-v2`"):
         await embedder.embed("", ["a"])

@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from cluster.entry.entry_node import MAX_JOBS, EntryNode
-from cluster.entry.routing.router import Route
+from cluster.entry.routing.router import Selection
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
 from cluster.protocol.job import Alternative, Bias, Token
@@ -31,11 +32,12 @@ class Script:
     def __init__(self, language, reply=b"ok", embeds=False):
         self.model = SimpleNamespace(name="model", context=CONTEXT, embeds=embeds)
         self.reply, self.jobs, self.running, self.most = [*reply, END], [], 0, 0
-        roster = SimpleNamespace(catalog=SimpleNamespace(find=lambda name: self.model))
-        self.entry = EntryNode(roster, SimpleNamespace(opened_language=lambda model: language), self, self)
+        catalog = SimpleNamespace(find=lambda name: self.model)
+        languages = SimpleNamespace(load=AsyncMock(return_value=language))
+        self.entry = EntryNode(None, catalog, languages, self, self)
 
     async def choose(self, request):
-        return Route("model", "model")
+        return Selection("model", "model")
 
     async def settled(self, name):
         return self.model

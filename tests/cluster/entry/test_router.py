@@ -12,15 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.adapters import patterns
+from cluster.control.catalog import Catalog
 from cluster.entry.embedding import SUGGESTED_MODEL, Embedder, Embeddings
 from cluster.entry.routing.ranking import Classifier, weigh
-from cluster.entry.routing.router import Route, Router
+from cluster.entry.routing.router import Router, Selection
+from cluster.entry.routing.scorer import Scorer
 from cluster.models.repository import ModelRepository
-from cluster.peers.roster import Roster
 from cluster.protocol.errors import InvalidRequest, Unavailable, UnknownModel
 from cluster.protocol.request import Chat, Message, Options, Request
+from cluster.text.language import LanguageCache
 from engines.batch import LoraWeight
 from engines.errors import ModelError
+from tests.support.records import describe
 from tests.support.states import model
 from topology.state import Adapter, Alias
 
@@ -39,11 +42,11 @@ FOOD = adapter("food", routed=True, examples=("soup",))
 
 
 class Words(Embedder):
-    def __init__(self, roster):
+    def __init__(self, catalog):
         async def settled(name):
-            return roster.catalog.find(name)
+            return catalog.find(name)
 
-        super().__init__(roster, None, SimpleNamespace(settled=settled))
+        super().__init__(None, catalog, None, None, SimpleNamespace(settled=settled))
         self.seen = []
 
     async def embed(self, model, inputs, truncate):
@@ -55,14 +58,21 @@ class Words(Embedder):
 
 class Node:
     def __init__(self, folder, tiny):
-        roster, self.repository = Roster("a", "a"), ModelRepository(folder)
-        self.catalog, self.embedder, self.lookups, self.online = roster.catalog, Words(roster), 0, True
-        self.catalog.merge([self.repository.describe(str(tiny)), replace(model(), name="other", rank=1)])
-        self.catalog.merge_adapters([MATH, FOOD, CODE, adapter("a"), adapter("b"), adapter("far", "other")])
-        self.repository.describe = self._describe
-        self.router = Router(roster, self.repository, self.embedder)
+        repository = ModelRepository(folder)
+        self.catalog = Catalog(lambda: None)
+        self.embedder = Words(self.catalog)
+        self.lookups = 0
+        self.online = True
+        self.catalog.model_list.merge(
+            [describe(repository, str(tiny)), replace(model(), name="other", rank=1)]
+        )
+        self.catalog.adapter_list.merge(
+            [MATH, FOOD, CODE, adapter("a"), adapter("b"), adapter("far", "other")]
+        )
+        scorer = Scorer(self.catalog, None, None, self.embedder, self._describe)
+        self.router = Router(self.catalog, LanguageCache(repository), scorer)
 
-    def _describe(self, name):
+    async def _describe(self, name):
         self.lookups += 1
         if not self.online:
             raise ModelError(f"can't download {name}")
@@ -80,9 +90,9 @@ def node(tmp_path, tiny):
     return Node(tmp_path, tiny)
 
 
-async def test_the_nearest_expert_wins_and_brings_its_sampling(node):
+async def test_the_nearest_adapter_wins_and_brings_its_sampling(node):
     route = await node.route("my loop")
-    assert replace(route, routing=None) == Route(
+    assert replace(route, routing=None) == Selection(
         "tiny", "tiny", (LoraWeight("code r1", 1),), Options(top_k=3)
     )
     assert route.routing.experts == (("code", 1),) and route.routing.seconds > 0
@@ -98,8 +108,8 @@ async def test_a_pattern_wins_on_any_line_and_needs_no_sentence_model(node):
     assert list(await node.chosen("def soup", top_experts=2)) == ["code", "food"]
 
 
-async def test_an_experts_name_is_one_of_its_examples(node):
-    node.catalog.merge_adapters(
+async def test_an_adapters_name_is_one_of_its_examples(node):
+    node.catalog.adapter_list.merge(
         [replace(FOOD, removed=True, version=1), adapter("soup", routed=True, examples=("x",))]
     )
     assert await node.chosen("soup") == {"soup": 1}
@@ -119,7 +129,7 @@ async def test_a_mix_has_the_best_first_and_one_order_of_adapters(node):
 async def test_an_adapter_or_its_alias_answers_alone(node):
     node.catalog.add_aliases([Alias("gpt-4", "code"), Alias("base", "tiny")])
     for name in ("code", "gpt-4"):
-        assert await node.route("soup", model=name) == Route(
+        assert await node.route("soup", model=name) == Selection(
             "tiny", "code", (LoraWeight("code r1", 1),), Options(top_k=3)
         )
         assert await node.chosen("soup", experts=(name, "code")) == {"code": 1}
@@ -127,10 +137,10 @@ async def test_an_adapter_or_its_alias_answers_alone(node):
     assert await node.chosen("soup", model="base") == {"food": 1}
 
 
-async def test_the_base_model_answers_when_no_expert_is_in_question(node):
-    assert await node.route("def f", experts=()) == Route("tiny", "tiny")
-    assert await node.route("def f", model="other") == Route("other", "other")
-    node.catalog.merge_adapters(replace(a, examples=(), version=1) for a in (CODE, MATH, FOOD))
+async def test_the_base_model_answers_when_no_adapter_is_in_question(node):
+    assert await node.route("def f", experts=()) == Selection("tiny", "tiny")
+    assert await node.route("def f", model="other") == Selection("other", "other")
+    node.catalog.adapter_list.merge(replace(a, examples=(), version=1) for a in (CODE, MATH, FOOD))
     route = await node.route("soup")
     assert (route.mix, route.routing.experts, node.lookups) == ((), (), 0)
 
@@ -169,7 +179,7 @@ async def test_each_kind_of_prompt_is_read(node):
 async def test_examples_are_embedded_once_until_they_change(node):
     await asyncio.gather(*(node.route("x") for _ in range(5)))
     assert (node.lookups, node.embedder.seen.count("soup")) == (1, 1)
-    node.catalog.merge_adapters([replace(FOOD, examples=("loop", "loop"), version=1)])
+    node.catalog.adapter_list.merge([replace(FOOD, examples=("loop", "loop"), version=1)])
     assert await node.chosen("loop") == {"food": 1}
 
 
@@ -180,7 +190,7 @@ async def test_without_a_sentence_model_patterns_still_route_and_the_rest_is_tol
             await node.route("soup")
     assert await node.chosen("def f", top_experts=2) == {"code": 1}
     assert node.lookups == 1
-    node.catalog.merge([replace(SENTENCES, name="mine")])
+    node.catalog.model_list.merge([replace(SENTENCES, name="mine")])
     assert await node.chosen("soup") == {"food": 1}
 
 
@@ -188,7 +198,7 @@ async def test_a_pattern_that_never_ends_is_passed_over_while_the_loop_runs(node
     slow, prompt = r"^(a|aa)+$", "a" * 80 + " soup"
     with pytest.raises(TimeoutError):
         regex.search(slow, prompt, timeout=0.01)
-    node.catalog.merge_adapters([replace(CODE, patterns=(slow,), version=1)])
+    node.catalog.adapter_list.merge([replace(CODE, patterns=(slow,), version=1)])
     routing, turns = asyncio.create_task(node.chosen(prompt)), 0
     while not caplog.text:
         turns += 1

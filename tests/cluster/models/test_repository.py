@@ -15,6 +15,7 @@ from engines.precision import Precision
 from tests.support.ggufs import write_gguf
 from tests.support.hub import REPO, REVISION, Hub
 from tests.support.models import tiny_llama
+from tests.support.records import describe
 from tests.support.shards import Model
 from topology.settling import settle
 
@@ -33,7 +34,7 @@ def hub(tiny, tmp_path, monkeypatch):
 
 def weights(cache, name):
     repository = ModelRepository(cache)
-    return repository.weights(settle([], repository.describe(f"{name}:q4")))
+    return repository.weights(settle([], describe(repository, f"{name}:q4")))
 
 
 def assert_right(part, folder, name="layer-1"):
@@ -97,12 +98,12 @@ def test_offline_the_hub_clients_cache_is_enough(hub, tiny, tmp_path, monkeypatc
 )
 def test_a_wrong_name_says_what_is_wrong(hub, tmp_path, name, message):
     with pytest.raises(ModelError, match=message):
-        ModelRepository(tmp_path).describe(name)
+        describe(ModelRepository(tmp_path), name)
 
 
 def test_a_context_beyond_the_models_is_refused(tiny, tmp_path):
     with pytest.raises(ModelError, match="513 is over the model's limit of 512"):
-        ModelRepository(tmp_path).describe(str(tiny), 513)
+        describe(ModelRepository(tmp_path), str(tiny), 513)
 
 
 def test_a_stored_part_is_an_aligned_safetensors_file(tiny, tmp_path):
@@ -136,21 +137,21 @@ def test_a_folder_that_is_trained_further_is_converted_again(tmp_path):
 
 
 def test_the_hub_is_not_needed_again_once_a_model_is_stored(hub, tiny, tmp_path):
-    known = ModelRepository(tmp_path).describe(f"{REPO}:q4")
+    known = describe(ModelRepository(tmp_path), f"{REPO}:q4")
     weights(tmp_path, REPO).fetch("layer-1")
     hub.shutdown()
     hub.server_close()
     repository = ModelRepository(tmp_path)
-    assert repository.describe(f"{REPO}:q4", remembered={REPO: known}) == known
+    assert describe(repository, f"{REPO}:q4", known={REPO: known}) == known
     assert_right(repository.weights(settle([], known)).read("layer-1"), tiny)
 
 
 def test_a_damaged_copy_of_a_small_file_is_fetched_again(hub, tmp_path):
-    known = ModelRepository(tmp_path).describe(REPO)
+    known = describe(ModelRepository(tmp_path), REPO)
     kept = list(tmp_path.rglob("kept/*"))
     for path in kept:
         path.write_bytes(path.read_bytes().replace(b"4", b"5")[:-1] + b"?")
-    assert kept and ModelRepository(tmp_path).describe(REPO) == known
+    assert kept and describe(ModelRepository(tmp_path), REPO) == known
 
 
 def test_a_full_disk_is_named_and_leaves_nothing_behind(tiny, tmp_path, monkeypatch):
@@ -186,7 +187,7 @@ def test_what_cannot_be_run_is_refused_with_a_way_forward(tiny, tmp_path, name, 
     (folder / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | change))
     (folder / "run.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(ModelError, match=message):
-        ModelRepository(tmp_path).describe(str(folder))
+        describe(ModelRepository(tmp_path), str(folder))
     assert not (tmp_path / "ran").exists()
 
 
@@ -202,21 +203,21 @@ def test_a_gguf_on_the_hub_is_chosen_by_its_type(hub, tiny, tmp_path, caplog):
         ("BF16", "BF16", "bf16"),
         ("Q8_0:q4", "Q8_0", "q4"),
     ]:
-        model = settle([], repository.describe(f"{REPO}:{tag}"))
+        model = settle([], describe(repository, f"{REPO}:{tag}"))
         assert ([file.name for file in model.files], model.precision) == ([f"tiny-{name}.gguf"], precision)
         assert repository.weights(model).read("layer-0")
     for tag in ("", ":Q2_K"):
         with pytest.raises(ModelError, match=":BF16, :F16, :Q4_0, :Q8_0"):
-            repository.describe(REPO + tag)
+            describe(repository, REPO + tag)
 
 
 def test_a_folder_that_changes_while_it_is_served_is_never_mixed_in(tmp_path):
     folder = tiny_llama(tmp_path / "model")
     repository = ModelRepository(tmp_path)
-    source = repository.weights(settle([], repository.describe(f"{folder}:q4")))
+    source = repository.weights(settle([], describe(repository, f"{folder}:q4")))
     source.fetch("layer-0")
     tiny_llama(folder, seed=1)
     with pytest.raises(ModelError, match="has changed since it was loaded"):
         source.fetch("layer-1")
-    repository.remove("model", keep=[repository.describe(str(folder)).revision])
+    repository.remove("model", keep=[describe(repository, str(folder)).revision])
     assert source.stock() == ()

@@ -21,7 +21,7 @@ from engines.backends.devices import open_ops
 from engines.batch import Batch
 from engines.precision import Precision
 from tests.support.shards import Model, span
-from topology.state import NodeState
+from topology.state import Cost, Device, NodeState
 
 ROOT = Path(__file__).parents[3]
 
@@ -29,7 +29,10 @@ ROOT = Path(__file__).parents[3]
 def values(kind, outer=()):
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind).items()
-        return st.builds(kind, **{name: values(hint, (*outer, kind)) for name, hint in hints})
+        fields = {name: values(hint, (*outer, kind)) for name, hint in hints}
+        if "backend" in fields:
+            fields["backend"] = st.sampled_from(["core", "torch", "mlx"])
+        return st.builds(kind, **fields)
     if typing.get_origin(kind) is tuple:
         item = typing.get_args(kind)[0]  # a model holds its draft, which is a model
         return st.just(()) if outer.count(item) > 1 else st.lists(values(item, outer), max_size=2).map(tuple)
@@ -44,6 +47,16 @@ def values(kind, outer=()):
 def test_every_field_crosses_the_wire(kind, data):
     value, message = data.draw(values(kind)), getattr(pb, kind.__name__)
     assert decode(message.FromString(encode(value, message).SerializeToString()), kind) == value
+
+
+@pytest.mark.parametrize("value", [Device("cpu", 1), Cost("q4", "core", 1, 2, 3, 4)])
+@pytest.mark.parametrize(("backend", "on_core"), [("core", True), ("torch", False)])
+def test_protocol_1_names_a_backend_by_a_flag(value, backend, on_core):
+    value = dataclasses.replace(value, backend=backend)
+    message = encode(value, getattr(pb, type(value).__name__))
+    assert message.on_core == on_core
+    message.ClearField("backend")
+    assert decode(message, type(value)) == value
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,35 @@
+"""Deletes removed models, replaced drafts, and a model's other revisions once it runs on a new one."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+
+from cluster.control.snapshot import Snapshot
+from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
+from topology.leftovers import leftovers
+from topology.state import Model
+
+POLL_SECONDS = 0.5
+PASSES = 60  # a download that was under way may still land, and Windows holds files that were mapped
+
+
+async def delete_leftovers(
+    repository: ModelRepository, languages: LanguageCache, snapshot: Snapshot, stored: Iterable[Model]
+) -> None:
+    """Runs until it is cancelled. `stored` are the records from before a restart."""
+    drafts = _drafts_of(stored)  # any that this node may have on disk
+    passes = Counter[tuple[str, frozenset[str]]]()
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        nodes = snapshot()
+        drafts |= _drafts_of(nodes[0].models)
+        passes = Counter({leftover: passes[leftover] + 1 for leftover in leftovers(nodes, drafts).items()})
+        for (name, revisions_to_keep), count in passes.items():
+            if count <= PASSES:
+                await repository.run(repository.remove, name, revisions_to_keep)
+                languages.forget(name, revisions_to_keep)
+
+
+def _drafts_of(models: Iterable[Model]) -> set[tuple[str, str]]:
+    return {(model.name, draft.name) for model in models for draft in model.drafts}

@@ -1,0 +1,75 @@
+"""Makes a model's catalog record from a name that the user typed."""
+
+from dataclasses import replace
+
+from cluster.models.costs import costs_of
+from cluster.models.locate import locate
+from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
+from engines.errors import ModelError
+from engines.precision import AS_STORED
+from topology.drafts import set_draft
+from topology.state import File, LoadOptions, Model
+
+
+class ModelDescriber:
+    """Its methods block on the disk or the network: call them through `ModelRepository.run`.
+
+    They take `known` records by name. A known model from the hub stays at its revision, and needs no network.
+    """
+
+    def __init__(self, repository: ModelRepository, languages: LanguageCache) -> None:
+        self._repository = repository
+        self._languages = languages
+
+    def describe(
+        self, text: str, context: int = 0, placement: str = "auto", known: dict[str, Model] | None = None
+    ) -> Model:
+        """Reads the model's small files and headers, but no weights."""
+        try:
+            found = locate(text, known or {})
+            located = Model(
+                name=found.name,
+                folder=found.folder,
+                revision=found.revision,
+                files=tuple(File(name, size) for name, size in sorted(found.sizes.items())),
+                engine="",
+                layers=0,
+                max_context=0,
+                own_precision="",
+                costs=(),
+            )
+            opened = self._repository.open(located)
+            engine = opened.engine
+            if context > engine.max_context:
+                raise ModelError(f"--context {context} is over the model's limit of {engine.max_context}")
+            self._languages.open(located)  # a bad tokenizer is refused now, and not at the first request
+        except ModelError as error:
+            raise ModelError(f"can't serve {text}: {error}") from None
+        return replace(
+            located,
+            engine=engine.name,
+            layers=engine.layers,
+            max_context=engine.max_context,
+            own_precision=AS_STORED if opened.is_gguf else engine.own_precision.value,
+            costs=costs_of(opened),
+            ask=LoadOptions(found.precision, context, placement),
+            unsplittable=engine.capabilities.unsplittable,
+            embeds=engine.capabilities.embeds,
+        )
+
+    def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:
+        """Returns the model with the draft that `text` names, as `--draft` does."""
+        if text in ("ngram", "off"):
+            return set_draft(model, text, None)
+        known = known or {}
+        known_drafts = {draft.name: draft for record in known.values() for draft in record.drafts}
+        draft = self.describe(text, known=known_drafts | known)
+        for each in (model, draft):
+            if not self._repository.engine(each).capabilities.paged:
+                raise ModelError(f"--draft {text} needs the native engine, which doesn't run {each.name}")
+        draft_tokenizer = self._languages.open(draft).tokenizer
+        difference = draft_tokenizer.differs_from(self._languages.open(model).tokenizer)
+        if difference:
+            raise ModelError(f"--draft {text} has another vocabulary than {model.name}: {difference}")
+        return set_draft(model, text, draft)
