@@ -8,10 +8,11 @@ from typing import Any, Self, Unpack
 
 from cluster.cli.background import in_background
 from cluster.cli.client import Client
-from cluster.config.flags import Flags, settings_from
 from cluster.config.home import Home
+from cluster.config.options import settings_from
 from cluster.protocol.errors import SetupError
 from engines.errors import DeviceError, ModelError
+from ringlet._options import NodeOptions
 
 
 class Error(Exception):
@@ -40,7 +41,7 @@ class Node:
     It takes the flags of `ringlet serve` as keywords: `Node(model="org/repo:q4", memory="8G")`.
     """
 
-    def __init__(self, **options: Unpack[Flags]) -> None:
+    def __init__(self, **options: Unpack[NodeOptions]) -> None:
         with _explained():
             self._settings = settings_from(options)
         self._running: _Running | None = None
@@ -64,7 +65,7 @@ class Node:
 
     @property
     def url(self) -> str:
-        """Of the dashboard. OpenAI's clients want `/v1` after it."""
+        """The address of the dashboard. OpenAI's clients want `/v1` after it."""
         return self._now.client.url
 
     @property
@@ -83,19 +84,18 @@ class Node:
         return self._now.peer_addresses
 
     def status(self) -> dict[str, Any]:
-        """The JSON of `/cluster/status`."""
+        """Returns the JSON of `/cluster/status`."""
         with _explained():
             return self._now.client.status()
 
     def load(self, model: str | Path, *, context: int | None = None) -> str:
-        """Returns once the model is ready, with the name by which requests know it."""
+        """Loads a model. Returns once it is ready, with the name by which requests know it."""
         with _explained():
-            return str(
-                self._now.client.post("/cluster/load", {"model": str(model), "context": context})["model"]
-            )
+            loaded = self._now.client.post("/cluster/load", {"model": str(model), "context": context})
+        return str(loaded["model"])
 
     def unload(self, model: str) -> None:
-        """Frees its memory on every node, once its answers end."""
+        """Frees the model's memory on every node, once its answers end."""
         with _explained():
             self._now.client.post("/cluster/unload", {"model": model})
 

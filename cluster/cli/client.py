@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from cluster.config.settings import HTTP_PORT
+from cluster.config.addresses import HTTP_PORT
 from cluster.protocol.errors import SetupError
 
 DEFAULT_URL = f"http://127.0.0.1:{HTTP_PORT}"

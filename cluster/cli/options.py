@@ -1,9 +1,21 @@
 """Flags that several commands share. Each flag is also a RINGLET_* variable."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from cluster.config.flags import Flag, Takes
+from cluster.config.settings import FLAGS
+
+_TYPES: dict[Takes, Any] = {
+    Takes.TEXT: str,
+    Takes.TEXT_OR_PATH: str,
+    Takes.PATH: Path,
+    Takes.NUMBER: int,
+    Takes.NOTHING: bool,
+}
 
 
 def flag(name: str, help: str, **settings: Any) -> Any:
@@ -12,15 +24,24 @@ def flag(name: str, help: str, **settings: Any) -> Any:
     )
 
 
-HomeFlag = Annotated[
-    Path | None,
-    flag(
-        "home",
-        "Folder for the identity, key and weights.",
-        metavar="DIR",
-        show_default="the platform's folders",
-    ),
-]
+def typer_option(described: Flag) -> Any:
+    settings: dict[str, Any] = {"metavar": described.metavar, "show_default": described.shown_default or True}
+    limits = described.limits
+    if limits:
+        # typer's bounds are inclusive. `settings_from` refuses the edge of one that is not.
+        settings["min"] = limits.gt if limits.ge is None else limits.ge
+        settings["max"] = limits.lt if limits.le is None else limits.le
+    return flag(described.dashed, described.help, **settings)
+
+
+def typer_type(described: Flag) -> Any:
+    one: Any = _TYPES[described.takes]
+    if described.choices:
+        one = StrEnum(described.name, {choice: choice for choice in described.choices})  # type: ignore[misc]
+    return (list[one] if described.repeatable else one) | None
+
+
+HomeFlag = Annotated[Path | None, typer_option(FLAGS["home"])]
 UrlFlag = Annotated[str, flag("url", "Any node of the cluster.", metavar="URL")]
 TokenFlag = Annotated[str | None, flag("api-key", "The node's token, if it needs one.", metavar="KEY")]
 JsonFlag = Annotated[bool, flag("json", "Print JSON, for scripts.")]

@@ -3,12 +3,14 @@
 import ipaddress
 import socket
 
-from cluster.config.settings import PEER_PORT
 from cluster.protocol.errors import SetupError
+
+HTTP_PORT = 7464
+PEER_PORT = 7465
 
 
 def parse_peer(text: str) -> tuple[str, int]:
-    """`host`, `host:port`, `::1` or `[::1]:port`."""
+    """Parses `host`, `host:port`, `::1` or `[::1]:port`."""
     host = text.strip()
     port = str(PEER_PORT)
     if host.count(":") == 1 or "]:" in host:
@@ -20,7 +22,7 @@ def parse_peer(text: str) -> tuple[str, int]:
 
 
 def parse_host(text: str) -> str | None:
-    """One IP address, or None for all interfaces."""
+    """Resolves `--host` to one IP address, or to None for all interfaces."""
     try:
         found = socket.getaddrinfo(text.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

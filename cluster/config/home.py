@@ -12,19 +12,10 @@ from filelock import FileLock, Timeout
 
 from cluster.config.paths import typed_path
 from cluster.config.storage import read_record, write_record
-from cluster.protocol.errors import SetupError
 from topology.state import NodeId
 
 KEY_FORMAT = 1
 IDENTITY_FORMAT = 1
-MIN_KEY_LENGTH = 16
-
-
-def check_key(text: str) -> str:
-    """Without the white space that pasting adds."""
-    if len(key := text.strip()) < MIN_KEY_LENGTH:
-        raise SetupError(f"--key needs at least {MIN_KEY_LENGTH} characters; this one has {len(key)}")
-    return key
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,7 @@ class Home:
 
     @contextlib.contextmanager
     def key(self, given: str | None = None) -> Iterator[tuple[str, bool]]:
-        """The key to use, and whether it was made just now. It is stored if the block succeeds."""
+        """Yields the key to use, and whether it was made just now. The key is stored if the block succeeds."""
         self.data.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(self.data / "key.lock"):  # daemons that start together must agree
             record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
@@ -55,7 +46,7 @@ class Home:
 
     @contextlib.contextmanager
     def identity(self) -> Iterator[tuple[NodeId, int]]:
-        """Holds the first identity that no other daemon has. Gives its id and its number."""
+        """Locks the first identity that no other daemon has, and yields its id and its number."""
         folder = self.data / "identities"
         folder.mkdir(parents=True, exist_ok=True)
         for number in itertools.count():

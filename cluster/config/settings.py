@@ -1,21 +1,28 @@
-"""The flags of `serve`, checked."""
+"""The one definition of a node's options.
 
+Each field of `Settings` carries its flag. `ringlet serve`, its RINGLET_* variables and `ringlet.Node` all take
+their options from there. After adding one, run scripts/write_node_options.py, which tells type checkers of it.
+"""
+
+import operator
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Annotated, get_args
 
+from cluster.config import parsers
+from cluster.config.addresses import HTTP_PORT, PEER_PORT, parse_host, parse_peer
+from cluster.config.flags import Flag, Takes
 from cluster.protocol.errors import SetupError
-
-HTTP_PORT = 7464
-PEER_PORT = 7465
-MAX_TEMPLATE_CHARACTERS = 100_000  # it travels in heartbeats
+from cluster.protocol.limits import Limits
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(%)|([kmgt])(?:i?b)?|(b?))", re.IGNORECASE | re.ASCII)
+_PORTS = Limits(ge=0, le=65535)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """One `--memory`."""
+    """One value of `--memory`: a number of bytes, or a share of a device's total."""
 
     device: str | None  # None for every device
     amount: float
@@ -23,7 +30,7 @@ class Budget:
 
     @classmethod
     def parse(cls, text: str) -> "Budget":
-        """Every unit is binary, as it is on a memory module: 8G, 8GB and 8GiB are the same."""
+        """Parses a size. Every unit is binary, as on a memory module: 8G, 8GB and 8GiB are the same."""
         device, _, size = text.rpartition("=")
         match = _SIZE.fullmatch(size.strip())
         if not match:
@@ -42,46 +49,185 @@ class Budget:
         return int(total * self.amount / 100 if self.percent else self.amount)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    models: tuple[str, ...] = ()
-    key: str | None = None
-    api_key: str | None = None
-    name: str | None = None
-    host: str | None = None  # None for all interfaces
-    port: int | None = None  # None for the default, which may move
-    peer_port: int | None = None
-    peers: tuple[tuple[str, int], ...] = ()
-    mdns: bool = True
-    memory: tuple[Budget, ...] = ()
-    devices: tuple[str, ...] = ()
-    threads: int | None = None
-    kernels: str = "auto"
-    placement: str = "auto"
-    context: int | None = None
-    home: Path | None = None
-    draft: str = ""  # empty for what the model was loaded with, or else n-grams
-    adapters: tuple[tuple[str, str], ...] = ()  # each one's name and source
-    experts: Path | None = None
-    aliases: tuple[tuple[str, str], ...] = ()  # each one's name and model
-    chat_template: str = ""  # its text, for the first model
-    cors_origins: tuple[str, ...] = ()
+    """A node's options, checked and parsed, in the order in which `--help` lists them."""
+
+    models: Annotated[
+        tuple[str, ...],
+        Flag(
+            "model",
+            "org/repo, a folder or a .gguf, with :q4, :q8, :bf16 or :f32.",
+            takes=Takes.TEXT_OR_PATH,
+            metavar="NAME",
+            repeatable=True,
+            parse=str,
+        ),
+    ] = ()
+    key: Annotated[
+        str | None,
+        Flag(
+            "key",
+            "The cluster key. It is stored for next time.",
+            metavar="KEY",
+            keeps_empty=True,
+            parse=parsers.parse_key,
+        ),
+    ] = None
+    api_key: Annotated[
+        str | None,
+        Flag(
+            "api_key",
+            "A token that every HTTP caller must send.",
+            metavar="KEY",
+            keeps_empty=True,
+            parse=parsers.parse_api_key,
+        ),
+    ] = None
+    name: Annotated[
+        str | None,
+        Flag(
+            "name",
+            "Shown in status.",
+            metavar="NAME",
+            shown_default="host name",
+            keeps_empty=True,
+            parse=parsers.parse_name,
+        ),
+    ] = None
+    host: Annotated[
+        str | None,  # None for all interfaces
+        Flag(
+            "host",
+            "The one address for HTTP, gRPC and mDNS.",
+            metavar="ADDR",
+            shown_default="all",
+            parse=parse_host,
+        ),
+    ] = None
+    port: Annotated[
+        int | None,  # None for the default, which moves if it is taken
+        Flag(
+            "port", "For HTTP.", takes=Takes.NUMBER, metavar="N", shown_default=str(HTTP_PORT), limits=_PORTS
+        ),
+    ] = None
+    peer_port: Annotated[
+        int | None,
+        Flag(
+            "peer_port",
+            "For gRPC.",
+            takes=Takes.NUMBER,
+            metavar="N",
+            shown_default=str(PEER_PORT),
+            limits=_PORTS,
+        ),
+    ] = None
+    peers: Annotated[
+        tuple[tuple[str, int], ...],
+        Flag("peer", "Another node's gRPC address.", metavar="HOST:PORT", repeatable=True, parse=parse_peer),
+    ] = ()
+    mdns: Annotated[
+        bool,
+        Flag("no_mdns", "Use no multicast.", takes=Takes.NOTHING, parse=operator.not_),
+    ] = True
+    memory: Annotated[
+        tuple[Budget, ...],
+        Flag(
+            "memory",
+            "Each device's budget: 8G, 60%, or cuda:0=10G.",
+            metavar="SIZE",
+            repeatable=True,
+            parse=Budget.parse,
+        ),
+    ] = ()
+    devices: Annotated[
+        tuple[str, ...],
+        Flag("device", "cpu, cuda:N or mps.", metavar="DEV", shown_default="GPUs first", repeatable=True),
+    ] = ()
+    threads: Annotated[
+        int | None,
+        Flag(
+            "threads",
+            "For the CPU.",
+            takes=Takes.NUMBER,
+            metavar="N",
+            shown_default="physical cores",
+            limits=Limits(ge=1, le=1024),
+        ),
+    ] = None
+    kernels: Annotated[
+        str,
+        Flag("kernels", "For the CPU: avx512, avx2, neon, portable or torch.", metavar="KIND"),
+    ] = "auto"
+    placement: Annotated[
+        str,
+        Flag("placement", "How this node's models are split.", choices=("auto", "memory")),
+    ] = "auto"
+    context: Annotated[
+        int | None,
+        Flag(
+            "context", "The longest sequence.", takes=Takes.NUMBER, metavar="N", limits=Limits(ge=2, lt=2**31)
+        ),
+    ] = None
+    draft: Annotated[
+        str,  # empty for what the model was loaded with, or else n-grams
+        Flag(
+            "draft",
+            "Where guesses come from: ngram, off, or a small model for the first --model.",
+            metavar="NAME",
+            shown_default="ngram",
+        ),
+    ] = ""
+    adapters: Annotated[
+        tuple[tuple[str, str], ...],  # each one's name and source
+        Flag(
+            "adapter",
+            "A LoRA adapter of the default model.",
+            metavar="NAME=SOURCE",
+            repeatable=True,
+            parse=parsers.parse_adapter,
+        ),
+    ] = ()
+    experts: Annotated[
+        Path | None,
+        Flag("experts", "Adapters, and how to route to them.", takes=Takes.PATH, metavar="FILE"),
+    ] = None
+    aliases: Annotated[
+        tuple[tuple[str, str], ...],  # each one's name and model
+        Flag(
+            "alias",
+            "A name that clients send for a model.",
+            metavar="NAME=MODEL",
+            repeatable=True,
+            parse=parsers.parse_alias,
+        ),
+    ] = ()
+    chat_template: Annotated[
+        str,  # its text
+        Flag(
+            "chat_template",
+            "A Jinja template for the first --model.",
+            takes=Takes.PATH,
+            metavar="FILE",
+            needs="model",
+            parse=parsers.read_template,
+        ),
+    ] = ""
+    cors_origins: Annotated[
+        tuple[str, ...],
+        Flag("cors_origin", "A site whose pages may call the API.", metavar="URL", repeatable=True),
+    ] = ()
+    home: Annotated[
+        Path | None,
+        Flag(
+            "home",
+            "Folder for the identity, key and weights.",
+            takes=Takes.PATH,
+            metavar="DIR",
+            shown_default="the platform's folders",
+            keeps_empty=True,
+        ),
+    ] = None
 
 
-def parse_pair(flag: str, form: str, text: str) -> tuple[str, str]:
-    name, _, value = text.partition("=")
-    if not (name and value and text.isprintable()):
-        raise SetupError(f"{flag} {text!r} must be written {form}")
-    return name, value
-
-
-def read_template(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise SetupError(f"can't read --chat-template {path}: {reason}") from None
-    if not 0 < len(text.strip()) <= MAX_TEMPLATE_CHARACTERS:
-        raise SetupError(f"--chat-template {path} must hold 1 to {MAX_TEMPLATE_CHARACTERS} characters")
-    return text
+FLAGS: dict[str, Flag] = {field.name: get_args(field.type)[1] for field in fields(Settings)}  # by setting

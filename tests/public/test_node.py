@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import typer
 
 import ringlet
 from cluster.cli.main import app
-from cluster.config.flags import Flags
+from ringlet._options import NodeOptions
 from tests.support.models import END_OF_TURN, scripted_llama
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +37,12 @@ def test_the_example_answers(tmp_path):
 
 def test_its_options_are_the_flags_of_serve():
     flags = {parameter.name for parameter in typer.main.get_command(app).commands["serve"].params}
-    assert set(Flags.__annotations__) == flags
+    assert set(NodeOptions.__annotations__) == flags
+
+
+def test_the_typed_keywords_are_up_to_date():
+    script = runpy.run_path(str(ROOT / "scripts/write_node_options.py"))
+    assert script["TARGET"].read_text() == script["source"](), "run scripts/write_node_options.py"
 
 
 def test_the_manual_names_all_that_is_public():

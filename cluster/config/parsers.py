@@ -1,0 +1,55 @@
+"""Checks the values of single flags. Each function returns the setting, or raises SetupError."""
+
+from pathlib import Path
+
+from cluster.protocol.errors import SetupError
+
+MIN_KEY_LENGTH = 16
+MAX_TEMPLATE_CHARACTERS = 100_000  # it travels between nodes
+
+
+def parse_key(text: str) -> str:
+    """Drops the white space that pasting adds."""
+    key = text.strip()
+    if len(key) < MIN_KEY_LENGTH:
+        raise SetupError(f"--key needs at least {MIN_KEY_LENGTH} characters; this one has {len(key)}")
+    return key
+
+
+def parse_api_key(text: str) -> str:
+    if not (text and text.isascii() and text.isprintable() and text == text.strip()):
+        raise SetupError("--api-key must be printable ASCII, not empty, and without spaces at its ends")
+    return text
+
+
+def parse_name(text: str) -> str:
+    if not 0 < len(text) <= 100:
+        raise SetupError("--name must have 1 to 100 characters")
+    return text.encode(errors="replace").decode()
+
+
+def parse_adapter(text: str) -> tuple[str, str]:
+    return _parse_pair("--adapter", "NAME=SOURCE", text)
+
+
+def parse_alias(text: str) -> tuple[str, str]:
+    return _parse_pair("--alias", "NAME=MODEL", text)
+
+
+def _parse_pair(flag: str, form: str, text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value and text.isprintable()):
+        raise SetupError(f"{flag} {text!r} must be written {form}")
+    return name, value
+
+
+def read_template(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise SetupError(f"can't read --chat-template {path}: {reason}") from None
+    if not 0 < len(text.strip()) <= MAX_TEMPLATE_CHARACTERS:
+        raise SetupError(f"--chat-template {path} must hold 1 to {MAX_TEMPLATE_CHARACTERS} characters")
+    return text
