@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ async def stop_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
-    """The result or exception of whichever ends first. The others are cancelled."""
+    """Returns or raises as whichever coroutine ends first does. The others are cancelled."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -44,25 +45,56 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
         await stop_all(tasks)
 
 
-async def merged(
-    streams: Sequence[AsyncGenerator[T, None]], quiet_seconds: float
-) -> AsyncGenerator[tuple[int, T] | None, None]:
-    """Each stream's items with its index, and None whenever all have been quiet that long."""
-    pending = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+async def run_all(
+    coroutines: Iterable[Coroutine[Any, Any, None]], tick: Callable[[], Awaitable[float]] | None = None
+) -> None:
+    """Runs the coroutines to their ends. If one raises, the others are cancelled and its error is raised.
+
+    `tick` is called while they run, and returns the seconds until its next call.
+    """
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
+        pending = set(tasks)
         while pending:
-            done, _ = await asyncio.wait(pending, timeout=quiet_seconds, return_when=asyncio.FIRST_COMPLETED)
-            if not done:
-                yield None
+            seconds = await tick() if tick else None
+            done, pending = await asyncio.wait(pending, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
             for task in done:
-                index = pending.pop(task)
-                if not isinstance(task.exception(), StopAsyncIteration):
-                    yield index, task.result()
-                    pending[asyncio.ensure_future(anext(streams[index]))] = index
+                task.result()
     finally:
-        await stop_all(list(pending))
-        for stream in streams:
-            await stream.aclose()
+        await stop_all(tasks)
+
+
+@types.coroutine
+def before_each_wait(coroutine: Coroutine[Any, Any, T], hook: Callable[[], None]) -> Generator[Any, Any, T]:
+    """Awaits the coroutine, and calls `hook` each time that it is about to give way to the event loop.
+
+    Work can so be batched for exactly as long as more of it is ready. `hook` must not raise.
+    """
+    resume: Callable[[Any], Any] = coroutine.send
+    value: Any = None
+    while True:
+        try:
+            future = resume(value)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        hook()
+        try:
+            value = yield future
+            resume = coroutine.send
+        except BaseException as error:  # a cancellation too is the coroutine's to handle
+            value = error
+            resume = coroutine.throw
+
+
+def run_now(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Runs a coroutine that never waits, from code that can't await."""
+    try:
+        coroutine.send(None)
+    except StopIteration:
+        return
+    coroutine.close()
+    raise RuntimeError(f"{coroutine!r} had to wait")
 
 
 async def drain(queue: asyncio.Queue[T]) -> AsyncIterator[T]:

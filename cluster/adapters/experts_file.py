@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from unicodedata import normalize
 
 from pydantic import (
@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationError,
+    create_model,
 )
 from pydantic_core import ErrorDetails
 
@@ -24,6 +25,8 @@ from cluster.adapters.document import BACKSLASHES, Document
 from cluster.adapters.patterns import compile_pattern
 from cluster.config.paths import typed_path
 from cluster.protocol.errors import SetupError
+from cluster.protocol.request import Options
+from cluster.protocol.sampling import Accepts, declared_fields
 
 MAX_BYTES = 256 << 10  # it travels in heartbeats
 
@@ -79,30 +82,33 @@ class _Typed(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
-class _Sampling(_Typed):
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: _Whole | None = Field(None, ge=0, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, gt=0, le=100)
-    seed: _Whole | None = Field(None, ge=-(2**63), lt=2**64)
-    max_tokens: _Whole | None = Field(None, ge=1)
+def _sampling_field(number: type, accepts: Accepts) -> Any:
+    limits = accepts.in_experts_file or accepts.limits
+    return (_Whole if number is int else number) | None, Field(None, **vars(limits))
 
 
-class _Expert(_Typed):
+if TYPE_CHECKING:  # a type checker can't follow a class that is built at run time
+    _SamplingDefaults = _Typed
+else:
+    _SamplingDefaults = create_model(
+        "_SamplingDefaults",
+        __base__=_Typed,
+        **{name: _sampling_field(number, accepts) for name, number, accepts in declared_fields(Options)},
+    )
+
+
+class _AdapterEntry(_Typed):
     adapter: Annotated[_Text, AfterValidator(_path)]
     examples: list[_Text] | None = None
     patterns: list[Annotated[_Text, AfterValidator(_pattern)]] | None = None
-    sampling: _Sampling | None = None
+    sampling: _SamplingDefaults | None = None
 
 
-_EXPERTS = TypeAdapter(dict[str, _Expert])
+_ENTRIES = TypeAdapter(dict[str, _AdapterEntry])
 
 
 def read_experts(path: Path) -> list[AdapterSpec]:
-    """Raises SetupError, with the mistake's place."""
+    """Reads the adapters that the file lists. A mistake raises SetupError, with its line and column."""
     path = typed_path(path)
     document = Document(path, MAX_BYTES)
     if not isinstance(document.value, dict) or not document.value:
@@ -111,38 +117,41 @@ def read_experts(path: Path) -> list[AdapterSpec]:
         if not (name and name.isprintable() and name == name.strip()):
             raise document.mistake((name,), "can't be a name: it must be printable, with no space around it")
     try:
-        typed = _EXPERTS.validate_python(document.value)
+        typed = _ENTRIES.validate_python(document.value)
     except ValidationError as error:
         # A misspelt field is also a missing one, and the spelling is what to fix.
         first = min(error.errors(), key=lambda details: details["type"] == "missing")
         raise _explain(document, first) from None
 
-    experts = []
-    for name, expert in typed.items():
+    specs = []
+    for name, entry in typed.items():
         try:
-            source = _source(expert.adapter, path.absolute().parent)
+            source = _source(entry.adapter, path.absolute().parent)
         except ValueError as error:
             raise document.mistake((name, "adapter"), str(error)) from None
-        sampling = expert.sampling.model_dump(exclude_none=True) if expert.sampling else {}
-        examples, patterns = (
-            tuple(map(_composed, texts or ())) for texts in (expert.examples, expert.patterns)
+        sampling = entry.sampling.model_dump(exclude_none=True) if entry.sampling else {}
+        spec = AdapterSpec(
+            name=_composed(name),
+            source=source,
+            examples=tuple(map(_composed, entry.examples or ())),
+            patterns=tuple(map(_composed, entry.patterns or ())),
+            sampling=json.dumps(sampling) if sampling else "",
         )
-        experts.append(
-            AdapterSpec(_composed(name), source, examples, patterns, json.dumps(sampling) if sampling else "")
-        )
-    return experts
+        specs.append(spec)
+    return specs
 
 
 def _composed(text: str) -> str:
-    """Some editors save an accent apart from its letter."""
+    """Joins each accent to its letter, which some editors save apart."""
     return normalize("NFC", text)
 
 
 def _source(text: str, beside: Path) -> str:
-    """`adapters/code` could be a repository too. It is taken for one only if there is no `adapters` folder."""
+    """Resolves an adapter's source. `adapters/code` is a repository only if there is no `adapters` folder."""
     is_folder = os.path.isdir  # unlike `Path.is_dir`, it never raises
     for spelling in (text, *(normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))):
-        if is_folder(folder := beside / typed_path(spelling)):
+        folder = beside / typed_path(spelling)
+        if is_folder(folder):
             return str(folder.resolve())
     if _REPOSITORY.fullmatch(text) and not is_folder(folder.parent):
         return text
@@ -153,7 +162,7 @@ def _explain(document: Document, details: ErrorDetails) -> SetupError:
     keys = details["loc"]
     kind = details["type"]
     if kind == "extra_forbidden":
-        fields = list((_Expert if len(keys) == 2 else _Sampling).model_fields)
+        fields = list((_AdapterEntry if len(keys) == 2 else _SamplingDefaults).model_fields)
         close = difflib.get_close_matches(str(keys[-1]).lower(), fields, 1)
         advice = f'did you mean "{close[0]}"?' if close else f"the fields here are {', '.join(fields)}"
         return document.mistake(keys, f"is not a field; {advice}")

@@ -1,7 +1,7 @@
 """What the dialects' request bodies have in common."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -10,12 +10,14 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    create_model,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Options, Prompt, Request
+from cluster.protocol.sampling import Accepts, SamplingFields, declared_fields
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -30,7 +32,6 @@ Many = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make o
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Samples = Annotated[int, Field(ge=1, le=16)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
-Temperature = Annotated[float, Field(ge=0, le=2)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -136,33 +137,32 @@ OTHER_SERVERS: Neutral = {
 }
 
 
-class Sampling(Fields):
+def _sampling_field(name: str, number: type, accepts: Accepts) -> Any:
+    names = AliasChoices(name, *accepts.aliases) if accepts.aliases else None
+    field = Field(None, validation_alias=names, description=accepts.description, **vars(accepts.limits))
+    return number | None, field
+
+
+_SAMPLING_FIELDS = {
+    name: _sampling_field(name, number, accepts) for name, number, accepts in declared_fields(SamplingFields)
+}
+
+if TYPE_CHECKING:  # a type checker can't follow a base class that is built at run time
+    _WithSamplingFields = Fields
+else:
+    _WithSamplingFields = create_model("_WithSamplingFields", __base__=Fields, **_SAMPLING_FIELDS)
+
+
+class SamplingBody(_WithSamplingFields):
     unsupported = OTHER_SERVERS
 
-    temperature: Temperature | None = None
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="0 and -1 both mean no limit.")
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(
-        default=None, ge=0, le=10, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     ignore_eos: bool = False
 
-    def sampling(self, max_tokens: int | None) -> Options:
-        return Options(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k and max(0, self.top_k),
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed,
-            max_tokens=max_tokens,
-        )
+    def sampling(self, max_tokens: int | None = None) -> Options:
+        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        if given["top_k"] == -1:
+            given["top_k"] = 0
+        return Options(**given, max_tokens=max_tokens)
 
 
 class Addressed(Fields):
@@ -180,7 +180,7 @@ class Addressed(Fields):
         return self.adapter_name or self.model
 
     def address(self, prompts: tuple[Prompt, ...], options: Options) -> Request:
-        """The dialect adds the rest with `dataclasses.replace`."""
+        """Starts a request. The dialect adds the rest with `dataclasses.replace`."""
         return Request(
             prompts,
             options,

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 
 from cluster.api.dialect import Route, post
 from cluster.api.exchange import CURRENT
-from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Sampling, Stops, TokenId
+from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, SamplingBody, Stops, TokenId
 from cluster.api.listing import look_up
 from cluster.api.reply import Reply
 from cluster.api.transcript import Transcript, logprob, ranked, spelling
@@ -21,7 +21,7 @@ DEFAULTS = Options(temperature=0.8, top_k=200, max_tokens=50)
 GREEDY = 1e-7  # HELM's client sends this for 0
 
 
-class ProcessBody(Addressed, Sampling):
+class ProcessBody(Addressed, SamplingBody):
     prompt: str
     max_new_tokens: int | None = Field(default=None, ge=0)
     echo_prompt: bool = False
@@ -33,7 +33,7 @@ class ProcessBody(Addressed, Sampling):
 
     def request(self) -> Request:
         options = self.sampling(self.max_new_tokens)
-        if self.temperature is not None and self.temperature <= GREEDY:
+        if options.temperature is not None and options.temperature <= GREEDY:
             options = replace(options, temperature=0)
         return replace(
             self.address((self.prompt,), options),
@@ -58,7 +58,7 @@ class DecodeBody(Addressed):
 
 class ProcessReply(Reply):
     def whole(self) -> Json:
-        """The format has room for one answer. Any more are in `samples`, after the first."""
+        """Gives the first answer, for which alone the format has room. If there are more, `samples` has them all."""
         samples = [_sample(transcript) for transcript in self.transcripts]
         more = {"samples": samples} if len(samples) > 1 else {}
         return {**samples[0], **more, "request_time": self.exchange.seconds, **self.routed()}
@@ -77,7 +77,7 @@ def _sample(transcript: Transcript) -> Json:
 
 
 def _shown(transcript: Transcript) -> Iterator[Piece]:
-    """The tokens that begin within the text: neither a stop string's nor the end of text."""
+    """Yields the tokens that begin within the text: neither a stop string's nor the end of text."""
     left = len(transcript.text.encode())
     for piece in transcript.pieces:
         if left <= 0 and transcript.end.reason == "stop":

@@ -13,7 +13,7 @@ from cluster.api.auth import Auth
 from cluster.api.dialect import ErrorShape
 from cluster.api.exchange import CURRENT, Exchange
 from cluster.protocol.errors import Busy, InvalidRequest, NotFound, RequestError, Unauthorized, WrongMethod
-from cluster.ring.head.loop import MAX_WAITING
+from cluster.protocol.job import MAX_WAITING
 from engines.capabilities import MAX_SLOTS
 
 log = logging.getLogger(__name__)

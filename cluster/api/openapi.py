@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from cluster import __version__
 from cluster.api.dialect import Route
@@ -14,12 +14,21 @@ SECURITY = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
+# Generated clients name their classes after the schemas, so a schema keeps its name when its class changes.
+SCHEMA_NAMES = {"AnthropicMessage": "Turn", "OpenLLMConfig": "Config"}
+
+
+class _SchemaGenerator(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(SCHEMA_NAMES.get(name, name))
 
 
 def document(dialects: Mapping[str, Sequence[Route]]) -> Json:
     bodies = dict.fromkeys(route.body for routes in dialects.values() for route in routes)
     references, definitions = models_json_schema(
-        [(body, "validation") for body in bodies if body], ref_template="#/components/schemas/{model}"
+        [(body, "validation") for body in bodies if body],
+        ref_template="#/components/schemas/{model}",
+        schema_generator=_SchemaGenerator,
     )
     paths: dict[str, Json] = {}
     for tag, routes in dialects.items():

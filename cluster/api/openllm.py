@@ -1,12 +1,14 @@
 """OpenLLM's two generations of `/v1/generate`: one answers in plain text, the other in JSON."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from aiohttp import web
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from cluster.api.dialect import EVENTS, TEXT, Route, post
+from cluster.api.encoding import HOLE, Template, dumps, sse
 from cluster.api.fields import (
     MAX_STOPS,
     Addressed,
@@ -14,12 +16,12 @@ from cluster.api.fields import (
     Choices,
     Json,
     Many,
-    Sampling,
+    SamplingBody,
     Stops,
     TokenId,
 )
 from cluster.api.openai.errors import END, error_body, error_event
-from cluster.api.reply import StreamedReply, dumps, sse
+from cluster.api.reply import StreamedReply
 from cluster.api.transcript import logprob
 from cluster.entry.entry_node import EntryNode
 from cluster.protocol.errors import InvalidRequest, RequestError
@@ -27,7 +29,9 @@ from cluster.protocol.events import Answers, Done, Event, Piece, Text
 from cluster.protocol.request import Options, Request
 
 
-class Config(Sampling, Choices):
+class OpenLLMConfig(SamplingBody, Choices):
+    model_config = ConfigDict(title="Config")
+
     max_new_tokens: int | None = Field(
         default=None, ge=0, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
     )
@@ -41,8 +45,8 @@ class OpenLLMBody(Addressed):
     prompt: str = ""
     prompt_token_ids: Many[TokenId] = Field([], description="In place of `prompt`.")
     stop: Stops = []
-    llm_config: Config | None = None
-    sampling_params: Config | None = Field(
+    llm_config: OpenLLMConfig | None = None
+    sampling_params: OpenLLMConfig | None = Field(
         default=None, description="The older form. Its reply is plain text."
     )
     stream: bool | None = Field(default=None, description="Belongs to the older form.")
@@ -52,18 +56,18 @@ class OpenLLMBody(Addressed):
         return self.llm_config is None and (self.sampling_params is not None or self.stream is not None)
 
     @property
-    def config(self) -> Config:
-        return self.llm_config or self.sampling_params or Config()
+    def config(self) -> OpenLLMConfig:
+        return self.llm_config or self.sampling_params or OpenLLMConfig()
 
     def request(self, plain: bool) -> Request:
         config = self.config
-        samples = self.config.samples()
-        if len(stop := tuple(dict.fromkeys(self.stop + config.stop))) > MAX_STOPS:
+        samples = config.samples()
+        stop = tuple(dict.fromkeys(self.stop + config.stop))
+        if len(stop) > MAX_STOPS:
             raise InvalidRequest(f"`stop` has {len(stop)} strings, and the limit is {MAX_STOPS}", "stop")
+        prompt = tuple(self.prompt_token_ids) or self.prompt
         return replace(
-            self.address(
-                (tuple(self.prompt_token_ids) or self.prompt,), config.sampling(config.max_new_tokens)
-            ),
+            self.address((prompt,), config.sampling(config.max_new_tokens)),
             defaults=Options(max_tokens=256),
             samples=1 if plain else samples,  # plain text shows only the first
             stop=stop,
@@ -76,6 +80,7 @@ class OutputsReply(StreamedReply):
     def __init__(self, answers: Answers, body: OpenLLMBody) -> None:
         super().__init__(answers)
         self._body = body
+        self._with_logprobs = body.config.logprobs > 0
         self._sums = [0.0] * len(answers.streams)
 
     def whole(self) -> Json:
@@ -84,12 +89,13 @@ class OutputsReply(StreamedReply):
         )
 
     def chunk(self, index: int, event: Event) -> str:
-        match event:
-            case Text(text, pieces) if text or pieces:
-                return sse(self._object([self._output(index, text, pieces)]))
-            case Done():
-                return sse(self._object([self._output(index, "", ())]))
-        return ""
+        if isinstance(event, Text) and (event.text or event.pieces):
+            output = self._output(index, event.text, event.pieces)
+        elif isinstance(event, Done):
+            output = self._output(index, "", ())
+        else:
+            return ""
+        return self._chunk(self._finished(), [output])
 
     def closing(self) -> str:
         return END
@@ -97,32 +103,43 @@ class OutputsReply(StreamedReply):
     def failure(self, error: RequestError) -> str:
         return error_event(error)
 
+    @functools.cached_property
+    def _chunk(self) -> Template:
+        """Encodes the prompt once, though every chunk repeats it."""
+        return self.chunk_template(sse, self._object([]) | {"finished": HOLE, "outputs": HOLE})
+
+    def _finished(self) -> bool:
+        return all(transcript.done for transcript in self.transcripts)
+
     def _object(self, outputs: list[Json]) -> Json:
         return {
             "request_id": self.exchange.id,
             "prompt": self._body.prompt,
             "prompt_token_ids": self.answers.prompts[0],
-            "finished": all(transcript.done for transcript in self.transcripts),
+            "finished": self._finished(),
             "outputs": outputs,
             **self.routed(),
         }
 
     def _output(self, index: int, text: str, pieces: Sequence[Piece]) -> Json:
         self._sums[index] += sum(map(logprob, pieces))
-        ranks = [{str(each.id): logprob(each) for each in (*piece.alternatives, piece)} for piece in pieces]
         done = self.transcripts[index].done
         return {
             "index": index,
             "text": text,
             "token_ids": [piece.id for piece in pieces],
             "cumulative_logprob": self._sums[index],
-            "logprobs": ranks if self._body.config.logprobs else None,
+            "logprobs": list(map(_ranks, pieces)) if self._with_logprobs else None,
             "finish_reason": done.reason if done else None,
         }
 
 
+def _ranks(piece: Piece) -> dict[str, float]:
+    return {str(each.id): logprob(each) for each in (*piece.alternatives, piece)}
+
+
 class PlainReply(OutputsReply):
-    """Bare text has no room for a keep-alive, and routing goes in the headers."""
+    """Replies in bare text. That has no room for a keep-alive, and routing goes in the headers."""
 
     media_type = TEXT
 
@@ -157,11 +174,9 @@ class OpenLLM:
 
     async def _generate(self, request: web.Request, body: OpenLLMBody) -> web.StreamResponse:
         answers = await self._entry.answer(body.request(body.plain))
-        return await (PlainReply if body.plain else OutputsReply)(answers, body).send(
-            request, bool(body.stream)
-        )
+        reply = PlainReply(answers, body) if body.plain else OutputsReply(answers, body)
+        return await reply.send(request, stream=bool(body.stream))
 
     async def _stream(self, request: web.Request, body: OpenLLMBody) -> web.StreamResponse:
-        return await OutputsReply(await self._entry.answer(body.request(plain=False)), body).send(
-            request, True
-        )
+        answers = await self._entry.answer(body.request(plain=False))
+        return await OutputsReply(answers, body).send(request, stream=True)

@@ -1,43 +1,31 @@
 """Runs a request's answers and sends them, whole or as a stream. A dialect supplies only the words."""
 
 import asyncio
-import contextlib
-import json
+import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
 
+from cluster.api.chunk_writer import ChunkWriter
 from cluster.api.dialect import EVENTS, TEXT
+from cluster.api.encoding import COMMENT, HOLE, Template, dumps, template
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.transcript import Transcript
 from cluster.protocol.errors import RequestError
 from cluster.protocol.events import Answers, Event
-from cluster.tasks import merged
+from cluster.tasks import before_each_wait, run_all
 
 KEEP_ALIVE_SECONDS = 5.0
 INLINE_TOKENS = 1000  # a reply with the logprobs of more is built off the event loop
-COMMENT = ": working\n\n"
 
 
-def dumps(data: object) -> str:
-    """ASCII only: some clients split lines at Unicode's separators too."""
-    return json.dumps(data, separators=(",", ":"))
-
-
-def sse(data: Json) -> str:
-    return f"data: {dumps(data)}\n\n"
-
-
-def named_sse(kind: str, **fields: object) -> str:
-    return f"event: {kind}\n{sse({'type': kind, **fields})}"
-
-
-@dataclass(frozen=True)
-class Usage:
+@dataclass(frozen=True, kw_only=True)
+class TokenUsage:
     prompt: int
     cached: int  # of the prompt's
     completion: int
@@ -45,6 +33,8 @@ class Usage:
 
 
 class Reply(ABC):
+    """Gathers a request's answers into transcripts, and sends them as one JSON object."""
+
     def __init__(self, answers: Answers) -> None:
         self.answers = answers
         self.exchange = CURRENT.get()
@@ -54,21 +44,21 @@ class Reply(ABC):
     @abstractmethod
     def whole(self) -> Json: ...
 
-    def note(self, index: int, event: Event) -> None:
+    def record(self, index: int, event: Event) -> None:
         self.transcripts[index].add(event)
 
-    def usage(self) -> Usage:
+    def usage(self) -> TokenUsage:
         ends = [transcript.end for transcript in self.transcripts]
         firsts = ends[:: len(ends) // len(self.answers.prompts)]  # a prompt counts once
-        return Usage(
-            sum(end.prompt_tokens for end in firsts),
-            sum(end.cached_tokens for end in firsts),
-            sum(end.completion_tokens for end in ends),
-            sum(end.reasoning_tokens for end in ends),
+        return TokenUsage(
+            prompt=sum(end.prompt_tokens for end in firsts),
+            cached=sum(end.cached_tokens for end in firsts),
+            completion=sum(end.completion_tokens for end in ends),
+            reasoning=sum(end.reasoning_tokens for end in ends),
         )
 
     def routed(self) -> Json:
-        """The fields that a routed reply adds."""
+        """Returns the fields that a routed reply adds."""
         routing = self.answers.routing
         if not routing:
             return {}
@@ -79,9 +69,7 @@ class Reply(ABC):
         }
 
     async def send_whole(self) -> web.Response:
-        async with contextlib.aclosing(self._events()) as events:
-            async for _ in events:
-                pass
+        await self._run(self._record_answer)
         if sum(len(each.echo.pieces) + len(each.pieces) for each in self.transcripts) < INLINE_TOKENS:
             return self.response()
         return await asyncio.to_thread(self.response)
@@ -89,19 +77,28 @@ class Reply(ABC):
     def response(self) -> web.Response:
         return web.json_response(self.whole(), dumps=dumps)
 
-    async def _events(self) -> AsyncGenerator[tuple[int, Event] | None, None]:
+    async def _record_answer(self, index: int) -> None:
+        async for event in self.answers.streams[index]:
+            self.record(index, event)
+
+    async def _run(
+        self,
+        consume: Callable[[int], Coroutine[Any, Any, None]],
+        tick: Callable[[], Awaitable[float]] | None = None,
+    ) -> None:
+        """Consumes each answer in a task of its own. However that ends, every answer is closed."""
         self.exchange.summary = self.answers.model
-        async with contextlib.aclosing(merged(self.answers.streams, KEEP_ALIVE_SECONDS)) as events:
-            async for item in events:
-                if item:
-                    self.note(*item)
-                yield item
+        try:
+            await run_all(map(consume, range(len(self.answers.streams))), tick)
+        finally:
+            for stream in self.answers.streams:
+                await stream.aclose()
         usage = self.usage()
         self.exchange.summary += f" {usage.prompt}+{usage.completion} tokens"
 
 
 class StreamedReply(Reply):
-    """The methods that word a stream return framed text, which may be empty."""
+    """A reply that can also be streamed. The methods that word a stream return framed text, which may be empty."""
 
     media_type = EVENTS
 
@@ -110,7 +107,7 @@ class StreamedReply(Reply):
 
     @abstractmethod
     def chunk(self, index: int, event: Event) -> str:
-        """`transcripts[index]` already has the event."""
+        """Words one event of one answer. `transcripts[index]` already has the event."""
 
     def closing(self) -> str:
         return ""
@@ -125,42 +122,62 @@ class StreamedReply(Reply):
     def headers(self) -> dict[str, str]:
         return {}
 
-    async def send(self, request: web.Request, stream: bool) -> web.StreamResponse:
-        return await (self._stream(request) if stream else self.send_whole())
+    def chunk_template(self, frame: Callable[[Json], str], data: Json) -> Template:
+        """Makes a template of a chunk that ends in the `routed` fields, and keeps their duration current."""
+        if not self.answers.routing:
+            return template(frame(data))
+        fill = template(frame(data | {"duration": HOLE}))
+        return lambda *values: fill(*values, self.exchange.seconds)
 
-    async def _stream(self, request: web.Request) -> web.StreamResponse:
-        """The headers wait for the first event or keep-alive, so that an early error keeps its status."""
-        response = web.StreamResponse(
-            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **self.headers()}
-        )
-        response.content_type = self.media_type
-        response.charset = "utf-8"
-        written = time.monotonic()
+    async def send(self, request: web.Request, stream: bool) -> web.StreamResponse:
+        return await (self._send_stream(request) if stream else self.send_whole())
+
+    async def _send_stream(self, request: web.Request) -> web.StreamResponse:
+        """Streams the answers. The headers wait for an event or a keep-alive, so an early error keeps its status."""
+        writer = ChunkWriter(request, self.media_type, self.headers())
         try:
-            async with contextlib.aclosing(self._events()) as events:
-                async for item in events:
-                    if not response.prepared:
-                        await response.prepare(request)
-                        await _write(response, self.opening())
-                    text = self.chunk(*item) if item else ""
-                    # Events that a dialect holds back are silence too.
-                    if not text and (not item or time.monotonic() - written > KEEP_ALIVE_SECONDS):
-                        text = self.keep_alive()
-                    if text:
-                        await _write(response, text)
-                        written = time.monotonic()
-            await _write(response, self.closing())
+            await self._run(
+                functools.partial(self._stream_answer, writer), functools.partial(self._keep_open, writer)
+            )
+            writer.add(self.closing())
+            writer.check()
         except ConnectionError:
             raise
         except Exception as error:
-            if not response.prepared:
+            if not writer.started:
                 raise
-            await _write(response, self.failure(self.exchange.fail(error)))
+            writer.add(self.failure(self.exchange.fail(error)))
+            writer.check()
             if self.media_type == TEXT and request.transport:  # there, the error could pass for the answer
                 request.transport.close()
-        return response
+        return writer.response
 
+    async def _stream_answer(self, writer: ChunkWriter, index: int) -> None:
+        """Streams one answer. Its chunks go out when it has to wait for a token, so queued tokens share a write."""
 
-async def _write(response: web.StreamResponse, text: str) -> None:
-    if text:
-        await response.write(text.encode())
+        async def add_chunks() -> None:
+            async for event in self.answers.streams[index]:
+                self.record(index, event)
+                if not writer.started:
+                    await self._start(writer)
+                writer.add(self.chunk(index, event))
+                if writer.must_drain:
+                    await writer.drain()
+
+        await before_each_wait(add_chunks(), writer.flush)
+        writer.check()
+
+    async def _keep_open(self, writer: ChunkWriter) -> float:
+        """Sends a keep-alive if the client has had nothing for a while. Returns the seconds until one may be due."""
+        seconds_left = writer.sent_at + KEEP_ALIVE_SECONDS - time.monotonic()
+        if seconds_left > 0:
+            return seconds_left
+        if not writer.started:
+            await self._start(writer)
+        writer.add(self.keep_alive())
+        writer.check()
+        return KEEP_ALIVE_SECONDS
+
+    async def _start(self, writer: ChunkWriter) -> None:
+        await writer.start()
+        writer.add(self.opening())

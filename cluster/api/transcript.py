@@ -23,41 +23,51 @@ class Part:
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """Joins the fragments. A call's text is its arguments."""
         return "".join(self.fragments)
 
 
 class Transcript:
+    """All that one answer has said so far."""
+
     def __init__(self) -> None:
         self.echo = Echo("")
         self.parts: list[Part] = []  # in the model's order. A finished answer has at least one.
+        self.calls: list[Part] = []
         self.pieces: list[Piece] = []
         self.done: Done | None = None
 
     def add(self, event: Event) -> None:
-        match event:
-            case Echo():
-                self.echo = event
-            case Text(text, pieces):
-                self.pieces += pieces
-                if text:
-                    self._extend("text", text)
-                if self.parts and self.parts[-1].kind == "text":
-                    self.parts[-1].pieces += pieces
-            case Reasoning(text) if text:
-                self._extend("reasoning", text)
-            case CallStart(_, identifier, name):
-                self.parts.append(Part("call", identifier, name))
-            case CallArguments(index, text):
-                self.calls[index].fragments.append(text)
-            case Done():
-                self.done = event
-                self.parts = self.parts or [Part("text")]
+        # This runs for every token, and `match` takes several times as long as `isinstance`.
+        if isinstance(event, Text):
+            self._extend("text", event.text)
+            if event.pieces:
+                self._add_pieces(event.pieces)
+        elif isinstance(event, Reasoning):
+            self._extend("reasoning", event.text)
+        elif isinstance(event, CallArguments):
+            self.calls[event.index].fragments.append(event.text)
+        elif isinstance(event, CallStart):
+            call = Part("call", event.id, event.name)
+            self.parts.append(call)
+            self.calls.append(call)
+        elif isinstance(event, Echo):
+            self.echo = event
+        else:
+            self.done = event
+            self.parts = self.parts or [Part("text")]
 
     def _extend(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
         if not self.parts or self.parts[-1].kind != kind:
             self.parts.append(Part(kind))
         self.parts[-1].fragments.append(text)
+
+    def _add_pieces(self, pieces: tuple[Piece, ...]) -> None:
+        self.pieces += pieces
+        if self.parts and self.parts[-1].kind == "text":
+            self.parts[-1].pieces += pieces
 
     @property
     def text(self) -> str:
@@ -68,23 +78,19 @@ class Transcript:
         return "".join(part.text for part in self.parts if part.kind == "reasoning")
 
     @property
-    def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.kind == "call"]
-
-    @property
     def end(self) -> Done:
         assert self.done, "the answer is still running"
         return self.done
 
 
 def logprob(piece: Piece) -> float:
-    """A prompt's first token is given, so it is certain."""
+    """Returns a logprob that JSON can hold. A prompt's first token is given, so it is certain."""
     value = piece.logprob or 0.0
     return max(value, LEAST_LOGPROB) if math.isfinite(value) else LEAST_LOGPROB
 
 
 def spelling(piece: Piece) -> str:
-    """For dialects that key tokens by text. Parts of characters stay distinct, in OpenAI's notation."""
+    """Spells a token for dialects that key tokens by text. Parts of characters get OpenAI's notation."""
     try:
         return piece.data.decode()
     except UnicodeDecodeError:
@@ -92,7 +98,7 @@ def spelling(piece: Piece) -> str:
 
 
 def ranked(pieces: tuple[Piece, ...]) -> dict[str, float]:
-    """Of two tokens with one spelling, the first stays."""
+    """Maps spellings to logprobs. Of two tokens with one spelling, the first stays."""
     found: dict[str, float] = {}
     for piece in pieces:
         found.setdefault(spelling(piece), logprob(piece))
@@ -100,7 +106,7 @@ def ranked(pieces: tuple[Piece, ...]) -> dict[str, float]:
 
 
 def scored(piece: Piece) -> dict[str, object]:
-    """A token as OpenAI's chat, Responses and Ollama all report it."""
+    """Describes a token as OpenAI's chat, Responses and Ollama all report it."""
 
     def one(piece: Piece) -> dict[str, object]:
         return {"token": piece.text, "logprob": logprob(piece), "bytes": list(piece.data)}

@@ -1,6 +1,6 @@
 """Turns one job's tokens into events. It has no I/O."""
 
-from dataclasses import replace
+from typing import Literal
 
 from cluster.entry.prompts import Prepared
 from cluster.entry.stops import StopFilter
@@ -12,17 +12,19 @@ from cluster.text.tokenizer import Detokenizer, Tokenizer
 
 
 class Answer:
-    """Stop strings apply to the answer's text alone: one in reasoning or in a call's arguments ends nothing."""
+    """Passes each token through the detokenizer, the reader and the stop filter.
+
+    Stop strings apply to the answer's text alone: one in reasoning or in a call's arguments ends nothing.
+    """
 
     def __init__(self, request: Request, prompt: Prepared, tokenizer: Tokenizer) -> None:
         self._prompt = prompt
         self._tokenizer = tokenizer
         turn = prompt.turn
-        self._detokenizer = Detokenizer(
-            tokenizer, prompt.tokens if prompt.continued else (), turn.markers if turn else ()
-        )
+        markers = turn.markers if turn else ()
+        self._detokenizer = Detokenizer(tokenizer, prompt.tokens if prompt.continued else (), markers)
         self._reader = Reader(turn, is_json=request.schema is not None and not (turn and turn.must_call))
-        exact = turn.markers if turn and turn.style.format.exact else ()
+        exact = markers if turn and turn.style.format.exact else ()
         self._marker_tokens = {
             tokenizer.added_tokens[text] for text in exact if text in tokenizer.added_tokens
         }
@@ -31,9 +33,11 @@ class Answer:
         self._logprobs = request.logprobs is not None
         self._echo_due = request.echo
         first = prompt.tokens[0]
-        self._scored = [Piece(first, tokenizer.bytes_of(first), None)] if self._logprobs else []
+        self._prompt_pieces = [Piece(first, tokenizer.bytes_of(first), None)] if self._logprobs else []
         self._pieces: list[Piece] = []  # not yet in an event
-        self._count = self._reasoning_count = self._calls = 0
+        self._token_count = 0
+        self._reasoning_count = 0
+        self._has_calls = False
         self._cached: int | None = None
         self._finish = ""
         self.over = False  # no more tokens are wanted
@@ -43,76 +47,98 @@ class Answer:
         if self._cached is None:
             self._cached = token.cached
         if token.position < len(self._prompt.tokens):
-            self._scored.append(self._piece(token))
+            self._prompt_pieces.append(self._piece(token))
             return []
-        self._count += 1
-        was_thinking = self._reader.thinking
-        found = []
+        self._token_count += 1
+        is_stop_token = token.finish == "stop"
         # A completion reports its end of text too: lm-eval drops the last logprob, whichever token's it is.
-        if self._logprobs and (token.finish != "stop" or self._prompt.turn is None):
+        if self._logprobs and (not is_stop_token or self._prompt.turn is None):
             self._pieces.append(self._piece(token))
-        if token.finish != "stop":
+        was_thinking = self._reader.thinking
+        events: list[Event] = []
+        if not is_stop_token:
             quoting = bool(self._marker_tokens) and token.id not in self._marker_tokens
-            found = self._reader.add(self._detokenizer.add(token.id), disarm=quoting)
+            events = self._filter(self._reader.add(self._detokenizer.add(token.id), quoting))
         if was_thinking or self._reader.thinking:
-            self._reasoning_count = self._count
-        events = self._pass(found)
-        if self._count == 1 and not events:  # it shows that the answer has begun
-            events = [Text("")]
-        return self._echo() + events
+            self._reasoning_count = self._token_count
+        if self._token_count == 1:
+            return self._echo() + (events or [Text("")])  # an empty text shows that the answer has begun
+        return events
 
     def end(self) -> list[Event]:
         events = self._echo()
         if not self.over:
-            events += self._pass(self._reader.add(self._detokenizer.flush()) + self._reader.end())
+            events += self._filter(self._reader.add(self._detokenizer.flush()) + self._reader.end())
         text = self._stops.flush()
         if text or self._pieces:
             events.append(self._text(text))
-        stop = self._stops.found
-        ended = self.over or self._finish == "stop"
         done = Done(
-            "length", len(self._prompt.tokens), self._cached or 0, self._count, self._reasoning_count, stop
+            reason=self._reason(),
+            prompt_tokens=len(self._prompt.tokens),
+            cached_tokens=self._cached or 0,
+            completion_tokens=self._token_count,
+            reasoning_tokens=self._reasoning_count,
+            stop_string=self._stops.found,
         )
-        if ended:
-            done = replace(done, reason="tool_calls" if self._calls else "stop")
         return [*events, done]
 
-    def _echo(self) -> list[Event]:
-        due = self._echo_due
-        self._echo_due = False
-        return [Echo(self._prompt.text, tuple(self._scored))] if due else []
+    def _reason(self) -> Literal["stop", "length", "tool_calls"]:
+        if not self.over and self._finish != "stop":
+            return "length"
+        return "tool_calls" if self._has_calls else "stop"
 
-    def _pass(self, found: list[Event]) -> list[Event]:
+    def _echo(self) -> list[Event]:
+        if not self._echo_due:
+            return []
+        self._echo_due = False
+        return [Echo(self._prompt.text, tuple(self._prompt_pieces))]
+
+    def _filter(self, found: list[Event]) -> list[Event]:
+        """Cuts the reader's events at a stop string or at one call too many, and gives text its logprobs."""
         events: list[Event] = []
         for event in found:
-            if isinstance(event, Text):
-                text = self._stops.add(event.text)
-                if self._stops.stopped:
-                    self.over = True
-                    del self._pieces[self._count_before(self._stops.dropped) :]
+            if not isinstance(event, Text):
+                events += self._after_held_text(event)
+            elif not self._pieces and self._stops.passes(event.text):
+                events.append(event)
             else:
-                text = self._stops.flush()
-                self.over = isinstance(event, CallStart) and event.index > 0 and not self._many_calls
-            if text:
-                events.append(self._text(text))
+                events += self._before_stop(event.text)
             if self.over:
                 break
-            if not isinstance(event, Text):
-                self._calls += isinstance(event, CallStart)
-                events.append(event)
+        return events
+
+    def _before_stop(self, text: str) -> list[Event]:
+        text = self._stops.add(text)
+        if self._stops.stopped:
+            self.over = True
+            del self._pieces[self._count_before(self._stops.dropped) :]
+        return [self._text(text)] if text else []
+
+    def _after_held_text(self, event: Event) -> list[Event]:
+        held = self._stops.flush()
+        events: list[Event] = [self._text(held)] if held else []
+        if isinstance(event, CallStart):
+            if event.index > 0 and not self._many_calls:
+                self.over = True
+                return events
+            self._has_calls = True
+        events.append(event)
         return events
 
     def _text(self, text: str) -> Text:
         count = self._count_before(self._stops.held)
-        pieces = self._pieces[:count]
-        self._pieces = self._pieces[count:]
-        return Text(text, tuple(pieces))
+        pieces = tuple(self._pieces[:count])
+        del self._pieces[:count]
+        return Text(text, pieces)
 
     def _count_before(self, ending: str) -> int:
-        """How many of the waiting pieces wrote more than a part of this last text."""
+        """Counts the waiting pieces, less those at the end that wrote nothing but a part of `ending`."""
         count = len(self._pieces)
         left = len(ending.encode())
-        while count and left and (left := left - len(self._pieces[count - 1].data)) >= 0:
+        while count and left:
+            left -= len(self._pieces[count - 1].data)
+            if left < 0:
+                break
             count -= 1
         return count
 

@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeGuard
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Piece:
     """One token, as a client sees it."""
 
@@ -19,7 +19,7 @@ class Piece:
         return self.data.decode(errors="replace")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Echo:
     """The whole prompt. It is the first event, if the request asked for it."""
 
@@ -27,7 +27,7 @@ class Echo:
     pieces: tuple[Piece, ...] = ()  # one for each token, if the request asked for logprobs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Text:
     """More of the answer. An answer's first token always makes an event, if only an empty one of these."""
 
@@ -35,25 +35,25 @@ class Text:
     pieces: tuple[Piece, ...] = ()  # the tokens since the last, if the request asked for logprobs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reasoning:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CallStart:
     index: int  # calls count from 0, and each one's arguments end before the next starts
     id: str
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CallArguments:
     index: int
     text: str  # more of a JSON object
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Done:
     reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
@@ -64,6 +64,13 @@ class Done:
 
 
 Event = Echo | Text | Reasoning | CallStart | CallArguments | Done
+
+
+def is_bare_text(event: Event) -> TypeGuard[Text | Reasoning]:
+    """Says whether the event is some text or reasoning with no logprobs, as nearly every event is."""
+    if isinstance(event, Text):
+        return event.text != "" and not event.pieces
+    return isinstance(event, Reasoning) and event.text != ""
 
 
 @dataclass(frozen=True)

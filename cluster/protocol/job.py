@@ -1,57 +1,63 @@
-"""What an entry node asks of the head, and what comes back."""
+"""The job that an entry node sends to a ring's head, and the tokens that come back."""
 
 from dataclasses import dataclass
+from typing import Never
 
+from cluster.protocol.sampling import SamplingFields
 from engines.batch import Mix
+
+MAX_WAITING = 256  # jobs in a head's queue. One more is refused as Busy.
 
 
 @dataclass(frozen=True)
 class Bias:
+    """An amount that is added to one token's logit."""
+
     token: int
     amount: float
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 is no limit
-    seed: int = 0
-    min_p: float = 0
-    # OpenAI's two count the answer's tokens. transformers' counts the prompt's too, and 0 or 1 is none.
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    repetition_penalty: float = 1
+class Sampling(SamplingFields[Never]):
+    """The sampler's settings for one job, with a value for every field."""
+
     biases: tuple[Bias, ...] = ()
 
 
 @dataclass(frozen=True)
 class Job:
-    tokens: tuple[int, ...]
-    max_tokens: int  # new ones. 0 only scores the prompt.
+    """One sequence for the head to prefill and decode."""
+
+    tokens: tuple[int, ...]  # the prompt, and then any tokens of an earlier attempt
+    max_tokens: int  # how many more to generate. With 0, the prompt is only scored.
     stop_tokens: tuple[int, ...]
     sampling: Sampling
     answered: int = 0  # how many of `tokens` an earlier attempt generated
     grammar: str = ""  # in llguidance's form. The answer follows it, and only then may a stop token come.
     logprobs: bool = False
-    alternatives: int = 0  # the likeliest tokens to report at each position
+    alternatives: int = 0  # how many of the likeliest tokens to report at each position
     score_from: int = 0  # from this position on, `tokens` come back too, with logprobs. 0 for none.
-    mix: Mix = ()
+    mix: Mix = ()  # the LoRA adapters to apply, with their weights
 
 
 @dataclass(frozen=True)
 class Alternative:
+    """One of the likeliest tokens at a position."""
+
     id: int
     logprob: float
 
 
 @dataclass(frozen=True)
 class Token:
-    """Logprobs are the model's own: before temperature, penalties, biases and grammar."""
+    """One token that the head sampled or, within the prompt, scored.
+
+    Its logprobs are the model's own, from before temperature, penalties, biases and grammar.
+    """
 
     id: int
-    position: int
-    finish: str = ""  # "stop" or "length" on the last
+    position: int  # in the sequence, which starts with the prompt
+    finish: str = ""  # "stop" or "length" on the last token
     cached: int = 0  # prompt tokens that came from the prefix cache
     logprob: float = 0
     alternatives: tuple[Alternative, ...] = ()  # the likeliest first

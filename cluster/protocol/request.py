@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from cluster.protocol.limits import Limits
+from cluster.protocol.sampling import Accepts, SamplingFields, unset_by_default
 
 Schema = Mapping[str, Any]  # a JSON Schema
 
@@ -16,6 +19,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Call:
+    """A call of a tool that the assistant made earlier."""
+
     id: str  # empty in a dialect that has none
     name: str
     arguments: str  # JSON, as far as the model wrote it
@@ -33,6 +38,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Chat:
+    """A prompt that the model's chat template has yet to render."""
+
     messages: tuple[Message, ...]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     tools: tuple[Tool, ...] = ()
@@ -48,29 +55,25 @@ Prompt = Chat | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Options:
-    """How to sample. None is what the caller left out. `job.Sampling` explains the fields."""
+@unset_by_default
+class Options(SamplingFields[None]):
+    """The sampling fields as a caller gave them. One that was left out is None."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None  # 0 is no limit
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
+    max_tokens: Annotated[int | None, Accepts(Limits(ge=1))] = None  # each dialect has limits of its own
 
     def over(self, defaults: "Options") -> "Options":
+        """Returns these options, with `defaults` for those that were left out."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         return Options(**vars(defaults) | given)
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a client asks for, whichever dialect it spoke."""
+
     prompts: tuple[Prompt, ...]
     options: Options = Options()
-    defaults: Options = Options()  # the dialect's. An expert's come before them.
+    defaults: Options = Options()  # the dialect's. An adapter's come before them.
     model: str = ""  # a model, an alias or an adapter; empty for the cluster's default
     samples: int = 1  # answers to each prompt
     stop: tuple[str, ...] = ()

@@ -1,19 +1,20 @@
 """Splits a reply's text, as it arrives, into reasoning, the answer and tool calls."""
 
-from cluster.protocol.events import Event
+from cluster.protocol.events import Event, Text
 from cluster.text.formats.harmony import Harmony
 from cluster.text.output import DISARMED, Output
 from cluster.text.prompt import Opening, Turn
-from cluster.text.scanner import Scanner, Step
+from cluster.text.scanner import Scan, Scanner
 
 
 class Reader:
-    """Only markers, and the white space around them, are dropped. What proves to be no call comes out as text."""
+    """Reads one reply. It drops only markers and the space around them; what proves to be no call is text."""
 
     def __init__(self, turn: Turn | None, is_json: bool = False) -> None:
         """Without a turn, all is text. With `is_json` so is an answer that doesn't start with a call."""
         self._scanner = Scanner()
         self._output = Output(turn.tools if turn else ())
+        self._only_text = False  # nothing is left to look for
         self._steps = self._read(turn, is_json)
         next(self._steps, None)
 
@@ -22,8 +23,10 @@ class Reader:
         return self._output.thinking
 
     def add(self, text: str, disarm: bool = False) -> list[Event]:
-        """With `disarm`, a marker that the text spells out is only text."""
-        self._scanner.text += text.replace("<", DISARMED) if disarm else text
+        """Returns the events that more text completes. With `disarm`, a marker that it spells out is only text."""
+        if self._only_text:
+            return [Text(text)] if text else []
+        self._scanner.add(text.replace("<", DISARMED) if disarm else text)
         next(self._steps, None)
         return self._output.drain()
 
@@ -31,17 +34,20 @@ class Reader:
         self._scanner.ended = True
         return self.add("")
 
-    def _read(self, turn: Turn | None, is_json: bool) -> Step[None]:
+    def _read(self, turn: Turn | None, is_json: bool) -> Scan[None]:
         if turn and isinstance(turn.style.format, Harmony):
             yield from turn.style.format.read(self._scanner, self._output)
         elif turn:
             yield from self._read_reasoning(turn)
             if turn.tools:
                 yield from self._read_answer(turn, is_json)
-        yield from self._scanner.until((), self._output.text)
+        self._output.text(self._scanner.unread())
+        self._only_text = True
 
-    def _read_reasoning(self, turn: Turn) -> Step[None]:
-        scanner, output, (opener, closer) = self._scanner, self._output, turn.style.think_tags
+    def _read_reasoning(self, turn: Turn) -> Scan[None]:
+        scanner = self._scanner
+        output = self._output
+        opener, closer = turn.style.think_tags
         if turn.opening is Opening.CONTINUING:
             return
         if turn.opening is not Opening.CONTINUING_THOUGHT:
@@ -56,7 +62,7 @@ class Reader:
         output.thinking = False
         yield from scanner.skip_space()
 
-    def _read_answer(self, turn: Turn, is_json: bool) -> Step[None]:
+    def _read_answer(self, turn: Turn, is_json: bool) -> Scan[None]:
         scanner = self._scanner
         output = self._output
         format = turn.style.format
@@ -67,10 +73,10 @@ class Reader:
             if not (yield from self._read_calls(turn, format.openers)):
                 start = scanner.at
                 yield from scanner.token(*format.openers)
-                output.text(scanner.text[start : scanner.at])
+                output.text(scanner.read_since(start))
 
-    def _read_calls(self, turn: Turn, starts: tuple[str, ...]) -> Step[bool]:
-        """If no call comes next, nothing is read."""
+    def _read_calls(self, turn: Turn, starts: tuple[str, ...]) -> Scan[bool]:
+        """Reads the calls that come next. If there are none, it reads nothing and returns False."""
         scanner = self._scanner
         output = self._output
         start = scanner.at

@@ -41,6 +41,10 @@ class Tokenizer:
         self.special_tokens = frozenset(number for number, token in added.items() if token.special)
         self.stop_tokens = self._stop_tokens(files)
         self._vocab_size = max(vocab_size, self._tokenizer.get_vocab_size())
+        # Such a decoder only joins the tokens' bytes, so after a whole character a token's text is its own.
+        self.is_byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
+        self._texts: dict[int, str] = {}
+        self._bytes: dict[int, bytes] = {}
 
     @functools.cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:
@@ -93,8 +97,23 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not special))
 
+    def text_of(self, token: int) -> str:
+        """Decodes one token alone, even a special one."""
+        text = self._texts.get(token)
+        if text is None:
+            text = self.decode([token], special=True)
+            self._texts[token] = text
+        return text
+
     def bytes_of(self, token: int) -> bytes:
-        """What the token adds in the middle of a text, which may be part of a character."""
+        """Returns what the token adds in the middle of a text, which may be part of a character."""
+        data = self._bytes.get(token)
+        if data is None:
+            data = self._find_bytes(token)
+            self._bytes[token] = data
+        return data
+
+    def _find_bytes(self, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token) or ""  # a padded row has none
         if self.added_tokens.get(name) == token:
             return name.encode()
@@ -114,28 +133,54 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), shown: Collection[str] = ()) -> None:
         """Special tokens have no text, except those in `shown`."""
-        self._decode = functools.partial(tokenizer.decode, special=True)
+        self._tokenizer = tokenizer
         self._special = tokenizer.special_tokens - {tokenizer.added_tokens.get(text) for text in shown}
         self._window = [token for token in prompt[-LOOK_BACK:] if token not in self._special]
-        while self._decode(self._window).startswith(BROKEN):  # it would spoil the bytes that follow
+        while self._decode().startswith(BROKEN):  # it would spoil the bytes that follow
             del self._window[0]
-        self._shown = len(self._decode(self._window).rstrip(BROKEN))  # characters of the window
+        text = self._decode()
+        self._shown = len(text.rstrip(BROKEN))  # characters of the window
         self._held = 0  # tokens at its end whose text is not out yet
+        self._stands_alone = self._ends_cleanly(text)  # the window can't change the next token's text
 
     def add(self, token: int) -> str:
         if token in self._special:
             return ""
+        if self._stands_alone:
+            text = self._tokenizer.text_of(token)
+            if not text.endswith(BROKEN):
+                self._window = [token]
+                self._shown = len(text)
+                return text
+            self._stands_alone = False
+        return self._add_behind_window(token)
+
+    def flush(self) -> str:
+        return self._decode()[self._shown :]
+
+    def _add_behind_window(self, token: int) -> str:
         self._window.append(token)
         self._held += 1
-        text = self._decode(self._window)
-        unfinished = text.endswith(BROKEN)
-        if unfinished and self._held < MAX_HELD_TOKENS:
+        text = self._decode()
+        if not text.endswith(BROKEN):
+            new = text[self._shown :]
+            self._window = self._window[-self._held :]
+            kept = self._decode()
+            self._shown = len(kept)
+            self._stands_alone = self._ends_cleanly(kept)
+        elif self._held < MAX_HELD_TOKENS:
             return ""
-        new = text[self._shown : len(text) - unfinished]
-        self._window = self._window[-(LOOK_BACK if unfinished else self._held) :]
-        self._shown = len(self._decode(self._window)) - unfinished
+        else:  # all but the last character is broken for good
+            new = text[self._shown : -1]
+            self._window = self._window[-LOOK_BACK:]
+            self._shown = len(self._decode()) - 1
         self._held = 0
         return new
 
-    def flush(self) -> str:
-        return self._decode(self._window)[self._shown :]
+    def _decode(self) -> str:
+        if len(self._window) == 1:
+            return self._tokenizer.text_of(self._window[0])
+        return self._tokenizer.decode(self._window, special=True)
+
+    def _ends_cleanly(self, text: str) -> bool:
+        return self._tokenizer.is_byte_level and not text.endswith(BROKEN)

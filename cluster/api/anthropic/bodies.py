@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from cluster.api.chats import arguments_text, chat_of, prefilled, with_effort, with_tools
 from cluster.api.fields import (
@@ -16,7 +16,7 @@ from cluster.api.fields import (
     Fields,
     Json,
     Many,
-    Sampling,
+    SamplingBody,
     Stops,
     joined,
     one_text,
@@ -75,7 +75,9 @@ class ToolResultBlock(Fields):
 Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
 
 
-class Turn(Fields):
+class AnthropicMessage(Fields):
+    model_config = ConfigDict(title="Turn")
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], or_string(list[Block], one_text)]
 
@@ -130,7 +132,7 @@ class OutputConfig(Fields):
 class CountBody(Addressed):
     unsupported = {"container": (), "mcp_servers": ([],), "thread": ()}
 
-    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Many[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = []
     tools: Many[ClientTool] = []
     tool_choice: ToolUseChoice = ToolUseChoice()
@@ -163,7 +165,7 @@ class CountBody(Addressed):
         return with_tools(chat, tools, "required", choice.name, parallel=False)
 
 
-class MessagesBody(CountBody, Sampling):
+class MessagesBody(CountBody, SamplingBody):
     unsupported = {**OTHER_SERVERS, **CountBody.unsupported}
 
     max_tokens: int = Field(ge=0)

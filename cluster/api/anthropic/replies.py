@@ -6,13 +6,20 @@ from pydantic_core import from_json
 
 from cluster.api.anthropic.bodies import MessagesBody
 from cluster.api.anthropic.errors import error_body
+from cluster.api.encoding import HOLE, Template, named_sse, template
 from cluster.api.fields import Json
-from cluster.api.reply import StreamedReply, named_sse
+from cluster.api.reply import StreamedReply
 from cluster.api.transcript import Part
 from cluster.protocol.errors import RequestError
 from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
 
 SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+# For each kind of part, the type of its deltas and the field that holds their text.
+DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
 
 
 class MessageReply(StreamedReply):
@@ -20,12 +27,14 @@ class MessageReply(StreamedReply):
         super().__init__(answers)
         self._body = body
         self._id = f"msg_{secrets.token_hex(12)}"
+        self._shows_thinking = body.shows_thinking
         self._opened = 0  # blocks
+        self._block_delta: Template = template("")  # words more text of the open block
 
-    def note(self, index: int, event: Event) -> None:
+    def record(self, index: int, event: Event) -> None:
         # Some models reason whatever they are told, and a client that didn't ask takes block 0 for the text.
-        if self._body.shows_thinking or not isinstance(event, Reasoning):
-            super().note(index, event)
+        if self._shows_thinking or not isinstance(event, Reasoning):
+            super().record(index, event)
 
     def whole(self) -> Json:
         content = [_block(part, part.text) for part in self.transcripts[0].parts]
@@ -40,16 +49,12 @@ class MessageReply(StreamedReply):
         parts = self.transcripts[0].parts
         text = ""
         if len(parts) > self._opened:
-            text = self._close_block()
-            text += named_sse("content_block_start", index=self._opened, content_block=_block(parts[-1], ""))
-            self._opened += 1
-        match event:
-            case Text(more) if more:
-                text += self._delta("text_delta", text=more)
-            case Reasoning(more) if more and self._body.shows_thinking:
-                text += self._delta("thinking_delta", thinking=more)
-            case CallArguments(_, more):
-                text += self._delta("input_json_delta", partial_json=more)
+            text = self._close_block() + self._open_block(parts[-1])
+        if isinstance(event, Text) or (isinstance(event, Reasoning) and self._shows_thinking):
+            if event.text:
+                text += self._block_delta(event.text)
+        elif isinstance(event, CallArguments):
+            text += self._block_delta(event.text)
         return text
 
     def closing(self) -> str:
@@ -64,6 +69,13 @@ class MessageReply(StreamedReply):
 
     def _delta(self, kind: str, **fields: str) -> str:
         return named_sse("content_block_delta", index=self._opened - 1, delta={"type": kind, **fields})
+
+    def _open_block(self, part: Part) -> str:
+        start = named_sse("content_block_start", index=self._opened, content_block=_block(part, ""))
+        self._opened += 1
+        kind, field = DELTAS[part.kind]
+        self._block_delta = template(self._delta(kind, **{field: HOLE}))
+        return start
 
     def _close_block(self) -> str:
         if not self._opened:
@@ -103,7 +115,7 @@ def _stop(reason: str | None, sequence: str | None) -> Json:
 
 
 def _usage(prompt: int, cached: int, completion: int) -> Json:
-    """Unlike OpenAI's, `input_tokens` leaves out the cached ones."""
+    """Describes the usage. Unlike OpenAI's count, `input_tokens` leaves out the cached ones."""
     unused = ("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier")
     return {
         "input_tokens": prompt - cached,
@@ -124,7 +136,7 @@ def _block(part: Part, text: str) -> Json:
 
 
 def _input(arguments: str) -> Json:
-    """Of a call that was cut short, as much as the official client would gather from the stream."""
+    """Parses a call's arguments. If they were cut short, it keeps as much as the official client would."""
     try:
         value = from_json(arguments, allow_inf_nan=False, allow_partial=True)
     except ValueError:

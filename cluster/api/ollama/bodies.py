@@ -25,7 +25,7 @@ from cluster.api.fields import (
     Fields,
     Json,
     Many,
-    Sampling,
+    SamplingBody,
     Stops,
     joined,
     or_string,
@@ -51,7 +51,7 @@ Think = Annotated[
 ]
 
 
-class ModelOptions(Sampling):
+class ModelOptions(SamplingBody):
     num_predict: int = Field(default=-1, description="0 or less means the rest of the context.")
     repeat_last_n: int = Field(
         default=-1, description="0 turns the penalty off. Any other value means every token."
@@ -62,7 +62,7 @@ class ModelOptions(Sampling):
         given = self.sampling(self.num_predict if self.num_predict > 0 else None)
         return replace(
             given,
-            seed=None if self.seed == -1 else self.seed,
+            seed=None if given.seed == -1 else given.seed,
             repetition_penalty=given.repetition_penalty if self.repeat_last_n else 1,
         )
 

@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from pydantic_core import from_json
 
 from cluster.api.dialect import LINES
+from cluster.api.encoding import HOLE, Template, json_line
 from cluster.api.fields import Json
 from cluster.api.ollama.errors import error_body
-from cluster.api.reply import StreamedReply, dumps
+from cluster.api.reply import StreamedReply
 from cluster.api.transcript import Part, scored
 from cluster.protocol.errors import RequestError
-from cluster.protocol.events import Answers, Done, Event, Piece, Reasoning, Text
+from cluster.protocol.events import Answers, Done, Event, Piece, Reasoning, Text, is_bare_text
 
 
 def now() -> str:
@@ -30,13 +31,14 @@ class OllamaReply(StreamedReply):
         super().__init__(answers)
         self._ready = self.exchange.seconds
         self._first: float | None = None
+        self._templates: dict[type[Event], Template] = {}
 
     @staticmethod
     @abstractmethod
     def content(text: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> Json: ...
 
-    def note(self, index: int, event: Event) -> None:
-        super().note(index, event)
+    def record(self, index: int, event: Event) -> None:
+        super().record(index, event)
         self._first = self._first or self.exchange.seconds
 
     def whole(self) -> Json:
@@ -46,28 +48,35 @@ class OllamaReply(StreamedReply):
         return self._object(content, transcript.pieces) | self._end()
 
     def chunk(self, index: int, event: Event) -> str:
-        match event:
-            case Text(text, pieces) if text or pieces:
-                return self._line(self.content(text), pieces)
-            case Reasoning(text) if text:
-                return self._line(self.content(thinking=text))
-            case Done() if parts := self.transcripts[0].calls:
-                # Arguments are an object here, so they come whole.
-                calls, rest = _calls(parts)
-                return self._line(self.content(rest, calls=calls))
+        if is_bare_text(event):
+            return self._text_line(event)
+        if isinstance(event, Text) and event.pieces:
+            return self._line(self.content(event.text), event.pieces)
+        if isinstance(event, Done) and self.transcripts[0].calls:
+            # Arguments are an object here, so they come whole.
+            calls, rest = _calls(self.transcripts[0].calls)
+            return self._line(self.content(rest, calls=calls))
         return ""
 
     def closing(self) -> str:
-        return dumps(self._object(self.content()) | self._end()) + "\n"
+        return json_line(self._object(self.content()) | self._end())
 
     def keep_alive(self) -> str:
         return self._line(self.content())
 
     def failure(self, error: RequestError) -> str:
-        return dumps(error_body(error)) + "\n"
+        return json_line(error_body(error))
 
     def _line(self, content: Json, pieces: Sequence[Piece] = ()) -> str:
-        return dumps(self._object(content, pieces)) + "\n"
+        return json_line(self._object(content, pieces))
+
+    def _text_line(self, event: Text | Reasoning) -> str:
+        fill = self._templates.get(type(event))
+        if fill is None:
+            content = self.content(HOLE) if isinstance(event, Text) else self.content(thinking=HOLE)
+            fill = self.chunk_template(json_line, self._object(content) | {"created_at": HOLE})
+            self._templates[type(event)] = fill
+        return fill(now(), event.text)
 
     def _object(self, content: Json, pieces: Sequence[Piece] = ()) -> Json:
         logprobs = {"logprobs": list(map(scored, pieces))} if pieces else {}
@@ -104,7 +113,7 @@ class GenerateReply(OllamaReply):
 
 
 def _calls(parts: Sequence[Part]) -> tuple[list[Json], str]:
-    """The whole calls, and as text any that was cut short: a client would run it with half its arguments."""
+    """Returns the whole calls, and as text any that was cut short, which a client would otherwise run."""
     calls: list[Json] = []
     rest = ""
     for part in parts:

@@ -18,7 +18,7 @@ from cluster.api.fields import (
     Fields,
     Json,
     Many,
-    Sampling,
+    SamplingBody,
     Stops,
     check_answers,
     joined,
@@ -103,7 +103,7 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Body(Addressed, Sampling, Choices):
+class Body(Addressed, SamplingBody, Choices):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Stops = []

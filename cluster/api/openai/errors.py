@@ -1,7 +1,7 @@
 """OpenAI's errors."""
 
+from cluster.api.encoding import sse
 from cluster.api.fields import Json
-from cluster.api.reply import sse
 from cluster.protocol.errors import ContextExceeded, RequestError
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -5,10 +5,11 @@ import secrets
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from cluster.api.encoding import HOLE, Template, sse
 from cluster.api.fields import Json
 from cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from cluster.api.openai.errors import END, error_event
-from cluster.api.reply import StreamedReply, sse
+from cluster.api.reply import StreamedReply
 from cluster.api.transcript import Transcript, logprob, ranked, scored, spelling
 from cluster.protocol.errors import RequestError
 from cluster.protocol.events import (
@@ -21,10 +22,13 @@ from cluster.protocol.events import (
     Piece,
     Reasoning,
     Text,
+    is_bare_text,
 )
 
 
 class _Choices(StreamedReply):
+    """What chat and text completions share: an object with one choice for each answer."""
+
     prefix: str
     whole_kind: str
     chunk_kind: str
@@ -33,6 +37,7 @@ class _Choices(StreamedReply):
         super().__init__(answers)
         self._id = f"{self.prefix}-{secrets.token_hex(12)}"
         self._with_usage = body.stream_options.include_usage
+        self._templates: dict[tuple[int, type[Event]], Template] = {}
 
     @abstractmethod
     def _choice(self, index: int, transcript: Transcript) -> Json: ...
@@ -48,18 +53,33 @@ class _Choices(StreamedReply):
 
     def chunk(self, index: int, event: Event) -> str:
         delta = self._delta(index, event)
-        if delta is None:
-            return ""
-        choice = {"index": index, "logprobs": None, "finish_reason": None, **delta}
-        return sse(self._object(self.chunk_kind, [choice]) | ({"usage": None} if self._with_usage else {}))
+        return "" if delta is None else sse(self._chunk_object(index, delta))
 
     def closing(self) -> str:
-        return (
-            sse(self._object(self.chunk_kind, []) | {"usage": self._usage()}) if self._with_usage else ""
-        ) + END
+        if not self._with_usage:
+            return END
+        return sse(self._object(self.chunk_kind, []) | {"usage": self._usage()}) + END
 
     def failure(self, error: RequestError) -> str:
         return error_event(error)
+
+    def _text_chunk(self, index: int, event: Text | Reasoning) -> str:
+        """Words an event whose chunk differs from the others of its kind in nothing but its text."""
+        key = (index, type(event))
+        fill = self._templates.get(key)
+        if fill is None:
+            delta = self._delta(index, type(event)(HOLE))
+            assert delta is not None
+            fill = self.chunk_template(sse, self._chunk_object(index, delta))
+            self._templates[key] = fill
+        return fill(event.text)
+
+    def _chunk_object(self, index: int, delta: Json) -> Json:
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **delta}
+        chunk = self._object(self.chunk_kind, [choice])
+        if self._with_usage:
+            chunk["usage"] = None
+        return chunk
 
     def _object(self, kind: str, choices: list[Json]) -> Json:
         common = {"id": self._id, "object": kind, "created": self.created, "model": self.answers.model}
@@ -84,7 +104,12 @@ class ChatReply(_Choices):
     def __init__(self, answers: Answers, body: ChatBody) -> None:
         super().__init__(answers, body)
         self._body = body
-        self._begun = set[int]()
+        self._begun = set[int]()  # the answers whose role has been sent
+
+    def chunk(self, index: int, event: Event) -> str:
+        if index in self._begun and is_bare_text(event):
+            return self._text_chunk(index, event)
+        return super().chunk(index, event)
 
     def _choice(self, index: int, transcript: Transcript) -> Json:
         calls = [(call.id, {"name": call.name, "arguments": call.text}) for call in transcript.calls]
@@ -155,6 +180,11 @@ class CompletionReply(_Choices):
         super().__init__(answers, body)
         self._scored = body.logprobs is not None
         self._offsets = [_Offsets() for _ in answers.streams]
+
+    def chunk(self, index: int, event: Event) -> str:
+        if isinstance(event, Text) and not event.pieces:
+            return self._text_chunk(index, event)
+        return super().chunk(index, event)
 
     def _choice(self, index: int, transcript: Transcript) -> Json:
         return {

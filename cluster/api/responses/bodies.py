@@ -18,7 +18,7 @@ from cluster.api.fields import (
     Fields,
     Json,
     Many,
-    Sampling,
+    SamplingBody,
     Stops,
     joined,
     or_string,
@@ -123,7 +123,7 @@ def _refuse_state(value: Any) -> None:
 Stored = Annotated[None, BeforeValidator(_refuse_state), Field(description="Refused: nothing is stored.")]
 
 
-class ResponsesBody(Addressed, Sampling):
+class ResponsesBody(Addressed, SamplingBody):
     unsupported = {
         **OTHER_SERVERS,
         "background": (False,),

@@ -4,9 +4,10 @@ import itertools
 import secrets
 import time
 
+from cluster.api.encoding import COMMENT, HOLE, Template, named_sse, template
 from cluster.api.fields import Json
 from cluster.api.openai.errors import error_body
-from cluster.api.reply import COMMENT, StreamedReply, named_sse
+from cluster.api.reply import StreamedReply
 from cluster.api.responses.bodies import ResponsesBody
 from cluster.api.responses.items import Events, Item, MessageOutput, item_for
 from cluster.api.responses.tools import described, offered
@@ -22,10 +23,11 @@ class ResponseReply(StreamedReply):
         self._id = f"resp_{secrets.token_hex(12)}"
         self._items: list[Item] = []
         self._opened = 0
+        self._item_deltas: list[Template] = []  # they word more text of the open item
         self._numbers = itertools.count()
 
-    def note(self, index: int, event: Event) -> None:
-        super().note(index, event)
+    def record(self, index: int, event: Event) -> None:
+        super().record(index, event)
         for part in self.transcripts[0].parts[len(self._items) :]:
             self._items.append(item_for(part, self._tools, self._body.reasoning.summary is not None))
 
@@ -51,39 +53,33 @@ class ResponseReply(StreamedReply):
     def chunk(self, index: int, event: Event) -> str:
         text = ""
         if len(self._items) > self._opened:
-            text = self._close_item("completed")
-            item = self._items[self._opened]
-            text += self._event("output_item.added", output_index=self._opened, item=item.json("in_progress"))
-            self._opened += 1
-            text += self._item_events(item.opening())
-        match event:
-            case Text(more, pieces) if (
-                (more or pieces) and self._items and isinstance(self._items[-1], MessageOutput)
-            ):
-                text += self._item_events(self._items[-1].delta(more, pieces))
-            case Reasoning(more) | CallArguments(_, more) if more:
-                text += self._item_events(self._items[-1].delta(more, ()))
+            text = self._close_item("completed") + self._open_item()
+        if isinstance(event, Text) and event.pieces:
+            if self._items and isinstance(self._items[-1], MessageOutput):
+                text += self._item_events(self._items[-1].delta(event.text, event.pieces))
+        elif isinstance(event, (Text, Reasoning, CallArguments)) and event.text:
+            for fill in self._item_deltas:
+                text += fill(next(self._numbers), event.text)
         return text
 
     def closing(self) -> str:
         return self._close_item(self._status()) + self._event(self._status(), response=self.whole())
 
     def keep_alive(self) -> str:
-        """Some agents time out by events, and count no comment."""
-        return (
-            COMMENT if self._items else self._event("in_progress", response=self._response("in_progress", []))
-        )
+        """Sends an event until the answer begins, because some agents' timeouts count no comment."""
+        if self._items:
+            return COMMENT
+        return self._event("in_progress", response=self._response("in_progress", []))
 
     def failure(self, error: RequestError) -> str:
-        """OpenAI's SDK raises at the first event. Agents read only the second."""
+        """Reports the error twice: OpenAI's SDK raises at the first event, and agents read only the second."""
         details = error_body(error)["error"]
         fields = {"code": error.code, "message": str(error), "param": error.param, "error": details}
         first = named_sse("error", sequence_number=next(self._numbers), **fields)
         codes = {Busy.code: "rate_limit_exceeded", ContextExceeded.code: ContextExceeded.code}
         cause = {"code": codes.get(error.code, "server_error"), "message": str(error)}
-        return first + self._event(
-            "failed", response=self._response("failed", self._output("incomplete")) | {"error": cause}
-        )
+        response = self._response("failed", self._output("incomplete")) | {"error": cause}
+        return first + self._event("failed", response=response)
 
     def _status(self) -> str:
         return "incomplete" if self.transcripts[0].end.reason == "length" else "completed"
@@ -94,9 +90,21 @@ class ResponseReply(StreamedReply):
     def _event(self, kind: str, **fields: object) -> str:
         return named_sse(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
+    def _item_place(self) -> Json:
+        return {"item_id": self._items[self._opened - 1].id, "output_index": self._opened - 1}
+
     def _item_events(self, events: Events) -> str:
-        place = {"item_id": self._items[self._opened - 1].id, "output_index": self._opened - 1}
-        return "".join(self._event(kind, **place, **fields) for kind, fields in events)
+        return "".join(self._event(kind, **self._item_place(), **fields) for kind, fields in events)
+
+    def _open_item(self) -> str:
+        item = self._items[self._opened]
+        added = self._event("output_item.added", output_index=self._opened, item=item.json("in_progress"))
+        self._opened += 1
+        self._item_deltas = [
+            template(named_sse(f"response.{kind}", sequence_number=HOLE, **self._item_place(), **fields))
+            for kind, fields in item.delta(HOLE, ())
+        ]
+        return added + self._item_events(item.opening())
 
     def _close_item(self, status: str) -> str:
         if not self._opened:
@@ -107,6 +115,7 @@ class ResponseReply(StreamedReply):
 
     def _response(self, status: str, output: list[Json]) -> Json:
         body = self._body
+        sampling = body.sampling()
         unused = ("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
         return {
             "id": self._id,
@@ -122,10 +131,10 @@ class ResponseReply(StreamedReply):
             "parallel_tool_calls": body.parallel_tool_calls,
             "text": {"format": body.text.format.described()},
             "reasoning": body.reasoning.model_dump(),
-            "temperature": 1 if body.temperature is None else body.temperature,
-            "top_p": 1 if body.top_p is None else body.top_p,
-            "presence_penalty": body.presence_penalty or 0,
-            "frequency_penalty": body.frequency_penalty or 0,
+            "temperature": 1 if sampling.temperature is None else sampling.temperature,
+            "top_p": 1 if sampling.top_p is None else sampling.top_p,
+            "presence_penalty": sampling.presence_penalty or 0,
+            "frequency_penalty": sampling.frequency_penalty or 0,
             "top_logprobs": body.top_logprobs,
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cluster.protocol.request import Call, Tool
 from cluster.text.lark import Lark
 from cluster.text.output import Output
-from cluster.text.scanner import Scanner, Step
+from cluster.text.scanner import Scan, Scanner
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Format(ABC):
     exact = False  # its models never spell out a marker that has a token, unless they are quoting it
 
     @abstractmethod
-    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+    def read(self, scanner: Scanner, output: Output) -> Scan[None]:
         """Reads the calls at an opener. If it reports none, the caller backs up and takes it all as text."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from cluster.protocol.request import Call
 from cluster.text.formats.base import Demand, Format
 from cluster.text.lark import Lark, either
 from cluster.text.output import Output
-from cluster.text.scanner import Scanner, Step
+from cluster.text.scanner import Scan, Scanner
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"
@@ -25,7 +25,7 @@ class Harmony(Format):
     markers = (*openers, CONSTRAIN, MESSAGE, *ENDS)
     exact = True
 
-    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+    def read(self, scanner: Scanner, output: Output) -> Scan[None]:
         """Reads the whole reply: reasoning and text too."""
         while (yield from scanner.more()):
             opener = yield from scanner.token(*self.openers, *self.unmarked)
@@ -35,9 +35,9 @@ class Harmony(Format):
                 yield from scanner.until((*self.openers, *ENDS), output.text)
             yield from scanner.take(*ENDS)
 
-    def _read_message(self, scanner: Scanner, output: Output, start: int) -> Step[None]:
+    def _read_message(self, scanner: Scanner, output: Output, start: int) -> Scan[None]:
         has_body = (yield from scanner.until((MESSAGE, *ENDS), lambda _: None)) == MESSAGE
-        header = scanner.text[start : scanner.at]
+        header = scanner.read_since(start)
         yield from scanner.take(MESSAGE)
         recipient = re.search(r"\bto=([^\s<]+)", header)
         name = recipient[1].removeprefix("functions.") if recipient else ""
@@ -46,15 +46,17 @@ class Harmony(Format):
             output.call(name)
             body = scanner.at
             yield from scanner.until(ends, output.arguments)
-            output.arguments("{}" if scanner.at == body and (yield from scanner.more()) else "")
+            if scanner.at == body and (yield from scanner.more()):
+                output.arguments("{}")
         elif has_body and f"{CHANNEL}analysis" in header and not recipient:
             output.thinking = True
             yield from scanner.until(ends, output.reasoning)
             output.thinking = False
         elif has_body or recipient or not _is_bare(header):
-            output.text("\n\n" if output.has_text else "")
+            if output.has_text:
+                output.text("\n\n")
             if recipient or not has_body:  # a call to no tool of ours, or a header that ran on into text
-                output.text(header + MESSAGE * has_body)
+                output.text(header + MESSAGE if has_body else header)
             yield from scanner.until(ends, output.text)
 
     def write(self, calls: Sequence[Call]) -> str:

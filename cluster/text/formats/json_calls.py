@@ -9,7 +9,7 @@ from cluster.protocol.request import Call
 from cluster.text.formats.base import Demand, Format
 from cluster.text.lark import Lark, either, on_lines
 from cluster.text.output import Output
-from cluster.text.scanner import Scanner, Step
+from cluster.text.scanner import Scan, Scanner
 from cluster.text.values import parse_object
 
 ARGUMENT_KEYS = ('"arguments"', '"parameters"')
@@ -22,7 +22,7 @@ class _Objects(Format):
     closers: tuple[str, ...] = ()
     key = "arguments"
 
-    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+    def read(self, scanner: Scanner, output: Output) -> Scan[None]:
         yield from scanner.take(*self.openers)
         listed = yield from scanner.token("[")
         end = scanner.at
@@ -39,7 +39,7 @@ class _Objects(Format):
             yield from scanner.token("]")
         yield from scanner.token(*self.closers)
 
-    def _read_object(self, scanner: Scanner, output: Output) -> Step[bool]:
+    def _read_object(self, scanner: Scanner, output: Output) -> Scan[bool]:
         """The call starts as soon as its name is known and its arguments begin."""
         if not (yield from scanner.token("{")):
             return False
@@ -71,12 +71,12 @@ class _Objects(Format):
         output.arguments(held or "{}")
         return True
 
-    def _read_value(self, scanner: Scanner, *starts: str) -> Step[str]:
+    def _read_value(self, scanner: Scanner, *starts: str) -> Scan[str]:
         parts: list[str] = []
         whole = (yield from scanner.peek(*starts)) and (yield from scanner.json(parts.append, self.markers))
         return "".join(parts) if whole else ""
 
-    def _read_end(self, scanner: Scanner) -> Step[bool]:
+    def _read_end(self, scanner: Scanner) -> Scan[bool]:
         """What follows the arguments. Anything unexpected stays unread."""
         start = scanner.at
         while (yield from scanner.token(",")):
@@ -173,7 +173,7 @@ class MistralArgs(MistralList):
     name = "Mistral with [ARGS]"
     sign = r"\[TOOL_CALLS\][^\n]*\[ARGS\]"
 
-    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+    def read(self, scanner: Scanner, output: Output) -> Scan[None]:
         start = scanner.at
         yield from scanner.take(*self.openers)
         heads = {name + end: name for name in output.tools for end in ("[ARGS]", "[CALL_ID]")}

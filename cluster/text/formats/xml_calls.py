@@ -11,7 +11,7 @@ from cluster.protocol.request import Call, Schema, Tool
 from cluster.text.formats.base import Demand, Format
 from cluster.text.lark import Lark, either, on_lines
 from cluster.text.output import Output
-from cluster.text.scanner import Scanner, Step
+from cluster.text.scanner import Scan, Scanner
 from cluster.text.values import parse, parse_object
 
 CLOSE = "</parameter>"
@@ -28,7 +28,7 @@ class QwenXml(Format):
     openers = ("<tool_call>", "<function=")  # the models often leave the first out
     markers = (*openers, "</tool_call>", "</function>", "<parameter=", CLOSE)
 
-    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+    def read(self, scanner: Scanner, output: Output) -> Scan[None]:
         yield from scanner.take("<tool_call>")
         heads = {f"<function={name}>": tool for name, tool in output.tools.items()}
         tool = heads.get((yield from scanner.token(*heads)))
@@ -42,7 +42,7 @@ class QwenXml(Format):
             separator = ", "
             if not (yield from _read_value(scanner, output, _types(tool, key))):
                 return
-        if not _is_cut_short(scanner.text[scanner.at :].lstrip()):  # such a call must not look whole
+        if not _is_cut_short(scanner.unread().lstrip()):  # such a call must not look whole
             output.arguments("}")
         yield from scanner.token("</function>")
         yield from scanner.token("</tool_call>")
@@ -67,7 +67,7 @@ class QwenXml(Format):
         return on_lines(call, demand.many)
 
 
-def _read_key(scanner: Scanner) -> Step[str]:
+def _read_key(scanner: Scanner) -> Scan[str]:
     start = scanner.at
     parts = list[str]()
     if (yield from scanner.token("<parameter=")):
@@ -84,7 +84,7 @@ def _is_cut_short(rest: str) -> bool:
     return "<parameter=".startswith(rest) or re.fullmatch(r"<parameter=[^>\n]*", rest) is not None
 
 
-def _read_value(scanner: Scanner, output: Output, types: set[str]) -> Step[bool]:
+def _read_value(scanner: Scanner, output: Output, types: set[str]) -> Scan[bool]:
     """A string streams. Any other value is known only when it is whole."""
     if not (yield from scanner.peek(*VALUE_ENDS)):
         yield from scanner.take("\n")
