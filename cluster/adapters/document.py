@@ -32,7 +32,7 @@ class Document:
         self._index((), start, start)
 
     def mistake(self, keys: Keys, problem: str) -> SetupError:
-        """At that value or, if it is missing, at whatever should hold it."""
+        """Makes an error that points at that value or, if it is missing, at whatever should hold it."""
         nearest = next(keys[:end] for end in range(len(keys), -1, -1) if keys[:end] in self._places)
         return self._at(self._places[nearest], f"{_show(keys)} {problem}")
 
@@ -72,20 +72,22 @@ def _unix_lines(text: str) -> str:
 
 
 def _skip(text: str, at: int) -> int:
-    return match.end() if (match := _BETWEEN.match(text, at)) else at
+    match = _BETWEEN.match(text, at)
+    return match.end() if match else at
 
 
 def _members(text: str, start: int) -> Iterator[tuple[str | int, int, int]]:
-    """Of the object or array at `start` in valid JSON: each key, where it starts, and where its value does."""
+    """Yields each key of the valid object or array at `start`, with where it and its value begin."""
     if text[start] not in "{[":
         return
     at = _skip(text, start + 1)
     count = 0
     while text[at] not in "}]":
         key, end = _DECODER.raw_decode(text, at) if text[start] == "{" else (count, at)
-        yield key, at, (value := _skip(text, end))
+        value = _skip(text, end)
+        yield key, at, value
         at = _skip(text, _DECODER.raw_decode(text, value)[1])
-        count = count + 1
+        count += 1
 
 
 def _show(keys: Keys) -> str:
@@ -94,7 +96,7 @@ def _show(keys: Keys) -> str:
 
 
 def _diagnose(error: json.JSONDecodeError) -> tuple[int, str]:
-    """The parser says what it expected. This says what was typed instead, where that is a common slip."""
+    """Says what was typed, where that is a common slip. The parser says only what it expected."""
     before = error.doc[: error.pos].rstrip()
     rest = error.doc[error.pos :]
     if "escape" in error.msg:

@@ -1,4 +1,4 @@
-"""Experts' patterns. Unlike `re`, the `regex` package can give up on time, and lets other threads run."""
+"""Matches adapters' routing patterns. Unlike `re`, `regex` can give up on time, and lets other threads run."""
 
 import asyncio
 import functools
@@ -20,7 +20,7 @@ THREADS = 4
 
 @functools.lru_cache(4096)
 def compile_pattern(text: str) -> regex.Pattern[str]:
-    """`^` and `$` match at every line. Raises ValueError."""
+    """Compiles a pattern, or raises ValueError. `^` and `$` match at every line."""
     try:
         return regex.compile(text, regex.MULTILINE)
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
@@ -28,24 +28,28 @@ def compile_pattern(text: str) -> regex.Pattern[str]:
 
 
 class Patterns:
-    """A pattern that runs out of time doesn't match."""
+    """Searches prompts off the event loop. A pattern that runs out of time doesn't match."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "patterns")  # its own, so slow ones hold up nothing else
         self._reported: set[str] = set()
 
-    async def matching(self, experts: Sequence[Adapter], texts: Sequence[str]) -> set[str]:
-        """The names of those with a pattern that is found in any of the texts."""
+    async def matching(self, adapters: Sequence[Adapter], texts: Sequence[str]) -> set[str]:
+        """Returns the names of the adapters with a pattern that is found in any of the texts."""
 
         def search() -> set[str]:
             composed = [normalize("NFC", text) for text in texts]  # as the patterns are
-            return {e.name for e in experts if any(self._found(e, p, composed) for p in e.patterns)}
+            return {
+                adapter.name
+                for adapter in adapters
+                if any(self._found(adapter, pattern, composed) for pattern in adapter.patterns)
+            }
 
-        if not any(expert.patterns for expert in experts):
+        if not any(adapter.patterns for adapter in adapters):
             return set()
         return await asyncio.get_running_loop().run_in_executor(self._threads, search)
 
-    def _found(self, expert: Adapter, pattern: str, texts: Sequence[str]) -> bool:
+    def _found(self, adapter: Adapter, pattern: str, texts: Sequence[str]) -> bool:
         try:
             search = compile_pattern(pattern).search
             deadline = time.monotonic() + SEARCH_SECONDS
@@ -59,5 +63,5 @@ class Patterns:
             problem = str(error)
         if pattern not in self._reported:
             self._reported.add(pattern)
-            log.warning("The pattern %r of %s was passed over: it %s", pattern, expert.name, problem)
+            log.warning("The pattern %r of %s was passed over: it %s", pattern, adapter.name, problem)
         return False

@@ -24,7 +24,7 @@ class Auth:
             _origin(url)
 
     def shares_with(self, origin: str) -> bool:
-        """Whether a page of that origin may read replies. Under `*` any may, but it needs the token."""
+        """Says whether a page of that origin may read replies. Under `*` any may, but it needs the token."""
         return ANY in self.origins or self._trusts(origin)
 
     def _trusts(self, origin: str) -> bool:
@@ -53,7 +53,7 @@ class Auth:
 
 
 def _origin(url: str) -> str:
-    """As a browser writes it: in lower case, with no path and no default port."""
+    """Spells an origin as a browser does: in lower case, with no path and no default port."""
     if url == ANY:
         return url
     found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([^/?#@*\s]+)([/?#].*)?", url.strip().lower())

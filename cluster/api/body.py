@@ -71,7 +71,7 @@ def _explain(fault: ErrorDetails, body: Any) -> InvalidRequest:
 
 
 def _place(location: tuple[int | str, ...], value: Any) -> list[int | str]:
-    """pydantic's path to a fault, less the steps that the caller never wrote, such as a union's tag."""
+    """Returns pydantic's path to a fault, less the steps that the caller never wrote, such as a union's tag."""
     place: list[int | str] = []
     for number, step in enumerate(location, 1):
         last = number == len(location)

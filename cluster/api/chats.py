@@ -36,7 +36,7 @@ def arguments_text(arguments: str | Json) -> str:
 
 
 def chat_of(messages: Iterable[Message], variables: Json) -> Chat:
-    """Most dialects tie a tool's result to its call by id alone, and some templates want the tool's name."""
+    """Builds a chat. Each result gets its tool's name, which some templates want and most dialects omit."""
     names: dict[str, str] = {}
     named = []
     for message in messages:
@@ -61,8 +61,8 @@ def with_effort(chat: Chat, effort: Effort | None) -> Chat:
     return replace(chat, thinking=effort != "none", effort=NEAREST_EFFORT.get(effort, effort))
 
 
-def prefilled(chat: Chat) -> Chat:
-    """For dialects in which a last message of the assistant's is the answer's beginning."""
+def continued(chat: Chat) -> Chat:
+    """Takes a last message of the assistant's for the beginning of the answer, as some dialects do."""
     last = chat.messages[-1]
     if last.role != "assistant" or last.calls:
         return chat

@@ -68,5 +68,5 @@ class ChunkWriter:
         self.check()
         self._undrained = 0
         self.must_drain = False
-        await self._writer.drain()
-        await asyncio.sleep(0)
+        # All who drain wait on one future of aiohttp's, which the cancellation of one answer must not spoil.
+        await asyncio.shield(self._writer.drain())

@@ -12,9 +12,10 @@ def is_preflight(request: web.Request) -> bool:
     )
 
 
-def preflight(request: web.Request, guard: Auth) -> web.Response:
-    """A browser sends no token with it. Any header passes, since SDKs keep inventing them."""
-    if not guard.shares_with(origin := request.headers["Origin"]):
+def preflight(request: web.Request, auth: Auth) -> web.Response:
+    """Answers a preflight, which has no token. Any header passes, since SDKs keep inventing them."""
+    origin = request.headers["Origin"]
+    if not auth.shares_with(origin):
         raise Forbidden(f"pages of {origin!r} may not call this node; allow them with --cors-origin")
     headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
     asked = request.headers.get("Access-Control-Request-Headers", "")
@@ -25,12 +26,12 @@ def preflight(request: web.Request, guard: Auth) -> web.Response:
     return web.Response(status=204, headers=headers)
 
 
-def share(request: web.Request, response: web.StreamResponse, guard: Auth) -> None:
-    """For every reply, errors too: a page can't read the cause of one that lacks these."""
-    if guard.origins:
+def share(request: web.Request, response: web.StreamResponse, auth: Auth) -> None:
+    """Adds the CORS headers. An error needs them too, or a page can't read its cause."""
+    if auth.origins:
         response.headers.add("Vary", "Origin")
     origin = request.headers.get("Origin")
-    if origin and _is_plain(origin) and guard.shares_with(origin):
+    if origin and _is_plain(origin) and auth.shares_with(origin):
         response.headers["Access-Control-Allow-Origin"] = origin
         response.headers["Access-Control-Expose-Headers"] = "*"
 

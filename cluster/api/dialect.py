@@ -21,7 +21,7 @@ TEXT = "text/plain"
 
 @dataclass(frozen=True)
 class Route:
-    """It serves the router and the OpenAPI document alike, so they can't differ."""
+    """One HTTP route. The router and the OpenAPI document both read it, so they can't differ."""
 
     method: str
     path: str

@@ -21,7 +21,7 @@ class Exchange:
 
     @classmethod
     def begin(cls, offered_id: str) -> "Exchange":
-        """A proxy's id is kept, so that its log and ours can be matched."""
+        """Starts the current exchange. A proxy's id is kept, so that its log and ours can be matched."""
         usable = re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", offered_id)
         exchange = cls(offered_id if usable else f"req_{secrets.token_hex(8)}")
         CURRENT.set(exchange)
@@ -32,7 +32,7 @@ class Exchange:
         return time.monotonic() - self.started
 
     def fail(self, error: Exception) -> RequestError:
-        """The error as the caller may see it."""
+        """Records the error, and returns it as the caller may see it."""
         if not isinstance(error, RequestError):
             log.error("%s failed", self.id, exc_info=error)
             error = RequestError(f"internal error ({type(error).__name__}); see {self.id} in the node's log")

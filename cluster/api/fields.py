@@ -87,23 +87,23 @@ def joined(parts: Iterable[TextPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-def _batch(value: Any) -> tuple[str | tuple[int, ...], ...]:
+def _inputs(value: Any) -> tuple[str | tuple[int, ...], ...]:
     def is_tokens(item: Any) -> bool:
         return isinstance(item, list) and all(type(token) is int and 0 <= token < 2**31 for token in item)
 
-    batch = [value] if isinstance(value, str) or is_tokens(value) else value
-    if not isinstance(batch, list) or not all(isinstance(item, str) or is_tokens(item) for item in batch):
+    inputs = [value] if isinstance(value, str) or is_tokens(value) else value
+    if not isinstance(inputs, list) or not all(isinstance(item, str) or is_tokens(item) for item in inputs):
         raise ValueError("must be a string, a list of token ids, or a list of those")
-    if len(batch) > MAX_INPUTS:
-        raise ValueError(f"has {len(batch)} items, and the limit is {MAX_INPUTS}")
-    return tuple(item if isinstance(item, str) else tuple(item) for item in batch)
+    if len(inputs) > MAX_INPUTS:
+        raise ValueError(f"has {len(inputs)} items, and the limit is {MAX_INPUTS}")
+    return tuple(item if isinstance(item, str) else tuple(item) for item in inputs)
 
 
 Content = Annotated[Many[TextPart], or_string(list[TextPart], one_text)]
 Stops = Annotated[Many[str], Field(max_length=MAX_STOPS), or_string(list[str], lambda text: [text])]
-Batch = Annotated[
+Inputs = Annotated[
     tuple[str | tuple[int, ...], ...],
-    PlainValidator(_batch, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
+    PlainValidator(_inputs, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
 ]
 
 # Sampling and decoding fields of vLLM and llama.cpp, which clients written for those may send.

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, the guard, the limit on waiting, errors and the log."""
+"""What every request passes through: its id, authorization, the limit on waiting, errors and the log."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ HUNG_UP = 499  # as nginx logs it
 
 
 class Middleware:
-    def __init__(self, guard: Auth, error_shape: Callable[[web.Request], ErrorShape]) -> None:
-        self._guard = guard
+    def __init__(self, auth: Auth, error_shape: Callable[[web.Request], ErrorShape]) -> None:
+        self._auth = auth
         self._error_shape = error_shape
         self._posts = asyncio.Semaphore(MAX_POSTS)
 
@@ -44,12 +44,12 @@ class Middleware:
             _log(request, exchange, status)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Runs just before any reply's headers go out, a stream's too."""
+        """Adds the request's id and CORS to every reply, just before its headers go out."""
         exchange = CURRENT.get(None)
         if exchange:
             response.headers["x-request-id"] = exchange.id
             response.headers["request-id"] = exchange.id  # Anthropic's name
-        cors.share(request, response, self._guard)
+        cors.share(request, response, self._auth)
 
     async def _answer(self, request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
         try:
@@ -68,9 +68,9 @@ class Middleware:
 
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if cors.is_preflight(request):
-            return cors.preflight(request, self._guard)
+            return cors.preflight(request, self._auth)
         if not _is_public(request.path):
-            self._guard.check(request.remote or "", request.headers)
+            self._auth.check(request.remote or "", request.headers)
         if request.method != "POST" or request.path == "/cluster/unload":  # which may be the remedy
             return await handler(request)
         if self._posts.locked():
@@ -84,7 +84,7 @@ class Middleware:
 
 
 def server_log() -> logging.Logger:
-    """For aiohttp, whose report of malformed HTTP is a traceback that quotes the header, key and all."""
+    """Makes a logger for aiohttp, whose own report of malformed HTTP quotes the header, key and all."""
     logger = log.getChild("server")
     logger.addFilter(_brief)
     return logger
@@ -101,7 +101,7 @@ def _brief(record: logging.LogRecord) -> bool:
 
 
 def _is_public(path: str) -> bool:
-    """These tell nothing about the cluster."""
+    """Says whether a path needs no token. Those that don't tell nothing about the cluster."""
     return path in ("/health", "/") or path.startswith("/static/")
 
 
@@ -118,7 +118,7 @@ def _explain(request: web.Request, refusal: web.HTTPError) -> RequestError:
 
 
 def _log(request: web.Request, exchange: Exchange, status: int) -> None:
-    """A query can hold a key, and an error's message can quote a prompt, so neither is here."""
+    """Logs one line. It leaves out the query, which can hold a key, and messages, which can quote a prompt."""
     polled = request.method != "POST" and status in (*range(200, 400), HUNG_UP)
     details = "".join(f" {text}" for text in (exchange.summary, exchange.error) if text)
     level = logging.DEBUG if polled and not request.path.startswith(("/v1/", "/api/")) else logging.INFO

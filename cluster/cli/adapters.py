@@ -51,7 +51,8 @@ def load(
     api_key: TokenFlag = None,
 ) -> None:
     """Load an adapter, or replace the one of that name. A path is one on the machine of the node at --url."""
-    if source and (path := typed_path(source)).exists():  # the daemon has another working folder
+    path = typed_path(source)
+    if source and path.exists():  # the daemon has another working folder
         source = str(path.absolute())
     body = {"name": name, "source": source, "model": model}
     loaded = Client(url, api_key).post("/cluster/adapters/load", body)

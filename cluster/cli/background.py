@@ -20,7 +20,10 @@ _alone = threading.Lock()
 
 @contextlib.contextmanager
 def in_background(settings: Settings) -> Iterator["Started"]:
-    """What ends the node early is raised here: on the way in if it never served, or else on the way out."""
+    """Runs a node for the length of the block.
+
+    An error that ends it early is raised here: on the way in if it never served, or else on the way out.
+    """
     import torch
 
     from cluster.daemon import serve

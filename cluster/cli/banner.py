@@ -38,9 +38,9 @@ def banner(started: Started, settings: Settings) -> str:
 
     at = "" if started.url == DEFAULT_URL else f" --url {started.url}"
     lines += ["", "In another terminal:"]
-    lines += [
-        f"  ringlet {command}{at}" for command in ["load NAME"] * (not settings.models) + ["chat", "status"]
-    ]
+    if not settings.models:
+        lines += [f"  ringlet load NAME{at}"]
+    lines += [f"  ringlet chat{at}", f"  ringlet status{at}"]
     return "\n".join([*lines, ""])
 
 

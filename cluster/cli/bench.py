@@ -18,7 +18,7 @@ from cluster.cli.timing import Timing, fresh_prompt, throughput, time_answer
 from cluster.protocol.errors import SetupError
 
 SHORT_PROMPT = 8
-# An answer to random tokens soon loops, and guessing a loop would flatter the figures.
+# An answer to random tokens soon loops, and drafting a loop would flatter the figures.
 NO_REPEATS = {"repetition_penalty": 10}
 REPORT_SECONDS = 1.2  # a stage's counters reach every node within a heartbeat
 
@@ -73,16 +73,13 @@ def bench(
                 raise SetupError("the model was placed again during the benchmark; run it once more")
             pairs = zip(before["stages"], after["stages"], strict=True)
             busy = [(new["busy_seconds"] - old["busy_seconds"]) / seconds for old, new in pairs]
-            results[name], before = {"label": label, "value": value, "unit": unit, "busy": busy}, after
+            results[name] = {"label": label, "value": value, "unit": unit, "busy": busy}
+            before = after
 
     stages = [f"{stage['node']} {stage['device']}" for stage in before["stages"]]
     if as_json:
-        print(
-            json.dumps(
-                {"model": before["model"], "precision": before["precision"], "stages": stages, **results},
-                indent=2,
-            )
-        )
+        report = {"model": before["model"], "precision": before["precision"], "stages": stages, **results}
+        print(json.dumps(report, indent=2))
     else:
         print(plain(f"{before['model']}:{before['precision']}"))
         Console().print(_table(stages, list(results.values())))

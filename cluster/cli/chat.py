@@ -74,19 +74,19 @@ def _converse(conversation: Conversation) -> None:
     with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines by itself
         importlib.import_module("readline")
     console = Console(highlight=False)
-    name = _choose(conversation, conversation.fields.get("model", ""))
+    name = _switch_model(conversation, conversation.fields.get("model", ""))
     console.out(f"Chatting with {plain(name)}. /help lists the commands.", style="dim")
     while True:
         try:
             message = _read_message()
             command = re.fullmatch(r"/([a-z?]+)(?:\s+(.*))?", message.strip(), re.DOTALL)
             if command:
-                note = _obey(conversation, command[1], command[2] or "")
+                remark = _run_command(conversation, command[1], command[2] or "")
             elif message.strip():
-                note = conversation.ask(message).summary()
+                remark = conversation.ask(message).summary()
             else:
                 continue
-            console.out(plain(note, keep="\n"), style="dim")
+            console.out(plain(remark, keep="\n"), style="dim")
         except KeyboardInterrupt:
             console.out("\nCtrl-D or /exit leaves.", style="dim")
         except EOFError:
@@ -98,7 +98,8 @@ def _converse(conversation: Conversation) -> None:
 
 def _read_message() -> str:
     print()
-    if not (line := input("> ")).startswith(FENCE):
+    line = input("> ")
+    if not line.startswith(FENCE):
         return line
     text = line.removeprefix(FENCE)
     while not text.rstrip().endswith(FENCE):
@@ -106,13 +107,13 @@ def _read_message() -> str:
     return text.rstrip().removesuffix(FENCE).strip("\n")
 
 
-def _obey(conversation: Conversation, command: str, argument: str) -> str:
+def _run_command(conversation: Conversation, command: str, argument: str) -> str:
     match command:
         case "clear":
             conversation.turns.clear()
             return "The conversation starts afresh."
         case "model" if argument:
-            return f"Chatting with {_choose(conversation, argument)}."
+            return f"Chatting with {_switch_model(conversation, argument)}."
         case "model":
             return "\n".join(card["id"] for card in conversation.client.get("/v1/models")["data"])
         case "system":
@@ -125,8 +126,8 @@ def _obey(conversation: Conversation, command: str, argument: str) -> str:
     raise SetupError(f"there is no command /{command}; /help lists them")
 
 
-def _choose(conversation: Conversation, name: str) -> str:
-    """Asks the node, so that a wrong name fails before anything is typed. An empty one is the default."""
+def _switch_model(conversation: Conversation, name: str) -> str:
+    """Checks the name with the node, so that a wrong one fails at once. An empty name is the default model."""
     if name:
         conversation.client.model_card(name)
         conversation.fields["model"] = name

@@ -34,12 +34,13 @@ class Client:
             return dict(json.load(response))
 
     def post(self, path: str, body: Json) -> Json:
-        """It waits as long as the node works."""
+        """Posts the body, and waits for as long as the node works on it."""
         with self._call(path, body, timeout=None) as response:
             return dict(json.load(response))
 
     def status(self) -> Json:
-        if "nodes" not in (status := self.get("/cluster/status")):
+        status = self.get("/cluster/status")
+        if "nodes" not in status:
             raise SetupError(f"{self.url} is not a Ringlet node")
         return status
 
@@ -47,10 +48,9 @@ class Client:
         return self.get(f"/v1/models/{urllib.parse.quote(name, errors='replace')}")
 
     def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
-        """The chunks of a streamed answer. The last has its usage."""
-        with self._call(
-            path, {**body, "stream": True, "stream_options": {"include_usage": True}}, 600
-        ) as response:
+        """Yields the chunks of a streamed answer. The last has its usage."""
+        streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        with self._call(path, streamed, timeout=600) as response:
             for line in response:
                 if line.startswith(b"data: [DONE]"):
                     return
@@ -66,9 +66,8 @@ class Client:
         self, path: str, body: Json | None, timeout: float | None
     ) -> Iterator[http.client.HTTPResponse]:
         try:
-            request = urllib.request.Request(
-                self.url + path, (body and json.dumps(body).encode()) or None, self._headers
-            )
+            data = json.dumps(body).encode() if body else None
+            request = urllib.request.Request(self.url + path, data, self._headers)
             with self._opener.open(request, timeout=timeout) as response:
                 yield response
         except urllib.error.HTTPError as error:

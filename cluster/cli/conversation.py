@@ -12,7 +12,7 @@ from cluster.cli.terminal import plain
 
 
 @dataclass
-class Reply:
+class PrintedAnswer:
     text: str = ""
     tokens: int = 0  # chunks, until the usage says better
     first: float = 0
@@ -20,7 +20,7 @@ class Reply:
     ending: str = ""  # "stopped", or the API's finish reason
 
     def summary(self) -> str:
-        parts = [f"{self.tokens} token{'s' * (self.tokens != 1)}"]
+        parts = ["1 token" if self.tokens == 1 else f"{self.tokens} tokens"]
         if self.last > self.first:
             parts.append(f"{(self.tokens - 1) / (self.last - self.first):.1f} a second")
         ending = {"stopped": "stopped", "length": "reached the limit"}.get(self.ending)
@@ -36,10 +36,10 @@ class Conversation:
     system: str = ""
     turns: list[Json] = field(default_factory=list)
 
-    def ask(self, question: str) -> Reply:
+    def ask(self, question: str) -> PrintedAnswer:
         """Prints the answer as it comes. Ctrl-C stops it, and what had come stays in the history."""
         turn = {"role": "user", "content": question}
-        reply = Reply()
+        reply = PrintedAnswer()
         system = [{"role": "system", "content": self.system}] if self.system else []
         chunks = self.client.stream(
             "/v1/chat/completions", {**self.fields, "messages": [*system, *self.turns, turn]}
@@ -57,11 +57,12 @@ class Conversation:
 
 
 class _Printer:
-    """Reasoning goes to stderr, so that a pipe gets the answer alone."""
+    """Prints an answer. Reasoning goes to stderr, so that a pipe gets the answer alone."""
 
     def __init__(self) -> None:
         self._aside = Console(stderr=True, highlight=False)
-        self._reasoning = self._open_line = False
+        self._reasoning = False
+        self._open_line = False
 
     def reasoning(self, text: str) -> None:
         self._reasoning = True
@@ -79,12 +80,12 @@ class _Printer:
             print(file=sys.stderr if self._reasoning else sys.stdout, flush=True)
 
 
-def _take(chunk: Json, reply: Reply, printer: _Printer) -> None:
+def _take(chunk: Json, reply: PrintedAnswer, printer: _Printer) -> None:
     for choice in chunk["choices"]:
         text = choice["delta"].get("content")
         reasoning = choice["delta"].get("reasoning_content")
         if text or reasoning:
-            reply.tokens = reply.tokens + 1
+            reply.tokens += 1
             reply.last = time.perf_counter()
             reply.first = reply.first or reply.last
         if reasoning:

@@ -34,7 +34,8 @@ def doctor(url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None, home: HomeFlag
         network = False
     else:
         alive = [node["name"] for node in state["nodes"] if node["state"] == "alive"]
-        print(plain(f"{len(alive)} node{'s' * (len(alive) > 1)}: {', '.join(alive)}"))
+        noun = "nodes" if len(alive) > 1 else "node"
+        print(plain(f"{len(alive)} {noun}: {', '.join(alive)}"))
         findings = diagnose(state)
         network = len(alive) == 1 or any(problem["kind"] != "version" for problem in state["problems"])
     for finding in findings:
@@ -43,7 +44,7 @@ def doctor(url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None, home: HomeFlag
         print("No problem found.")
     if network:
         print(f"\n{NETWORK_HINTS}")
-    raise typer.Exit(bool(findings))
+    raise typer.Exit(1 if findings else 0)
 
 
 def diagnose(state: Json) -> list[str]:
@@ -67,7 +68,8 @@ def diagnose(state: Json) -> list[str]:
                 findings.append(
                     f"{name} is on the slow {device['kernels']} kernels. Start it without --kernels."
                 )
-    if len(versions := {node["version"] for node in state["nodes"]}) > 1:
+    versions = {node["version"] for node in state["nodes"]}
+    if len(versions) > 1:
         findings.append(
             f"The nodes run versions {', '.join(sorted(versions))}. They work together, but upgrade them all."
         )
@@ -75,5 +77,7 @@ def diagnose(state: Json) -> list[str]:
 
 
 def _disk(who: str, free: int) -> list[str]:
+    if free >= LOW_DISK_BYTES:
+        return []
     advice = "Free some with `ringlet rm`, or move the weights with --home."
-    return [f"{who} has only {show_bytes(free)} of disk free. {advice}"] * (free < LOW_DISK_BYTES)
+    return [f"{who} has only {show_bytes(free)} of disk free. {advice}"]

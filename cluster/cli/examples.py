@@ -37,6 +37,6 @@ EXAMPLES = {
 
 
 def epilog(command: str) -> str | None:
-    """In rich's markup."""
+    """Returns a command's examples, in rich's markup."""
     parts = [f"[dim]{purpose}:[/]\n  ringlet {rest}" for purpose, rest in EXAMPLES.get(command, ())]
     return "\n\n".join(["[bold]Examples[/]", *parts]) if parts else None

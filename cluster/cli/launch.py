@@ -19,7 +19,10 @@ LOOPBACK = ("--host", "127.0.0.1", "--port", "0", "--peer-port", "0")
 
 
 class Daemon:
-    """`prefix` is a command to run it under, such as `taskset`. Our own RINGLET_* variables aren't passed on."""
+    """A daemon in a child process, which gets none of our own RINGLET_* variables.
+
+    `prefix` is a command to run it under, such as `taskset`.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class Daemon:
         return found
 
     def wait_ready(self, stages: int, seconds: float = 300) -> Json:
-        """The first deployment, once it is ready on that many stages."""
+        """Returns the first deployment, once it is ready on that many stages."""
 
         def look() -> Json | None:
             first = self.status()["deployments"][:1]

@@ -44,19 +44,17 @@ def load(
         print_table(headings, map(_row, reply["options"]))
         return
     loaded = _with_progress(client, body)
-    print(
-        plain(
-            f"{loaded['model']}:{loaded['precision']} is ready: {loaded['reason']}, context {loaded['context']}."
-        )
-    )
+    model = f"{loaded['model']}:{loaded['precision']}"
+    print(plain(f"{model} is ready: {loaded['reason']}, context {loaded['context']}."))
 
 
 def _absolute(name: str) -> str:
-    """The daemon has another working folder."""
+    """Makes a path absolute, since the daemon has another working folder."""
     bare, precision = split_precision(name)
-    return (
-        f"{path.absolute()}:{precision}".rstrip(":") if bare and (path := typed_path(bare)).exists() else name
-    )
+    path = typed_path(bare)
+    if not (bare and path.exists()):
+        return name
+    return f"{path.absolute()}:{precision}".rstrip(":")
 
 
 def _with_progress(client: Client, body: Json) -> Json:
@@ -75,21 +73,26 @@ def _with_progress(client: Client, body: Json) -> Json:
         TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     ) as progress:
         while asking.is_alive():
-            shares = {
-                plain(
-                    f"{stage['node']} {stage['device']}, layers {stage['start']}-{stage['end'] - 1}"
-                ): stage["loaded"]
-                for deployment in client.status()["deployments"]
-                for stage in deployment["stages"] * (deployment["state"] == "loading")
-            }
-            for label, share in shares.items():
+            for label, share in _loaded_shares(client.status()).items():
                 if label not in bars:
                     bars[label] = progress.add_task(label, total=1)
                 progress.update(bars[label], completed=share)
             asking.join(POLL_SECONDS)
-        for bar in bars.values() if not answer.exception() else ():
-            progress.update(bar, completed=1)
+        if not answer.exception():
+            for bar in bars.values():
+                progress.update(bar, completed=1)
     return answer.result()
+
+
+def _loaded_shares(state: Json) -> dict[str, float]:
+    """Returns how far each loading stage has come, by the label of its bar."""
+    shares = {}
+    for deployment in state["deployments"]:
+        if deployment["state"] == "loading":
+            for stage in deployment["stages"]:
+                label = f"{stage['node']} {stage['device']}, layers {stage['start']}-{stage['end'] - 1}"
+                shares[plain(label)] = stage["loaded"]
+    return shares
 
 
 def _row(option: Json) -> list[object]:
@@ -100,5 +103,6 @@ def _row(option: Json) -> list[object]:
     if option["unloads"]:
         placement += f", in place of {', '.join(option['unloads'])}"
     sizes = (show_bytes(option[key]) for key in ("memory", "download_bytes", "disk_bytes"))
-    speed = f"{predicted:.1f}" if (predicted := option["predicted_tokens_per_second"]) else "-"
+    predicted = option["predicted_tokens_per_second"]
+    speed = f"{predicted:.1f}" if predicted else "-"
     return [option["precision"], option["context"], *sizes, speed, placement]

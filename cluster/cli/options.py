@@ -35,9 +35,8 @@ def typer_option(described: Flag) -> Any:
 
 
 def typer_type(described: Flag) -> Any:
-    one: Any = _TYPES[described.takes]
-    if described.choices:
-        one = StrEnum(described.name, {choice: choice for choice in described.choices})  # type: ignore[misc]
+    members = {choice: choice for choice in described.choices}
+    one: Any = StrEnum(described.name, members) if members else _TYPES[described.takes]
     return (list[one] if described.repeatable else one) | None
 
 

@@ -20,7 +20,7 @@ STYLES = dict.fromkeys(GOOD, "green") | dict.fromkeys(BAD, "red")
 
 
 def draw(state: Json, earlier: Json | None = None, events: Sequence[Json] = ()) -> RenderableType:
-    """Busy shares are counted from the `earlier` status, or else from each plan's start."""
+    """Draws a status. Busy shares are counted from the `earlier` status, or else from each plan's start."""
     parts: list[RenderableType] = [_nodes(state), *_troubles(state)]
     for deployment in state["deployments"]:
         title = Text("  ").join([_text(_name(deployment), "bold"), _state(deployment["state"])])
@@ -75,7 +75,7 @@ def _nodes(state: Json) -> Table:
         )
         name = _text(node["name"], f"bold {_colour(state, node['id'])}")
         table.add_row(
-            Text.assemble(name, " (this)" * (node["id"] == state["self"]), overflow="fold"),
+            Text.assemble(name, " (this)" if node["id"] == state["self"] else "", overflow="fold"),
             _state(node["state"]),
             _text(next(iter(node["addresses"]), "")),
             Text("\n").join(_text(device["name"]) for device in node["devices"]),
@@ -105,17 +105,24 @@ def _deployment(deployment: Json, state: Json, earlier: Json | None) -> Iterator
         yield _text(f"{node['node']} is left out: {node['reason']}", "dim")
 
 
+def _summary(deployment: Json) -> str:
+    parts = [deployment["reason"]]
+    if deployment["embeds"]:
+        parts.append("embeddings")
+    parts += [f"context {deployment['context']}", f"{deployment['active_requests']} active"]
+    if deployment["waiting_requests"]:
+        parts.append(f"{deployment['waiting_requests']} waiting")
+    if deployment["covered"]:
+        parts.append("covered")
+    return ", ".join(parts)
+
+
 def _facts(deployment: Json, adapters: Sequence[Json]) -> Iterator[str]:
-    """A line each."""
-    waiting = deployment["waiting_requests"]
-    embeds = deployment["embeds"]
-    yield (
-        f"{deployment['reason']}, {'embeddings, ' * embeds}context {deployment['context']}, "
-        f"{deployment['active_requests']} active{f', {waiting} waiting' * bool(waiting)}"
-        f"{', covered' * deployment['covered']}"
-    )
+    """Yields a line for each fact about the deployment."""
+    yield _summary(deployment)
     speeds = {kind: deployment[f"{kind}_tokens_per_second"] for kind in ("measured", "predicted")}
-    if not embeds and (known := [f"{_short(speed)} {kind}" for kind, speed in speeds.items() if speed]):
+    known = [f"{_short(speed)} {kind}" for kind, speed in speeds.items() if speed]
+    if known and not deployment["embeds"]:
         yield f"tokens a second: {', '.join(known)}"
     draft_tokens = deployment["guessed"]
     if draft_tokens:

@@ -54,7 +54,7 @@ def status(
 
 
 def _pictures(client: Client, first: Json) -> Iterator[RenderableType]:
-    """One a second. It outlasts a restart of the node."""
+    """Yields a picture a second, and outlasts a restart of the node."""
     recent = deque([first], maxlen=BUSY_POLLS + 1)
     picture = draw(first)
     while True:

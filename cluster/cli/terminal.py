@@ -12,7 +12,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 
 def plain(text: object, keep: str = "") -> str:
-    """With control codes spelled out, except those in `keep`."""
+    """Returns the text with control codes spelled out, except those in `keep`."""
     return _UNSAFE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
 
 

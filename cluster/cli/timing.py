@@ -34,7 +34,7 @@ class Timing:
 
 
 def fresh_prompt(tokens: int) -> list[int]:
-    """Token ids that any vocabulary has, and that no prefix cache does."""
+    """Draws token ids that any vocabulary has, and that no prefix cache does."""
     return random.choices(range(32, 256), k=tokens)
 
 
@@ -51,7 +51,7 @@ def time_answer(client: Client, prompt: Sequence[int] | str, tokens: int, **fiel
 
 
 def throughput(client: Client, prompts: Sequence[Sequence[int]], tokens: int, **fields: object) -> float:
-    """Tokens a second over streams that start together, from the first request to the last token."""
+    """Measures tokens a second over streams that start together, from the first request to the last token."""
     with ThreadPoolExecutor(len(prompts)) as pool:
         timings = list(pool.map(lambda prompt: time_answer(client, prompt, tokens, **fields), prompts))
     return sum(t.tokens for t in timings) / (max(t.last for t in timings) - min(t.sent for t in timings))

@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def typed_path(text: str | Path) -> Path:
-    """`Path.expanduser` raises on a `~name` that is no user's."""
+    """Expands `~`. `Path.expanduser` would raise on a `~name` that is no user's."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -37,7 +37,7 @@ def write_record(path: Path, version: int, **fields: Any) -> None:
 
 
 def read_record(path: Path, version: int, **types: type) -> dict[str, Any] | None:
-    """None if there is no such file. A file that can't be understood is never overwritten."""
+    """Reads a record, or returns None if there is no file. A damaged one raises, so it is never overwritten."""
     try:
         record = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -59,7 +59,7 @@ def damaged(path: Path) -> SetupError:
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk that holds `path`, or will."""
+    """Returns the free space on the disk that holds `path`, or will hold it."""
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
 

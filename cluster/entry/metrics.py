@@ -12,13 +12,13 @@ TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1,
 
 class RequestMetrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()  # its own, since a program may run several nodes
+        self.registry = CollectorRegistry()  # its own, since a program may run several nodes
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(name, text, ["model"], "ringlet", registry=registry, buckets=buckets)
+            return Histogram(name, text, ["model"], "ringlet", registry=self.registry, buckets=buckets)
 
         def counter(name: str, text: str) -> Counter:
-            return Counter(name, text, ["model"], "ringlet", registry=registry)
+            return Counter(name, text, ["model"], "ringlet", registry=self.registry)
 
         self.first_token = histogram(
             "first_token_seconds", "Until an answer's first token", FIRST_TOKEN_SECONDS
@@ -31,30 +31,31 @@ class RequestMetrics:
 
 
 class Stopwatch:
-    """Meters one job."""
+    """Counts and times the tokens of one job."""
 
-    def __init__(self, meters: RequestMetrics, model: str, prompt_tokens: int) -> None:
-        self._meters = meters
+    def __init__(self, metrics: RequestMetrics, model: str, prompt_tokens: int) -> None:
+        self._metrics = metrics
         self._model = model
-        self._prompt = prompt_tokens
-        self._token = meters.token.labels(model)
-        self._generated = meters.generated_tokens.labels(model)
-        self._recoveries = meters.recoveries.labels(model)
+        self._prompt_tokens = prompt_tokens
+        self._token_seconds = metrics.token.labels(model)
+        self._generated = metrics.generated_tokens.labels(model)
+        self._recoveries = metrics.recoveries.labels(model)
         self._last = time.monotonic()
         self._begun = False
 
     def add(self, token: Token, resumed: bool) -> None:
-        meters = self._meters
-        model = self._model
-        now = time.monotonic()
         if not self._begun:
-            meters.prompt_tokens.labels(model).inc(self._prompt)
-            meters.cached_tokens.labels(model).inc(token.cached)
+            self._metrics.prompt_tokens.labels(self._model).inc(self._prompt_tokens)
+            self._metrics.cached_tokens.labels(self._model).inc(token.cached)
             self._begun = True
         if resumed:
             self._recoveries.inc()
-        if token.position >= self._prompt and not token.vector:
-            first = token.position == self._prompt
-            (meters.first_token.labels(model) if first else self._token).observe(now - self._last)
-            self._generated.inc()
-            self._last = now
+        if token.position < self._prompt_tokens or token.vector:
+            return
+        now = time.monotonic()
+        if token.position == self._prompt_tokens:
+            self._metrics.first_token.labels(self._model).observe(now - self._last)
+        else:
+            self._token_seconds.observe(now - self._last)
+        self._generated.inc()
+        self._last = now

@@ -23,8 +23,9 @@ class Prepared:
 
 
 def prepare(request: Request, language: Language, context: int, answered: bool) -> list[Prepared]:
-    """A prompt that is only scored, and not `answered`, may fill the context."""
+    """Renders and tokenizes each prompt. One that is only scored, and not `answered`, may fill the context."""
     check_tokens(request.biases, language, "logit_bias")
+    longest = context - 1 if answered else context
     prepared = []
     plain_grammar = functools.cache(lambda: grammar_for(None, request.schema, language.tokenizer))
     for prompt in request.prompts:
@@ -36,14 +37,22 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
         tokens = prompt if isinstance(prompt, tuple) else _encode(text, prompt, language)
         if not tokens:
             raise InvalidRequest(f"`{param}` is empty", param)
-        if len(tokens) + answered > context:
+        if len(tokens) > longest:
             raise _too_long(len(tokens), context, param)
         check_tokens(tokens, language, param)
         if request.echo and isinstance(prompt, tuple):
             text = language.tokenizer.decode(tokens, special=True)
         grammar = grammar_for(turn, request.schema, language.tokenizer) if turn else plain_grammar()
         continued = language.continues_prompt and (not isinstance(prompt, Chat) or prompt.continues)
-        prepared.append(Prepared(tokens, text if request.echo else "", turn, grammar, continued))
+        prepared.append(
+            Prepared(
+                tokens=tokens,
+                text=text if request.echo else "",
+                turn=turn,
+                grammar=grammar,
+                continued=continued,
+            )
+        )
     return prepared
 
 
@@ -84,7 +93,7 @@ def _text(prompt: Prompt, language: Language) -> tuple[str, Turn | None]:
 
 
 def _encode(text: str, prompt: Chat | str, language: Language) -> tuple[int, ...]:
-    """A template writes the special tokens itself."""
+    """Tokenizes a prompt. A chat gets no special tokens added, since its template writes them."""
     return tuple(language.tokenizer.encode(text, add_special_tokens=not isinstance(prompt, Chat)))
 
 

@@ -25,7 +25,7 @@ class ContextExceeded(InvalidRequest):
     code = "context_length_exceeded"
 
     def __init__(self, message: str, param: str | None = None, tokens: int = 0, limit: int = 0) -> None:
-        """The numbers, where they are known, are for the dialects whose clients parse them."""
+        """`tokens` and `limit`, where they are known, are for the dialects whose clients parse them."""
         super().__init__(message, param)
         self.tokens = tokens
         self.limit = limit

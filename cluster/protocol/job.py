@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Never
 
-from cluster.protocol.sampling import SamplingFields
+from cluster.protocol.sampling import SamplingFields, always_set
 from engines.batch import Mix
 
 MAX_WAITING = 256  # jobs in a head's queue. One more is refused as Busy.
@@ -18,6 +18,7 @@ class Bias:
 
 
 @dataclass(frozen=True)
+@always_set
 class Sampling(SamplingFields[Never]):
     """The sampler's settings for one job, with a value for every field."""
 

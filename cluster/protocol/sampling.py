@@ -47,6 +47,13 @@ class SamplingFields(Generic[Unset]):
     seed: Annotated[int | Unset, Accepts(Limits(ge=-(2**63), lt=2**64))] = 0
 
 
+def always_set(subclass: type[T]) -> type[T]:
+    """Gives every inherited sampling field its plain type, for code that reads types. It goes beneath `@dataclass`."""
+    for name, number, _ in declared_fields(SamplingFields):
+        subclass.__annotations__[name] = number
+    return subclass
+
+
 def unset_by_default(subclass: type[T]) -> type[T]:
     """Makes None the default of every inherited sampling field. It goes beneath `@dataclass`."""
     for field in fields(SamplingFields):

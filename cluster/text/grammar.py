@@ -16,7 +16,7 @@ MAX_CAUSE = 400  # characters
 
 
 def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) -> str:
-    """Empty if the reply is free. It is compiled here, so that the head never gets one that it can't run."""
+    """Returns the grammar, or "" for a free reply. It is compiled here, so the head gets none that it can't run."""
     must_call = turn is not None and turn.must_call
     if schema is None and not must_call:
         return ""
@@ -45,8 +45,9 @@ def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) 
 
 
 def _reply(lark: Lark, turn: Turn, schema: Schema | None) -> str:
-    """Reasoning is free, and what follows it is bound. Beside a schema, a call is the other choice."""
-    format, (opener, closer) = turn.style.format, turn.style.think_tags
+    """Matches a whole reply: free reasoning, and then an answer that follows the schema or is a call."""
+    format = turn.style.format
+    opener, closer = turn.style.think_tags
     answers = []
     if schema is not None and not turn.must_call:
         header = format.final(lark) if isinstance(format, Harmony) else ""

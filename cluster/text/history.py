@@ -15,7 +15,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each templa
 
 
 def for_template(messages: Sequence[Message], style: Style, instructions: str = "") -> list[dict[str, Any]]:
-    """`instructions` are added to the system message."""
+    """Returns the messages as the template takes them. `instructions` are added to the system message."""
     history = list(_linked(messages, style))
     if instructions:
         first = history.pop(0).content if history and history[0].role == "system" else ""
@@ -27,7 +27,7 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
 
 
 def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
-    """The messages as the template can express them, in runs that must each become one."""
+    """Groups the messages, as the template can express them, into runs that must each become one."""
     turns: list[list[Message]] = []
     leading = True
     rewritten = False
@@ -99,7 +99,7 @@ def _linked(messages: Sequence[Message], style: Style) -> Iterator[Message]:
 
 
 def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
-    """Calls made together become a run of turns, each with its result."""
+    """Splits calls that were made together into a run of turns, each with its result."""
     left = list(reversed(messages))
     while left:
         message = left.pop()
@@ -109,7 +109,8 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
         results = []
         by_call = defaultdict[str, list[Message]](list)
         while left and left[-1].role == "tool":
-            results.append(result := left.pop())
+            result = left.pop()
+            results.append(result)
             by_call[result.call_id].append(result)
         for n, call in enumerate(message.calls):
             yield replace(Message("assistant") if n else message, calls=(call,))
@@ -130,7 +131,7 @@ def _expressible(message: Message, style: Style, leading: bool) -> Message:
 
 
 def _fields(message: Message, style: Style) -> dict[str, Any]:
-    """Templates ask whether a key is there, so an empty one is left out."""
+    """Writes a message as a dict. Templates ask whether a key is there, so an empty one is left out."""
     calls = [
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _arguments(c, style)}}
         for c in message.calls
@@ -141,7 +142,7 @@ def _fields(message: Message, style: Style) -> dict[str, Any]:
 
 
 def _arguments(call: Call, style: Style) -> dict[str, Any] | str:
-    """A client sends a model's malformed call back as it got it. Refusing that would end the conversation."""
+    """Wraps malformed arguments. A client sends them back as it got them, and a refusal would end the chat."""
     value = parse_object(call.arguments)
     if not style.object_arguments:
         return call.arguments if value is not None else json.dumps({"arguments": call.arguments})

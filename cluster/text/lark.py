@@ -20,7 +20,7 @@ class TooDeep(Exception):
 
 
 def _reach(schema: Schema) -> int:
-    """A bound on how deep references can lead: a path follows each one once, from no deeper than it is written."""
+    """Bounds how deep references can lead. A path follows each one once, from no deeper than it is written."""
     depths: dict[tuple[int, str], int] = {}
     left: list[tuple[object, int, int]] = [(dict(schema), 0, 0)]
     while left:
@@ -28,7 +28,8 @@ def _reach(schema: Schema) -> int:
         if isinstance(value, dict):
             if isinstance(value.get("$id", value.get("id")), str):  # references below it have another base
                 scope = id(value)
-            if isinstance(reference := value.get("$ref"), str):
+            reference = value.get("$ref")
+            if isinstance(reference, str):
                 depths[scope, reference] = max(depth, depths.get((scope, reference), 1))
             value = list(value.values())
         if isinstance(value, list):
@@ -41,12 +42,12 @@ def either(options: Iterable[str]) -> str:
 
 
 def on_lines(item: str, many: bool) -> str:
-    """Some models end their last line too, which must not commit them to another."""
+    """Matches items on lines. Some models end their last line too, which must not commit them to another."""
     return f'{item} ("\\n" {item})* "\\n"?' if many else item
 
 
 class Lark:
-    """Each method gives an expression, and keeps the rules that it needs."""
+    """Builds one grammar. Each method returns an expression, and keeps the rules that it needs."""
 
     def __init__(self, special: Mapping[str, int]) -> None:
         """`special` has the markers that are special tokens, which no text in a grammar matches."""
@@ -68,14 +69,14 @@ class Lark:
         )
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Text up to and with the first marker, whether that comes as its token or is spelled out."""
+        """Matches text up to and with the first marker, whether that comes as its token or is spelled out."""
         spelled = self.rule(f"{text} {json.dumps(marker)}", "[lazy]")
         if marker not in self._special:
             return spelled
         return either([spelled, f"{self.rule(text)} {self.literal(marker)}"])
 
     def json(self, schema: Schema, lenient: bool = False) -> str:
-        """`lenient` passes over the keywords that llguidance can't enforce."""
+        """Matches JSON that follows the schema. `lenient` passes over the keywords that llguidance can't enforce."""
         reach = _reach(schema)
         if reach > MAX_REACH:
             raise TooDeep(
@@ -85,7 +86,7 @@ class Lark:
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
     def arguments(self, tool: Tool) -> str:
-        """A schema allows properties that it doesn't list, but a function takes no such arguments."""
+        """Matches a tool's arguments. A schema allows properties that it doesn't list, but a function doesn't."""
         schema = {**tool.parameters, "type": "object"}
         listed = schema.get("properties", {})
         required = schema.get("required", [])

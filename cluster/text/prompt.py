@@ -95,7 +95,8 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
     if opening is Opening.THINKING and chat.thinking is False:  # the template has no switch
         text = f"{text}\n{style.think_tags[1]}\n\n"
         opening = Opening.ANSWERING
-    return text, Turn(style, opening, callable_, must_call, chat.parallel_calls and not named)
+    many_calls = chat.parallel_calls and not named
+    return text, Turn(style, opening, tools=callable_, must_call=must_call, many_calls=many_calls)
 
 
 def _definition(tool: Tool) -> dict[str, Any]:

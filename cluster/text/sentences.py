@@ -12,15 +12,15 @@ class SentenceReader:
         self._encode = language.tokenizer.encode
         self._vocab_size = language.vocab_size
         self._recipe = recipe
-        bare = self._encode("a", False)
-        framed = self._encode("a", True)
+        bare = self._encode("a", add_special_tokens=False)
+        framed = self._encode("a", add_special_tokens=True)
         # How many special tokens follow a text. Truncation keeps them.
         self._closing = framed[::-1].index(bare[-1]) if bare else 0
 
     def tokens(
         self, given: str | tuple[int, ...], context: int, truncate: bool, label: str
     ) -> tuple[int, ...]:
-        """Token ids are taken as they are. `label` names the input in an error."""
+        """Tokenizes one input, or takes its token ids as they are. `label` names the input in an error."""
         tokens, whole = self._start_of(given, context) if isinstance(given, str) else (given, True)
         if not tokens:
             raise InvalidRequest(f"{label} is empty", "input")
@@ -43,11 +43,13 @@ class SentenceReader:
         return tokens[: context - closing] + tokens[len(tokens) - closing :]
 
     def _start_of(self, text: str, context: int) -> tuple[tuple[int, ...], bool]:
-        """The tokens of enough of it to overfill the context, and whether that was all of it."""
+        """Tokenizes enough of the text to overfill the context, and says whether that was all of it."""
         size = 16 * (context + CUT_TOKENS)
         while True:
             start = self._recipe.prefix + text[:size]
-            tokens = self._encode(start.lower() if self._recipe.lower_case else start, True)
+            tokens = self._encode(
+                start.lower() if self._recipe.lower_case else start, add_special_tokens=True
+            )
             if size >= len(text) or len(tokens) > context + CUT_TOKENS:
                 return tuple(tokens), size >= len(text)
             size *= 4

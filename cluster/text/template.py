@@ -54,7 +54,7 @@ def special_tokens(files: Files) -> dict[str, str]:
 
 
 def _sources(files: Files) -> dict[str, str]:
-    """By name. Some models have one called `tool_use` beside the `default`."""
+    """Returns a model's templates by name. Some models have `tool_use` beside `default`."""
     if files.sizes.get("chat_template.jinja"):
         return {"default": read_file(files, "chat_template.jinja").decode("utf-8-sig", "replace")}
     for name in ("tokenizer_config.json", "chat_template.json"):
@@ -67,7 +67,7 @@ def _sources(files: Files) -> dict[str, str]:
 
 
 def _compile(source: str) -> Template | str:
-    """The template, or why there is none."""
+    """Returns the template, or why there is none."""
     if not source:
         return "this model has no chat template"
     try:

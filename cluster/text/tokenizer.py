@@ -48,13 +48,13 @@ class Tokenizer:
 
     @functools.cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:
-        """Made on first use, which takes up to a second. Raises ValueError if llguidance can't read it."""
+        """The vocabulary for llguidance. Its first use takes up to a second, and may raise ValueError."""
         return llguidance.LLTokenizer(
             self._tokenizer.to_str(), self._vocab_size, list(self.stop_tokens) or None
         )
 
     def _stop_tokens(self, files: Files) -> tuple[int, ...]:
-        """Models name their end-of-turn token in any one of three places."""
+        """Finds the end-of-turn tokens, which a model may name in any of three places."""
         named = special_tokens(files).get("eos_token")
         found = [self._tokenizer.token_to_id(named) if named else None]
         for name in ("generation_config.json", "config.json"):
@@ -68,7 +68,7 @@ class Tokenizer:
         return tuple(sorted(stops))
 
     def differs_from(self, other: "Tokenizer") -> str:
-        """How the vocabularies differ; empty if they don't. Added tokens are renamed between releases, and may."""
+        """Says how the vocabularies differ, or returns "". Added tokens don't count, since releases rename them."""
         added = {*self._tokenizer.get_added_tokens_decoder(), *other._tokenizer.get_added_tokens_decoder()}
         for token in range(max(self._tokenizer.get_vocab_size(), other._tokenizer.get_vocab_size())):
             mine = self._tokenizer.id_to_token(token)
@@ -82,14 +82,14 @@ class Tokenizer:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def count_beyond(self, text: str, limit: int) -> int | None:
-        """For a huge text, a lower bound on its tokens if that is over `limit`.
+        """Returns a lower bound on a huge text's tokens if that is over `limit`, and otherwise None.
 
         Encoding takes hundreds of bytes a token, so such a text is counted in pieces, and never whole.
         """
         count = 0
         for start in range(0, len(text) - 4 * PIECE_CHARACTERS, PIECE_CHARACTERS):
             piece = text[start : start + PIECE_CHARACTERS]
-            count += len(self.encode(piece, False)) - 8  # a cut may add a few
+            count += len(self.encode(piece, add_special_tokens=False)) - 8  # a cut may add a few
             if count > limit:
                 return count
         return None

@@ -9,7 +9,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError for anything but strict JSON whose strings are valid Unicode."""
+    """Parses strict JSON whose strings are valid Unicode, and raises ValueError for anything else."""
     try:
         value = json.loads(text, parse_constant=_refuse)
         json.dumps(value, ensure_ascii=False).encode()

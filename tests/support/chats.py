@@ -114,19 +114,22 @@ def events_of(language, request, reply, finish="stop"):
     """As if the model had written `reply`, a text or tokens."""
     (prompt,) = prepare(request, language, 10**6, True)
     ids = language.tokenizer.encode(reply, False) if isinstance(reply, str) else list(reply)
-    ids += [END] * (finish == "stop")
-    answer, events = Answer(request, prompt, language.tokenizer), []
+    if finish == "stop":
+        ids.append(END)
+    answer = Answer(request, prompt, language.tokenizer)
+    events = []
     for n, token in enumerate(ids):
         if not answer.over:
             events += answer.add(
-                Token(token, len(prompt.tokens) + n, finish * (n == len(ids) - 1), logprob=-1)
+                Token(token, len(prompt.tokens) + n, finish if n == len(ids) - 1 else "", logprob=-1)
             )
     return events + answer.end()
 
 
 def joined(events):
     """Each run of one kind as one item: text, ("think", text) or (name, arguments)."""
-    items, calls = [], 0
+    items = []
+    calls = 0
     for event in events:
         if isinstance(event, CallStart):
             assert event.index == calls

@@ -45,7 +45,9 @@ class Player:
     """An exception among `events` is raised, and an asyncio.Event is waited for."""
 
     def __init__(self):
-        self.events, self.routing, self.requests = [Text("Hi"), DONE], None, []
+        self.events = [Text("Hi"), DONE]
+        self.routing = None
+        self.requests = []
         self.closed = asyncio.Event()
 
     async def answer(self, request):
@@ -69,15 +71,18 @@ class Player:
 
 
 @contextlib.asynccontextmanager
-async def playing(guard=None):
+async def playing(auth=None):
     """aiohttp's test client, with `player`, `catalog` and `url`."""
-    player, roster = Player(), Roster("id", "a")
+    player = Player()
+    roster = Roster("id", "a")
     roster.catalog._records["played"] = Model("played", "", "", (), "native", 1, 99, "f32", ())
     roster.open(None, lambda state: state)
     status = Status(roster, Problems(), covered=None).routes()
-    app = build_app(player, None, roster, status, guard or Auth("secret", False))
+    app = build_app(player, None, roster, status, auth or Auth("secret", False))
     async with TestClient(TestServer(app)) as client:
-        client.player, client.catalog, client.url = player, roster.catalog, str(client.make_url(""))
+        client.player = player
+        client.catalog = roster.catalog
+        client.url = str(client.make_url(""))
         yield client
 
 

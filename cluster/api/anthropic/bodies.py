@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from cluster.api.chats import arguments_text, chat_of, prefilled, with_effort, with_tools
+from cluster.api.chats import arguments_text, chat_of, continued, with_effort, with_tools
 from cluster.api.fields import (
     MAX_MESSAGES,
     OTHER_SERVERS,
@@ -69,7 +69,7 @@ class ToolResultBlock(Fields):
 
     def message(self) -> Message:
         text = "\n".join(part.text for part in self.content)
-        return Message("tool", "Error: " * self.is_error + text, call_id=self.tool_use_id)
+        return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id)
 
 
 Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
@@ -82,7 +82,7 @@ class AnthropicMessage(Fields):
     content: Annotated[Many[Block], or_string(list[Block], one_text)]
 
     def messages(self) -> Iterator[Message]:
-        """Here a tool's result is a block of the user's turn. In templates it is a message."""
+        """Yields the turn's messages. A tool's result is a block here, and a message of its own in templates."""
         results = [block.message() for block in self.content if isinstance(block, ToolResultBlock)]
         yield from results
         if len(results) < len(self.content) or not results:
@@ -145,21 +145,23 @@ class CountBody(Addressed):
         system = joined(part for part in self.system if not part.text.startswith(BILLING_LINE))
         if system:
             messages.insert(0, Message("system", system))
-        chat = with_effort(prefilled(chat_of(messages, self.chat_template_kwargs)), self.output_config.effort)
+        chat = continued(chat_of(messages, self.chat_template_kwargs))
+        chat = with_effort(chat, self.output_config.effort)
         return self._with_tools(replace(chat, thinking=self.thinking.type != "disabled"))
 
     def _with_tools(self, chat: Chat) -> Chat:
         blocks = (block for turn in self.messages for block in turn.content)
         parts = (part for block in blocks if isinstance(block, ToolResultBlock) for part in block.content)
-        found = {part.tool_name for part in parts if isinstance(part, ToolReference)} | {
-            self.tool_choice.name
-        }
+        found = {part.tool_name for part in parts if isinstance(part, ToolReference)}
+        found.add(self.tool_choice.name)
         shown = (tool for tool in self.tools if not tool.defer_loading or tool.name in found)
         tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in shown]
         choice = self.tool_choice
         parallel = not self.tool_choice.disable_parallel_tool_use
         if choice.type != "tool":
-            return with_tools(chat, tools, "required" if choice.type == "any" else choice.type, "", parallel)
+            return with_tools(
+                chat, tools, "required" if choice.type == "any" else choice.type, parallel=parallel
+            )
         if not choice.name:
             raise InvalidRequest("`tool_choice.name` is missing", "tool_choice.name")
         return with_tools(chat, tools, "required", choice.name, parallel=False)

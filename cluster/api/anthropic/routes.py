@@ -26,7 +26,8 @@ class Anthropic:
         ]
 
     async def _messages(self, request: web.Request, body: MessagesBody) -> web.StreamResponse:
-        return await MessageReply(await self._entry.answer(body.request()), body).send(request, body.stream)
+        answers = await self._entry.answer(body.request())
+        return await MessageReply(answers, body).send(request, body.stream)
 
     async def _count(self, request: web.Request, body: CountBody) -> web.Response:
         tokens = await self._entry.tokenize(look_up(self._catalog, body.target).model.name, body.chat())

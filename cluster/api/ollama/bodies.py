@@ -11,7 +11,7 @@ from cluster.api.chats import (
     FunctionTool,
     arguments_text,
     chat_of,
-    prefilled,
+    continued,
     with_effort,
     with_tools,
 )
@@ -45,7 +45,9 @@ def _think(value: Any) -> Any:
     return {True: "true", False: "none"}[value] if isinstance(value, bool) else value
 
 
-Format = Annotated[Json | None, BeforeValidator(_format, json_schema_input_type=Literal["", "json"] | Json)]
+AnswerFormat = Annotated[
+    Json | None, BeforeValidator(_format, json_schema_input_type=Literal["", "json"] | Json)
+]
 Think = Annotated[
     Literal["true", Effort] | None, BeforeValidator(_think, json_schema_input_type=bool | Effort)
 ]
@@ -70,7 +72,7 @@ class ModelOptions(SamplingBody):
 class AnswerBody(Addressed):
     stream: bool = True
     options: ModelOptions = ModelOptions()
-    format: Format = None
+    format: AnswerFormat = None
     think: Think = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -125,7 +127,12 @@ class OllamaMessage(Fields):
             Call(c.id, c.function.name, arguments_text(c.function.arguments)) for c in self.tool_calls
         )
         return Message(
-            self.role, joined(self.content), self.tool_name, self.thinking, calls, self.tool_call_id
+            role=self.role,
+            content=joined(self.content),
+            name=self.tool_name,
+            reasoning=self.thinking,
+            calls=calls,
+            call_id=self.tool_call_id,
         )
 
 
@@ -138,7 +145,7 @@ class OllamaChatBody(AnswerBody):
     def request(self) -> Request | None:
         if not self.messages:
             return None
-        chat = prefilled(self._chat([message.message() for message in self.messages]))
+        chat = continued(self._chat([message.message() for message in self.messages]))
         return self._request(with_tools(chat, [tool.function.tool() for tool in self.tools]))
 
 

@@ -11,11 +11,11 @@ from cluster.api.fields import (
     OTHER_SERVERS,
     Addressed,
     Alternatives,
-    Batch,
     Choices,
     Content,
     Effort,
     Fields,
+    Inputs,
     Json,
     Many,
     SamplingBody,
@@ -55,12 +55,12 @@ class ChatMessage(Fields):
     def message(self) -> Message:
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
         return Message(
-            "system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
-            joined(self.content),
-            self.name,
-            self.reasoning_content,
-            tuple(Call(call.id, call.function.name, call.function.arguments) for call in calls),
-            self.tool_call_id,
+            role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
+            content=joined(self.content),
+            name=self.name,
+            reasoning=self.reasoning_content,
+            calls=tuple(Call(call.id, call.function.name, call.function.arguments) for call in calls),
+            call_id=self.tool_call_id,
         )
 
 
@@ -162,9 +162,8 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         chat = chat_of((message.message() for message in self.messages), self.chat_template_kwargs)
-        chat = with_effort(
-            self._with_tools(replace(chat, continues=self._continues())), self.reasoning_effort
-        )
+        chat = self._with_tools(replace(chat, continues=self._continues()))
+        chat = with_effort(chat, self.reasoning_effort)
         limit = self.max_completion_tokens or self.max_tokens
         return self._request((chat,), limit, self.top_logprobs if self.logprobs else None)
 
@@ -182,7 +181,7 @@ class ChatBody(Body):
             tools = [function.tool() for function in self.functions]
             old = self.function_call
             return with_tools(
-                chat, tools, "required" if old.type == "function" else old.type, old.name, False
+                chat, tools, "required" if old.type == "function" else old.type, old.name, parallel=False
             )
         tools = [tool.function.tool() for tool in self.tools]
         choice = self.tool_choice
@@ -191,7 +190,8 @@ class ChatBody(Body):
                 return with_tools(chat, tools, choice.type, parallel=self.parallel_tool_calls)
             case "function" if choice.function:
                 return with_tools(chat, tools, "required", choice.function.name, parallel=False)
-            case "allowed_tools" if allowed := choice.allowed_tools:
+            case "allowed_tools" if choice.allowed_tools:
+                allowed = choice.allowed_tools
                 names = {tool.function.name for tool in allowed.tools}
                 tools = [tool for tool in tools if tool.name in names]
                 return with_tools(chat, tools, allowed.mode, parallel=self.parallel_tool_calls)
@@ -201,7 +201,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     unsupported = {**OTHER_SERVERS, "add_special_tokens": (True,), "suffix": ("",), "tools": ([],)}
 
-    prompt: Batch
+    prompt: Inputs
     max_tokens: int | None = Field(default=None, ge=0, description="16 unless an expert says otherwise.")
     logprobs: Annotated[
         Alternatives | None,
@@ -216,6 +216,6 @@ class CompletionBody(Body):
 
 class EmbeddingsBody(Fields):
     model: str = Field("", description="Empty means the first sentence model.")
-    input: Batch
+    input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1, lt=2**31)

@@ -36,12 +36,12 @@ class OpenAI:
         ]
 
     async def _chat(self, request: web.Request, body: ChatBody) -> web.StreamResponse:
-        return await ChatReply(await self._entry.answer(body.request()), body).send(request, body.stream)
+        answers = await self._entry.answer(body.request())
+        return await ChatReply(answers, body).send(request, body.stream)
 
     async def _completion(self, request: web.Request, body: CompletionBody) -> web.StreamResponse:
-        return await CompletionReply(await self._entry.answer(body.request()), body).send(
-            request, body.stream
-        )
+        answers = await self._entry.answer(body.request())
+        return await CompletionReply(answers, body).send(request, body.stream)
 
     async def _embeddings(self, request: web.Request, body: EmbeddingsBody) -> web.Response:
         found = await self._embedder.embed(body.model, body.input, dimensions=body.dimensions)
@@ -49,7 +49,7 @@ class OpenAI:
         return await asyncio.to_thread(_vectors, found, body.encoding_format == "base64")
 
     async def _models(self, request: web.Request) -> web.Response:
-        """Anthropic's clients call the same two paths."""
+        """Lists the models in OpenAI's shape or in Anthropic's, whose clients call the same path."""
         names = listing(self._catalog)
         if is_anthropic(request):
             return web.json_response(model_page(names, self._created))

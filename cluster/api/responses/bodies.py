@@ -74,7 +74,7 @@ def _typed(item: Any) -> Any:
     return item | {"type": "message"} if isinstance(item, dict) and item.get("type") is None else item
 
 
-Item = Annotated[
+InputItem = Annotated[
     MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type"), BeforeValidator(_typed)
 ]
 
@@ -136,9 +136,9 @@ class ResponsesBody(Addressed, SamplingBody):
     conversation: Stored = None
     prompt: Stored = None
     input: Annotated[
-        Many[Item],
+        Many[InputItem],
         Field(min_length=1, max_length=MAX_MESSAGES),
-        or_string(list[Item], lambda text: [{"role": "user", "content": text}]),
+        or_string(list[InputItem], lambda text: [{"role": "user", "content": text}]),
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
@@ -172,7 +172,8 @@ class ResponsesBody(Addressed, SamplingBody):
 
     def _with_tools(self, chat: Chat) -> Chat:
         tools = [replace(each.tool.tool(), name=name) for name, each in offered(self.tools).items()]
-        match (choice := self.tool_choice).type:
+        choice = self.tool_choice
+        match choice.type:
             case "auto" | "none" | "required" as kind:
                 return with_tools(chat, tools, kind, parallel=self.parallel_tool_calls)
             case "allowed_tools":
@@ -185,7 +186,7 @@ class ResponsesBody(Addressed, SamplingBody):
 
 
 def _turns(messages: Iterable[Message]) -> list[Message]:
-    """The assistant's reasoning, text and calls are items of their own here, and one message in templates."""
+    """Joins the assistant's reasoning, text and calls, which are items of their own here, into one message."""
     turns: list[Message] = []
     for role, group in itertools.groupby(messages, lambda message: message.role):
         run = list(group)

@@ -12,7 +12,7 @@ from cluster.protocol.events import Piece
 Events = Iterator[tuple[str, Json]]  # each one's type, less "response.", and its own fields
 
 
-class Item(ABC):
+class OutputItem(ABC):
     prefix: str
 
     def __init__(self, part: Part) -> None:
@@ -20,7 +20,7 @@ class Item(ABC):
         self.id = f"{self.prefix}_{secrets.token_hex(12)}"
 
     def json(self, status: str) -> Json:
-        """An item in progress is empty: its text follows in deltas."""
+        """Describes the item. One in progress is empty, since its text follows in deltas."""
         return {"id": self.id, "status": status, **self._fields(status != "in_progress")}
 
     @abstractmethod
@@ -36,7 +36,7 @@ class Item(ABC):
     def closing(self) -> Events: ...
 
 
-class MessageOutput(Item):
+class MessageOutput(OutputItem):
     prefix = "msg"
 
     def _fields(self, filled: bool) -> Json:
@@ -59,7 +59,7 @@ def _output_text(text: str, pieces: Sequence[Piece]) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(map(scored, pieces))}
 
 
-class ReasoningOutput(Item):
+class ReasoningOutput(OutputItem):
     prefix = "rs"
     field = "content"
     kind = "reasoning_text"
@@ -91,7 +91,7 @@ class ReasoningOutput(Item):
 
 
 class SummaryOutput(ReasoningOutput):
-    """A client that asks for a summary looks nowhere else, so it gets the whole reasoning there."""
+    """The whole reasoning, as a summary. A client that asks for one looks nowhere else."""
 
     field = "summary"
     kind = "summary_text"
@@ -99,7 +99,7 @@ class SummaryOutput(ReasoningOutput):
     text_event = "reasoning_summary_text"
 
 
-class FunctionOutput(Item):
+class FunctionOutput(OutputItem):
     prefix = "fc"
 
     def __init__(self, part: Part, offered: Offered | None) -> None:
@@ -119,7 +119,7 @@ class FunctionOutput(Item):
 
 
 class CustomOutput(FunctionOutput):
-    """Its input is inside a JSON string until the call ends, so it comes in one piece."""
+    """A call of a custom tool. Its input is inside a JSON string until the call ends, so it comes whole."""
 
     prefix = "ctc"
 
@@ -139,12 +139,12 @@ class CustomOutput(FunctionOutput):
         yield "custom_tool_call_input.done", {"input": text}
 
 
-def item_for(part: Part, tools: dict[str, Offered], summarise: bool) -> Item:
+def item_for(part: Part, tools: dict[str, Offered], summarise: bool) -> OutputItem:
     if part.kind == "text":
         return MessageOutput(part)
     if part.kind == "reasoning":
         return SummaryOutput(part) if summarise else ReasoningOutput(part)
     offered = tools.get(part.name)
-    return (CustomOutput if offered and isinstance(offered.tool, CustomTool) else FunctionOutput)(
-        part, offered
-    )
+    if offered and isinstance(offered.tool, CustomTool):
+        return CustomOutput(part, offered)
+    return FunctionOutput(part, offered)

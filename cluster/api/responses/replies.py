@@ -9,7 +9,7 @@ from cluster.api.fields import Json
 from cluster.api.openai.errors import error_body
 from cluster.api.reply import StreamedReply
 from cluster.api.responses.bodies import ResponsesBody
-from cluster.api.responses.items import Events, Item, MessageOutput, item_for
+from cluster.api.responses.items import Events, MessageOutput, OutputItem, item_for
 from cluster.api.responses.tools import described, offered
 from cluster.protocol.errors import Busy, ContextExceeded, RequestError
 from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
@@ -21,7 +21,7 @@ class ResponseReply(StreamedReply):
         self._body = body
         self._tools = offered(body.tools)
         self._id = f"resp_{secrets.token_hex(12)}"
-        self._items: list[Item] = []
+        self._items: list[OutputItem] = []
         self._opened = 0
         self._item_deltas: list[Template] = []  # they word more text of the open item
         self._numbers = itertools.count()

@@ -16,4 +16,5 @@ class Responses:
         return [post("/v1/responses", ResponsesBody, self._respond, "Answer a chat, storing nothing", EVENTS)]
 
     async def _respond(self, request: web.Request, body: ResponsesBody) -> web.StreamResponse:
-        return await ResponseReply(await self._entry.answer(body.request()), body).send(request, body.stream)
+        answers = await self._entry.answer(body.request())
+        return await ResponseReply(answers, body).send(request, body.stream)

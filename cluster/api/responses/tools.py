@@ -72,7 +72,7 @@ def full_name(namespace: str, name: str) -> str:
 
 
 def offered(tools: Sequence[AnyTool]) -> dict[str, Offered]:
-    """By the name that the model sees."""
+    """Returns the tools that the model may call, by the names that it sees."""
     found: dict[str, Offered] = {}
     for tool in tools:
         if isinstance(tool, Namespace):
@@ -91,7 +91,7 @@ def described(tools: Sequence[AnyTool]) -> list[Json]:
 
 
 def custom_input(arguments: str) -> str:
-    """What the model wrote, if that is not the one string that it was asked for."""
+    """Returns the one string that the model was asked for or, if it wrote something else, all of that."""
     try:
         text = json.loads(arguments)["input"]
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -33,12 +33,12 @@ class Format(ABC):
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
-        """As the model would have, for a template that leaves earlier calls out."""
+        """Writes calls as the model would have, for a template that leaves earlier calls out."""
 
     @abstractmethod
     def expression(self, lark: Lark, demand: Demand) -> str:
         """Matches one call or, if the demand and the format allow, more."""
 
     def call_id(self, given: str) -> str:
-        """An id that the template accepts."""
+        """Returns an id that the template accepts."""
         return given

@@ -66,7 +66,7 @@ class Harmony(Format):
         )
 
     def expression(self, lark: Lark, demand: Demand) -> str:
-        """A call ends the turn, so there is one. Its recipient may come before or after the channel."""
+        """Matches one call, since a call ends the turn. Its recipient may come before or after the channel."""
         calls = []
         for tool in demand.tools:
             channel = f"{CHANNEL}commentary"
@@ -85,10 +85,10 @@ class Harmony(Format):
         return f"{start} {lark.through(END)} {end}"
 
     def final(self, lark: Lark) -> str:
-        """The header of an answer in JSON."""
+        """Matches the header of an answer in JSON."""
         return either(lark.literal(f"{CHANNEL}final{kind}{MESSAGE}") for kind in ("", f" {CONSTRAIN}json"))
 
 
 def _is_bare(header: str) -> bool:
-    """Whether a header that was cut short holds nothing but a role and a channel."""
+    """Says whether a header that was cut short holds nothing but a role and a channel."""
     return re.fullmatch(r"(<\|\w+\|>\w* ?)*", header) is not None

@@ -40,7 +40,7 @@ class _Objects(Format):
         yield from scanner.token(*self.closers)
 
     def _read_object(self, scanner: Scanner, output: Output) -> Scan[bool]:
-        """The call starts as soon as its name is known and its arguments begin."""
+        """Reads one call, which starts as soon as its name is known and its arguments begin."""
         if not (yield from scanner.token("{")):
             return False
         names = {json.dumps(n, ensure_ascii=plain): n for n in output.tools for plain in (True, False)}
@@ -52,7 +52,10 @@ class _Objects(Format):
                 return False
             yield from scanner.skip_space()
             if key == '"name"':
-                if name or not (name := names.get((yield from scanner.take(*names)), "")):
+                if name:
+                    return False
+                name = names.get((yield from scanner.take(*names)), "")
+                if not name:
                     return False
             elif key in IDLE_KEYS:
                 if not (yield from self._read_value(scanner, '"')):
@@ -61,8 +64,12 @@ class _Objects(Format):
                 output.call(name)
                 whole = yield from scanner.json(output.arguments, self.markers)
                 return whole and (yield from self._read_end(scanner))
-            elif held or not (held := _unquoted((yield from self._read_value(scanner, "{", '"')))):
+            elif held:
                 return False
+            else:
+                held = _unquoted((yield from self._read_value(scanner, "{", '"')))
+                if not held:
+                    return False
             if not (yield from scanner.token(",")):
                 break
         if not name or not (yield from scanner.token("}")):
@@ -77,7 +84,7 @@ class _Objects(Format):
         return "".join(parts) if whole else ""
 
     def _read_end(self, scanner: Scanner) -> Scan[bool]:
-        """What follows the arguments. Anything unexpected stays unread."""
+        """Reads what follows the arguments. Anything unexpected stays unread."""
         start = scanner.at
         while (yield from scanner.token(",")):
             idle = (yield from scanner.token(*IDLE_KEYS)) and (yield from scanner.token(":"))
@@ -99,7 +106,7 @@ class _Objects(Format):
 
 
 def _unquoted(value: str) -> str:
-    """Arguments that are an object, or a string that holds one. Empty for anything else."""
+    """Returns arguments that are an object, or a string that holds one, as the object's text. Otherwise ""."""
     if not value.startswith('"'):
         return value
     inner = (parse_object(f'{{"": {value}}}') or {}).get("", "")
@@ -134,7 +141,7 @@ class Llama(_Objects):
         return "; ".join(map(self._write_object, calls))
 
     def expression(self, lark: Lark, demand: Demand) -> str:
-        """The models are trained to make one call at a time."""
+        """Matches one call, since the models are trained to make one at a time."""
         tag = lark.literal(self.openers[0])
         return f"{tag}{'' if demand.marked else '?'} {self._any_object(lark, demand)}"
 
@@ -163,7 +170,7 @@ class MistralList(_Listed):
     markers = (*openers, "[CALL_ID]", "[ARGS]")
 
     def call_id(self, given: str) -> str:
-        """The templates insist on nine letters or digits."""
+        """Returns an id of nine letters or digits, on which the templates insist."""
         if re.fullmatch("[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
@@ -196,4 +203,5 @@ class MistralArgs(MistralList):
 
     def expression(self, lark: Lark, demand: Demand) -> str:
         calls = (f"{lark.literal(f'{tool.name}[ARGS]')} {lark.arguments(tool)}" for tool in demand.tools)
-        return lark.rule(f"{lark.literal('[TOOL_CALLS]')} {either(calls)}") + "+" * demand.many
+        call = lark.rule(f"{lark.literal('[TOOL_CALLS]')} {either(calls)}")
+        return f"{call}+" if demand.many else call

@@ -80,12 +80,12 @@ def _read_key(scanner: Scanner) -> Scan[str]:
 
 
 def _is_cut_short(rest: str) -> bool:
-    """Whether another argument may have been coming. `_read_key` leaves such text only at the reply's end."""
+    """Says whether another argument may have been coming. Such text is left only at the reply's end."""
     return "<parameter=".startswith(rest) or re.fullmatch(r"<parameter=[^>\n]*", rest) is not None
 
 
 def _read_value(scanner: Scanner, output: Output, types: set[str]) -> Scan[bool]:
-    """A string streams. Any other value is known only when it is whole."""
+    """Reads one value. A string streams, but any other value is known only when it is whole."""
     if not (yield from scanner.peek(*VALUE_ENDS)):
         yield from scanner.take("\n")
     if types == {"string"}:
@@ -101,11 +101,12 @@ def _read_value(scanner: Scanner, output: Output, types: set[str]) -> Scan[bool]
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """As JSON. Text that is no value of the right type stays a string."""
+    """Returns the value as JSON. Text that is no value of the right type stays a string."""
     # Templates print earlier calls' values as Python does, and the models follow them.
     for read in (parse, lambda text: parse(json.dumps(ast.literal_eval(text.strip())))):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            kind = _type_of(value := read(text))
+            value = read(text)
+            kind = _type_of(value)
             if kind != "string" and (kind in types or not types):
                 return json.dumps(value, ensure_ascii=False, allow_nan=False)
     return _dumps(text)
@@ -124,16 +125,18 @@ def _type_of(value: Any) -> str:
 
 
 def _field(schema: Schema, key: str, kind: type) -> Any:
-    """Nothing has checked a tool's schema."""
-    return value if isinstance(value := schema.get(key), kind) else kind()
+    """Returns a field, or an empty one if it has another type: nothing has checked a tool's schema."""
+    value = schema.get(key)
+    return value if isinstance(value, kind) else kind()
 
 
 def _branches(schema: Any, root: Schema, followed: set[str], depth: int = 0) -> Iterator[Schema]:
-    """The schemas that a value may follow, behind any references and unions."""
+    """Yields the schemas that a value may follow, behind any references and unions."""
     if not isinstance(schema, dict) or depth > MAX_DEPTH:
         return
     inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in _field(schema, key, list)]
-    match (reference := _field(schema, "$ref", str)).split("/"):
+    reference = _field(schema, "$ref", str)
+    match reference.split("/"):
         case ["#", section, name] if reference not in followed:
             followed.add(reference)
             inner.append(_field(root, section, dict).get(name))
@@ -168,17 +171,18 @@ def _parameters(lark: Lark, tool: Tool) -> Iterator[str]:
         branches = list(_branches(listed.get(key), root, set())) or [{}]
         values = either(value for branch in branches for value in _values(lark, branch, root))
         start = lark.literal(f"<parameter={key}>\n")
-        yield lark.rule(f'{start} {values} "\\n"') + "?" * (key not in required)
+        parameter = lark.rule(f'{start} {values} "\\n"')
+        yield parameter if key in required else f"{parameter}?"
 
 
 def _length(schema: Schema, key: str) -> str:
-    """Empty if there is no such bound. JSON Schema counts 3.0 as an integer."""
+    """Returns a bound on a string's length, or "". JSON Schema counts 3.0 as an integer."""
     value = schema.get(key)
     return str(int(value)) if isinstance(value, int | float) and 0 <= value < 2**31 else ""
 
 
 def _values(lark: Lark, schema: Schema, root: Schema) -> Iterator[str]:
-    """Each with its closing tag."""
+    """Yields an expression for each form of the value, with its closing tag."""
     types = _types_of(schema)
     close = lark.literal(f"\n{CLOSE}")
     choices = _choices(schema)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from cluster.api.openai.bodies import ChatBody, CompletionBody
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
 USER = {"role": "user", "content": "hi"}
 TOOL = {"type": "function", "function": {"name": "clock"}}
 GOOD = {"messages": [USER], "prompt": "1", "max_tokens": 2}

@@ -67,7 +67,8 @@ def test_openllms_older_form_is_plain_text(served, stream):
 def test_openllms_outputs_and_their_deltas(served, tiny):
     config = {"max_new_tokens": 8, "temperature": 0, "n": 2, "logprobs": 2, "ignore_eos": True}
     body = {"model": "tiny", "prompt": "Once", "adapter_name": None, "llm_config": config}
-    whole, expected = call(served, "/v1/generate", **body), greedy(reference(tiny), list(b"Once"), 8)
+    whole = call(served, "/v1/generate", **body)
+    expected = greedy(reference(tiny), list(b"Once"), 8)
     assert (whole["prompt"], whole["prompt_token_ids"], whole["finished"]) == ("Once", list(b"Once"), True)
     chunks = objects(post(served, "/v1/generate_stream", **body))
     assert [chunk["finished"] for chunk in chunks] == [False] * (len(chunks) - 1) + [True]

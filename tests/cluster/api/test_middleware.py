@@ -82,7 +82,8 @@ async def test_plain_text_breaks_off_at_an_error(api):
 @pytest.mark.parametrize("path", STREAMED)
 async def test_a_long_prompt_keeps_the_stream_alive(api, path, monkeypatch):
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.001)
-    api.player.events = [prompt_read := asyncio.Event(), Text("Hi"), DONE]
+    prompt_read = asyncio.Event()
+    api.player.events = [prompt_read, Text("Hi"), DONE]
     response = await api.post(path, json=STREAMED[path])
     early = b"".join([await response.content.readline() for _ in range(30)])
     prompt_read.set()

@@ -30,7 +30,8 @@ def chat(node, messages=HELLO, **options):
     *chunks, last = client.chat.completions.create(
         **options, stream=True, stream_options={"include_usage": True}
     )
-    text, reason = whole.choices[0].message.content, whole.choices[0].finish_reason
+    text = whole.choices[0].message.content
+    reason = whole.choices[0].finish_reason
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [reason]
     assert chunks[0].choices[0].delta.role == "assistant" and last.choices == []
@@ -126,7 +127,8 @@ def test_usage_is_streamed_only_when_asked_for(served):
 
 
 def test_a_tool_round_trip(served):
-    completions, options = strict(served).chat.completions, {"model": "", "tools": TOOLS}
+    completions = strict(served).chat.completions
+    options = {"model": "", "tools": TOOLS}
     with completions.stream(messages=HELLO, **options) as stream:
         deltas = [event.chunk.choices[0].delta for event in stream if event.type == "chunk"]
         streamed = stream.get_final_completion()
@@ -140,7 +142,8 @@ def test_a_tool_round_trip(served):
 
 
 def test_a_random_model_is_held_to_the_named_tool_and_the_schema(served):
-    create, options = strict(served).chat.completions.create, {"model": "tiny", "messages": HELLO, "seed": 1}
+    create = strict(served).chat.completions.create
+    options = {"model": "tiny", "messages": HELLO, "seed": 1}
     form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     assert json.loads(create(**options, response_format=form).choices[0].message.content) in CITIES
     short = [{"type": "function", "function": {"name": "f", "parameters": CITY}}]
@@ -217,7 +220,8 @@ def test_embeddings_can_be_shortened_and_their_input_is_never_cut(served):
 
 
 def test_responses_make_a_tool_round_trip(served):
-    responses, options = strict(served).responses, {"model": "", "tools": [{"type": "function", **WEATHER}]}
+    responses = strict(served).responses
+    options = {"model": "", "tools": [{"type": "function", **WEATHER}]}
     with responses.stream(input=HELLO, **options) as stream:
         calls = stream.get_final_response().output
     assert [json.loads(call.arguments) for call in calls] == CITIES
@@ -245,7 +249,8 @@ def test_langchain(served, use_responses_api):
         model="scripted", base_url=f"{served.url}/v1", api_key="x", use_responses_api=use_responses_api
     )
     assert "".join(chunk.text for chunk in model.stream("hello")) == GREETING
-    agent, question = model.bind_tools(TOOLS), HumanMessage("hello")
+    agent = model.bind_tools(TOOLS)
+    question = HumanMessage("hello")
     first, *rest = agent.stream([question])
     asked = sum(rest, first)
     assert [call["args"] for call in asked.tool_calls] == CITIES

@@ -69,7 +69,7 @@ async def test_a_chat_as_front_ends_send_it(api):
     request = await translated(api, "/v1/chat/completions", body)
     (chat,) = request.prompts
     assert (chat.messages, chat.tools, chat.thinking, chat.effort) == (HISTORY, (READ,), True, "high")
-    assert request.options == Options(top_k=0, repetition_penalty=1.25), "an expert fills in the rest"
+    assert request.options == Options(top_k=0, repetition_penalty=1.25), "an adapter fills in the rest"
 
 
 async def test_messages_as_claude_code_sends_them(api):
@@ -303,16 +303,21 @@ async def test_logprobs_stay_json_and_parts_of_characters_stay_apart(api):
 @st.composite
 def answers(draw):
     """Events, and the reasoning, text and calls that they amount to."""
-    events, reasoning, text, calls = [Text("")], "", "", []
+    events = [Text("")]
+    reasoning = ""
+    text = ""
+    calls = []
     for kind, words in draw(st.lists(st.tuples(st.sampled_from("rtc"), st.text(min_size=1)), max_size=5)):
         if kind == "c":
-            arguments, cut = json.dumps({"path": words}), draw(st.integers(1, 9))
+            arguments = json.dumps({"path": words})
+            cut = draw(st.integers(1, 9))
             events.append(CallStart(len(calls), f"c{len(calls)}", "read"))
             events += [CallArguments(len(calls), piece) for piece in (arguments[:cut], arguments[cut:])]
             calls.append({"path": words})
         else:
             events.append(Text(words) if kind == "t" else Reasoning(words))
-            reasoning, text = reasoning + words * (kind == "r"), text + words * (kind == "t")
+            reasoning = reasoning + words * (kind == "r")
+            text = text + words * (kind == "t")
     return [*events, Done("tool_calls" if calls else "stop", 3, 0, 9)], (reasoning, text, calls)
 
 

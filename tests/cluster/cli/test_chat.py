@@ -81,7 +81,8 @@ class Scripted:
     """Stands for the client. Each answer is a list of deltas, or of exceptions to raise."""
 
     def __init__(self, *answers):
-        self.answers, self.sent = list(answers), []
+        self.answers = list(answers)
+        self.sent = []
 
     def stream(self, path, body):
         self.sent.append([message["content"] for message in body["messages"]])

@@ -1,11 +1,15 @@
 import contextlib
+from pathlib import Path
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cluster.cli.main import app
 from cluster.config.addresses import parse_peer
-from cluster.config.settings import Budget
+from cluster.config.options import settings_from
+from cluster.config.settings import FLAGS, Budget, Settings
 from cluster.protocol.errors import SetupError
 
 GIB = 1 << 30
@@ -59,3 +63,31 @@ def test_any_text_parses_or_gives_a_setup_error(text):
         assert Budget.parse(text).of(GIB) >= 0
     with contextlib.suppress(SetupError):
         assert 0 < parse_peer(text)[1] < 65536
+
+
+def from_command_line(*arguments):
+    command = typer.main.get_command(app).commands["serve"]
+    return settings_from(command.make_context("serve", list(arguments)).params)
+
+
+def test_every_way_in_has_the_same_defaults():
+    assert from_command_line() == settings_from({}) == Settings()
+
+
+def test_flags_variables_and_keywords_give_the_same_settings(monkeypatch):
+    expected = Settings(
+        models=("a", "b"), peer_port=0, mdns=False, placement="memory", aliases=(("x", "a"),), home=Path("h")
+    )
+    keywords = {"model": [Path("a"), "b"], "peer_port": 0, "no_mdns": True, "placement": "memory"}
+    assert settings_from(keywords | {"alias": "x=a", "home": "h", "kernels": "", "key": None}) == expected
+    line = "--model a --model b --peer-port 0 --no-mdns --placement memory --alias x=a --home h"
+    assert from_command_line(*line.split()) == expected
+    variables = {"MODEL": "a b", "PEER_PORT": "0", "NO_MDNS": "1", "PLACEMENT": "memory", "ALIAS": "x=a"}
+    for name, value in (variables | {"HOME": "h"}).items():
+        monkeypatch.setenv(f"RINGLET_{name}", value)
+    assert from_command_line() == expected
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[3] / "docs/commands.md").read_text().partition("## Flags of `serve`")[2]
+    assert all(f"`--{flag.dashed}" in manual for flag in FLAGS.values())

@@ -46,16 +46,20 @@ def matcher_for(language, request):
 
 
 def accepts(language, request, reply):
-    matcher, tokens = matcher_for(language, request), language.tokenizer.encode(reply, False)
+    matcher = matcher_for(language, request)
+    tokens = language.tokenizer.encode(reply, False)
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
 def walks(language, request, count=8):
     """The events of replies that pick any allowed token. Now and then one tries to end its reasoning."""
-    rng, start, tokenizer = random.Random(0), matcher_for(language, request), language.tokenizer
+    rng = random.Random(0)
+    start = matcher_for(language, request)
+    tokenizer = language.tokenizer
     ending = tokenizer.encode("<|end|>" if language.style.format.exact else "</think>", False)
     for _ in range(count):
-        matcher, tokens = start.deep_copy(), []
+        matcher = start.deep_copy()
+        tokens = []
         while True:
             allowed = numpy.flatnonzero(numpy.frombuffer(matcher.compute_logit_bias(), numpy.uint8))
             step = [int(rng.choice(allowed))]
@@ -216,7 +220,8 @@ def test_a_reference_counts_once_however_often_it_is_used(speaking):
 @pytest.mark.parametrize(("most", "allowed"), [(3, False), (3.0, False), (4.0, True), (None, True)])
 def test_an_xml_strings_length_may_be_written_as_any_number(speaking, most, allowed):
     tool = Tool("f", parameters={"properties": {"x": {"type": "string", "maxLength": most}}})
-    language, request = speaking("xml"), asking((tool,), tool_choice="required")
+    language = speaking("xml")
+    request = asking((tool,), tool_choice="required")
     short, long = (
         language.style.format.write([Call("", "f", json.dumps({"x": x}))]) for x in ("abc", "abcd")
     )

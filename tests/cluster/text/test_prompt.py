@@ -25,10 +25,8 @@ from tests.support.chats import (
 )
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-OSLO, ROME = (
-    Call("abcdefgh1", "weather", '{"city": "Tromsø"}'),
-    Call("abcdefgh2", "weather", '{"city": "Rome"}'),
-)
+OSLO = Call("abcdefgh1", "weather", '{"city": "Tromsø"}')
+ROME = Call("abcdefgh2", "weather", '{"city": "Rome"}')
 TWO_CALLS = (
     QUESTION,
     Message("assistant", calls=(OSLO, ROME)),
@@ -110,7 +108,8 @@ def test_a_continued_message_ends_the_prompt_as_in_transformers(tmp_path, name):
 
 
 def test_a_template_without_tools_or_a_system_role_gets_it_all_in_alternating_turns(speaking):
-    rule, more = Message("system", "Be brief."), Message("user", "And?")
+    rule = Message("system", "Be brief.")
+    more = Message("user", "And?")
     text = text_of(speaking("generic"), rule, *TWO_CALLS, more, tools=(WEATHER,))
     first, said, results, _ = text.split("<eot>")
     assert re.fullmatch(r"(?s)<s>user: Be brief\.\n\nYou can call tools.*\n\nRain\?", first)

@@ -16,7 +16,8 @@ from cluster.text.style import Style
 from tests.support.chats import CLOCK, MARKERS, WEATHER, asking, calls_in, events_of, joined
 
 ARGS = '{"city": "Oslo"}'
-OSLO, TIME = ("weather", ARGS), ("clock", "{}")
+OSLO = ("weather", ARGS)
+TIME = ("clock", "{}")
 CALL = f'{{"name": "weather", "arguments": {ARGS}}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 XML = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
@@ -111,7 +112,8 @@ def test_arguments_stream_as_they_are_written(speaking, name, reply):
 
 
 def test_gpt_oss_can_quote_its_own_markers(speaking):
-    language, quote = speaking("harmony"), "A message ends with <|end|>, and <|start|> follows."
+    language = speaking("harmony")
+    quote = "A message ends with <|end|>, and <|start|> follows."
     reply = [*language.tokenizer.encode("<|channel|>final<|message|>", False), *quote.encode()]
     assert joined(events_of(language, asking(), reply)) == [quote]
 
@@ -174,10 +176,12 @@ def scraps(rng, whole):
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 def test_any_chunking_gives_the_same_events(format):
-    rng, replies = random.Random(0), [case[1] for case in REPLIES + NO_CALLS]
+    rng = random.Random(0)
+    replies = [case[1] for case in REPLIES + NO_CALLS]
     own = [reply for reply in replies if any(opener in reply for opener in format.openers)]
     for _ in range(300):
-        text, opening = "".join(scraps(rng, own * 5 + replies)), rng.choice(list(Opening))
+        text = "".join(scraps(rng, own * 5 + replies))
+        opening = rng.choice(list(Opening))
         cuts = sorted(rng.randint(0, len(text)) for _ in range(rng.randint(1, 12)))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         whole = joined(read(format, [text], opening))

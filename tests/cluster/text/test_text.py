@@ -55,10 +55,10 @@ def test_streamed_text_equals_the_whole_even_for_broken_bytes(bytewise, parts):
 
 
 def test_a_sentencepiece_word_keeps_its_space_after_a_prompt_or_a_special_token(tmp_path):
-    repository = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "?": 2}, "?"))
-    repository.decoder = tokenizers.decoders.Metaspace()
-    repository.add_special_tokens(["<s>"])
-    repository.save(str(tmp_path / "tokenizer.json"))
+    built = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "?": 2}, "?"))
+    built.decoder = tokenizers.decoders.Metaspace()
+    built.add_special_tokens(["<s>"])
+    built.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(Folder(tmp_path))
     assert "".join(streamed(tokenizer, [0, 3, 1])) == "a b"
     assert "".join(streamed(tokenizer, [1], [0])) == " b"
@@ -131,10 +131,10 @@ def test_a_byte_level_tokens_bytes_are_llguidances(smol):
 
 def test_a_sentencepiece_tokens_bytes_keep_its_space_and_its_fallback(tmp_path):
     vocab = {"▁a": 0, "b": 1, "▁": 2, "<0xC3>": 3, "<0xA9>": 4}
-    repository = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    built = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
     steps = tokenizers.decoders
-    repository.decoder = steps.Sequence(
+    built.decoder = steps.Sequence(
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
     )
-    repository.save(str(tmp_path / "tokenizer.json"))
+    built.save(str(tmp_path / "tokenizer.json"))
     assert list(map(Tokenizer(Folder(tmp_path)).bytes_of, range(5))) == [b" a", b"b", b" ", b"\xc3", b"\xa9"]
