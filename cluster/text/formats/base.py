@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cluster.protocol.request import Call, Tool
 from cluster.text.lark import Lark
 from cluster.text.output import Output
-from cluster.text.scanner import Scanner, Step
+from cluster.text.scanner import Scan, Scanner
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,17 @@ class Format(ABC):
     exact = False  # its models never spell out a marker that has a token, unless they are quoting it
 
     @abstractmethod
-    def read(self, scanner: Scanner, output: Output) -> Step[None]:
+    def read(self, scanner: Scanner, output: Output) -> Scan[None]:
         """Reads the calls at an opener. If it reports none, the caller backs up and takes it all as text."""
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
-        """As the model would have, for a template that leaves earlier calls out."""
+        """Writes calls as the model would have, for a template that leaves earlier calls out."""
 
     @abstractmethod
     def expression(self, lark: Lark, demand: Demand) -> str:
         """Matches one call or, if the demand and the format allow, more."""
 
     def call_id(self, given: str) -> str:
-        """An id that the template accepts."""
+        """Returns an id that the template accepts."""
         return given
