@@ -20,7 +20,7 @@ from engines.hf.architecture import Architecture, refusing
 from engines.hf.assemble import assemble
 from engines.hf.experts import find_experts
 from engines.hf.footprint import Sizer
-from engines.hf.loading import LoadedPart, LoadedTensor, PartLoader
+from engines.hf.loading import HfPartLoader, LoadedPart, LoadedTensor
 from engines.hf.probe import check_state, measure
 from engines.hf.runners import CausalRunner, EncoderDecoderRunner, Runner
 from engines.hf.shard import HfShard
@@ -97,7 +97,7 @@ class HfEngine:
         for key, tensor in tensors.items():
             if tensor.stored_as not in part:
                 raise ValueError(f"the stored {name} has no {key}")
-        loader = PartLoader(tensors, part, Precision(precision), backend.tensor_ops)
+        loader = HfPartLoader(tensors, part, Precision(precision), backend.tensor_ops)
         if expert_cache:
             for path, experts in self._experts.get(name, {}).items():
                 loader.offload(path, experts, expert_cache, mapped=isinstance(part, MappedPart))

@@ -31,7 +31,7 @@ class LoadedPart:
     offloaded: dict[str, OffloadedExperts] = field(default_factory=dict)  # by the path of their module
 
 
-class PartLoader:
+class HfPartLoader:
     """Loads the tensors whose values one stored part holds."""
 
     def __init__(

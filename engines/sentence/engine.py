@@ -81,7 +81,7 @@ class SentenceEngine:
         expert_cache: ExpertCache | None = None,
     ) -> EncoderHead | EncoderLayer:
         weights = self._parts.of(name, Precision(precision))
-        loader = _PartLoader(self._config, part, weights, backend.tensor_ops)
+        loader = _EncoderPartLoader(self._config, part, weights, backend.tensor_ops)
         if name == HEAD_PART:
             return EncoderHead(loader.tables(), [loader.step(step) for step in self._recipe.steps])
         return loader.layer()
@@ -113,7 +113,7 @@ class SentenceEngine:
         return sum(weight.size(backend) for weight in self._parts.of(part, precision).values())
 
 
-class _PartLoader:
+class _EncoderPartLoader:
     """Makes the encoder's pieces from one stored part, on a device."""
 
     def __init__(self, config: EncoderConfig, part: Part, weights: dict[str, Weight], ops: TensorOps) -> None:

@@ -130,10 +130,10 @@ def test_a_long_span_runs_in_pieces_and_only_its_logit_rows_return(saved, family
     monkeypatch.setattr(runners, "SCORE_PAIRS", 5 * len(TOKENS))
     ring = HfModel(saved(family)).ring(BACKEND, cuts=cuts)
     expected = expected_logits(saved(family))
-    for wanted in 0, 1, 7:
-        spans = span(0, 24, pages_of(0), wanted), span(0, 3, pages_of(1), 1, slot=1)
+    for logit_rows in 0, 1, 7:
+        spans = span(0, 24, pages_of(0), logit_rows), span(0, 3, pages_of(1), 1, slot=1)
         logits = ring.run(TOKENS + TOKENS[:3], *spans)
-        torch.testing.assert_close(logits, expected[[*range(24 - wanted, 24), 2]], atol=1e-3, rtol=0)
+        torch.testing.assert_close(logits, expected[[*range(24 - logit_rows, 24), 2]], atol=1e-3, rtol=0)
 
 
 def test_a_slot_loses_its_state_only_when_another_takes_a_page_of_its_sequence(saved):
