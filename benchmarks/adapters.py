@@ -18,7 +18,9 @@ from benchmarks.common import CORES, HOMES, MODEL, processor, ring
 from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
+from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
 from engines.adapters.sites import sites
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +31,7 @@ MIXED_ADAPTERS = 10  # they have 1,023 subsets
 def write_adapters(root: Path, model: str, count: int) -> list[Path]:
     """Random ones on all linear layers, in f32 as PEFT saves them."""
     repository = ModelRepository(root / "cache")
-    config = repository.engine(repository.describe(model)).config
+    config = repository.engine(ModelDescriber(repository, LanguageCache(repository)).describe(model)).config
     folders = [root / f"adapter-{number}" for number in range(count)]
     for folder in folders:
         tensors = {}

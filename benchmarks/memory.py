@@ -7,7 +7,9 @@ from pathlib import Path
 from benchmarks.common import CORES, MODEL, ring
 from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, time_answer
+from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
 from topology.settling import settle
 
 BUDGETS = ["6G", "2G"]
@@ -15,7 +17,9 @@ BUDGETS = ["6G", "2G"]
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        cost = settle([], ModelRepository(Path(folder)).describe(f"{MODEL}:q4")).cost("core")
+        repository = ModelRepository(Path(folder))
+        describer = ModelDescriber(repository, LanguageCache(repository))
+        cost = settle([], describer.describe(f"{MODEL}:q4")).cost("core")
         with ring(f"{MODEL}:q4", [CORES[:1], CORES[-1:]], BUDGETS, homes=Path(folder)) as nodes:
             for node in nodes:
                 time_answer(Client(node.url), fresh_prompt(512), 64)

@@ -20,7 +20,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.common import CORES, HOMES, processor, ring
 from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
+from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
 from engines.backends.devices import open_ops
 from engines.batch import Batch, Span, pages_for
 from engines.offload.cache import ExpertCache
@@ -53,7 +55,7 @@ class Bench:
         self.tokens = tokens
         self.homes = homes
         self.repository = ModelRepository(homes / "a" / "cache")
-        self.model = self.repository.describe(name)
+        self.model = ModelDescriber(self.repository, LanguageCache(self.repository)).describe(name)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
 
     def prompt(self, question: str) -> list[int]:

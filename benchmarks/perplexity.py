@@ -11,6 +11,7 @@ import torch
 from benchmarks.common import CORES, HOMES, MODEL
 from benchmarks.llama_cpp import LlamaCpp
 from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
 from engines.backends.devices import open_ops
 from engines.batch import Batch, Span, pages_for
 from engines.interface import shard_parts
@@ -27,7 +28,7 @@ def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
     layers = range(model.layers)
     pages = pages_for(CHUNK)
     shard = weights.load(layers, pages, open_ops("cpu", len(CORES)))
-    tokens = repository.language(model).tokenizer.encode(text, add_special_tokens=True)
+    tokens = LanguageCache(repository).open(model).tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < chunks * CHUNK:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")
     batch = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),))

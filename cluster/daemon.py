@@ -12,6 +12,7 @@ from aiohttp import web
 
 from cluster import __version__
 from cluster.adapters.loader import AdapterLoader
+from cluster.adapters.mirror import AdapterMirror
 from cluster.adapters.store import AdapterStore
 from cluster.api.app import build_app, running
 from cluster.api.auth import Auth
@@ -20,8 +21,9 @@ from cluster.api.node.dashboard import Dashboard
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
 from cluster.api.node.status import StatusRoutes
+from cluster.config.addresses import HTTP_PORT, PEER_PORT
 from cluster.config.home import Home
-from cluster.config.settings import HTTP_PORT, PEER_PORT, Settings
+from cluster.config.settings import Settings
 from cluster.control.adapter_flags import AdapterFlags
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
@@ -56,9 +58,10 @@ from cluster.peers.transfer import PeerFileClient, PeerFileServer
 from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
 from cluster.protocol.node_api import NodeApi
+from cluster.ring.deployment import Deployment
 from cluster.ring.local_node import LocalNode
 from cluster.text.language import LanguageCache
-from topology.state import Alias, Model, NodeId, NodeState
+from topology.state import Alias, Device, Model, NodeId, NodeState
 
 Chores = list[Coroutine[Any, Any, None]]
 
@@ -78,9 +81,8 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
     """Runs until it is cancelled."""
     home = Home.at(settings.home)
     files = _Files(home)
-    hardware = await _open_hardware(settings, home)
-
     async with contextlib.AsyncExitStack() as stack:
+        hardware = await _open_hardware(settings, home, stack)
         node_id, number = stack.enter_context(home.identity())
         startup = await _read_startup(settings, CatalogStore(home.data, number), files)
         ports = _Ports(settings, home, stack)
@@ -158,8 +160,10 @@ class _Hardware:
         return [self.machine.watch(), *(monitor.run(snapshot) for monitor in self.monitors)]
 
 
-async def _open_hardware(settings: Settings, home: Home) -> _Hardware:
-    workers = open_workers(settings, settings.threads or usable_cores())
+async def _open_hardware(settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> _Hardware:
+    workers = await open_workers(settings, settings.threads or usable_cores())
+    for worker in workers:
+        stack.callback(worker.thread.close)
     monitors = [SpeedMonitor(worker) for worker in workers]
     for monitor in monitors:
         await monitor.read()
@@ -278,22 +282,35 @@ class _RingFloor:
     def __init__(
         self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: asyncio.TaskGroup
     ) -> None:
+        self.adapter_mirror = AdapterMirror(view.roster, files.adapter_store, leases.adapters_in_use)
         self.adapter_loader = AdapterLoader(
             roster=view.roster,
-            adapter_store=files.adapter_store,
+            store=files.adapter_store,
             adapters_in_use=leases.adapters_in_use,
-            own_devices=lambda: view.own_state().devices,
+            own_devices=self.devices,
+        )
+        new_deployment = functools.partial(
+            Deployment,
+            workers={worker.device.name: worker for worker in hardware.workers},
+            repository=files.repository,
+            language_of=files.languages.open,
+            adapters=self.adapter_loader,
+            roster=view.roster,
+            api_of=view.api_of,
         )
         self.local_node = LocalNode(
             workers=hardware.workers,
-            repository=files.repository,
             roster=view.roster,
-            adapter_loader=self.adapter_loader,
-            tasks=tasks,
-            api_of=view.api_of,
             model_records=view.catalog.model_records,
-            language_of=files.languages.open,
+            new_deployment=new_deployment,
+            tasks=tasks,
         )
+
+    def devices(self) -> tuple[Device, ...]:
+        return self.adapter_loader.count_memory(self.local_node.devices())
+
+    def warnings(self) -> list[str]:
+        return [*self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]
 
 
 class _ControlFloor:
@@ -301,7 +318,7 @@ class _ControlFloor:
         self._view = view
         self._files = files
         self._startup = startup
-        self._adapter_loader = ring.adapter_loader
+        self._adapter_mirror = ring.adapter_mirror
         self.coordinator = Coordinator(
             roster=view.roster,
             catalog=view.catalog,
@@ -333,7 +350,7 @@ class _ControlFloor:
             publish_on_joining(self._startup.flagged_models, view.catalog, view.roster),
             self._startup.adapter_flags.run(view.catalog, view.roster),
             delete_leftovers(self._files.repository, self._files.languages, view.snapshot, store.models),
-            self._adapter_loader.stock(store.adapters),
+            self._adapter_mirror.run(store.adapters),
         ]
 
     def warnings(self) -> list[str]:
@@ -372,7 +389,7 @@ class _ApiFloor:
             catalog=view.catalog,
             snapshot=view.snapshot,
             changed=view.roster.changed,
-            adapter_loader=ring.adapter_loader,
+            adapter_mirror=ring.adapter_mirror,
             leases=entry.leases,
         )
         metrics = MetricsRoutes(view.snapshot, entry.metrics.registry)
@@ -404,11 +421,11 @@ def _own_state(
         models=view.catalog.model_records(),
         adapters=view.catalog.adapter_list.records(),
         aliases=view.catalog.aliases(),
-        devices=ring.adapter_loader.counted(ring.local_node.devices()),
+        devices=ring.devices(),
         deployments=ring.local_node.deployments(),
         failures=ring.local_node.failures(),
-        adapter_statuses=ring.adapter_loader.adapter_statuses(),
-        stored_adapters=ring.adapter_loader.stored_adapters(),
+        adapter_statuses=ring.adapter_loader.statuses(),
+        stored_adapters=ring.adapter_mirror.revisions(),
         stock=control.prefetcher.stored_layers(),
         unplaced=control.coordinator.unplaced(),
         awaited=entry.dispatcher.awaited(),
@@ -417,7 +434,7 @@ def _own_state(
         warnings=(
             *hardware.machine.warnings,
             *control.warnings(),
-            *ring.adapter_loader.warnings(),
+            *ring.warnings(),
             *peers.warnings(),
         ),
     )

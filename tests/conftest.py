@@ -39,7 +39,12 @@ def pytest_collection_modifyitems(items):
         if "cluster" not in item.fixturenames:  # those start daemons of their own
             shares = item.path.parent if item.path.parent.name == "api" else item.path
             item.add_marker(pytest.mark.xdist_group(f"{shares.parent.name}.{shares.stem}"))
-    items.sort(key=lambda item: (item.path.parent.name != "ring", item.path.stem != "test_models"))
+    items.sort(
+        key=lambda item: (
+            item.path.parent.name != "ring",
+            item.path.stem not in ("test_models", "test_release"),
+        )
+    )
 
 
 def pytest_runtest_setup(item):

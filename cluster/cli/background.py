@@ -24,9 +24,8 @@ def in_background(settings: Settings) -> Iterator["Started"]:
 
     An error that ends it early is raised here: on the way in if it never served, or else on the way out.
     """
-    import torch
-
     from cluster.daemon import serve
+    from engines.backends.devices import restoring_thread_count
 
     started: Future[Started] = Future()
     stop: Future[None] = Future()
@@ -47,19 +46,18 @@ def in_background(settings: Settings) -> Iterator["Started"]:
 
     if not _alone.acquire(blocking=False):
         raise SetupError("this process already runs a node; start another with `ringlet serve`")
-    threads = torch.get_num_threads()
-    thread = threading.Thread(target=run, name="ringlet", daemon=True)
-    thread.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_alone.release)
+        stack.enter_context(restoring_thread_count())
+        thread = threading.Thread(target=run, name="ringlet", daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(stop.set_result, None)
+
         either: list[Future[Any]] = [started, ended]
         while not wait(either, 0.1, FIRST_COMPLETED).done:  # Windows delivers Ctrl-C only between waits
             pass
         if not started.done():
             ended.result()
         yield started.result()
-    finally:
-        stop.set_result(None)
-        thread.join()
-        torch.set_num_threads(threads)
-        _alone.release()
     ended.result()

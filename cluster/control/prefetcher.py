@@ -14,6 +14,7 @@ from engines.errors import ModelError
 from engines.interface import shard_parts
 from topology.failover import Outlook, look_ahead
 from topology.membership import group_of
+from topology.preview import disk_bytes
 from topology.reconcile import deployments
 from topology.state import DeploymentStatus, NodeState, Plan, PlanId, StoredLayers
 
@@ -128,9 +129,8 @@ class LayerPrefetcher:
             self._stored[model.name] = stored
             layer = next((layer for layer in needed + spare if layer not in stored.layers), None)
             if layer is not None:
-                cost = model.cost("core")
-                least_free = SPARE_DISK_BYTES + cost.layer + cost.head
-                if layer not in needed and weights.store.free_bytes() < least_free:
+                size = disk_bytes(model, range(layer, layer + 1))
+                if layer not in needed and weights.store.free_bytes() < SPARE_DISK_BYTES + size:
                     raise ModelError("the disk is nearly full")
                 for part in shard_parts(range(layer, layer + 1)):
                     await repository.run(weights.fetch, part)

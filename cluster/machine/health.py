@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cluster.config.storage import free_bytes
-from engines.backends.core.ops import instruction_sets
-from engines.backends.devices import TORCH_VERSION, accelerator_names
+from engines.backends.devices import TORCH_VERSION, accelerator_names, cpu_kernels
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ class Machine:
 def hardware_warnings(devices: Sequence[str], root: Path = Path("/")) -> list[str]:
     """Lists what makes this machine slower than it could be. `devices` are those that the user chose."""
     warnings = []
-    available = instruction_sets()
+    available = cpu_kernels()
     if not available:
         warnings.append(
             "The C kernels were not built, so the CPU is slow. Install a C compiler, then Ringlet again."

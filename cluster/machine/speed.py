@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cluster.machine.worker import Worker
-from topology.cost import layer_seconds
+from topology.cost import stage_seconds
 from topology.placement import Offer
 from topology.reconcile import deployments
 from topology.state import NodeState, Speed
@@ -81,7 +81,7 @@ class SpeedMonitor:
     def _contradicted(self, own: NodeState) -> bool:
         offer = Offer(own.id, own.incarnation, self._worker.device, 0)
         ratios = [
-            report.token_seconds / (len(stage.layers) * layer_seconds(offer, deployment.plan.model))
+            report.token_seconds / stage_seconds(offer, deployment.plan.model, stage.layers)
             for deployment in own.deployments
             for report in deployment.stages
             if (stage := deployment.plan.stages[report.index]).device == offer.device.name

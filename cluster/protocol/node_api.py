@@ -1,4 +1,4 @@
-"""What one node can ask of another. `Host` does it here, and `Connection` asks a peer's host to."""
+"""What one node can ask of another. `LocalNode` does it here, and `RemoteNode` asks a peer to."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Protocol

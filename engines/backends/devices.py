@@ -31,6 +31,11 @@ def accelerator_names() -> list[str]:
     return [name for name in names if name != "cpu"]
 
 
+def cpu_kernels() -> list[str]:
+    """Lists the C core's instruction sets that this CPU runs, fastest first."""
+    return instruction_sets()
+
+
 def canonical_name(name: str) -> str:
     """Returns the name that status shows, or raises DeviceError if this machine has no such device."""
     given = name.strip().lower()

@@ -11,6 +11,7 @@ import torch
 from cluster.config.home import Home
 from cluster.control.catalog_store import CatalogStore
 from cluster.models.repository import ModelRepository
+from cluster.text.language import LanguageCache
 from engines.backends.devices import open_ops
 from tests.support.shards import Ring
 
@@ -29,10 +30,10 @@ def test_the_key_and_the_identity(home):
 
 @pytest.mark.parametrize("precision", ["f32", "bf16", "q8", "q4"])
 def test_the_model_runs_from_the_cache_alone(home, precision):
-    catalog_store, repository = CatalogStore(home.data / "models/0.json"), ModelRepository(home.cache)
-    model = replace(catalog_store.stored["sample"], precision=precision)  # its folder no longer exists
+    catalog_store, repository = CatalogStore(home.data, 0), ModelRepository(home.cache)
+    model = replace(catalog_store.models[0], precision=precision)  # its folder no longer exists
     assert catalog_store.last_plans["sample"].nodes == ["0123456789abcdef"]
-    tokens = repository.language(model).tokenizer.encode("abcabc", add_special_tokens=False)
+    tokens = LanguageCache(repository).open(model).tokenizer.encode("abcabc", add_special_tokens=False)
     logits = Ring([repository.weights(model).load(range(1), 1, open_ops("cpu", 1))]).logits(tokens)
     expected = torch.tensor(json.loads((SAMPLES / "home-1.json").read_text())[precision])
     torch.testing.assert_close(logits[-1], expected, atol=1e-3, rtol=0)

@@ -11,6 +11,7 @@ from tests.engines.hf.support import save_random, tiny_config
 from tests.support.cluster import ringlet
 from tests.support.families import family_model
 from tests.support.models import END, VOCAB, greedy, reference, text_of, write_tokenizer
+from tests.support.records import describe
 
 CONTEXT = 128
 PROMPT = list(b"A prompt whose tokens choose more experts than fit.")
@@ -18,7 +19,7 @@ PROMPT = list(b"A prompt whose tokens choose more experts than fit.")
 
 def memory_flags(folder, share):
     """For one node to hold that share of the experts."""
-    model = replace(ModelRepository(folder.parent / "library").describe(str(folder)), precision="f32")
+    model = replace(describe(ModelRepository(folder.parent / "library"), str(folder)), precision="f32")
     cost = model.cost("core")
     layer = cost.layer - (1 - share) * cost.experts + pages_for(CONTEXT) * cost.page
     return "--memory", f"{int(cost.head + cost.working + model.layers * layer) // 1024}K"

@@ -8,8 +8,9 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from cluster.api.app import build_app
 from cluster.api.auth import Auth
-from cluster.api.node.status import Status
-from cluster.peers.problems import Problems
+from cluster.api.node.status import StatusRoutes
+from cluster.control.catalog import Catalog
+from cluster.peers.problems import PeerProblems
 from cluster.peers.roster import Roster
 from cluster.protocol.events import Answers, Done, Text
 from topology.state import Model
@@ -73,16 +74,17 @@ class Player:
 @contextlib.asynccontextmanager
 async def playing(auth=None):
     """aiohttp's test client, with `player`, `catalog` and `url`."""
-    player = Player()
-    roster = Roster("id", "a")
-    roster.catalog._records["played"] = Model("played", "", "", (), "native", 1, 99, "f32", ())
-    roster.open(None, lambda state: state)
-    status = Status(roster, Problems(), covered=None).routes()
-    app = build_app(player, None, roster, status, auth or Auth("secret", False))
+    player, roster = Player(), Roster("id", "a")
+    catalog = Catalog(roster.announce)
+    catalog.model_list.merge([Model("played", "", "", (), "native", 1, 99, "f32", ())])
+
+    def snapshot():
+        return [roster.membership()]
+
+    status = StatusRoutes(roster, catalog, snapshot, PeerProblems(), covered=None).routes()
+    app = build_app(player, None, catalog, snapshot, status, auth or Auth("secret", False))
     async with TestClient(TestServer(app)) as client:
-        client.player = player
-        client.catalog = roster.catalog
-        client.url = str(client.make_url(""))
+        client.player, client.catalog, client.url = player, catalog, str(client.make_url(""))
         yield client
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from cluster.adapters.loader import AdapterLoader
+from cluster.adapters.mirror import AdapterMirror
 from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import AdapterLoad, AdapterName
@@ -31,13 +31,13 @@ class AdapterRoutes:
         catalog: Catalog,
         snapshot: Snapshot,
         changed: Signal,
-        adapter_loader: AdapterLoader,
+        adapter_mirror: AdapterMirror,
         leases: AdapterLeases,
     ) -> None:
         self._catalog = catalog
         self._snapshot = snapshot
         self._changed = changed
-        self._adapter_loader = adapter_loader
+        self._adapter_mirror = adapter_mirror
         self._leases = leases
 
     def routes(self) -> list[Route]:
@@ -61,7 +61,7 @@ class AdapterRoutes:
         except ModelError as error:
             raise InvalidRequest(str(error), "name") from None
         try:
-            adapter = await self._adapter_loader.describe(body.name, body.source, base)
+            adapter = await self._adapter_mirror.describe(body.name, body.source, base)
         except ModelError as error:
             raise InvalidRequest(str(error), "source") from None
         old = next((known for known in catalog.adapters() if known.name == adapter.name), None)

@@ -20,6 +20,7 @@ from cluster.protocol.errors import InvalidRequest, Unavailable
 from engines.errors import ModelError
 from topology.cost import predict
 from topology.drafts import set_draft
+from topology.layers import as_planned_by
 from topology.membership import group_of
 from topology.offload import place_somehow
 from topology.placement import DoesNotFit, offers
@@ -149,7 +150,7 @@ class ModelRoutes:
 def _check_fits(model: Model, nodes: Sequence[NodeState]) -> None:
     """Raises Unavailable if a running model wouldn't fit with new settings, even with the others unloaded."""
     offered = offers(nodes, *(deployment.plan.model.name for deployment in deployments(nodes)))
-    settled = settle(offered, model)
+    settled = settle(offered, as_planned_by(nodes, model))
     placement = place_somehow(offered, settled)
     if isinstance(placement, DoesNotFit):
         raise Unavailable(f"{explain(offered, settled, placement)} It stays loaded as it was.")

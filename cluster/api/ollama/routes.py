@@ -8,6 +8,7 @@ from aiohttp import web
 
 from cluster import __version__
 from cluster.api.dialect import LINES, Route, get, post
+from cluster.api.encoding import dumps
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.listing import Listed, listing, look_up
@@ -20,7 +21,6 @@ from cluster.api.ollama.bodies import (
     OllamaChatBody,
 )
 from cluster.api.ollama.replies import GenerateReply, OllamaChatReply, OllamaReply, nanoseconds, now
-from cluster.api.reply import dumps
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings

@@ -11,12 +11,12 @@ import pytest
 import torch
 from transformers import GPT2Config
 
-from cluster.adapters import loader
+from cluster.adapters import mirror
 from cluster.adapters.store import AdapterStore
 from cluster.config.settings import Settings
-from cluster.control.adapter_registry import AdapterRegistry, publish, withdraw
+from cluster.control.adapter_flags import AdapterFlags
 from cluster.control.catalog import Catalog
-from cluster.entry.leases import AdapterLeases
+from cluster.control.catalog_store import CatalogStore
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import SetupError
@@ -24,6 +24,7 @@ from cluster.tasks import stop_all
 from engines.errors import ModelError
 from tests.support.adapters import random_adapter
 from tests.support.models import VOCAB, random_model, save
+from tests.support.records import describe
 
 SAMPLE = Path(__file__).parents[1] / "samples/adapters-1"
 
@@ -42,7 +43,7 @@ def store_at(cache, *peers):
 
 @pytest.fixture(scope="module")
 def base(tiny, tmp_path_factory):
-    return ModelRepository(tmp_path_factory.mktemp("cache")).describe(str(tiny))
+    return describe(ModelRepository(tmp_path_factory.mktemp("cache")), str(tiny))
 
 
 @pytest.fixture(scope="module")
@@ -76,26 +77,28 @@ def test_a_base_on_the_transformers_engine_is_refused(original, tmp_path):
         random_model(GPT2Config(vocab_size=VOCAB, n_embd=32, n_layer=1, n_head=2)), tmp_path / "gpt"
     )
     with pytest.raises(ModelError, match="gpt runs on the transformers engine, and only the native one"):
-        store_at(tmp_path).describe("it", str(original), ModelRepository(tmp_path).describe(str(folder)))
+        store_at(tmp_path).describe("it", str(original), describe(ModelRepository(tmp_path), str(folder)))
 
 
 def test_flags_override_what_was_stored_and_an_experts_file_is_the_whole_list(base, original, tmp_path):
     adapter_store = store_at(tmp_path)
     catalog = Catalog(lambda: None)
-    catalog.ask(base)
+    catalog.model_list.publish(base)
     old = adapter_store.describe("old", str(original), base)
     for adapter in (replace(old, routed=True), replace(old, name="by hand")):
-        publish(catalog, adapter)
-    withdraw(catalog, replace(old, name="new", version=7))
+        catalog.adapter_list.publish(adapter)
+    catalog.adapter_list.withdraw(replace(old, name="new", version=7))
     file = tmp_path / "experts.json"
     file.write_text(json.dumps({"new": {"adapter": str(original)}}))
-    registry = AdapterRegistry(tmp_path / "0.json", Settings(experts=file), adapter_store)
-    registry.describe([base])
-    registry.restore(catalog, "cluster")
+    flags = AdapterFlags(Settings(experts=file), adapter_store, CatalogStore(tmp_path, 0))
+    flags.describe([base])
+    flags.publish(catalog)
     assert {adapter.name: adapter.routed for adapter in catalog.adapters()} == {"by hand": False, "new": True}
     with pytest.raises(SetupError, match="name the adapter new 2 times"):
-        AdapterRegistry(
-            tmp_path / "0.json", Settings(experts=file, adapters=(("new", str(original)),)), adapter_store
+        AdapterFlags(
+            Settings(experts=file, adapters=(("new", str(original)),)),
+            adapter_store,
+            CatalogStore(tmp_path, 0),
         )
 
 
@@ -104,40 +107,39 @@ def test_a_home_of_format_1_still_opens(tmp_path):
     home = shutil.copytree(SAMPLE, tmp_path / "home")
     adapter_store = store_at(home / "cache")
     catalog = Catalog(lambda: None)
-    registry = AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store)
-    registry.restore(catalog, "sample")
-    (adapter,) = catalog.adapter_records()
+    CatalogStore(home, 0).restore(catalog, "sample")
+    (adapter,) = catalog.adapter_list.records()
     assert (adapter.name, adapter.layers, adapter.patterns) == ("code", (1,), ("^def ",))
     part = adapter_store.read(adapter, 1)
     assert part["self_attn.v_proj.scale"].tolist() == [4.0]
     assert torch.equal(part["self_attn.v_proj.a"], torch.arange(128.0).view(2, 64))
     assert torch.equal(part["self_attn.v_proj.b"], -torch.arange(64.0).view(32, 2))
     other = Catalog(lambda: None)
-    AdapterRegistry(home / "adapters/0.json", Settings(), adapter_store).restore(other, "another key")
-    assert other.adapter_records() == ()
+    CatalogStore(home, 0).restore(other, "another key")
+    assert other.adapter_list.records() == ()
 
 
 async def test_a_load_whose_caller_hangs_up_leaves_no_files(base, original, tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(loader, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(mirror, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(mirror, "LOOK_SECONDS", 0.01)
     adapter_store = store_at(tmp_path)
     roster = Roster("id", "a")
     gone = threading.Event()
     loop = asyncio.get_running_loop()
     stored = asyncio.Future()
-    describe = adapter_store.describe
+    real_describe = adapter_store.describe
 
     def slowly(*arguments):
-        adapter = describe(*arguments)
+        adapter = real_describe(*arguments)
         loop.call_soon_threadsafe(stored.set_result, adapter)
         gone.wait()
         return adapter
 
     adapter_store.describe = slowly
-    adapter_loader = loader.AdapterLoader(roster, adapter_store, AdapterLeases(roster))
+    adapter_mirror = mirror.AdapterMirror(roster, adapter_store, adapters_in_use=list)
     tasks = [
         asyncio.create_task(c)
-        for c in (adapter_loader.stock([]), adapter_loader.describe("it", str(original), base))
+        for c in (adapter_mirror.run([]), adapter_mirror.describe("it", str(original), base))
     ]
     folder = adapter_store.store((await stored).revision).folder
     assert folder.exists()

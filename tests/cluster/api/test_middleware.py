@@ -120,7 +120,7 @@ async def test_plain_text_has_its_routing_in_headers(api, stream):
 
 
 async def test_adapters_and_aliases_are_listed(api):
-    api.catalog._adapters["code"] = Adapter("code", "played", "", "", "", ())
+    api.catalog.adapter_list.merge([Adapter("code", "played", "", "", "", ())])
     api.catalog.add_aliases([Alias("gpt-4o", "played"), Alias("coder", "code"), Alias("dangling", "absent")])
     cards = (await (await api.get("/v1/models")).json())["data"]
     parents = {"played": None, "code": "played", "gpt-4o": "played", "coder": "code"}

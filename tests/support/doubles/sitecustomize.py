@@ -47,35 +47,33 @@ if "memory" in WANTED:  # another program has taken the memory of any layers bey
         return call
 
     Decoder.forward = limited(Decoder.forward, lambda decoder, _: decoder.layers)
-    NativeEngine.load = limited(NativeEngine.load, lambda _, layers: layers)
+    NativeEngine.shard = limited(NativeEngine.shard, lambda _, layers: layers)
 
 if "gpus" in WANTED:  # two devices, both of which are really the CPU
     from cluster.machine import hardware
-    from engines.backends import devices
 
-    def two_devices(settings, threads, real=hardware.open_workers):
-        (cpu,) = real(settings, threads)
-        names = ("cuda:0", "cuda:1")
-        return [
-            hardware.Worker(replace(cpu.device, name=n, pool=n), devices.open_ops("cpu", 1)) for n in names
-        ]
+    async def two_devices(settings, threads, real=hardware.open_workers):
+        workers = [worker for _ in range(2) for worker in await real(settings, 1)]
+        for worker, name in zip(workers, ("cuda:0", "cuda:1"), strict=True):
+            worker.device = replace(worker.device, name=name, pool=name)
+        return workers
 
     put(hardware, "open_workers", two_devices)
 
 if "impatience" in WANTED:
     from cluster.control import coordinator
-    from cluster.entry import dispatcher as attempts
+    from cluster.entry import dispatcher
 
-    attempts.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5
+    dispatcher.PATIENCE_SECONDS, coordinator.DRAIN_SECONDS = 4, 0.5
 
 if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain need last only 3 s
-    from cluster.machine import probe
-    from cluster.machine import speed as gauge
-    from topology import reconcile, state
+    from engines.backends.core.backend import CoreBackend
+    from engines.backends.interface import Measurement
+    from engines.backends.torch.backend import TorchBackend
+    from topology import reconcile
 
     rate = float(os.environ["SPEED"])
-    reading = probe.Reading(state.Speed(rate, rate, rate, rate), disturbed=False)
-    gauge.SpeedMonitor.__init__.__defaults__ = (lambda ops: reading,)
+    CoreBackend.measure = TorchBackend.measure = lambda self: Measurement(rate, rate, rate, rate)
     put(reconcile, "HOLD_SECONDS", 3)
 
 if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests
@@ -83,8 +81,9 @@ if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to oth
 
     from engines.native.decoder import Decoder
 
-    def slow_embed(self, tokens, embed=Decoder.embed):
-        time.sleep(0.002 * min(len(tokens), 16))
-        return embed(self, tokens)
+    def slow_forward(self, inputs, batch, forward=Decoder.forward):
+        if isinstance(inputs, list):
+            time.sleep(0.002 * min(len(inputs), 16))
+        return forward(self, inputs, batch)
 
-    Decoder.embed = slow_embed
+    Decoder.forward = slow_forward
