@@ -12,6 +12,7 @@ from statistics import median
 
 import psutil
 import torch
+from cluster.control.describer import ModelDescriber
 from safetensors.torch import save_file
 
 from benchmarks.common import CORES, HOMES, MODEL, processor, ring
@@ -19,7 +20,7 @@ from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
 from cluster.models.repository import ModelRepository
-from engines.adapters.sites import sites
+from cluster.text.language import LanguageCache
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, STREAMS = 16, 8
@@ -29,12 +30,12 @@ MIXED_ADAPTERS = 10  # they have 1,023 subsets
 def write_adapters(root: Path, model: str, count: int) -> list[Path]:
     """Random ones on all linear layers, in f32 as PEFT saves them."""
     repository = ModelRepository(root / "cache")
-    config = repository.engine(repository.describe(model)).config
+    config = repository.engine(ModelDescriber(repository, LanguageCache(repository)).describe(model)).config
     folders = [root / f"adapter-{number}" for number in range(count)]
     for folder in folders:
         tensors = {}
-        for layer in range(len(config.layers)):
-            for name, site in sites(config, layer).items():
+        for layer, sites in enumerate(config.lora_sites):
+            for name, site in sites.items():
                 if name not in ("self_attn.qkv_proj", "mlp.gate_up_proj"):
                     at = f"base_model.model.model.layers.{layer}.{name}"
                     tensors[f"{at}.lora_A.weight"] = 0.01 * torch.randn(RANK, site.inputs)

@@ -15,13 +15,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from cluster.control.describer import ModelDescriber
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import CORES, HOMES, processor, ring
+from benchmarks.shards import whole_model
 from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
 from cluster.models.repository import ModelRepository
-from engines.backends.devices import open_ops
+from cluster.text.language import LanguageCache
 from engines.batch import Batch, Span, pages_for
 from engines.offload.cache import ExpertCache
 from engines.offload.history import Choices
@@ -53,7 +55,7 @@ class Bench:
         self.tokens = tokens
         self.homes = homes
         self.repository = ModelRepository(homes / "a" / "cache")
-        self.model = self.repository.describe(name)
+        self.model = ModelDescriber(self.repository, LanguageCache(self.repository)).describe(name)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
 
     def prompt(self, question: str) -> list[int]:
@@ -106,14 +108,13 @@ class Bench:
         model = self.at(precision)
         cache = Shadowed(self.cache_bytes(precision))
         pages = np.arange(pages_for(CONTEXT), dtype=np.int32)
-        ops = open_ops("cpu", len(CORES))
-        shard = self.repository.weights(model).load(range(model.layers), len(pages), ops, cache)
+        shard = whole_model(self.repository.weights(model), len(pages), cache)
         for question in (WARM_UP, *QUESTIONS):
             tokens = self.prompt(question)
             position = 0
             for _ in range(self.tokens):
                 span = Span(0, position, len(tokens), pages[: pages_for(position + len(tokens))], 1)
-                logits = shard.logits(shard.forward(shard.embed(tokens), Batch((span,))))
+                logits = shard.logits(shard.forward(tokens, Batch((span,))))
                 tokens = [int(logits.argmax())]
                 position = span.end
         total = cache.hits + cache.misses

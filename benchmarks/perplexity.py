@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from cluster.control.describer import ModelDescriber
 
 from benchmarks.common import CORES, HOMES, MODEL
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.shards import whole_model
 from cluster.models.repository import ModelRepository
-from engines.backends.devices import open_ops
+from cluster.text.language import LanguageCache
 from engines.batch import Batch, Span, pages_for
 from engines.interface import shard_parts
 from topology.settling import settle
@@ -22,19 +24,19 @@ CHUNK = 512
 def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
     """Perplexity and the weights' bytes. Each chunk starts afresh, and only its second half is scored."""
     repository = ModelRepository(HOMES / "a/cache")
-    model = settle([], repository.describe(name, CHUNK))
+    model = settle([], ModelDescriber(repository, LanguageCache(repository)).describe(name, CHUNK))
     weights = repository.weights(model)
     layers = range(model.layers)
     pages = pages_for(CHUNK)
-    shard = weights.load(layers, pages, open_ops("cpu", len(CORES)))
-    tokens = repository.language(model).tokenizer.encode(text, add_special_tokens=True)
+    shard = whole_model(weights, pages)
+    tokens = LanguageCache(repository).open(model).tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < chunks * CHUNK:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")
     batch = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),))
     losses = []
     for start in range(0, chunks * CHUNK, CHUNK):
         chunk = tokens[start : start + CHUNK]
-        logits = shard.logits(shard.forward(shard.embed(chunk), batch))
+        logits = torch.from_numpy(shard.logits(shard.forward(chunk, batch)))
         losses.append(
             torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(chunk[CHUNK // 2 + 1 :])).item()
         )
@@ -62,7 +64,8 @@ def main() -> None:
         "| Precision | Ringlet | llama.cpp | Difference | Bytes against the GGUF |\n| --- | --- | --- | --- | --- |"
     )
     for precision in ("q4", "q8"):
-        (own, size), gguf = ours(f"{MODEL}:{precision}", text, arguments.chunks), peer.model(precision)
+        own, size = ours(f"{MODEL}:{precision}", text, arguments.chunks)
+        gguf = peer.model(precision)
         other = theirs(peer, gguf, arguments.text, arguments.chunks)
         extra = size / gguf.stat().st_size - 1
         print(

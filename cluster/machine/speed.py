@@ -20,7 +20,7 @@ from topology.state import NodeState, Speed
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 1
+POLL_SECONDS = 1
 FIRST_WAIT_SECONDS = 10
 LONGEST_WAIT_SECONDS = 600  # the first is well within a plan's HOLD_SECONDS
 IDLE_SECONDS = 2
@@ -62,9 +62,9 @@ class SpeedMonitor:
         self._due = time.monotonic() + self._wait * random.uniform(0.7, 1.3)
 
     async def run(self, nodes: Callable[[], Sequence[NodeState]]) -> None:
-        """`nodes` gives the live ones, this node first."""
+        """Measures again whenever the speed is in doubt. `nodes` gives the live nodes, this one first."""
         while True:
-            await asyncio.sleep(max(LOOK_SECONDS, self._due - time.monotonic()))
+            await asyncio.sleep(max(POLL_SECONDS, self._due - time.monotonic()))
             if self.wants_reading(nodes()):
                 await self.read()
 
@@ -79,12 +79,14 @@ class SpeedMonitor:
         return self._disturbed or self._best > DOUBTFUL * device.speed.q4 or self._contradicted(own)
 
     def _contradicted(self, own: NodeState) -> bool:
+        """Says whether a running stage's time is far from what the published speed predicts."""
         offer = Offer(own.id, own.incarnation, self._worker.device, 0)
-        ratios = [
-            report.token_seconds / (len(stage.layers) * layer_seconds(offer, deployment.plan.model))
-            for deployment in own.deployments
-            for report in deployment.stages
-            if (stage := deployment.plan.stages[report.index]).device == offer.device.name
-            and report.token_seconds
-        ]
-        return any(not 1 / DOUBTFUL <= ratio <= DOUBTFUL for ratio in ratios)
+        for deployment in own.deployments:
+            for report in deployment.stages:
+                stage = deployment.plan.stages[report.index]
+                if stage.device != offer.device.name or not report.token_seconds:
+                    continue
+                expected = len(stage.layers) * layer_seconds(offer, deployment.plan.model)
+                if not 1 / DOUBTFUL <= report.token_seconds / expected <= DOUBTFUL:
+                    return True
+        return False

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.backends.ops import Linear, Ops, V
+from engines.backends.ops import Ops, V
 
 
 def run_by_expert(
-    ops: Ops[V], x: V, choices: NDArray[np.integer], matrices_of: Callable[[int], Sequence[Linear[V]]]
+    ops: Ops[V], x: V, choices: NDArray[np.integer], matrices_of: Callable[[int], Sequence[Callable[[V], V]]]
 ) -> V:
     """Runs each chosen expert on the rows that chose it, and returns the outputs as `Ops.mix` takes them.
 

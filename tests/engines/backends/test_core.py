@@ -112,7 +112,8 @@ def test_extreme_integers_do_not_overflow(open_ops, precision):
 @pytest.mark.parametrize("precision", Precision)
 def test_zeros_stay_zero_and_nans_stay_in_their_row(open_ops, precision):
     x = torch.randn(3, 64)
-    x[0], x[1, 5] = 0, torch.nan
+    x[0] = 0
+    x[1, 5] = torch.nan
     y = open_ops().linear(matrix(precision, 32, 64))(x)
     assert (y[0] == 0).all() and y[1].isnan().all() and y[2].isfinite().all()
 
@@ -134,7 +135,8 @@ def test_norm_and_activation(open_ops, width):
     core = open_ops(3)
     x = 5 * torch.randn(20, width)
     weight = torch.randn(width).numpy()
-    x[0, 0], x[1, 0] = 200, -200
+    x[0, 0] = 200
+    x[1, 0] = -200
     torch.testing.assert_close(core.rms_norm(weight, 1e-5)(x), TWIN.rms_norm(weight, 1e-5)(x))
     for gelu in (False, True):
         torch.testing.assert_close(core.gate(x, gelu), TWIN.gate(x, gelu), atol=1e-4, rtol=1e-5)
@@ -193,7 +195,8 @@ def test_values_beyond_f16_saturate(open_ops):
 @pytest.mark.parametrize("precision", [Precision.Q8, Precision.Q4])
 def test_quantizing_gives_the_twins_bytes(open_ops, precision):
     weights = torch.randn(96, 128) * torch.logspace(-9, 2, 96)[:, None]
-    weights[3], weights[90, :32] = 0, torch.tensor([1.0, -1.0]).repeat(16)
+    weights[3] = 0
+    weights[90, :32] = torch.tensor([1.0, -1.0]).repeat(16)
     assert torch.equal(open_ops(2).quantize(precision, weights), quantize(precision, weights))
 
 
