@@ -12,6 +12,7 @@ from statistics import median
 
 import psutil
 import torch
+from cluster.control.describer import ModelDescriber
 from safetensors.torch import save_file
 
 from benchmarks.common import CORES, HOMES, MODEL, processor, ring
@@ -21,7 +22,6 @@ from cluster.cli.timing import fresh_prompt, time_answer
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
 from cluster.text.language import LanguageCache
-from engines.adapters.sites import sites
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, STREAMS = 16, 8
@@ -35,8 +35,8 @@ def write_adapters(root: Path, model: str, count: int) -> list[Path]:
     folders = [root / f"adapter-{number}" for number in range(count)]
     for folder in folders:
         tensors = {}
-        for layer in range(len(config.layers)):
-            for name, site in sites(config, layer).items():
+        for layer, sites in enumerate(config.lora_sites):
+            for name, site in sites.items():
                 if name not in ("self_attn.qkv_proj", "mlp.gate_up_proj"):
                     at = f"base_model.model.model.layers.{layer}.{name}"
                     tensors[f"{at}.lora_A.weight"] = 0.01 * torch.randn(RANK, site.inputs)
