@@ -12,7 +12,6 @@ from statistics import median
 
 import psutil
 import torch
-from cluster.control.describer import ModelDescriber
 from safetensors.torch import save_file
 
 from benchmarks.common import CORES, HOMES, MODEL, processor, ring

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from cluster.control.describer import ModelDescriber
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import CORES, HOMES, processor, ring
@@ -157,7 +156,7 @@ class Clock:
 class Shadowed(ExpertCache):
     """It never reads ahead, and plays each choice to a plain LRU cache too."""
 
-    guessing = False
+    prefetching = False
 
     def __init__(self, budget: int) -> None:
         super().__init__(budget)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from cluster.control.describer import ModelDescriber
 
 from benchmarks.common import CORES, HOMES, MODEL
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.shards import whole_model
+from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
 from cluster.text.language import LanguageCache
 from engines.batch import Batch, Span, pages_for

@@ -12,7 +12,7 @@ from topology.sizes import show_bytes
 
 def banner(started: Started, settings: Settings) -> str:
     devices = (
-        f"{w.device.name} ({w.ops.name}, up to {show_bytes(w.device.budget)})" for w in started.workers
+        f"{w.device.name} ({w.device.kernels}, up to {show_bytes(w.device.budget)})" for w in started.workers
     )
     outside = [text for text in started.peer_addresses if not is_loopback(parse_peer(text)[0])]
     rows = {

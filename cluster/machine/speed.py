@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cluster.machine.worker import Worker
-from topology.cost import stage_seconds
 from topology.placement import Offer
 from topology.reconcile import deployments
 from topology.state import NodeState, Speed

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from engines.interface import Capabilities, Footprint
+from engines.capabilities import Capabilities
+from engines.interface import Footprint
 from engines.precision import AS_STORED, Precision, StoragePrecision
 from engines.select import Opened
 from topology.backends import FRAME_TOKENS

@@ -45,9 +45,9 @@ class OffloadedExperts:
         self._cache.begin(self._number, choices)
         if self._previous:
             self._previous._learn(choices)
-        if self._following and len(choices) and self._cache.guessing:
+        if self._following and len(choices) and self._cache.prefetching:
             number, successors = self._following
-            self._cache.prefetch(number, successors.guess(choices))
+            self._cache.prefetch(number, successors.predict(choices))
 
     def linear(self, expert: int, index: int) -> Callable[[Tensor], Tensor]:
         return lambda x: self._cache.take(self._number, expert)[index](x)

@@ -40,7 +40,7 @@ class ExpertCache:
         self._since_disk = 0
 
     @property
-    def guessing(self) -> bool:
+    def prefetching(self) -> bool:
         """Whether `prefetch` is worth calling. It isn't while the system's page cache has every expert."""
         return self._since_disk < PREFETCH_TURNS
 
@@ -129,7 +129,7 @@ class ExpertCache:
             self.used += expert.size
             expert.pin()
             # One that the page cache has needs no read: the threads that compute map it as they go.
-            if (self.guessing or index == 0) and expert.on_disk():
+            if (self.prefetching or index == 0) and expert.on_disk():
                 self._since_disk = 0
                 self._reads[number] = self._readers.submit(expert.read)
         return True

@@ -88,7 +88,7 @@ class Successors:
             self._chances[earlier[:, None], later] += 1
             self._evidence[earlier] = self._evidence[earlier] * SUCCESSOR_DECAY + 1
 
-    def guess(self, before: Choices) -> list[int]:
+    def predict(self, before: Choices) -> list[int]:
         """Returns the experts that are likely to follow, the likeliest first."""
         chances = (self._chances[before] / (self._evidence[before, None] + 1)).mean(axis=1).max(axis=0)
         order = np.argsort(-chances, kind="stable")

@@ -45,7 +45,7 @@ class CachedMixture:
     def __call__(self, x: Value, logits: Value) -> Value:
         choices, weights = self._ops.route(self._mixture, logits)
         self._cache.begin(self._layer, choices)
-        if self.following and self._cache.guessing:
+        if self.following and self._cache.prefetching:
             self.following._prefetch(x)
         if self._fused and self._cache.take_all():
             return self._fused(x, logits)

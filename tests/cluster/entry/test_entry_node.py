@@ -11,9 +11,8 @@ from cluster.entry.entry_node import MAX_JOBS, EntryNode
 from cluster.entry.routing.router import Selection
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
-from cluster.protocol.job import Alternative, Bias, Token
+from cluster.protocol.job import MAX_WAITING, Alternative, Bias, Token
 from cluster.protocol.request import Chat, Message, Options, Request
-from cluster.ring.head.loop import MAX_WAITING
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in
 from tests.support.models import END, START
 

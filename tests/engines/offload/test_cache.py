@@ -145,10 +145,10 @@ def test_prefetching_stops_while_no_read_needs_the_disk():
     memory = Memory(1, [1], 2)
     for turn in range(PREFETCH_TURNS):
         memory.turn(0, [turn % 2])
-    assert not memory.cache.guessing
+    assert not memory.cache.prefetching
     memory.layers[0][0].cold = True
     memory.turn(0, [0])
-    assert memory.cache.guessing
+    assert memory.cache.prefetching
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -168,7 +168,7 @@ def test_a_failed_read_fails_its_turn_and_is_tried_again(together):
 
 def test_successors_are_predicted_once_they_have_been_seen_to_follow():
     successors = Successors(4, 4)
-    assert successors.guess(np.array([[1]])) == []
+    assert successors.predict(np.array([[1]])) == []
     for other in range(4):
         successors.observe(np.array([[1], [2]]), np.array([[3], [other]]))
-    assert (successors.guess(np.array([[1]])), successors.guess(np.array([[2]]))) == ([3], [])
+    assert (successors.predict(np.array([[1]])), successors.predict(np.array([[2]]))) == ([3], [])
