@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cluster.machine.worker import Worker
+from topology.cost import stage_seconds
 from topology.placement import Offer
 from topology.reconcile import deployments
 from topology.state import NodeState, Speed
@@ -85,7 +86,7 @@ class SpeedMonitor:
                 stage = deployment.plan.stages[report.index]
                 if stage.device != offer.device.name or not report.token_seconds:
                     continue
-                expected = len(stage.layers) * layer_seconds(offer, deployment.plan.model)
+                expected = stage_seconds(offer, deployment.plan.model, stage.layers)
                 if not 1 / DOUBTFUL <= report.token_seconds / expected <= DOUBTFUL:
                     return True
         return False
