@@ -1,7 +1,7 @@
 """What a second node does to one stream, under each placement, and what the planner predicted. It needs root.
 
 A node serves alone, and another joins: an equal, one that runs for only 5 ms in every 20, or one behind a
-40 ms link. Once the plan has settled, it takes turns with a node that has stayed alone. Nothing is guessed.
+40 ms link. Once the plan has settled, it takes turns with a node that has stayed alone. Speculation is off.
 """
 
 import argparse

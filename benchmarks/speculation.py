@@ -1,4 +1,4 @@
-"""What guesses give, against the same cluster with `--draft off`. docs/performance.md has the method."""
+"""What speculative decoding gives, against the same cluster with `--draft off`. docs/performance.md has the method."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ from cluster.cli.launch import Daemon
 
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_RUN = "import cluster.ring.head.speculation.speculator as s; s.FOLLOW_ON = False"
-UNGUESSABLE = {"repetition_penalty": 10, "ignore_eos": True}  # hardly a token comes twice
+NO_REPEATS = {"repetition_penalty": 10, "ignore_eos": True}  # hardly a token comes twice
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ WORKS = {
     "edit": Work("Editing or quoting", EDITING, 200, ("ngram",)),
     "chat": Work("Open chat", CHATS, 96, ("ngram", "draft")),
     "sampled": Work("Open chat at temperature 0.7", CHATS, 48, ("draft",), {"temperature": 0.7, "seed": 1}),
-    "worst": Work("No repeats (`repetition_penalty` 10)", CHATS, 48, ("ngram", "draft"), UNGUESSABLE),
+    "worst": Work("No repeats (`repetition_penalty` 10)", CHATS, 48, ("ngram", "draft"), NO_REPEATS),
     "crowd": Work(
         "8 streams of chat", (CHATS * 2)[:16], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
     ),
@@ -64,7 +64,7 @@ def ask(node: Daemon, prompt: str, work: Work) -> Answer:
     return Answer(text, chunk["usage"]["completion_tokens"], times[0], time.perf_counter())
 
 
-def guesses(node: Daemon) -> tuple[int, int]:
+def draft_counts(node: Daemon) -> tuple[int, int]:
     deployment = node.status()["deployments"][0]
     return deployment["guessed"], deployment["accepted"]
 
@@ -73,7 +73,7 @@ def measure(work: Work, heads: dict[str, Daemon]) -> None:
     """The clusters take turns prompt by prompt, so that they see the same machine."""
     names = ["off", *work.clusters]
     tokens, seconds = dict.fromkeys(names, 0), dict.fromkeys(names, 0.0)
-    before, texts = {name: guesses(heads[name]) for name in names}, {name: [] for name in names}
+    before, texts = {name: draft_counts(heads[name]) for name in names}, {name: [] for name in names}
     for start in range(0, len(work.prompts), work.streams):
         for name in names[:: -1 if start // work.streams % 2 else 1]:
             some = work.prompts[start : start + work.streams]
@@ -85,7 +85,7 @@ def measure(work: Work, heads: dict[str, Daemon]) -> None:
     plain = tokens["off"] / seconds["off"]
     for name in work.clusters:
         assert texts[name] == texts["off"], f"{name} changed an answer"
-        sent, held = (now - then for now, then in zip(guesses(heads[name]), before[name], strict=True))
+        sent, held = (now - then for now, then in zip(draft_counts(heads[name]), before[name], strict=True))
         speed = tokens[name] / seconds[name]
         print(
             f"| {work.label} | {name} | {plain:.1f} | {speed:.1f} | {speed / plain:.2f}x | {held} of {sent} |",
@@ -124,7 +124,7 @@ def main() -> None:
         names = dict.fromkeys(["off", *(name for work in works for name in work.clusters)])
         clusters = {name: start(stack, name, arguments.draft) for name in names}
         print(f"{processor()}; tokens a second\n")
-        print("| Work | Guesses | Without | With | Ratio | Guesses that held |\n" + "| --- " * 6 + "|")
+        print("| Work | Drafts | Without | With | Ratio | Accepted |\n" + "| --- " * 6 + "|")
         for work in works:
             if network and work.delayed:
                 network.delay(*(node for nodes in clusters.values() for node in nodes))

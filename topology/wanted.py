@@ -44,7 +44,23 @@ def amend(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
 
 def publish(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
     """Amends the list, unless it already has what `record` asks for."""
-    return dict(known) if satisfies(known, record) else amend(known, record)
+    if not satisfies(known, record):
+        return amend(known, record)
+    if isinstance(record, Model):
+        return {**known, record.name: with_layer_costs(known[record.name], record)}
+    return dict(known)
+
+
+def with_layer_costs(old: Model, described: Model) -> Model:
+    """Gives a record of protocol 1 the layers' own costs, from a new description of the same revision."""
+    if old.revision != described.revision or any(cost.layers for cost in old.costs):
+        return old
+    fresh = {(cost.precision, cost.backend): cost for cost in described.costs}
+    costs = []
+    for cost in old.costs:
+        source = fresh.get((cost.precision, cost.backend), cost)
+        costs.append(replace(cost, layers=source.layers, order=source.order))
+    return replace(old, costs=tuple(costs))
 
 
 def withdraw(known: Mapping[str, Record], record: Record) -> dict[str, Record]:

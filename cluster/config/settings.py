@@ -173,7 +173,7 @@ class Settings:
         str,  # empty for what the model was loaded with, or else n-grams
         Flag(
             "draft",
-            "Where guesses come from: ngram, off, or a small model for the first --model.",
+            "Where draft tokens come from: ngram, off, or a small model for the first --model.",
             metavar="NAME",
             shown_default="ngram",
         ),

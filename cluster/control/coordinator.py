@@ -93,7 +93,7 @@ class Coordinator:
         group = group_of(own.id, nodes)
         agreed = len(group) == len(nodes)
         unmet = {peer.id for node in nodes for peer in node.peers} - {node.id for node in nodes}
-        settling = self._roster.settling() or bool(unmet)
+        settling = self._roster.peer_just_joined() or bool(unmet)
         if agreed and not settling:
             self._agreed_at = now
         should_wait = not agreed or (settling and first_placement) or self._roster.starting()

@@ -10,6 +10,7 @@ from engines.errors import ModelError
 from engines.precision import AS_STORED
 from topology.drafts import set_draft
 from topology.state import File, LoadOptions, Model
+from topology.wanted import with_layer_costs
 
 
 class ModelDescriber:
@@ -57,6 +58,13 @@ class ModelDescriber:
             unsplittable=engine.capabilities.unsplittable,
             embeds=engine.capabilities.embeds,
         )
+
+    def with_layer_costs(self, model: Model) -> Model:
+        """Completes a record of protocol 1, if this node can read the model."""
+        try:
+            return with_layer_costs(model, replace(model, costs=costs_of(self._repository.open(model))))
+        except (ModelError, OSError):
+            return model
 
     def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:
         """Returns the model with the draft that `text` names, as `--draft` does."""

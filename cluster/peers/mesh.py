@@ -153,7 +153,7 @@ class Mesh:
                     if self._admits(state):
                         lead.failing_since = None
                         self._problems.clear(node)
-                        await self._keep_alive(connection, state)
+                        await self._exchange_heartbeats(connection, state)
                         continue
             await wait_at_most(lead.news, REDIAL_SECONDS)
         del self._leads[node]
@@ -191,7 +191,7 @@ class Mesh:
                 if connection is not winner:
                     await connection.aclose()
 
-    async def _keep_alive(self, connection: RemoteNode, first: NodeState) -> None:
+    async def _exchange_heartbeats(self, connection: RemoteNode, first: NodeState) -> None:
         """Exchanges heartbeats with a peer until one fails. This is where a lost node is noticed."""
         self._connections[first.id] = connection
         self._roster.join(first, connection.address)

@@ -79,7 +79,7 @@ class Roster:
     def starting(self) -> bool:
         return time.monotonic() - self._started_at < START_SECONDS
 
-    def settling(self) -> bool:
+    def peer_just_joined(self) -> bool:
         """Says whether a peer has only just joined. Nodes that start together should be planned for together."""
         return any(time.monotonic() - peer.joined_at < SETTLE_SECONDS for peer in self._alive())
 

@@ -11,9 +11,9 @@ function figuresOf(deployment, adapters) {
   return [
     ["Requests", `${active} active`, "From every node's clients"],
     waiting && ["Queue", `${waiting} waiting`, "For a slot or for pages"],
-    predicted && !embeds && ["Predicted", `${short(predicted)} tokens/s`, "For one stream, at a short context and without guesses"],
+    predicted && !embeds && ["Predicted", `${short(predicted)} tokens/s`, "For one stream, at a short context and without draft tokens"],
     !embeds && ["KV pages", `${pages.used} of ${pages.total}`, `In use. The prefix cache holds ${pages.cached}.`],
-    draft !== "off" && ["Guesses", guessed ? `${percent(accepted / guessed)} right` : "none yet", `${accepted} of ${guessed}, from ${draft}`],
+    draft !== "off" && ["Draft tokens", guessed ? `${percent(accepted / guessed)} right` : "none yet", `${accepted} of ${guessed}, from ${draft}`],
     deployment.offloaded && ["Experts on disk", hits === null ? "none read yet" : `${percent(hits)} cached`, "The share found in memory"],
     names.length && ["Adapters", names.join(", "), "LoRA adapters of this model"],
     (stages.length > 1 || deployment.covered) && ["A node's loss", deployment.covered ? "covered" : "not covered", "Covered: the others have its layers on disk, and room for them"],

@@ -4,7 +4,7 @@ from functools import reduce
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.states import model
+from tests.support.states import hybrid, model
 from topology.protocol_1 import repr_in_protocol_1
 from topology.state import Adapter, Cost, File, LayerCost, LoadOptions, Model
 from topology.wanted import merge, publish, withdraw
@@ -108,3 +108,10 @@ def test_asking_again_keeps_what_was_settled_and_asking_for_more_overrides_it():
     assert asking() == asking(precision="q8") == asking(context=4096) == known
     assert asking(draft="ngram") == known != asking(draft="off")  # the first is the default
     assert merge(known, asking(precision="q4").values())["m"].ask.precision == "q4"
+
+
+def test_asking_again_gives_an_old_record_its_layers_costs_and_every_node_keeps_them():
+    described = hybrid(version=3)
+    old = replace(described, costs=tuple(replace(cost, layers=(), order=()) for cost in described.costs))
+    known = publish({old.name: old}, replace(described, version=0))
+    assert known == {old.name: described} == merge(known, [old]) == merge({old.name: old}, [described])

@@ -109,6 +109,8 @@ class ModelRoutes:
                 raise InvalidRequest(
                     f"--context {body.context} is over the model's limit of {model.max_context}", "context"
                 )
+            if not model.settled:  # it may have been refused for figures that count each layer as the largest
+                model = await self._repository.run(self._describer.with_layer_costs, model)
             ask = replace(
                 model.ask, precision=precision or model.precision, context=body.context or model.ask.context
             )

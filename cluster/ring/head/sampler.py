@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cluster.protocol.errors import InvalidRequest, RequestError
 from cluster.protocol.job import Alternative, Job, Token
-from cluster.ring.head.sampling import log_sum_exp, sample
+from cluster.ring.head.draw import log_sum_exp, sample
 
 Logits = NDArray[np.float32]
 NOT_A_NUMBER = "the model's output is not a number"

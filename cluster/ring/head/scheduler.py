@@ -16,6 +16,8 @@ from engines.batch import PAGE_TOKENS, pages_for
 from engines.capabilities import Capabilities
 
 CHUNKS_PER_STAGE = 8  # stages idle for about one chunk in this many, as a prompt enters and leaves the ring
+CHUNK_UNITS = 8  # a chunk is a whole number of units, of which a frame holds this many
+UNITS_BESIDE_DECODES = 2
 
 RUNNING = SequenceStatus.RUNNING
 Rows = dict[Sequence, int]  # how many rows of a frame each sequence gets
@@ -29,7 +31,7 @@ class Step:
     epochs: tuple[int, ...]  # each sequence's, when the frame was sent
     spans: tuple[FrameSpan, ...]
     tokens: list[int]
-    decodes: bool  # it holds a decode group
+    has_decode_group: bool
 
     def live(self) -> list[tuple[Sequence, FrameSpan, int]]:
         """The spans that follow no rejected draft token, each with its first row among those that return."""
@@ -90,11 +92,11 @@ class Scheduler:
         self._admit()
         retry = self._schedule_retry()
         if retry:
-            return self._launch(retry, decodes=False)
+            return self._launch(retry, has_decode_group=False)
         decodes = self._schedule_decodes()
         prefills = self._schedule_prefills(self._frame_tokens - sum(decodes.values()))
         rows = (decodes | prefills) or self._schedule_drafts()
-        return self._launch(rows, decodes=bool(decodes)) if rows else None
+        return self._launch(rows, has_decode_group=bool(decodes)) if rows else None
 
     def record(
         self, sampled: Mapping[Sequence, list[Token]], failed: bool = False
@@ -122,7 +124,7 @@ class Scheduler:
         With fewer groups a stage would idle. With more, each stage would read its weights more often for the
         same tokens.
         """
-        open_groups = self.stages - len([step for step in self.in_flight if step.decodes])
+        open_groups = self.stages - len([step for step in self.in_flight if step.has_decode_group])
         if open_groups <= 0:
             return []
         decoding = [sequence for sequence in self.running if sequence.status is RUNNING and sequence.decoding]
@@ -134,6 +136,7 @@ class Scheduler:
         """Admits sequences in the order of their arrival. Each gets the pages of its whole prompt at once."""
         while self.waiting and self._free_slots:
             sequence = self.waiting[0]
+            # Under LongRoPE, a sequence beyond this length has other KV at every position.
             if 0 < self._capabilities.recompute_after < len(sequence.tokens):
                 sequence.use_long_rope_keys()
             reusable = (sequence.next_position - 1) // PAGE_TOKENS  # rows that give logits must be computed
@@ -197,9 +200,9 @@ class Scheduler:
 
     def _chunk_size(self, prompts: list[Sequence]) -> int:
         """Large chunks read the weights less often. Small ones overlap better, and hold up decodes less."""
-        unit = max(1, self._frame_tokens // 8)
+        unit = max(1, self._frame_tokens // CHUNK_UNITS)
         if any(sequence.decoding for sequence in self.running):
-            return 2 * unit
+            return UNITS_BESIDE_DECODES * unit
         if self.stages == 1:
             return self._frame_tokens
         tokens = sum(len(sequence.tokens) - (sequence.cached_tokens or 0) for sequence in prompts)
@@ -242,13 +245,13 @@ class Scheduler:
         sequence.pages.append(self.pool.take())
         return True
 
-    def _launch(self, rows: Rows, decodes: bool) -> Step:
+    def _launch(self, rows: Rows, has_decode_group: bool) -> Step:
         spans = []
         tokens = []
         for sequence, count in rows.items():
             tokens += sequence.tokens_with_drafts(sequence.sent, sequence.sent + count)
             spans.append(sequence.next_span(count, self._whole_page_tables))
-        step = Step(tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, decodes)
+        step = Step(tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, has_decode_group)
         self.in_flight.append(step)
         return step
 

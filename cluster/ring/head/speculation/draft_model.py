@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cluster.ring.head.sampling import GREEDY_BELOW, log_sum_exp, sample
+from cluster.ring.head.draw import GREEDY_BELOW, log_sum_exp, sample
 from cluster.ring.head.sequence import DraftToken, Sequence
 from engines.batch import PAGE_TOKENS, Batch, Span, pages_for
 from engines.interface import Shard

@@ -4,7 +4,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from cluster.protocol.job import Sampling
-from cluster.ring.head.sampling import noise, sample
+from cluster.ring.head.draw import noise, sample
 
 DRAWS = 1500
 
