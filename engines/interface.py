@@ -14,9 +14,9 @@ from engines.backends.interface import Backend
 from engines.batch import Batch
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
+from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
 from engines.offload.cache import ExpertCache
-from engines.offload.paging import drop
 from engines.precision import Precision, StoragePrecision
 
 # Weights are converted, stored and loaded in parts: one for each layer, and one for the head.

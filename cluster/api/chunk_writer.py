@@ -69,4 +69,8 @@ class ChunkWriter:
         self._undrained = 0
         self.must_drain = False
         # All who drain wait on one future of aiohttp's, which the cancellation of one answer must not spoil.
-        await asyncio.shield(self._writer.drain())
+        draining = asyncio.ensure_future(self._writer.drain())
+        draining.add_done_callback(
+            lambda task: task.cancelled() or task.exception()
+        )  # its caller may have left
+        await asyncio.shield(draining)

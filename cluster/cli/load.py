@@ -24,7 +24,8 @@ def load(
     ],
     context: Annotated[int | None, flag("context", "The longest sequence.", min=2, metavar="N")] = None,
     draft: Annotated[
-        str | None, flag("draft", "Where draft tokens come from: ngram, off, or a small model.", metavar="NAME")
+        str | None,
+        flag("draft", "Where draft tokens come from: ngram, off, or a small model.", metavar="NAME"),
     ] = None,
     dry_run: Annotated[
         bool, flag("dry-run", "Show what each precision would take and give, and load nothing.")

@@ -127,7 +127,7 @@ def _facts(deployment: Json, adapters: Sequence[Json]) -> Iterator[str]:
     draft_tokens = deployment["guessed"]
     if draft_tokens:
         share = deployment["accepted"] / draft_tokens
-        yield f"guesses from {deployment['draft']}: {share:.0%} of {draft_tokens} accepted"
+        yield f"draft tokens from {deployment['draft']}: {share:.0%} of {draft_tokens} accepted"
     if deployment["offloaded"]:
         rate = deployment["hit_rate"]
         yield "experts on disk" + ("" if rate is None else f": {rate:.0%} found in the cache")

@@ -44,6 +44,8 @@ class LoadedShard:
         same_cache = old._expert_cache_bytes == self._expert_cache_bytes
         if same_cache and (not self.experts or (same_layers and old.progress == 1)):
             self.experts = old.experts
+            if self.experts:  # status counts them for each plan
+                self.experts.hits = self.experts.misses = 0
             reusable = [name for name in shard_parts(self.layers) if name in old._parts]
             self._parts = {name: old._parts.pop(name) for name in reusable}
 

@@ -22,11 +22,11 @@ def run_by_expert(
 
     flat = choices.ravel()
     order = np.argsort(flat, kind="stable")
-    rows = (order // choices.shape[1]).tolist()
+    grouped = ops.take_rows(x, (order // choices.shape[1]).tolist())
     outputs = []
     start = 0
     for expert, count in enumerate(np.bincount(flat).tolist()):
         if count:
-            outputs.append(run(expert, ops.take_rows(x, rows[start : start + count])))
+            outputs.append(run(expert, ops.take_rows(grouped, range(start, start + count))))
         start += count
     return ops.take_rows(ops.concat_rows(outputs), np.argsort(order).tolist())

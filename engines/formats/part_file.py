@@ -15,6 +15,7 @@ from torch import Tensor
 from engines.errors import ModelError
 from engines.formats.checkpoint import DTYPES, TensorInfo
 from engines.formats.memory import prefer_huge_pages
+from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
 
 FORMAT = 1
@@ -138,6 +139,7 @@ def _read_header(path: Path, region: mmap.mmap) -> tuple[dict[str, TensorInfo], 
 
 def _checksum(region: mmap.mmap, entries: Mapping[str, TensorInfo]) -> int:
     """Computes the checksum with little of the file in memory at once, since all of it may not fit."""
+    data = torch.frombuffer(region, dtype=torch.uint8)
     checksum = 0
     first = min(entry.offset for entry in entries.values())
     for name, entry in entries.items():
@@ -145,12 +147,5 @@ def _checksum(region: mmap.mmap, entries: Mapping[str, TensorInfo]) -> int:
         end = entry.offset + entry.length
         for start in range(entry.offset, end, CHUNK):
             checksum = zlib.crc32(memoryview(region)[start : min(start + CHUNK, end)], checksum)
-            _drop_around(region, start)
+            drop(data[max(0, start - CHUNK) : start + CHUNK])  # a fault may map the pages behind it again
     return checksum
-
-
-def _drop_around(region: mmap.mmap, offset: int) -> None:
-    """Takes the chunk at `offset` out of memory, and the one behind it, which a fault may have mapped again."""
-    if hasattr(mmap, "MADV_DONTNEED"):
-        start = max(0, offset - CHUNK) // mmap.PAGESIZE * mmap.PAGESIZE
-        region.madvise(mmap.MADV_DONTNEED, start, offset + CHUNK - start)

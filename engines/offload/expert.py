@@ -7,7 +7,7 @@ from engines.backends.interface import TensorOps
 from engines.backends.ops import Ops
 from engines.backends.sizes import matrix_bytes, reads_in_place, scratch_bytes
 from engines.formats.matrix import Matrix
-from engines.offload.paging import Extent, extents
+from engines.formats.paging import Extent, extents
 
 # One of an expert's matrices as a function, over the values of the operations that opened it.
 ExpertLinear = Callable[[Any], Any]

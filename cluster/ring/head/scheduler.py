@@ -251,7 +251,9 @@ class Scheduler:
         for sequence, count in rows.items():
             tokens += sequence.tokens_with_drafts(sequence.sent, sequence.sent + count)
             spans.append(sequence.next_span(count, self._whole_page_tables))
-        step = Step(tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, has_decode_group)
+        step = Step(
+            tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, has_decode_group
+        )
         self.in_flight.append(step)
         return step
 

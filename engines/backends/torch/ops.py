@@ -151,6 +151,8 @@ class TorchOps:
         return x.float()
 
     def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        if isinstance(rows, range):  # an index tensor would make a GPU's host wait for its copy
+            return x[rows.start : rows.stop : rows.step]
         return x[torch.tensor(rows, dtype=torch.int64, device=self.device)]
 
     def concat_rows(self, values: Sequence[Tensor]) -> Tensor:

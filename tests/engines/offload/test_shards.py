@@ -14,8 +14,8 @@ import torch
 from cluster.models.store import PartStore
 from engines.backends.core.ops import instruction_sets
 from engines.backends.devices import accelerator_names, open_backend, restoring_thread_count
+from engines.formats import paging
 from engines.interface import shard_parts
-from engines.offload import paging
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision
 from tests.engines.hf.support import BACKEND, HfModel, random_tokens, save_random, tiny_config
