@@ -288,6 +288,7 @@ class _RingFloor:
             store=files.adapter_store,
             adapters_in_use=leases.adapters_in_use,
             own_devices=self.devices,
+            make_room=lambda: self.local_node.make_room(),
         )
         new_deployment = functools.partial(
             Deployment,
@@ -298,16 +299,18 @@ class _RingFloor:
             roster=view.roster,
             api_of=view.api_of,
         )
-        self.local_node = LocalNode(
+        self.local_node: LocalNode = LocalNode(
             workers=hardware.workers,
             roster=view.roster,
             model_records=view.catalog.model_records,
             new_deployment=new_deployment,
+            adapter_bytes=self.adapter_loader.unreserved_bytes,
             tasks=tasks,
         )
 
     def devices(self) -> tuple[Device, ...]:
-        return self.adapter_loader.count_memory(self.local_node.devices())
+        adapter_bytes = self.adapter_loader.unreserved_bytes
+        return tuple(replace(d, used=d.used + adapter_bytes(d.name)) for d in self.local_node.devices())
 
     def warnings(self) -> list[str]:
         return [*self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]

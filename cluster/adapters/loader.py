@@ -46,12 +46,14 @@ class AdapterLoader:
         store: AdapterStore,
         adapters_in_use: Callable[[], list[Adapter]],
         own_devices: Callable[[], Sequence[Device]],
+        make_room: Callable[[], None],
     ) -> None:
-        """`own_devices` count the memory that adapters take, as `count_memory` does."""
+        """`own_devices` count `unreserved_bytes` as used. `make_room` is called when those have grown."""
         self._roster = roster
         self._store = store
         self._adapters_in_use = adapters_in_use
         self._own_devices = own_devices
+        self._make_room = make_room
         self._stages: list[_StageAdapters] = []
 
     def statuses(self) -> tuple[AdapterStatus, ...]:
@@ -61,13 +63,9 @@ class AdapterLoader:
         faults = {adapter_name(status.adapter): status.fault for status in self.statuses() if status.fault}
         return [f"It can't hold the adapter {name}: {fault}." for name, fault in faults.items()]
 
-    def count_memory(self, devices: Sequence[Device]) -> tuple[Device, ...]:
-        """Adds to each device's use what adapters take beyond the plans' own reservations."""
-
-        def extra(device: Device) -> int:
-            return sum(stage.unreserved_bytes() for stage in self._stages if stage.device == device.name)
-
-        return tuple(replace(device, used=device.used + extra(device)) for device in devices)
+    def unreserved_bytes(self, device: str) -> int:
+        """Returns what adapters take of a device beyond the plans' own reservations."""
+        return sum(stage.unreserved_bytes() for stage in self._stages if stage.device == device)
 
     async def supply(self, plan: Plan, index: int, loras: LoraSet | None, thread: DeviceThread) -> None:
         """Runs for as long as the stage does. Each adapter has a task of its own, so a slow one delays no other."""
@@ -131,6 +129,7 @@ class AdapterLoader:
         )
         await self._wait_for_memory(stage, status)
         stage.statuses[adapter.key] = status
+        self._make_room()
         # A layer at a time, so that an unload stops the download.
         parts = [(layer, await self._store.run(self._store.read, adapter, layer)) for layer in layers]
         await stage.thread.run(lambda: loras.hold(adapter.key, loras.prepare(parts)))

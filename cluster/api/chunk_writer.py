@@ -70,7 +70,6 @@ class ChunkWriter:
         self.must_drain = False
         # All who drain wait on one future of aiohttp's, which the cancellation of one answer must not spoil.
         draining = asyncio.ensure_future(self._writer.drain())
-        draining.add_done_callback(
-            lambda task: task.cancelled() or task.exception()
-        )  # its caller may have left
+        # Its caller may have left.
+        draining.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.shield(draining)

@@ -83,8 +83,9 @@ class Deployment:
 
     def start(self, layers: LoadedLayers) -> None:
         """The model's last plan must have ended, since this one takes over its layers."""
-        self._loaded = {index: layers.arrange(self.plan, index) for index in self._stages}
-        self.started.set()
+        if not self.started.is_set():
+            self._loaded = {index: layers.arrange(self.plan, index) for index in self._stages}
+            self.started.set()
 
     def end(self, reason: str) -> None:
         """Ends the plan here. Its links close, which ends it on the next node, and so on round the ring."""
@@ -206,7 +207,7 @@ class Deployment:
         return shard.adapters
 
     async def _once_ready(self, head: Head) -> None:
-        """Announces the deployment, and only then loads the draft model, so that no answer waits for it."""
+        """Announces the deployment, and only then loads the draft model, so that no recovery waits for it."""
         await head.wait_until_ready()
         model = self.plan.model
         stages = "1 stage" if len(self.plan.stages) == 1 else f"{len(self.plan.stages)} stages"

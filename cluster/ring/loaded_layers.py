@@ -2,12 +2,14 @@
 
 import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.models.weights import Weights
-from cluster.ring.faults import OutOfMemory
+from cluster.protocol.errors import Interrupted
+from cluster.ring.faults import OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
 from engines.batch import pages_for
 from engines.interface import HEAD_PART, Shard, shard_parts
@@ -15,6 +17,7 @@ from engines.offload.cache import ExpertCache
 from topology.state import Model, Plan, PlanId
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class LoadedShard:
@@ -31,6 +34,7 @@ class LoadedShard:
         self.progress = 0.0  # of the load, from 0 to 1
         self._expert_cache_bytes = expert_cache
         self._parts: dict[str, object] = {}
+        self._freed = False
 
     def take_from(self, old: "LoadedShard") -> None:
         """Moves over whatever this shard would otherwise load or allocate again."""
@@ -61,8 +65,9 @@ class LoadedShard:
         try:
             for name in missing:
                 await self._load_part(repository, weights, name)
-            shard = await self.worker.thread.run(lambda: self._assemble(weights))
+            shard = await self._on_device(lambda: self._assemble(weights))
         except Exception as error:
+            forget_locals(error)
             if self.worker.backend.is_out_of_memory(error):
                 raise OutOfMemory(self.worker.device.name) from None
             raise
@@ -75,7 +80,7 @@ class LoadedShard:
         def free() -> None:
             held_memory = bool(self._parts or self.kv.states)
             self._parts.clear()
-            self.kv = KvCache(self.layers, 0)
+            self.kv.states.clear()
             self.experts = None
             if held_memory:
                 gc.collect()  # modules and tracebacks hold tensors in cycles
@@ -84,6 +89,7 @@ class LoadedShard:
                 except RuntimeError as error:  # a device that has failed
                     log.debug("Can't release the memory of %s: %s", self.worker.device.name, error)
 
+        self._freed = True
         self.worker.thread.submit(free)
 
     async def _load_part(self, repository: ModelRepository, weights: Weights, name: str) -> None:
@@ -95,7 +101,12 @@ class LoadedShard:
                 name, stored, weights.precision, backend, self.experts
             )
 
-        await self.worker.thread.run(load)
+        await self._on_device(load)
+
+    async def _on_device(self, function: Callable[[], T]) -> T:
+        if self._freed:  # its plan has ended, and the load is about to be cancelled
+            raise Interrupted("the layers have been freed")
+        return await self.worker.thread.run(function)
 
     def _assemble(self, weights: Weights) -> Shard:
         engine = weights.engine

@@ -52,8 +52,11 @@ class LocalNode:
         roster: Roster,
         model_records: Callable[[], Sequence[Model]],
         new_deployment: Callable[[Plan], Deployment],
+        adapter_bytes: Callable[[str], int],
         tasks: asyncio.TaskGroup,
     ) -> None:
+        """`adapter_bytes` gives what adapters take of a device beyond the plans' reservations."""
+        self._adapter_bytes = adapter_bytes
         self._workers = {worker.device.name: worker for worker in workers}
         self._roster = roster
         self._model_records = model_records
@@ -116,7 +119,7 @@ class LocalNode:
             if other is not deployment and other.plan.model.name == deployment.plan.model.name:
                 other.end("a new plan replaced it")
         deployment.start(self._layers)
-        self._make_room()
+        self.make_room()
         self._roster.announce()
 
     async def release(self, plan: PlanId, only_if_idle: bool = False) -> None:
@@ -145,6 +148,15 @@ class LocalNode:
         self._failures[model] = _Failure(f"{text.rstrip('.')}.", version, delay, time.monotonic() + delay)
         log.error("Can't load %s: %s. Trying again in %d s.", model, text, delay)
 
+    def make_room(self) -> None:
+        """Frees the layers of ended plans wherever they would put a device over its budget."""
+        live = {deployment.plan.id for deployment in self._live()}
+        for device in self.devices():
+            room = device.budget - self._adapter_bytes(device.name)
+            for plan in self._layers.plans_on(device.name):
+                if plan not in live and self._layers.memory(device.name) > room:
+                    self._layers.free(plan)
+
     def close(self) -> None:
         self._closed = True
         for deployment in self._live():
@@ -166,14 +178,6 @@ class LocalNode:
     def _memory_of(self, plans: Sequence[Plan]) -> dict[str, int]:
         stages = [stage for plan in plans for stage in plan.stages if stage.node == self._roster.id]
         return {name: sum(stage.memory for stage in stages if stage.device == name) for name in self._workers}
-
-    def _make_room(self) -> None:
-        """Frees the layers of ended plans wherever they would put a device over its budget."""
-        live = {deployment.plan.id for deployment in self._live()}
-        for device in self.devices():
-            for plan in self._layers.plans_on(device.name):
-                if plan not in live and self._layers.memory(device.name) > device.budget:
-                    self._layers.free(plan)
 
     async def _supervise(self, deployment: Deployment) -> None:
         plan = deployment.plan

@@ -11,7 +11,7 @@ from cluster.machine.worker import Worker
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
 from cluster.ring.average import Average
-from cluster.ring.faults import NodeFault, OutOfMemory
+from cluster.ring.faults import NodeFault, OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
 from cluster.ring.page_tables import PageTables
 from engines.buffers import HiddenStates
@@ -161,6 +161,7 @@ class Stage:
         return replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
 
     def _report_fault(self, fault: Exception) -> None:
+        forget_locals(fault)
         if not self._fault.done():
             self._fault.set_result(fault)
 

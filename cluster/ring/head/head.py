@@ -91,6 +91,7 @@ class Head:
 
     def close(self, reason: str) -> None:
         self._closed = True
+        self.loop.deliver_all()
         for sequence in list(self._listeners):
             self._deliver(sequence, Interrupted(reason))
 

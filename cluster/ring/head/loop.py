@@ -105,7 +105,8 @@ class HeadLoop(Stage):
             self._arrival_times.append(time.monotonic())
         super().receive(frame)
 
-    def _deliver_all(self) -> None:
+    def deliver_all(self) -> None:
+        """Passes on the outputs that the device's thread has handed over."""
         self._delivery_queued = False
         for _ in range(len(self._undelivered)):  # a frame that comes meanwhile queues another delivery
             for sequence, output in self._undelivered.popleft():
@@ -231,7 +232,7 @@ class HeadLoop(Stage):
         self._undelivered.append(outputs)
         if not self._delivery_queued:
             self._delivery_queued = True
-            self._event_loop.call_soon_threadsafe(self._deliver_all)
+            self._event_loop.call_soon_threadsafe(self.deliver_all)
 
     def _draft(self, sequence: Sequence) -> None:
         """Runs one step of the draft model. No answer depends on it, so a failure only puts it out of use."""

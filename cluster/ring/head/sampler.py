@@ -56,9 +56,8 @@ class Sampler:
         job = self._job
         if position < len(job.tokens):
             return self._with_logprobs(logits, job.tokens[position], position, finish="")
-        grammar_complete = (
-            self._matcher is not None and self._matcher.is_stopped()
-        )  # only a stop token is left
+        # Only a stop token is left.
+        grammar_complete = self._matcher is not None and self._matcher.is_stopped()
         token = sample(self._processed(logits), job.sampling, position)
         if token is None:
             raise RequestError(NOT_A_NUMBER)

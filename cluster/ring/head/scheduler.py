@@ -25,7 +25,7 @@ Rows = dict[Sequence, int]  # how many rows of a frame each sequence gets
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Step:
-    """One frame's work."""
+    """One frame's work, like vLLM's `SchedulerOutput`."""
 
     sequences: tuple[Sequence, ...]
     epochs: tuple[int, ...]  # each sequence's, when the frame was sent
@@ -277,7 +277,7 @@ class Scheduler:
             written = min(sequence.returned, len(sequence.tokens))
             for index in range(span.position // PAGE_TOKENS, written // PAGE_TOKENS):
                 self.pool.publish(sequence.pages[index], sequence.page_key(index))
-        if length_before <= self._capabilities.recompute_after < len(sequence.tokens):
+        if length_before <= self._capabilities.recompute_after < len(sequence.tokens):  # LongRoPE
             sequence.invalidate()
         return accepted
 
@@ -287,6 +287,7 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def _free(self, sequence: Sequence) -> None:
+        """Frames behind a rejected draft token may still write these pages, but only before any later frame does."""
         assert sequence.slot is not None
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)

@@ -82,7 +82,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        """Whether its prefill is over."""
+        """Whether only its newest token lacks KV. After a preemption it is in prefill again."""
         return len(self.tokens) > len(self.job.tokens) and len(self.tokens) - self.returned == 1
 
     @property
@@ -138,9 +138,8 @@ class Sequence:
             rows=rows,
             first_page=first_page,
             pages=tuple(self.pages[first_page : pages_for(self.sent)]),
-            logit_rows=max(
-                0, min(rows, self.sent - self.next_position + 1)
-            ),  # a row predicts the position after it
+            # A row predicts the position after it.
+            logit_rows=max(0, min(rows, self.sent - self.next_position + 1)),
             prompt=self.prompt_length,
             length=max(self.sent, len(self.tokens)),
             mix=self.job.mix,

@@ -112,3 +112,16 @@ async def test_a_load_that_exhausts_the_device_says_so(device):
     device.room = 2
     with pytest.raises(OutOfMemory, match="cpu ran out of memory"):
         await device.deploy("first", 0, 4)
+
+
+async def test_a_fault_that_is_still_held_keeps_no_memory(device, monkeypatch):
+    def exhausted(layers, parts, states, *_):
+        raise MemoryError
+
+    monkeypatch.setattr(device, "new_state", device.load_part)
+    monkeypatch.setattr(device, "shard", exhausted)
+    with pytest.raises(OutOfMemory) as held:
+        await device.deploy("first", 1, 3)
+    assert len(device.alive) == 4
+    device.layers.free("first")
+    assert await device.worker.thread.run(lambda: len(device.alive)) == 0 and held.value

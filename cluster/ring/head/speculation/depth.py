@@ -26,9 +26,8 @@ def rows_for_one(
     behind it, and so costs a spacing. One that is not costs a lap.
     """
     total = len(chances) + 1
-    savings = [0.0] * (
-        total + 1
-    )  # the most that spans from each row on can save, found from the last row back
+    # The most that spans from each row on can save, found from the last row back.
+    savings = [0.0] * (total + 1)
     best_rows = 1
     for start in reversed(range(total)):
         reached = 1.0  # the chance that every token of the span so far is accepted

@@ -19,9 +19,8 @@ class NgramIndex:
 
     def __init__(self, sequence: Sequence) -> None:
         self._sequence = sequence
-        self._text = np.full(
-            WINDOW + sequence.max_length, -1, np.int32
-        )  # the padding in front matches nothing
+        # The padding in front matches nothing.
+        self._text = np.full(WINDOW + sequence.max_length, -1, np.int32)
         self._indexed = 0  # of the sequence's tokens
         self._by_token = defaultdict[int, list[int]](list)
         self._by_previous = defaultdict[int, list[int]](list)
