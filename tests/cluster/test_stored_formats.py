@@ -12,8 +12,7 @@ from cluster.config.home import Home
 from cluster.control.catalog_store import CatalogStore
 from cluster.models.repository import ModelRepository
 from cluster.text.language import LanguageCache
-from engines.backends.devices import open_ops
-from tests.support.shards import Ring
+from tests.support.shards import Ring, core_backend, load_shard
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -34,6 +33,8 @@ def test_the_model_runs_from_the_cache_alone(home, precision):
     model = replace(catalog_store.models[0], precision=precision)  # its folder no longer exists
     assert catalog_store.last_plans["sample"].nodes == ["0123456789abcdef"]
     tokens = LanguageCache(repository).open(model).tokenizer.encode("abcabc", add_special_tokens=False)
-    logits = Ring([repository.weights(model).load(range(1), 1, open_ops("cpu", 1))]).logits(tokens)
+    weights = repository.weights(model)
+    shard = load_shard(weights.engine, range(1), weights.read, weights.precision, 1, core_backend())
+    logits = Ring([shard]).logits(tokens)
     expected = torch.tensor(json.loads((SAMPLES / "home-1.json").read_text())[precision])
     torch.testing.assert_close(logits[-1], expected, atol=1e-3, rtol=0)

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 # The loop pauses when the event loop is this many frames behind. A tiny model's steps hardly release the GIL,
 # and would otherwise starve it.
 MAX_UNDELIVERED_FRAMES = 8
+# A frame this brief leaves before the last one's tokens do, so that writing them overlaps with the other stages.
+BRIEF_FRAME_SECONDS = 0.001
 
 Output = Token | RequestError
 
@@ -125,16 +127,26 @@ class HeadLoop(Stage):
         self._take_requests()
 
         # One of each in turn: a group that has been sampled goes out again before the next is sampled.
-        if self._inbox:
-            self._sample(shard, self._inbox.popleft())
-        sequence = self.speculator.plan(time.monotonic())
-        if sequence:
-            self._draft(sequence)
+        outputs = self._sample(shard, self._inbox.popleft()) if self._inbox else []
+        drafting = self.speculator.plan(time.monotonic())
+        if drafting:
+            self._hand_over(outputs)
+            self._draft(drafting)
             return True
         step = self.scheduler.schedule()
-        if step:
+        if step is None:
+            self._hand_over(outputs)
+            return bool(self._inbox)
+        if self._is_brief(step):
             self._run(shard, step)
-        return step is not None or bool(self._inbox)
+            self._hand_over(outputs)
+        else:
+            self._hand_over(outputs)
+            self._run(shard, step)
+        return True
+
+    def _is_brief(self, step: Step) -> bool:
+        return 0 < len(step.tokens) * self._token_seconds.value < BRIEF_FRAME_SECONDS
 
     def _open_ring(self) -> bool:
         """Sends frame 0. Its return says whether every stage has kept the KV behind the prefix cache."""
@@ -190,8 +202,8 @@ class HeadLoop(Stage):
         self.speculator.sent(step, began, time.monotonic())
         self._send(frame)
 
-    def _sample(self, shard: Shard, frame: Frame) -> None:
-        """Turns a frame that has returned into tokens, and hands them to the event loop."""
+    def _sample(self, shard: Shard, frame: Frame) -> list[tuple[Sequence, Output]]:
+        """Turns a frame that has returned into tokens."""
         began = time.monotonic()
         self.frames_returned += 1
         spans = self.scheduler.in_flight[0].live()
@@ -225,10 +237,11 @@ class HeadLoop(Stage):
             elif len(sequence.tokens) > self.longest_sequence:
                 outputs.append((sequence, self.too_long()))
                 self.scheduler.cancel(sequence)
-        if outputs:
-            self._hand_over(outputs)
+        return outputs
 
     def _hand_over(self, outputs: list[tuple[Sequence, Output]]) -> None:
+        if not outputs:
+            return
         self._undelivered.append(outputs)
         if not self._delivery_queued:
             self._delivery_queued = True
