@@ -1,3 +1,5 @@
+import re
+
 from tests.support.cluster import patched, ringlet
 
 
@@ -53,3 +55,17 @@ def test_load_sets_a_draft_and_later_loads_keep_it_and_the_template(cluster, tin
     assert (status, reply["error"]["param"]) == (400, "draft") and state() == ("tiny", 64, 2)
     assert a.call("/cluster/load", {"model": "tiny", "draft": "off"})[1]["draft"] == "off"
     assert state() == ("off", 64, 2)
+
+
+def test_a_join_and_a_loss_load_only_the_layers_that_moved(cluster, tiny):
+    a = cluster.start("a", "--model", f"{tiny}:q8", "--memory", "1G")
+    a.wait_ready(1)
+    text = a.complete("Hello", 20).choices[0].text
+    b = cluster.start("b", "--memory", "1G", join="a")
+    a.wait_covered(2)
+    assert a.complete("Hello", 20).choices[0].text == text
+    b.stop()
+    a.wait_ready(1)
+    assert a.complete("Hello", 20).choices[0].text == text
+    loads = re.findall(r"Loading layers (\S+) of .* \((\d+) already there", a.log)
+    assert loads == [("0-3", "0"), ("0-1", "2"), ("0-3", "2")]
