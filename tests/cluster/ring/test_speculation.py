@@ -38,7 +38,7 @@ class Ring:
         self.texts = {Sequence(Job(tuple(t[:PROMPT]), len(t) - PROMPT, (), Sampling())): t for t in texts}
         self.link, self.cost, self.right, self.rng = link, cost, draft, random.Random(0)
         self.now, self.free, self.out = 0.0, [0.0] * (stages - 1), deque()
-        self.most_runs = self.read = 0
+        self.most_runs = self.read = self.frames = 0
 
     def behind(self, sequence):
         return max(1, sequence.length_with_drafts - self.read)
@@ -71,6 +71,7 @@ class Ring:
 
     def _send(self, step):
         began, each = self.now, self.cost(len(step.tokens)) / self.scheduler.stages
+        self.frames += 1
         self.now = at = began + each
         self.speculator.sent(step, began, self.now)
         for stage, free in enumerate(self.free):
@@ -136,6 +137,12 @@ def test_a_full_batch_gets_no_drafts_and_one_with_arithmetic_to_spare_does():
     assert Ring(texts, enabled=False).seconds() / full.seconds() > 0.98
     assert full.speculator.draft_tokens < 0.1 * 16 * 400
     assert Ring(texts, cost=on_a_gpu, enabled=False).seconds() / spare.seconds() > 2
+
+
+def test_a_tiny_model_sends_few_frames_behind_unlikely_drafts():
+    ring = Ring([novel(words=12)], link=0.001, cost=lambda rows: 0.0004 + 0.00002 * rows)
+    ring.seconds()
+    assert ring.frames < 1.2 * 400
 
 
 def test_a_plain_streams_lap_is_measured():

@@ -13,6 +13,7 @@ from cluster.ring.head.speculation.depth import MAX_ROWS, rows_for_group, rows_f
 from cluster.ring.head.speculation.draft_model import CHUNK_TOKENS
 from cluster.ring.head.speculation.frame_costs import FrameCosts
 from cluster.ring.head.speculation.proposer import Proposer
+from topology.cost import LINK_SECONDS
 
 FOLLOW_ON = True  # benchmarks/speculation.py turns it off, to measure what it gives
 GROUP_DRAFTS = 4  # for each sequence of a decode group
@@ -210,4 +211,8 @@ class Speculator:
         laps, _ = self._costs.table(1)
         computing_share = 1 - self._costs.link_seconds.value / laps[1]
         loss = max(0, seconds - max(0, due_in[0])) + WASTE * computing_share**2 * seconds
+        if (
+            sends_frame
+        ):  # part of a link's time is the nodes' own work, and a small model's token costs no more
+            loss += min(self._costs.link_seconds.value, LINK_SECONDS * self._scheduler.stages)
         return chance * gain > (1 - chance) * loss
