@@ -81,6 +81,7 @@ class Request:
     biases: Mapping[int, float] = field(default_factory=dict)
     schema: Schema | None = None  # the answer is JSON that follows it
     logprobs: int | None = None  # how many alternatives to report beside each token's own logprob
+    add_special_tokens: bool | None = None  # None adds them to a text, and not to a chat
     echo: bool = False  # the prompt comes first, as `Echo`
     experts: tuple[str, ...] | None = None  # the adapters to route among; None for the experts file's
     top_experts: int = 1
