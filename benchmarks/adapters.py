@@ -20,7 +20,7 @@ from cluster.cli.launch import Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, STREAMS = 16, 8

@@ -9,7 +9,7 @@ from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, time_answer
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from topology.settling import settle
 
 BUDGETS = ["6G", "2G"]

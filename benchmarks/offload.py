@@ -23,7 +23,7 @@ from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from engines.batch import Batch, Span, pages_for
 from engines.offload.cache import ExpertCache
 from engines.offload.history import Choices

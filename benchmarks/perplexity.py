@@ -13,7 +13,7 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.shards import whole_model
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from engines.batch import Batch, Span, pages_for
 from engines.interface import shard_parts
 from topology.settling import settle

@@ -60,7 +60,7 @@ from cluster.peers.trust import Trust
 from cluster.protocol.node_api import NodeApi
 from cluster.ring.deployment import Deployment
 from cluster.ring.local_node import LocalNode
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from topology.state import Alias, Device, Model, NodeId, NodeState
 
 Chores = list[Coroutine[Any, Any, None]]

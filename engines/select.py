@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from engines.errors import Declined, ModelError
-from engines.formats.checkpoint import Checkpoint, Files, Safetensors, read_json
+from engines.formats.checkpoint import Checkpoint, Safetensors
+from engines.formats.files import Files, read_json
 from engines.formats.ggml import GGML_FORMATS
 from engines.formats.gguf.model import GgufModel
 from engines.interface import Engine

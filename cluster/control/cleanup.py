@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from cluster.control.snapshot import Snapshot
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from topology.leftovers import leftovers
 from topology.state import Model
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from cluster.models.costs import costs_of
 from cluster.models.locate import locate
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from engines.errors import ModelError
 from engines.precision import AS_STORED
 from topology.drafts import set_draft

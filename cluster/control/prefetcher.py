@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cluster.control.snapshot import Snapshot
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from engines.errors import ModelError
 from engines.interface import shard_parts
 from topology.failover import Outlook, look_ahead

@@ -15,7 +15,7 @@ from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable, UnknownModel
 from cluster.protocol.job import Job, Sampling
 from cluster.tasks import stop_all
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from cluster.text.sentences import SentenceReader
 from engines.errors import ModelError
 from engines.sentence.recipe import read_recipe

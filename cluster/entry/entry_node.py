@@ -15,7 +15,8 @@ from cluster.protocol.errors import InvalidRequest, Unavailable
 from cluster.protocol.events import Answers, Event
 from cluster.protocol.job import Bias, Job, Sampling
 from cluster.protocol.request import Chat, Options, Request
-from cluster.text.language import Language, LanguageCache
+from cluster.text.language import Language
+from cluster.text.language_cache import LanguageCache
 from engines.capabilities import MAX_SLOTS
 from engines.errors import ModelError
 from topology.state import Model

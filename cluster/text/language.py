@@ -1,17 +1,16 @@
 """A model's tokenizer, chat template and style: what an entry node needs of it."""
 
 import logging
-import threading
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from cluster.models.repository import ModelRepository
 from cluster.text.style import Style, style_of
 from cluster.text.template import ChatTemplate
 from cluster.text.tokenizer import Tokenizer
-from engines.select import Opened
-from topology.state import Model
+
+if TYPE_CHECKING:  # it imports torch, which a sandbox does without
+    from engines.select import Opened
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +24,17 @@ class Language:
     continues_prompt: bool
 
     @classmethod
-    def open(cls, name: str, opened: Opened, template: str) -> Self:
-        """Reads the model's text files. `template`, unless it is empty, replaces the model's own."""
+    def open(
+        cls, name: str, opened: "Opened", template: str, probe: Callable[[ChatTemplate], Style] = style_of
+    ) -> Self:
+        """Reads the model's text files. `template`, unless it is empty, replaces the model's own.
+
+        Only `probe` runs the template, which is a program that may never end.
+        """
         engine = opened.engine
         text = opened.text
         chat_template = ChatTemplate(text, template)
-        style = style_of(chat_template)
+        style = probe(chat_template)
         if style.unknown_tools:
             log.warning(
                 "%s writes tool calls in a format that Ringlet doesn't know. Requests with tools will get a "
@@ -44,41 +48,3 @@ class Language:
             vocab_size=engine.vocab_size,
             continues_prompt=not engine.capabilities.whole_prompt,
         )
-
-
-class _RevisionLanguages:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.by_template: dict[str, Language] = {}  # the one that replaces the model's own, or ""
-
-
-class LanguageCache:
-    """Opens each model's Language once. Any thread may use it."""
-
-    def __init__(self, repository: ModelRepository) -> None:
-        self._repository = repository
-        self._revisions: dict[tuple[str, str], _RevisionLanguages] = {}
-
-    async def load(self, model: Model) -> Language:
-        """Returns the model's Language. Only the first call leaves the event loop."""
-        language = self._revision(model).by_template.get(model.ask.template)
-        return language or await self._repository.run(self.open, model)
-
-    def open(self, model: Model) -> Language:
-        """Returns the model's Language. The first call blocks on the disk or the network."""
-        revision = self._revision(model)
-        template = model.ask.template
-        with revision.lock:
-            if template not in revision.by_template:
-                opened = self._repository.open(model)
-                revision.by_template[template] = Language.open(model.name, opened, template)
-            return revision.by_template[template]
-
-    def forget(self, name: str, keep: Collection[str] = ()) -> None:
-        """Drops the Languages of the model, except for those revisions."""
-        for known_name, revision in list(self._revisions):
-            if known_name == name and revision not in keep:
-                self._revisions.pop((name, revision), None)
-
-    def _revision(self, model: Model) -> _RevisionLanguages:
-        return self._revisions.setdefault((model.name, model.revision), _RevisionLanguages())

@@ -1,5 +1,6 @@
 """A model's chat template, rendered in Jinja's sandbox as transformers would render it."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -11,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cluster.protocol.errors import InvalidRequest
-from engines.formats.checkpoint import Files, read_file, read_json
+from engines.formats.files import Files, read_file, read_json
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -66,6 +67,7 @@ def _sources(files: Files) -> dict[str, str]:
     return {}
 
 
+@functools.lru_cache(16)
 def _compile(source: str) -> Template | str:
     """Returns the template, or why there is none."""
     if not source:
@@ -77,15 +79,16 @@ def _compile(source: str) -> Template | str:
 
 
 class ChatTemplate:
+    """It is compiled only where it is rendered, because Jinja evaluates constants as it compiles."""
+
     def __init__(self, files: Files, replacement: str = "") -> None:
         self._tokens = special_tokens(files)
         sources = {"default": replacement} if replacement else _sources(files)
         self.source = sources.get("default", "")
-        self._plain = _compile(self.source)
-        self._with_tools = _compile(sources["tool_use"]) if "tool_use" in sources else self._plain
+        self._source_with_tools = sources.get("tool_use", self.source)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        template = self._with_tools if variables.get("tools") else self._plain
+        template = _compile(self._source_with_tools if variables.get("tools") else self.source)
         if isinstance(template, str):
             raise InvalidRequest(
                 f"{template}; use /v1/completions, or serve it with --chat-template", "messages"

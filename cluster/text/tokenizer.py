@@ -9,7 +9,7 @@ import tokenizers
 
 from cluster.text.template import special_tokens
 from engines.errors import ModelError
-from engines.formats.checkpoint import Files, read_file, read_json
+from engines.formats.files import Files, read_file, read_json
 
 PIECE_CHARACTERS = 1 << 18
 BROKEN = "\ufffd"  # what bytes decode to while they make no character

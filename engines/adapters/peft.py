@@ -10,7 +10,8 @@ from torch import Tensor
 
 from engines.adapters.config import CONFIG, read_config
 from engines.errors import ModelError
-from engines.formats.checkpoint import DTYPES, NOT_WEIGHTS, Files, TensorInfo, read_header, read_json
+from engines.formats.checkpoint import DTYPES, NOT_WEIGHTS, TensorInfo, read_header
+from engines.formats.files import Files, read_json
 
 WEIGHTS = "adapter_model.safetensors"
 PICKLED = "adapter_model.bin"

@@ -4,7 +4,6 @@ The `safetensors` package opens only whole local files; a node reads byte ranges
 """
 
 import functools
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,22 +13,13 @@ import torch
 from torch import Tensor
 
 from engines.errors import ModelError
+from engines.formats.files import Files, parse_json, read_json
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
 NOT_WEIGHTS = {"BOOL", "F64", "F8_E4M3", "F8_E5M2"} | {f"{s}{bits}" for s in "IU" for bits in (8, 16, 32, 64)}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-
-
-class Files(Protocol):
-    """A model's files at one revision. Failures are ModelErrors."""
-
-    @property
-    def sizes(self) -> Mapping[str, int]: ...
-
-    def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
-        """Returns exactly those bytes. `keep` marks a header or a small file, which is worth storing."""
 
 
 @dataclass(frozen=True)
@@ -66,25 +56,6 @@ def expect(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> TensorI
             f"{name} has shape {list(entry.shape)}, but the model's settings imply {list(shape)}"
         )
     return entry
-
-
-def read_file(files: Files, name: str) -> bytearray:
-    return files.read(name, 0, files.sizes[name], keep=True)
-
-
-def parse_json(name: str, data: bytes | bytearray) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{name} must hold a JSON object")
-    return value
-
-
-def read_json(files: Files, name: str) -> dict[str, Any]:
-    """Returns the file's JSON object, or an empty one if there is no such file."""
-    return parse_json(name, read_file(files, name)) if name in files.sizes else {}
 
 
 def read_header(

@@ -13,7 +13,7 @@ from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.conversion.weight import Weight
 from engines.errors import ModelError
-from engines.formats.checkpoint import Files
+from engines.formats.files import Files
 from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.interface import HEAD_PART, Footprint, LayerFootprint, Part, Shard, layer_part, shard_parts

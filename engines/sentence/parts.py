@@ -3,7 +3,8 @@
 from engines.conversion.source import checkpoint_source
 from engines.conversion.weight import Weight, vocabulary_precision
 from engines.errors import ModelError
-from engines.formats.checkpoint import WEIGHTS, Checkpoint, Files, Safetensors
+from engines.formats.checkpoint import WEIGHTS, Checkpoint, Safetensors
+from engines.formats.files import Files
 from engines.interface import HEAD_PART, layer_index
 from engines.precision import Precision
 from engines.sentence.config import RELATIVE_BUCKETS, EncoderConfig

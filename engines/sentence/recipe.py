@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from engines.errors import ModelError
-from engines.formats.checkpoint import Files, read_file, read_json
+from engines.formats.files import Files, read_file, read_json
 from engines.sentence.config import Activation
 from engines.sentence.pooling import POOLINGS
 

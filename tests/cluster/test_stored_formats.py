@@ -11,7 +11,7 @@ import torch
 from cluster.config.home import Home
 from cluster.control.catalog_store import CatalogStore
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from tests.support.shards import Ring, core_backend, load_shard
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -1,7 +1,7 @@
 """Catalog records of real model folders."""
 
 from cluster.control.describer import ModelDescriber
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 
 
 def describe(repository, text, *arguments, **options):

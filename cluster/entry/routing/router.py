@@ -12,7 +12,7 @@ from cluster.entry.routing.scorer import Scorer
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable
 from cluster.protocol.events import Routing
 from cluster.protocol.request import Chat, Options, Prompt, Request
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from engines.batch import LoraWeight, Mix
 from engines.errors import ModelError
 from topology.state import Adapter, Model

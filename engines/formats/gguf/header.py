@@ -8,7 +8,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from engines.errors import ModelError
-from engines.formats.checkpoint import Files, TensorInfo
+from engines.formats.checkpoint import TensorInfo
+from engines.formats.files import Files
 from engines.formats.gguf.metadata import LENGTH, Metadata, Strings, Value
 
 READ_AHEAD = 1 << 18

@@ -8,7 +8,8 @@ from gguf import LlamaFileType
 from torch import Tensor
 
 from engines.errors import ModelError
-from engines.formats.checkpoint import Files, TensorInfo
+from engines.formats.checkpoint import TensorInfo
+from engines.formats.files import Files
 from engines.formats.gguf import rope
 from engines.formats.gguf.config import make_config
 from engines.formats.gguf.families import family_of

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from engines.errors import ModelError
-from engines.formats.checkpoint import Files, TensorInfo
+from engines.formats.checkpoint import TensorInfo
+from engines.formats.files import Files
 from engines.formats.gguf.families import GgufFamily
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -11,7 +11,7 @@ from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, ContextExceeded, InvalidRequest, UnknownModel
 from cluster.protocol.job import Token
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from tests.support.records import describe
 from tests.support.sentences import tiny_encoder
 from tests.support.states import model

@@ -20,7 +20,7 @@ from cluster.entry.routing.scorer import Scorer
 from cluster.models.repository import ModelRepository
 from cluster.protocol.errors import InvalidRequest, Unavailable, UnknownModel
 from cluster.protocol.request import Chat, Message, Options, Request
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from engines.batch import LoraWeight
 from engines.errors import ModelError
 from tests.support.records import describe

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from cluster.models.repository import ModelRepository
-from cluster.text.language import LanguageCache
+from cluster.text.language_cache import LanguageCache
 from tests.support.records import describe
 from topology.state import LoadOptions
 

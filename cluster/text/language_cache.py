@@ -1,0 +1,46 @@
+"""Opens each model's Language once."""
+
+import threading
+from collections.abc import Collection
+
+from cluster.models.repository import ModelRepository
+from cluster.text.language import Language
+from topology.state import Model
+
+
+class _RevisionLanguages:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.by_template: dict[str, Language] = {}  # the one that replaces the model's own, or ""
+
+
+class LanguageCache:
+    """Opens each model's Language once. Any thread may use it."""
+
+    def __init__(self, repository: ModelRepository) -> None:
+        self._repository = repository
+        self._revisions: dict[tuple[str, str], _RevisionLanguages] = {}
+
+    async def load(self, model: Model) -> Language:
+        """Returns the model's Language. Only the first call leaves the event loop."""
+        language = self._revision(model).by_template.get(model.ask.template)
+        return language or await self._repository.run(self.open, model)
+
+    def open(self, model: Model) -> Language:
+        """Returns the model's Language. The first call blocks on the disk or the network."""
+        revision = self._revision(model)
+        template = model.ask.template
+        with revision.lock:
+            if template not in revision.by_template:
+                opened = self._repository.open(model)
+                revision.by_template[template] = Language.open(model.name, opened, template)
+            return revision.by_template[template]
+
+    def forget(self, name: str, keep: Collection[str] = ()) -> None:
+        """Drops the Languages of the model, except for those revisions."""
+        for known_name, revision in list(self._revisions):
+            if known_name == name and revision not in keep:
+                self._revisions.pop((name, revision), None)
+
+    def _revision(self, model: Model) -> _RevisionLanguages:
+        return self._revisions.setdefault((model.name, model.revision), _RevisionLanguages())
