@@ -8,19 +8,20 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aiohttp import web
-
 from cluster import __version__
 from cluster.adapters.loader import AdapterLoader
 from cluster.adapters.mirror import AdapterMirror
 from cluster.adapters.store import AdapterStore
-from cluster.api.app import build_app, running
+from cluster.api.app import build_app
 from cluster.api.auth import Auth
 from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
 from cluster.api.node.status import StatusRoutes
+from cluster.api.server import connection_limit, serving
+from cluster.budget.memory import bound_for
+from cluster.budget.work import RequestBudget
 from cluster.config.addresses import HTTP_PORT, PEER_PORT
 from cluster.config.home import Home
 from cluster.config.settings import Settings
@@ -38,11 +39,13 @@ from cluster.entry.embedding import Embedder
 from cluster.entry.entry_node import EntryNode
 from cluster.entry.leases import AdapterLeases
 from cluster.entry.metrics import RequestMetrics
+from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
-from cluster.machine.limits import usable_cores
+from cluster.machine.limits import host_memory, usable_cores
+from cluster.machine.open_files import raise_file_limit
 from cluster.machine.speed import SpeedMonitor
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
@@ -80,8 +83,11 @@ class Started:
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
     home = Home.at(settings.home)
-    files = _Files(home)
+    open_files = raise_file_limit()
+    budget = RequestBudget(bound_for(host_memory().total))
+    files = _Files(home, budget)
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(budget.close)
         hardware = await _open_hardware(settings, home, stack)
         node_id, number = stack.enter_context(home.identity())
         startup = await _read_startup(settings, CatalogStore(home.data, number), files)
@@ -99,14 +105,14 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         roster = Roster(node_id, settings.name or _default_name(number), renamable=not settings.name)
         view = _View(roster, Catalog(on_change=roster.announce), own_state, api_of)
         peers = _PeersFloor(settings, view, files, ports, tasks)
-        entry = _EntryFloor(view, files)
+        entry = _EntryFloor(view, files, budget)
         ring = _RingFloor(view, files, hardware, entry.leases, tasks)
         control = _ControlFloor(view, files, startup, ring)
-        api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry)
+        api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget)
 
         control.fill_catalog(settings, ports.trust.fingerprint)
         await peers.start(ring.local_node)
-        runner = await stack.enter_async_context(running(api.app))
+        await stack.enter_async_context(serving(api.app, ports.http_socket, connection_limit(open_files)))
         # On the way out, last first: peers learn at once, and open streams end with an error while they can.
         stack.push_async_callback(ports.peer_server.stop, None)
         stack.callback(ring.local_node.close)
@@ -115,7 +121,6 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         chores = [*control.chores(), *hardware.chores(view.snapshot), *peers.chores()]
         for chore in [*chores, entry.scorer.run(), api.dashboard.run()]:
             tasks.create_task(chore)
-        await web.SockSite(runner, ports.http_socket, backlog=1024).start()
 
         on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
         await asyncio.Future()
@@ -142,10 +147,10 @@ class _View:
 class _Files:
     """Models and adapters, from this node's disk, the hub or a peer."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, budget: RequestBudget) -> None:
         self.peer_client = PeerFileClient()
         self.repository = ModelRepository(home.cache, self.peer_client)
-        self.languages = LanguageCache(self.repository)
+        self.languages = LanguageCache(self.repository, budget)
         self.describer = ModelDescriber(self.repository, self.languages)
         self.adapter_store = AdapterStore(home.cache, self.repository, self.peer_client)
 
@@ -249,7 +254,8 @@ class _PeersFloor:
 
 
 class _EntryFloor:
-    def __init__(self, view: _View, files: _Files) -> None:
+    def __init__(self, view: _View, files: _Files, budget: RequestBudget) -> None:
+        preprocessor = Preprocessor(budget)
         self.metrics = RequestMetrics()
         self.leases = AdapterLeases(view.roster, view.catalog, view.snapshot)
         self.dispatcher = Dispatcher(
@@ -265,6 +271,7 @@ class _EntryFloor:
             catalog=view.catalog,
             repository=files.repository,
             languages=files.languages,
+            preprocessor=preprocessor,
             dispatcher=self.dispatcher,
         )
         self.scorer = Scorer(
@@ -274,8 +281,10 @@ class _EntryFloor:
             embedder=self.embedder,
             describe=lambda name: files.repository.run(files.describer.describe, name),
         )
-        router = Router(view.catalog, files.languages, self.scorer)
-        self.node = EntryNode(view.roster, view.catalog, files.languages, self.dispatcher, router)
+        router = Router(view.catalog, files.languages, preprocessor, self.scorer)
+        self.node = EntryNode(
+            view.roster, view.catalog, files.languages, preprocessor, self.dispatcher, router
+        )
 
 
 class _RingFloor:
@@ -371,6 +380,7 @@ class _ApiFloor:
         ring: _RingFloor,
         control: _ControlFloor,
         entry: _EntryFloor,
+        budget: RequestBudget,
     ) -> None:
         self.dashboard = Dashboard(view.snapshot, view.roster.changed)
         status = StatusRoutes(
@@ -405,6 +415,7 @@ class _ApiFloor:
             snapshot=view.snapshot,
             node_routes=[route for group in groups for route in group.routes()],
             auth=Auth(token, settings.api_key is not None, settings.cors_origins),
+            budget=budget,
         )
 
 

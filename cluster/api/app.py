@@ -1,8 +1,7 @@
 """The HTTP application: every dialect's routes and the node's own, behind one middleware."""
 
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 from aiohttp import web
 
@@ -11,7 +10,7 @@ from cluster.api.anthropic.routes import Anthropic, is_anthropic
 from cluster.api.auth import Auth
 from cluster.api.dialect import ErrorShape, Route, get
 from cluster.api.helm import Helm
-from cluster.api.middleware import Middleware, server_log
+from cluster.api.middleware import Middleware
 from cluster.api.ollama import errors as ollama_errors
 from cluster.api.ollama.routes import Ollama
 from cluster.api.openai import errors as openai_errors
@@ -19,6 +18,7 @@ from cluster.api.openai.routes import OpenAI
 from cluster.api.openapi import document
 from cluster.api.openllm import OpenLLM
 from cluster.api.responses.routes import Responses
+from cluster.budget.work import RequestBudget
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder
@@ -32,6 +32,7 @@ def build_app(
     snapshot: Snapshot,
     node_routes: Sequence[Route],
     auth: Auth,
+    budget: RequestBudget,
 ) -> web.Application:
     """Builds the application from the dialects' routes and `node_routes`."""
 
@@ -55,22 +56,11 @@ def build_app(
     }
     described = functools.cache(lambda: document(dialects))
 
-    middleware = Middleware(auth, _error_shape)
-    app = web.Application(middlewares=[middleware.serve], handler_args={"logger": server_log()})
+    middleware = Middleware(auth, budget, _error_shape)
+    app = web.Application(middlewares=[middleware.serve])
     app.on_response_prepare.append(middleware.add_headers)
     app.add_routes(web.route(r.method, r.path, r.handler) for group in dialects.values() for r in group)
     return app
-
-
-@contextlib.asynccontextmanager
-async def running(app: web.Application) -> AsyncIterator[web.AppRunner]:
-    # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
-    await runner.setup()
-    try:
-        yield runner
-    finally:
-        await runner.cleanup()
 
 
 def _error_shape(request: web.Request) -> ErrorShape:

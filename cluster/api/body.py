@@ -1,38 +1,31 @@
-"""Reads a JSON body, within limits, into a checked model."""
+"""Parses a JSON body into a checked model."""
 
-import asyncio
 from typing import Any, TypeVar
 
-from aiohttp import web
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
-from cluster.protocol.errors import InvalidRequest, TooLarge
+from cluster.api.exchange import CURRENT
+from cluster.api.upload import parsed_bytes
+from cluster.budget.memory import charge
+from cluster.protocol.errors import InvalidRequest
 
 M = TypeVar("M", bound=BaseModel)
 
-MAX_BODY_BYTES = 16 << 20
-BODY_SECONDS = 120
 MAX_NESTING = 64
-INLINE_BYTES = 1 << 16  # a larger body is checked off the event loop
+INLINE_BYTES = 1 << 14  # a larger body is checked off the event loop
 
 
-async def read_body(request: web.Request, kind: type[M]) -> M:
-    too_large = TooLarge(f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.content.iter_any():
-                data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise InvalidRequest(f"the body did not arrive within {BODY_SECONDS} s") from None
-    except web.RequestPayloadError:
-        raise InvalidRequest("the body does not match its Content-Encoding or Transfer-Encoding") from None
-    return parse(data, kind) if len(data) < INLINE_BYTES else await asyncio.to_thread(parse, data, kind)
+async def read_body(kind: type[M]) -> M:
+    """Parses the current request's body, once its memory has been granted."""
+    exchange = CURRENT.get()
+    data = exchange.body
+    exchange.body = bytearray()
+    if len(data) < INLINE_BYTES:
+        charge(parsed_bytes(data))
+        return parse(data, kind)
+    charge(await exchange.budget.in_thread(len(data), lambda: parsed_bytes(data)))
+    return await exchange.budget.in_thread(len(data), lambda: parse(data, kind))
 
 
 def parse(data: bytes | bytearray, kind: type[M]) -> M:

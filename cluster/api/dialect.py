@@ -43,6 +43,6 @@ def post(
     streams: str = "",
 ) -> Route:
     async def checked(request: web.Request) -> web.StreamResponse:
-        return await handler(request, await read_body(request, body))
+        return await handler(request, await read_body(body))
 
     return Route("POST", path, checked, summary, body, streams)

@@ -4,6 +4,9 @@ import json
 import secrets
 from collections.abc import Callable
 
+from aiohttp import web
+from pydantic_core import to_json
+
 from cluster.api.fields import Json
 
 Template = Callable[..., str]
@@ -13,6 +16,11 @@ COMMENT = ": working\n\n"
 
 # It writes only ASCII, because some clients split lines at Unicode's separators too.
 dumps: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def large_json(data: Json) -> web.Response:
+    """Encodes a reply with very many numbers. Either encoder holds the GIL, and this one for a tenth as long."""
+    return web.Response(body=to_json(data), content_type="application/json", charset="utf-8")
 
 
 def json_line(data: Json) -> str:

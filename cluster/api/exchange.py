@@ -7,6 +7,7 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from cluster.budget.work import RequestBudget
 from cluster.protocol.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -15,15 +16,17 @@ log = logging.getLogger(__name__)
 @dataclass
 class Exchange:
     id: str
+    budget: RequestBudget
+    body: bytearray = field(default_factory=bytearray)  # until it is parsed
     started: float = field(default_factory=time.monotonic)
     summary: str = ""  # for the log, so never a caller's text
     error: str = ""  # a code
 
     @classmethod
-    def begin(cls, offered_id: str) -> "Exchange":
+    def begin(cls, offered_id: str, budget: RequestBudget) -> "Exchange":
         """Starts the current exchange. A proxy's id is kept, so that its log and ours can be matched."""
         usable = re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", offered_id)
-        exchange = cls(offered_id if usable else f"req_{secrets.token_hex(8)}")
+        exchange = cls(offered_id if usable else f"req_{secrets.token_hex(8)}", budget)
         CURRENT.set(exchange)
         return exchange
 

@@ -1,17 +1,20 @@
-"""What every request passes through: its id, authorization, the limit on waiting, errors and the log."""
+"""What every request passes through: its id, authorization, its memory, the limit on waiting, errors and the log."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import cast
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from cluster.api import cors
 from cluster.api.auth import Auth
 from cluster.api.dialect import ErrorShape
 from cluster.api.exchange import CURRENT, Exchange
+from cluster.api.server import Connection
+from cluster.api.upload import receive
+from cluster.budget.work import RequestBudget
 from cluster.protocol.errors import Busy, InvalidRequest, NotFound, RequestError, Unauthorized, WrongMethod
 from cluster.protocol.job import MAX_WAITING
 from engines.capabilities import MAX_SLOTS
@@ -24,19 +27,28 @@ HUNG_UP = 499  # as nginx logs it
 
 
 class Middleware:
-    def __init__(self, auth: Auth, error_shape: Callable[[web.Request], ErrorShape]) -> None:
+    def __init__(
+        self, auth: Auth, budget: RequestBudget, error_shape: Callable[[web.Request], ErrorShape]
+    ) -> None:
         self._auth = auth
+        self._budget = budget
         self._error_shape = error_shape
         self._posts = asyncio.Semaphore(MAX_POSTS)
 
     @web.middleware
     async def serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        exchange = Exchange.begin(request.headers.get("x-request-id", ""))
+        exchange = Exchange.begin(request.headers.get("x-request-id", ""), self._budget)
         status = HUNG_UP
         try:
-            response = await self._answer(request, handler, exchange)
-            status = response.status
+            with _connection(request).handling(request), self._budget.memory.reservation():
+                response = await self._answer(request, handler, exchange)
+                status = response.status
+                # aiohttp would send it later, when its memory no longer counts.
+                await response.prepare(request)
+                await response.write_eof()
             return response
+        except ConnectionError:
+            return web.Response(status=HUNG_UP)
         except web.HTTPException as redirect:
             status = redirect.status
             raise
@@ -50,28 +62,32 @@ class Middleware:
             response.headers["x-request-id"] = exchange.id
             response.headers["request-id"] = exchange.id  # Anthropic's name
         cors.share(request, response, self._auth)
+        if _connection(request).crowded:
+            response.force_close()
+            response.headers["Connection"] = "close"
 
     async def _answer(self, request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
         try:
-            return await self._admit(request, handler)
+            return await self._admit(request, handler, exchange)
         except web.HTTPError as refusal:
             response = self._failure(request, exchange.fail(_explain(request, refusal)))
             if "Allow" in refusal.headers:
                 response.headers["Allow"] = refusal.headers["Allow"]
             return response
-        except web.HTTPException:
+        except (web.HTTPException, ConnectionError):
             raise
-        except ConnectionError:
-            return web.Response(status=HUNG_UP)
         except Exception as error:
             return self._failure(request, exchange.fail(error))
 
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _admit(self, request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
         if cors.is_preflight(request):
             return cors.preflight(request, self._auth)
         if not _is_public(request.path):
             self._auth.check(request.remote or "", request.headers)
-        if request.method != "POST" or request.path == "/cluster/unload":  # which may be the remedy
+        if request.method != "POST" or request.match_info.http_exception:
+            return await handler(request)
+        exchange.body = await receive(request)  # first, so that an unfinished upload takes no one's place
+        if request.path == "/cluster/unload":  # which may be the remedy
             return await handler(request)
         if self._posts.locked():
             raise Busy(f"{MAX_WAITING} requests are already waiting at this node; try again shortly")
@@ -83,21 +99,8 @@ class Middleware:
         return web.json_response(body, status=error.status, headers=ERROR_HEADERS.get(error.status))
 
 
-def server_log() -> logging.Logger:
-    """Makes a logger for aiohttp, whose own report of malformed HTTP quotes the header, key and all."""
-    logger = log.getChild("server")
-    logger.addFilter(_brief)
-    return logger
-
-
-def _brief(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
-        record.msg = "Refused a request that is not valid HTTP"
-        record.args = ()
-        record.exc_info = None
-        record.levelno = logging.INFO
-        record.levelname = "INFO"
-    return True
+def _connection(request: web.Request) -> Connection:
+    return cast(Connection, request.protocol)
 
 
 def _is_public(path: str) -> bool:

@@ -1,27 +1,29 @@
 """Runs a request's answers and sends them, whole or as a stream. A dialect supplies only the words."""
 
-import asyncio
 import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from cluster.api.chunk_writer import ChunkWriter
 from cluster.api.dialect import EVENTS, TEXT
-from cluster.api.encoding import COMMENT, HOLE, Template, dumps, template
+from cluster.api.encoding import COMMENT, HOLE, Template, dumps, large_json, template
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.transcript import Transcript
 from cluster.protocol.errors import RequestError
-from cluster.protocol.events import Answers, Event
+from cluster.protocol.events import Answers, Echo, Event
 from cluster.tasks import before_each_wait, run_all
+
+T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5.0
 INLINE_TOKENS = 1000  # a reply with the logprobs of more is built off the event loop
+SCORED_TOKEN_BYTES = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,12 +72,21 @@ class Reply(ABC):
 
     async def send_whole(self) -> web.Response:
         await self._run(self._record_answer)
-        if sum(len(each.echo.pieces) + len(each.pieces) for each in self.transcripts) < INLINE_TOKENS:
-            return self.response()
-        return await asyncio.to_thread(self.response)
+        return await self._word(self._scored_tokens(), self.response)
 
     def response(self) -> web.Response:
+        if self._scored_tokens() >= INLINE_TOKENS:
+            return large_json(self.whole())
         return web.json_response(self.whole(), dumps=dumps)
+
+    def _scored_tokens(self) -> int:
+        return sum(len(each.echo.pieces) + len(each.pieces) for each in self.transcripts)
+
+    async def _word(self, scored_tokens: int, work: Callable[[], T]) -> T:
+        """Builds a piece of the reply: off the event loop, if it has the logprobs of many tokens."""
+        if scored_tokens < INLINE_TOKENS:
+            return work()
+        return await self.exchange.budget.in_thread(scored_tokens * SCORED_TOKEN_BYTES, work)
 
     async def _record_answer(self, index: int) -> None:
         async for event in self.answers.streams[index]:
@@ -139,7 +150,7 @@ class StreamedReply(Reply):
             await self._run(
                 functools.partial(self._stream_answer, writer), functools.partial(self._keep_open, writer)
             )
-            writer.add(self.closing())
+            writer.add(await self._word(self._scored_tokens(), self.closing))
             writer.check()
         except ConnectionError:
             raise
@@ -160,7 +171,12 @@ class StreamedReply(Reply):
                 self.record(index, event)
                 if not writer.started:
                     await self._start(writer)
-                writer.add(self.chunk(index, event))
+                if isinstance(event, Echo):
+                    writer.add(
+                        await self._word(len(event.pieces), functools.partial(self.chunk, index, event))
+                    )
+                else:
+                    writer.add(self.chunk(index, event))
                 if writer.must_drain:
                     await writer.drain()
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cluster.budget.memory import charge
 from cluster.control.catalog import Catalog
 from cluster.entry.dispatcher import Dispatcher
+from cluster.entry.preprocessor import Preprocessor
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable, UnknownModel
@@ -24,6 +26,7 @@ from topology.state import Model
 SUGGESTED_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EXTRA_JOBS = 32  # at the head, from this node, beyond one for each request. They fill its frames.
 BUSY_SECONDS = 0.05
+NUMBER_BYTES = 72  # of a vector, with its place in the reply
 
 Vector = tuple[float, ...]
 
@@ -42,12 +45,14 @@ class Embedder:
         catalog: Catalog,
         repository: ModelRepository,
         languages: LanguageCache,
+        preprocessor: Preprocessor,
         dispatcher: Dispatcher,
     ) -> None:
         self._roster = roster
         self._catalog = catalog
         self._repository = repository
         self._languages = languages
+        self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self._extra_jobs = asyncio.Semaphore(EXTRA_JOBS)
         self._readers: dict[str, tuple[str, SentenceReader]] = {}  # by model, each with its revision
@@ -83,15 +88,7 @@ class Embedder:
         """
         found = await self.settled(model)
         reader = await self._reader(found)
-
-        def tokenize() -> list[tuple[int, ...]]:
-            prompts = []
-            for index, given in enumerate(inputs):
-                label = f"`input[{index}]`" if len(inputs) > 1 else "`input`"
-                prompts.append(reader.tokens(given, found.context, truncate, label))
-            return prompts
-
-        prompts = await asyncio.to_thread(tokenize)
+        prompts = await self._preprocessor.sentences(inputs, reader, found.context, truncate)
         vectors = await self._vectors(found, prompts, dimensions)
         return Embeddings(found.name, vectors, tokens=sum(map(len, prompts)))
 
@@ -131,6 +128,8 @@ class Embedder:
                             raise
                         todo.appendleft((index, tokens))
                         await asyncio.sleep(BUSY_SECONDS)
+                    else:
+                        charge(NUMBER_BYTES * len(done[index]))
 
         workers = [asyncio.create_task(work(contextlib.nullcontext()))]
         workers += [asyncio.create_task(work(self._extra_jobs)) for _ in prompts[1 : 1 + EXTRA_JOBS]]

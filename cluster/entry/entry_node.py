@@ -5,10 +5,11 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 
+from cluster.budget.memory import charge
 from cluster.control.catalog import Catalog
 from cluster.entry.answer import Answer
 from cluster.entry.dispatcher import Dispatcher
-from cluster.entry.prompts import check_tokens, prepare, tokenize
+from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import InvalidRequest, Unavailable
@@ -23,6 +24,12 @@ from topology.state import Model
 
 MAX_JOBS = MAX_SLOTS  # of one request, at once. More could only fill the head's queue.
 
+# What an answer takes of the requests' memory.
+JOB_TOKEN_BYTES = 32  # for each token of a running job's prompt
+ANSWER_TOKEN_BYTES = 200
+LOGPROB_BYTES = 500  # with its place in the reply
+CHARGED_TOKENS = 64  # at a time
+
 
 class EntryNode:
     def __init__(
@@ -30,12 +37,14 @@ class EntryNode:
         roster: Roster,
         catalog: Catalog,
         languages: LanguageCache,
+        preprocessor: Preprocessor,
         dispatcher: Dispatcher,
         router: Router,
     ) -> None:
         self._roster = roster
         self._catalog = catalog
         self._languages = languages
+        self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self._router = router
 
@@ -56,9 +65,10 @@ class EntryNode:
         settings = {name: value for name, value in vars(given).items() if value is not None}
         limit = settings.pop("max_tokens", model.context)
         settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
-        prompts = await asyncio.to_thread(prepare, request, language, model.context, limit > 0)
+        prompts = await self._preprocessor.prepare(request, language, model.context, limit > 0)
         scores_prompt = request.echo and request.logprobs is not None
         job_slots = asyncio.Semaphore(MAX_JOBS)
+        charge(_jobs_bytes(request, [len(prompt.tokens) for prompt in prompts], scores_prompt))
         streams = []
         for prompt in prompts:
             # Only a stop token can follow a grammar's end.
@@ -82,12 +92,11 @@ class EntryNode:
     async def tokenize(self, model: str, prompt: Chat | str) -> tuple[int, ...]:
         """Tokenizes as `answer` would, except that an empty prompt or one beyond the context is no fault."""
         _, language = await self._open(model)
-        return await asyncio.to_thread(tokenize, prompt, language)
+        return await self._preprocessor.tokenize(prompt, language)
 
     async def decode(self, model: str, tokens: Sequence[int]) -> str:
         _, language = await self._open(model)
-        check_tokens(tokens, language, "tokens")
-        return await asyncio.to_thread(language.tokenizer.decode, tokens)
+        return await self._preprocessor.decode(tokens, language)
 
     async def template(self, model: str) -> str:
         """Returns the source of the model's chat template, or "" if it has none. It loads no weights."""
@@ -108,12 +117,24 @@ class EntryNode:
     async def _events(
         self, model: Model, job: Job, answer: Answer, job_slots: asyncio.Semaphore
     ) -> AsyncGenerator[Event, None]:
+        token_bytes = ANSWER_TOKEN_BYTES + (LOGPROB_BYTES * (1 + job.alternatives) if job.logprobs else 0)
         if job.max_tokens or job.score_from:
             async with job_slots, contextlib.aclosing(self._dispatcher.tokens(model, job)) as tokens:
                 async for token in tokens:
+                    if token.position % CHARGED_TOKENS == 0 and token.position >= len(job.tokens):
+                        charge(CHARGED_TOKENS * token_bytes)
                     for event in answer.add(token):
                         yield event
                     if answer.over:
                         break
         for event in answer.end():
             yield event
+
+
+def _jobs_bytes(request: Request, prompt_lengths: list[int], scores_prompt: bool) -> int:
+    """Estimates the memory of a request's jobs before their first token."""
+    lengths = sorted(prompt_lengths * request.samples, reverse=True)
+    size = JOB_TOKEN_BYTES * sum(lengths[:MAX_JOBS])
+    if scores_prompt:
+        size += LOGPROB_BYTES * (1 + (request.logprobs or 0)) * sum(lengths)
+    return size

@@ -3,8 +3,14 @@
 import threading
 from collections.abc import Collection
 
+from cluster.budget.sandbox import OverBudget
+from cluster.budget.work import RequestBudget
 from cluster.models.repository import ModelRepository
+from cluster.protocol.errors import RequestError
 from cluster.text.language import Language
+from cluster.text.style import Style, style_of
+from cluster.text.template import ChatTemplate
+from engines.errors import ModelError
 from topology.state import Model
 
 
@@ -17,7 +23,9 @@ class _RevisionLanguages:
 class LanguageCache:
     """Opens each model's Language once. Any thread may use it."""
 
-    def __init__(self, repository: ModelRepository) -> None:
+    def __init__(self, repository: ModelRepository, budget: RequestBudget | None = None) -> None:
+        """With a budget, templates are probed in its sandbox. Without one they are trusted."""
+        self._budget = budget
         self._repository = repository
         self._revisions: dict[tuple[str, str], _RevisionLanguages] = {}
 
@@ -33,7 +41,7 @@ class LanguageCache:
         with revision.lock:
             if template not in revision.by_template:
                 opened = self._repository.open(model)
-                revision.by_template[template] = Language.open(model.name, opened, template)
+                revision.by_template[template] = Language.open(model.name, opened, template, self._probe)
             return revision.by_template[template]
 
     def forget(self, name: str, keep: Collection[str] = ()) -> None:
@@ -41,6 +49,15 @@ class LanguageCache:
         for known_name, revision in list(self._revisions):
             if known_name == name and revision not in keep:
                 self._revisions.pop((name, revision), None)
+
+    def _probe(self, template: ChatTemplate) -> Style:
+        if not self._budget:
+            return style_of(template)
+        try:
+            return self._budget.wait_for_sandbox(style_of, template)
+        except (OverBudget, RequestError) as error:
+            cause = f"a dry run of it {error}" if isinstance(error, OverBudget) else error
+            raise ModelError(f"the chat template can't be used: {cause}") from None
 
     def _revision(self, model: Model) -> _RevisionLanguages:
         return self._revisions.setdefault((model.name, model.revision), _RevisionLanguages())

@@ -1,17 +1,22 @@
 """A sentence model's input, tokenized as sentence-transformers would."""
 
+from typing import TYPE_CHECKING
+
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.text.language import Language
-from engines.sentence.recipe import Recipe
+
+if TYPE_CHECKING:  # it imports torch, which a sandbox does without
+    from engines.sentence.recipe import Recipe
 
 CUT_TOKENS = 64  # cutting a text may change this many of its last tokens
 
 
 class SentenceReader:
-    def __init__(self, language: Language, recipe: Recipe) -> None:
+    def __init__(self, language: Language, recipe: "Recipe") -> None:
         self._encode = language.tokenizer.encode
         self._vocab_size = language.vocab_size
-        self._recipe = recipe
+        self._prefix = recipe.prefix
+        self._lower_case = recipe.lower_case
         bare = self._encode("a", add_special_tokens=False)
         framed = self._encode("a", add_special_tokens=True)
         # How many special tokens follow a text. Truncation keeps them.
@@ -46,10 +51,8 @@ class SentenceReader:
         """Tokenizes enough of the text to overfill the context, and says whether that was all of it."""
         size = 16 * (context + CUT_TOKENS)
         while True:
-            start = self._recipe.prefix + text[:size]
-            tokens = self._encode(
-                start.lower() if self._recipe.lower_case else start, add_special_tokens=True
-            )
+            start = self._prefix + text[:size]
+            tokens = self._encode(start.lower() if self._lower_case else start, add_special_tokens=True)
             if size >= len(text) or len(tokens) > context + CUT_TOKENS:
                 return tuple(tokens), size >= len(text)
             size *= 4

@@ -46,6 +46,12 @@ class Tokenizer:
         self._texts: dict[int, str] = {}
         self._bytes: dict[int, bytes] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out the caches, which a sandbox builds for itself."""
+        state = vars(self) | {"_texts": {}, "_bytes": {}}
+        state.pop("for_grammars", None)
+        return state
+
     @functools.cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:
         """The vocabulary for llguidance. Its first use takes up to a second, and may raise ValueError."""

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import json
+import socket
 
 from aiohttp.test_utils import TestClient, TestServer
+from yarl import URL
 
 from cluster.api.app import build_app
 from cluster.api.auth import Auth
 from cluster.api.node.status import StatusRoutes
+from cluster.api.server import serving
 from cluster.control.catalog import Catalog
 from cluster.peers.problems import PeerProblems
 from cluster.peers.roster import Roster
 from cluster.protocol.events import Answers, Done, Text
+from tests.support.budgets import BUDGET
 from topology.state import Model
 
 USER = {"role": "user", "content": "hi"}
@@ -71,8 +75,26 @@ class Player:
             self.closed.set()
 
 
+class Served(TestServer):
+    """The node's own HTTP server, where aiohttp's test client expects aiohttp's."""
+
+    def __init__(self, app, connections):
+        super().__init__(app)
+        self._listener = socket.create_server((self.host, 0))
+        self._serving = serving(app, self._listener, connections)
+        self.port = self._listener.getsockname()[1]
+        self._root = URL(f"http://{self.host}:{self.port}")
+
+    async def start_server(self, **_):
+        self.http = await self._serving.__aenter__()
+
+    async def close(self):
+        await self._serving.__aexit__(None, None, None)
+        self._listener.close()
+
+
 @contextlib.asynccontextmanager
-async def playing(auth=None):
+async def playing(auth=None, budget=BUDGET, connections=1024):
     """aiohttp's test client, with `player`, `catalog` and `url`."""
     player, roster = Player(), Roster("id", "a")
     catalog = Catalog(roster.announce)
@@ -82,8 +104,8 @@ async def playing(auth=None):
         return [roster.membership()]
 
     status = StatusRoutes(roster, catalog, snapshot, PeerProblems(), covered=None).routes()
-    app = build_app(player, None, catalog, snapshot, status, auth or Auth("secret", False))
-    async with TestClient(TestServer(app)) as client:
+    app = build_app(player, None, catalog, snapshot, status, auth or Auth("secret", False), budget)
+    async with TestClient(Served(app, connections)) as client:
         client.player, client.catalog, client.url = player, catalog, str(client.make_url(""))
         yield client
 

@@ -1,12 +1,12 @@
 """Chooses the model and the adapters that answer a request."""
 
-import asyncio
 import json
 import time
 from dataclasses import dataclass
 
 from cluster.adapters.patterns import Patterns
 from cluster.control.catalog import Catalog
+from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.ranking import weigh
 from cluster.entry.routing.scorer import Scorer
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable
@@ -30,9 +30,12 @@ class Selection:
 
 
 class Router:
-    def __init__(self, catalog: Catalog, languages: LanguageCache, scorer: Scorer) -> None:
+    def __init__(
+        self, catalog: Catalog, languages: LanguageCache, preprocessor: Preprocessor, scorer: Scorer
+    ) -> None:
         self._catalog = catalog
         self._languages = languages
+        self._preprocessor = preprocessor
         self._scorer = scorer
         self._patterns = Patterns()
 
@@ -141,12 +144,8 @@ class Router:
             language = await self._languages.load(model)
         except (ModelError, OSError) as error:
             raise Unavailable(f"this node can't read {model.name}: {error}") from None
-
-        def decode() -> str:
-            known = [token for token in prompt[: model.max_context] if 0 <= token < language.vocab_size]
-            return language.tokenizer.decode(known)  # the entry node refuses the others, in its own words
-
-        return await asyncio.to_thread(decode)
+        # The entry node refuses unknown tokens, in its own words.
+        return await self._preprocessor.decode_known(prompt[: model.max_context], language)
 
 
 def _options(adapter: Adapter) -> Options:

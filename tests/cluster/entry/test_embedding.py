@@ -12,6 +12,7 @@ from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, ContextExceeded, InvalidRequest, UnknownModel
 from cluster.protocol.job import Token
 from cluster.text.language_cache import LanguageCache
+from tests.support.budgets import PREPROCESSOR
 from tests.support.records import describe
 from tests.support.sentences import tiny_encoder
 from tests.support.states import model
@@ -57,7 +58,9 @@ def parts(tmp_path, encoder):
     sentences = replace(describe(repository, str(encoder)), precision="f32", context=12)
     catalog.model_list.merge([sentences, replace(model(), name="chat", rank=1)])
     head = Counting(catalog)
-    return Embedder(Roster("a", "a"), catalog, repository, LanguageCache(repository), head), head
+    return Embedder(
+        Roster("a", "a"), catalog, repository, LanguageCache(repository), PREPROCESSOR, head
+    ), head
 
 
 def lengths(embeddings):

@@ -13,6 +13,7 @@ from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
 from cluster.protocol.job import MAX_WAITING, Alternative, Bias, Token
 from cluster.protocol.request import Chat, Message, Options, Request
+from tests.support.budgets import PREPROCESSOR
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in
 from tests.support.models import END, START
 
@@ -33,7 +34,7 @@ class Script:
         self.reply, self.jobs, self.running, self.most = [*reply, END], [], 0, 0
         catalog = SimpleNamespace(find=lambda name: self.model)
         languages = SimpleNamespace(load=AsyncMock(return_value=language))
-        self.entry = EntryNode(None, catalog, languages, self, self)
+        self.entry = EntryNode(None, catalog, languages, PREPROCESSOR, self, self)
 
     async def choose(self, request):
         return Selection("model", "model")

@@ -23,6 +23,7 @@ from cluster.protocol.request import Chat, Message, Options, Request
 from cluster.text.language_cache import LanguageCache
 from engines.batch import LoraWeight
 from engines.errors import ModelError
+from tests.support.budgets import PREPROCESSOR
 from tests.support.records import describe
 from tests.support.states import model
 from topology.state import Adapter, Alias
@@ -70,7 +71,7 @@ class Node:
             [MATH, FOOD, CODE, adapter("a"), adapter("b"), adapter("far", "other")]
         )
         scorer = Scorer(self.catalog, None, None, self.embedder, self._describe)
-        self.router = Router(self.catalog, LanguageCache(repository), scorer)
+        self.router = Router(self.catalog, LanguageCache(repository), PREPROCESSOR, scorer)
 
     async def _describe(self, name):
         self.lookups += 1

@@ -1,0 +1,102 @@
+"""Runs templates, tokenizers and grammars in the budget's sandboxes, which import this module too."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from cluster.budget.sandbox import OverBudget
+from cluster.budget.work import RequestBudget
+from cluster.entry.prompts import Prepared, check_tokens, prepare, tokenize
+from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.request import Chat, Request
+from cluster.text.language import Language
+from cluster.text.sentences import SentenceReader
+
+Tokens = tuple[int, ...]
+
+
+class Preprocessor:
+    def __init__(self, budget: RequestBudget) -> None:
+        self._budget = budget
+
+    async def prepare(
+        self, request: Request, language: Language, context: int, answered: bool
+    ) -> list[Prepared]:
+        chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
+        if any(chat.tool_choice == "required" for chat in chats):
+            refusal = _refusing("compiling the grammar of the tools' parameters", "tools")
+            warm_up = _build_grammar_vocabulary
+        elif request.schema is not None:
+            refusal = _refusing("compiling the grammar of the JSON schema", "response_format")
+            warm_up = _build_grammar_vocabulary
+        else:
+            refusal = _refusing_prompt(bool(chats), "prompt")
+            warm_up = None
+        with refusal:
+            return await self._budget.in_sandbox(
+                _prepare, language, request, context, answered, warm_up=warm_up
+            )
+
+    async def tokenize(self, prompt: Chat | str, language: Language) -> Tokens:
+        with _refusing_prompt(isinstance(prompt, Chat), "text"):
+            return await self._budget.in_sandbox(_tokenize, language, prompt)
+
+    async def decode(self, tokens: Sequence[int], language: Language) -> str:
+        with _refusing("decoding `tokens`", "tokens"):
+            return await self._budget.in_sandbox(_decode, language, tokens)
+
+    async def decode_known(self, tokens: Sequence[int], language: Language) -> str:
+        """Decodes a prompt, passing over any token outside the vocabulary."""
+        with _refusing("decoding `prompt`", "prompt"):
+            return await self._budget.in_sandbox(_decode_known, language, tokens)
+
+    async def sentences(
+        self, inputs: Sequence[str | Tokens], reader: SentenceReader, context: int, truncate: bool
+    ) -> list[Tokens]:
+        with _refusing("tokenizing `input`", "input"):
+            return await self._budget.in_sandbox(_sentences, reader, inputs, context, truncate)
+
+
+@contextlib.contextmanager
+def _refusing(work: str, param: str) -> Iterator[None]:
+    try:
+        yield
+    except OverBudget as error:
+        raise InvalidRequest(f"{work} {error}; send less, or something simpler", param) from None
+
+
+def _refusing_prompt(is_chat: bool, param: str) -> contextlib.AbstractContextManager[None]:
+    if is_chat:
+        return _refusing("rendering `messages` with the model's chat template", "messages")
+    return _refusing(f"tokenizing `{param}`", param)
+
+
+def _build_grammar_vocabulary(language: Language) -> None:
+    with contextlib.suppress(ValueError):  # `prepare` meets it again, and explains it
+        _ = language.tokenizer.for_grammars
+
+
+def _prepare(language: Language, request: Request, context: int, answered: bool) -> list[Prepared]:
+    return prepare(request, language, context, answered)
+
+
+def _tokenize(language: Language, prompt: Chat | str) -> Tokens:
+    return tokenize(prompt, language)
+
+
+def _decode(language: Language, tokens: Sequence[int]) -> str:
+    check_tokens(tokens, language, "tokens")
+    return language.tokenizer.decode(tokens)
+
+
+def _decode_known(language: Language, tokens: Sequence[int]) -> str:
+    return language.tokenizer.decode([token for token in tokens if 0 <= token < language.vocab_size])
+
+
+def _sentences(
+    reader: SentenceReader, inputs: Sequence[str | Tokens], context: int, truncate: bool
+) -> list[Tokens]:
+    prompts = []
+    for index, given in enumerate(inputs):
+        label = f"`input[{index}]`" if len(inputs) > 1 else "`input`"
+        prompts.append(reader.tokens(given, context, truncate, label))
+    return prompts
