@@ -3,9 +3,9 @@
 import heapq
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Lane:
     def submit(self, size: int, work: Callable[[], T]) -> Future[T]:
         """Queues the work. Cancelling the future before it starts frees all that the work refers to."""
         future = Future[T]()
-        due = time.monotonic() + size / BYTES_PER_SECOND
+        due = monotonic() + size / BYTES_PER_SECOND
         with self._lock:
             self._work[future] = work
             heapq.heappush(self._order, (due, next(self._numbers), future))

@@ -87,3 +87,9 @@ if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to oth
         return forward(self, inputs, batch)
 
     Decoder.forward = slow_forward
+
+if "limits" in WANTED:  # macOS's soft limit on files, and 2 GiB of memory
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, int(os.environ["HARD_FILES"])))
+    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
