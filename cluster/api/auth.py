@@ -11,6 +11,18 @@ from cluster.protocol.errors import Forbidden, SetupError, Unauthorized
 
 ANY = "*"
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# Containers reach this machine's loopback by the `.internal` names. Public DNS has no such domain, so no web page
+# can come from one of them.
+LOCAL_NAMES = {
+    "localhost",
+    "0.0.0.0",
+    "host.docker.internal",
+    "gateway.docker.internal",
+    "host.containers.internal",
+    "host.lima.internal",
+    "host.minikube.internal",
+    "host.orb.internal",
+}
 
 
 @dataclass(frozen=True)
@@ -71,4 +83,4 @@ def _names_this_machine(host: str) -> bool:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return False
-    return "@" not in host and (name in ("localhost", "0.0.0.0") or is_loopback(name))
+    return "@" not in host and (name in LOCAL_NAMES or is_loopback(name))

@@ -1,7 +1,8 @@
 """What the dialects' request bodies have in common."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -10,29 +11,47 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
-    create_model,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
+from cluster.api.other_servers import Neutral
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.request import Options, Prompt, Request
-from cluster.protocol.sampling import Accepts, SamplingFields, declared_fields
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Neutral = Mapping[str, tuple[Any, ...]]
 
 MAX_ANSWERS = 256
 MAX_INPUTS = 2048
 MAX_MESSAGES = 10_000
 MAX_STOPS = 32
+MAX_STOP_LENGTH = 4096
+MAX_TOOLS = 16_384
+MAX_TOOL_NAME = 256
+SLICE = 1024  # entries of a mapping
 
 Many = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make one error, not a million
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+ToolName = Annotated[str, Field(min_length=1, max_length=MAX_TOOL_NAME)]
 Samples = Annotated[int, Field(ge=1, le=16)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def _in_slices(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Does for a mapping what `fail_fast` does for a list, which not every pydantic that we support can."""
+    if not isinstance(value, dict):
+        return validate(value)
+    checked = {}
+    entries = iter(value.items())
+    for _ in range(0, len(value), SLICE):
+        checked.update(validate(dict(itertools.islice(entries, SLICE))))
+    return checked
+
+
+IN_SLICES = WrapValidator(_in_slices)
+Strings = Annotated[dict[str, str], IN_SLICES]
 
 
 class Fields(BaseModel):
@@ -42,6 +61,8 @@ class Fields(BaseModel):
 
     # The fields that would change the answer and aren't implemented, with the values that change nothing.
     unsupported: ClassVar[Neutral] = {}
+    # Other names of fields, each with its usual name. If a request gives both, they must agree.
+    synonyms: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -54,11 +75,14 @@ class Fields(BaseModel):
                 raise PydanticCustomError(
                     "unsupported", "not supported, and ignoring it would change the answer", {"field": name}
                 )
+        for name, usual in cls.synonyms.items():
+            if name in given and usual in given and given[name] != given[usual]:
+                raise PydanticCustomError("unsupported", f"contradicts `{usual}`", {"field": name})
         return given
 
 
 class Choices(Fields):
-    n: Samples = 1
+    n: Samples = Field(default=1, validation_alias=AliasChoices("n", "n_cmpl"))
     best_of: int = Field(default=1, description="Only 1, or the same as `n`.")
 
     def samples(self) -> int:
@@ -100,69 +124,12 @@ def _inputs(value: Any) -> tuple[str | tuple[int, ...], ...]:
 
 
 Content = Annotated[Many[TextPart], or_string(list[TextPart], one_text)]
-Stops = Annotated[Many[str], Field(max_length=MAX_STOPS), or_string(list[str], lambda text: [text])]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[Many[Stop], Field(max_length=MAX_STOPS), or_string(list[str], lambda text: [text])]
 Inputs = Annotated[
     tuple[str | tuple[int, ...], ...],
     PlainValidator(_inputs, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
 ]
-
-# Sampling and decoding fields of vLLM and llama.cpp, which clients written for those may send.
-OTHER_SERVERS: Neutral = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "dry_multiplier": (0,),
-    "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "json_schema": (),
-    "length_penalty": (1,),
-    "min_new_tokens": (0,),
-    "min_tokens": (0,),
-    "mirostat": (0,),
-    "no_repeat_ngram_size": (0,),
-    "num_beams": (1,),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
-    "tfs_z": (1,),
-    "top_a": (0,),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "xtc_probability": (0,),
-}
-
-
-def _sampling_field(name: str, number: type, accepts: Accepts) -> Any:
-    names = AliasChoices(name, *accepts.aliases) if accepts.aliases else None
-    field = Field(None, validation_alias=names, description=accepts.description, **vars(accepts.limits))
-    return number | None, field
-
-
-_SAMPLING_FIELDS = {
-    name: _sampling_field(name, number, accepts) for name, number, accepts in declared_fields(SamplingFields)
-}
-
-if TYPE_CHECKING:  # a type checker can't follow a base class that is built at run time
-    _WithSamplingFields = Fields
-else:
-    _WithSamplingFields = create_model("_WithSamplingFields", __base__=Fields, **_SAMPLING_FIELDS)
-
-
-class SamplingBody(_WithSamplingFields):
-    unsupported = OTHER_SERVERS
-
-    ignore_eos: bool = False
-
-    def sampling(self, max_tokens: int | None = None) -> Options:
-        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-        if given["top_k"] == -1:
-            given["top_k"] = 0
-        return Options(**given, max_tokens=max_tokens)
 
 
 class Addressed(Fields):
@@ -178,16 +145,6 @@ class Addressed(Fields):
     @property
     def target(self) -> str:
         return self.adapter_name or self.model
-
-    def address(self, prompts: tuple[Prompt, ...], options: Options) -> Request:
-        """Starts a request. The dialect adds the rest with `dataclasses.replace`."""
-        return Request(
-            prompts,
-            options,
-            model=self.target,
-            experts=None if self.experts is None else tuple(self.experts),
-            top_experts=self.top_experts,
-        )
 
 
 def check_answers(prompts: int, samples: int) -> None:

@@ -8,9 +8,10 @@ from pydantic import AliasChoices, Field
 
 from cluster.api.dialect import Route, post
 from cluster.api.exchange import CURRENT
-from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, SamplingBody, Stops, TokenId
+from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Stops, TokenId
 from cluster.api.listing import look_up
 from cluster.api.reply import Reply
+from cluster.api.sampling_body import Prompted, SamplingBody, TokenLimit
 from cluster.api.transcript import Transcript, logprob, ranked, spelling
 from cluster.control.catalog import Catalog
 from cluster.entry.entry_node import EntryNode
@@ -21,9 +22,13 @@ DEFAULTS = Options(temperature=0.8, top_k=200, max_tokens=50)
 GREEDY = 1e-7  # HELM's client sends this for 0
 
 
-class ProcessBody(Addressed, SamplingBody):
+class ProcessBody(Prompted, SamplingBody):
+    synonyms = {**SamplingBody.synonyms, "num_return_sequences": "num_samples"}
+
     prompt: str
-    max_new_tokens: int | None = Field(default=None, ge=0)
+    max_new_tokens: TokenLimit | None = Field(
+        default=None, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+    )
     echo_prompt: bool = False
     stop_sequences: Stops = []
     top_k_per_token: Alternatives = 1
@@ -32,27 +37,32 @@ class ProcessBody(Addressed, SamplingBody):
     )
 
     def request(self) -> Request:
-        options = self.sampling(self.max_new_tokens)
+        request = self.start((self.prompt,), self, self.max_new_tokens)
+        options = request.options
         if options.temperature is not None and options.temperature <= GREEDY:
             options = replace(options, temperature=0)
         return replace(
-            self.address((self.prompt,), options),
+            request,
+            options=options,
             defaults=DEFAULTS,
             samples=self.num_samples,
             stop=tuple(self.stop_sequences),
-            ignore_eos=self.ignore_eos,
             logprobs=self.top_k_per_token,
             echo=self.echo_prompt,
         )
 
 
 class TokenizeBody(Addressed):
+    unsupported = {"add_special_tokens": (True,)}
+
     text: str
     truncation: bool = False
     max_length: int = Field(2048, ge=0)
 
 
 class DecodeBody(Addressed):
+    unsupported = {"clean_up_tokenization_spaces": (False,)}
+
     tokens: Many[TokenId]
 
 

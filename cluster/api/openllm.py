@@ -3,25 +3,26 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from aiohttp import web
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
 from cluster.api.dialect import EVENTS, TEXT, Route, post
 from cluster.api.encoding import HOLE, Template, dumps, sse
 from cluster.api.fields import (
     MAX_STOPS,
-    Addressed,
     Alternatives,
     Choices,
     Json,
     Many,
-    SamplingBody,
     Stops,
     TokenId,
 )
 from cluster.api.openai.errors import END, error_body, error_event
+from cluster.api.other_servers import OTHER_SERVERS
 from cluster.api.reply import StreamedReply
+from cluster.api.sampling_body import Prompted, SamplingBody, TokenLimit
 from cluster.api.transcript import logprob
 from cluster.entry.entry_node import EntryNode
 from cluster.protocol.errors import InvalidRequest, RequestError
@@ -32,14 +33,47 @@ from cluster.protocol.request import Options, Request
 class OpenLLMConfig(SamplingBody, Choices):
     model_config = ConfigDict(title="Config")
 
-    max_new_tokens: int | None = Field(
-        default=None, ge=0, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+    # OpenLLM's configuration has the fields of transformers' GenerationConfig, and its client sends them all.
+    unsupported = {
+        **OTHER_SERVERS,
+        "bad_words_ids": ([],),
+        "begin_suppress_tokens": ([],),
+        "encoder_no_repeat_ngram_size": (0,),
+        "encoder_repetition_penalty": (1,),
+        "epsilon_cutoff": (0,),
+        "eta_cutoff": (0,),
+        "exponential_decay_length_penalty": (),
+        "force_words_ids": ([],),
+        "forced_bos_token_id": (),
+        "forced_decoder_ids": ([],),
+        "forced_eos_token_id": (),
+        "max_time": (),
+        "min_length": (0,),
+        "num_beam_groups": (1,),
+        "num_return_sequences": (1,),
+        "penalty_alpha": (0,),
+        "prompt_logprobs": (0,),
+        "suppress_tokens": ([],),
+    }
+
+    max_new_tokens: TokenLimit | None = Field(
+        default=None, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
     )
     logprobs: Alternatives = 0
     stop: Stops = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, value: Any) -> Any:
+        """Accepts a configuration that was dumped with its fields in two groups."""
+        if not isinstance(value, dict):
+            return value
+        groups = [value.get("sampling_config"), value.get("generation_config"), value]
+        fields = (field for group in groups if isinstance(group, dict) for field in group.items())
+        return {name: field for name, field in fields if field is not None}
 
-class OpenLLMBody(Addressed):
+
+class OpenLLMBody(Prompted):
     unsupported = {"stop_token_ids": ([],)}
 
     prompt: str = ""
@@ -61,17 +95,21 @@ class OpenLLMBody(Addressed):
 
     def request(self, plain: bool) -> Request:
         config = self.config
+        older = self.sampling_params
+        if older and older.model_fields_set and older != config:
+            raise InvalidRequest(
+                "`sampling_params` contradicts `llm_config`; send only one of them", "sampling_params"
+            )
         samples = config.samples()
         stop = tuple(dict.fromkeys(self.stop + config.stop))
         if len(stop) > MAX_STOPS:
             raise InvalidRequest(f"`stop` has {len(stop)} strings, and the limit is {MAX_STOPS}", "stop")
         prompt = tuple(self.prompt_token_ids) or self.prompt
         return replace(
-            self.address((prompt,), config.sampling(config.max_new_tokens)),
+            self.start((prompt,), config, config.max_new_tokens),
             defaults=Options(max_tokens=256),
             samples=1 if plain else samples,  # plain text shows only the first
             stop=stop,
-            ignore_eos=config.ignore_eos,
             logprobs=None if plain else config.logprobs,
         )
 

@@ -9,6 +9,8 @@ from cluster.protocol.sampling import Accepts, SamplingFields, unset_by_default
 
 Schema = Mapping[str, Any]  # a JSON Schema
 
+NO_LIMIT = 2**31 - 1  # as `max_tokens`: the rest of the context, whatever the defaults say
+
 
 @dataclass(frozen=True)
 class Tool:

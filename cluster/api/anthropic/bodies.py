@@ -2,26 +2,35 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
+from cluster.api.anthropic.blocks import (
+    Block,
+    Readable,
+    ThinkingBlock,
+    ToolReference,
+    ToolResultBlock,
+    ToolUseBlock,
+)
 from cluster.api.chats import arguments_text, chat_of, continued, with_effort, with_tools
 from cluster.api.fields import (
     MAX_MESSAGES,
-    OTHER_SERVERS,
+    MAX_TOOLS,
     Addressed,
     Content,
     Effort,
     Fields,
     Json,
     Many,
-    SamplingBody,
     Stops,
-    joined,
+    ToolName,
     one_text,
     or_string,
 )
+from cluster.api.other_servers import OTHER_SERVERS, Neutral
+from cluster.api.sampling_body import Prompted, SamplingBody, TokenLimit
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Call, Chat, Message, Request, Tool
 
@@ -29,50 +38,18 @@ from cluster.protocol.request import Call, Chat, Message, Request, Tool
 # spoil the prefix cache.
 BILLING_LINE = "x-anthropic-billing-header:"
 
-
-class TextBlock(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(Fields):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Fields):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
+# These need state or tools at the server.
+HOSTED: Neutral = {
+    "compaction": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
+    "thread": (),
+}
 
 
-class ToolReference(Fields):
-    """A client's search for tools has found this one."""
-
-    type: Literal["tool_reference"]
-    tool_name: str
-
-    @property
-    def text(self) -> str:
-        return f"The tool {self.tool_name} can now be called."
-
-
-ResultPart = Annotated[TextBlock | ToolReference, Field(discriminator="type")]
-
-
-class ToolResultBlock(Fields):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[Many[ResultPart], or_string(list[ResultPart], one_text)] = []
-    is_error: bool = False
-
-    def message(self) -> Message:
-        text = "\n".join(part.text for part in self.content)
-        return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id)
-
-
-Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+class TurnConfig(Fields):
+    effort: Effort | None = None
 
 
 class AnthropicMessage(Fields):
@@ -80,15 +57,26 @@ class AnthropicMessage(Fields):
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], or_string(list[Block], one_text)]
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: TurnConfig = TurnConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_settings_alone(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("output_config") and value.get("content") is None:
+            return value | {"content": []}
+        return value
 
     def messages(self) -> Iterator[Message]:
         """Yields the turn's messages. A tool's result is a block here, and a message of its own in templates."""
+        if self.output_config.effort and not self.content:
+            return
         results = [block.message() for block in self.content if isinstance(block, ToolResultBlock)]
         yield from results
         if len(results) < len(self.content) or not results:
             yield Message(
                 self.role,
-                "\n".join(block.text for block in self.content if isinstance(block, TextBlock)),
+                "\n".join(block.text for block in self.content if isinstance(block, Readable)),
                 reasoning="".join(
                     block.thinking for block in self.content if isinstance(block, ThinkingBlock)
                 ),
@@ -102,10 +90,16 @@ class AnthropicMessage(Fields):
 
 class ClientTool(Fields):
     type: Literal["custom"] = "custom"
-    name: str = Field(min_length=1, max_length=256)
+    name: ToolName
     description: str = ""
     input_schema: Json
     defer_loading: bool = Field(default=False, description="Hides it until a `tool_reference` names it.")
+    input_examples: Many[Json] = []
+
+    def tool(self) -> Tool:
+        examples = [f"Example input: {arguments_text(example)}" for example in self.input_examples]
+        description = "\n".join([self.description, *examples] if self.description else examples)
+        return Tool(self.name, description, self.input_schema)
 
 
 class ToolUseChoice(Fields):
@@ -130,24 +124,42 @@ class OutputConfig(Fields):
 
 
 class CountBody(Addressed):
-    unsupported = {"container": (), "mcp_servers": ([],), "thread": ()}
+    unsupported = {**HOSTED, "add_special_tokens": (False,)}
 
     messages: Many[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = []
-    tools: Many[ClientTool] = []
+    tools: Many[ClientTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolUseChoice = ToolUseChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = {}
 
     def chat(self) -> Chat:
-        messages = [message for turn in self.messages for message in turn.messages()]
-        system = joined(part for part in self.system if not part.text.startswith(BILLING_LINE))
+        messages = [message for turn in self._shown_turns() for message in turn.messages()]
+        system = "\n".join(self._system_texts())
         if system:
             messages.insert(0, Message("system", system))
+        if not messages:
+            raise InvalidRequest("`messages` has no content", "messages")
         chat = continued(chat_of(messages, self.chat_template_kwargs))
-        chat = with_effort(chat, self.output_config.effort)
+        efforts = (turn.output_config.effort for turn in reversed(self.messages))
+        chat = with_effort(chat, next(filter(None, efforts), self.output_config.effort))
         return self._with_tools(replace(chat, thinking=self.thinking.type != "disabled"))
+
+    def _system_texts(self) -> Iterator[str]:
+        for part in self.system:
+            if not part.text.startswith(BILLING_LINE):
+                yield part.text
+                continue
+            rest = part.text.partition("\n")[2].lstrip("\r\n")
+            if rest:
+                yield rest
+
+    def _shown_turns(self) -> Iterator[AnthropicMessage]:
+        last_user = max((at for at, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        for at, turn in enumerate(self.messages):
+            if turn.clear_at == "never" or at >= last_user:
+                yield turn
 
     def _with_tools(self, chat: Chat) -> Chat:
         blocks = (block for turn in self.messages for block in turn.content)
@@ -155,7 +167,7 @@ class CountBody(Addressed):
         found = {part.tool_name for part in parts if isinstance(part, ToolReference)}
         found.add(self.tool_choice.name)
         shown = (tool for tool in self.tools if not tool.defer_loading or tool.name in found)
-        tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in shown]
+        tools = [tool.tool() for tool in shown]
         choice = self.tool_choice
         parallel = not self.tool_choice.disable_parallel_tool_use
         if choice.type != "tool":
@@ -167,10 +179,10 @@ class CountBody(Addressed):
         return with_tools(chat, tools, "required", choice.name, parallel=False)
 
 
-class MessagesBody(CountBody, SamplingBody):
-    unsupported = {**OTHER_SERVERS, **CountBody.unsupported}
+class MessagesBody(CountBody, Prompted, SamplingBody):
+    unsupported = {**OTHER_SERVERS, **HOSTED}
 
-    max_tokens: int = Field(ge=0)
+    max_tokens: TokenLimit
     stream: bool = False
     stop_sequences: Stops = []
     output_format: OutputFormat | None = Field(
@@ -183,9 +195,10 @@ class MessagesBody(CountBody, SamplingBody):
 
     def request(self) -> Request:
         form = self.output_config.format or self.output_format
+        if self.output_format and self.output_format != form:
+            raise InvalidRequest("`output_format` contradicts `output_config.format`", "output_format")
         return replace(
-            self.address((self.chat(),), self.sampling(self.max_tokens)),
+            self.start((self.chat(),), self, self.max_tokens),
             stop=tuple(self.stop_sequences),
-            ignore_eos=self.ignore_eos,
             schema=form.value if form else None,
         )

@@ -99,7 +99,7 @@ class MessageReply(StreamedReply):
     def _stop(self) -> Json:
         end = self.transcripts[0].end
         if end.reason == "length":
-            asked = end.completion_tokens >= self._body.max_tokens
+            asked = end.completion_tokens >= (self._body.token_limit(self._body.max_tokens) or 0)
             return _stop("max_tokens" if asked else "model_context_window_exceeded", None)
         if end.reason == "tool_calls":
             return _stop("tool_use", None)

@@ -46,6 +46,8 @@ def model_card(listed: Listed, created: int) -> Json:
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
         "max_input_tokens": listed.model.context or None,
+        "max_tokens": listed.model.context or None,
+        **dict.fromkeys(("capabilities", "deprecated_at", "line", "retires_at")),
     }
 
 

@@ -1,14 +1,15 @@
 """Ollama's request bodies, and their translation into a `Request`."""
 
+import math
 import re
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from cluster.api.chats import (
     ANY_OBJECT,
-    FunctionTool,
+    Function,
     arguments_text,
     chat_of,
     continued,
@@ -18,21 +19,25 @@ from cluster.api.chats import (
 from cluster.api.fields import (
     MAX_INPUTS,
     MAX_MESSAGES,
-    Addressed,
+    MAX_TOOLS,
     Alternatives,
     Content,
     Effort,
     Fields,
     Json,
     Many,
-    SamplingBody,
     Stops,
     joined,
     or_string,
 )
+from cluster.api.other_servers import Neutral
+from cluster.api.sampling_body import Prompted, SamplingBody
+from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request
 
 DEFAULTS = Options(temperature=0.8, top_k=40, top_p=0.9)
+INTEGER_OPTIONS = ("num_predict", "repeat_last_n", "seed", "top_k")
+CLAMPED_OPTIONS = {"temperature": (0, 1000), "top_k": (0, 2**31 - 1), "top_p": (0, 1), "min_p": (0, 1)}
 
 
 def _format(value: Any) -> Any:
@@ -53,23 +58,54 @@ Think = Annotated[
 ]
 
 
-class ModelOptions(SamplingBody):
-    num_predict: int = Field(default=-1, description="0 or less means the rest of the context.")
-    repeat_last_n: int = Field(
-        default=-1, description="0 turns the penalty off. Any other value means every token."
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+class GoFields(Fields):
+    """An object as Go decodes it: the case of its keys doesn't matter."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {name.lower(): field for name, field in value.items() if field is not None}
+
+
+class ModelOptions(GoFields, SamplingBody):
+    # Ollama has no limits of its own on these.
+    temperature: float | None = None
+    presence_penalty: float | None = Field(default=None, ge=-100, le=100)
+    frequency_penalty: float | None = Field(default=None, ge=-100, le=100)
+    repetition_penalty: float | None = Field(
+        default=None, ge=0, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+
+    num_predict: int | None = Field(default=None, description="0 or less means the rest of the context.")
     stop: Stops = []
 
-    def options(self) -> Options:
-        given = self.sampling(self.num_predict if self.num_predict > 0 else None)
-        return replace(
-            given,
-            seed=None if given.seed == -1 else given.seed,
-            repetition_penalty=given.repetition_penalty if self.repeat_last_n else 1,
-        )
+    @field_validator(*INTEGER_OPTIONS, mode="before")
+    @classmethod
+    def _truncate(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, float) and math.isfinite(value) else value
+
+    @field_validator(*CLAMPED_OPTIONS, mode="before")
+    @classmethod
+    def _clamp(cls, value: Any, info: ValidationInfo) -> Any:
+        if type(value) not in (int, float):
+            return value
+        lowest, highest = CLAMPED_OPTIONS[info.field_name or ""]
+        return min(max(value, lowest), highest)
+
+    @property
+    def max_tokens(self) -> int | None:
+        return -1 if self.num_predict is not None and self.num_predict <= 0 else self.num_predict
 
 
-class AnswerBody(Addressed):
+class AnswerBody(GoFields, Prompted):
+    unsupported: ClassVar[Neutral] = {"_debug_render_only": (False,)}
+
     stream: bool = True
     options: ModelOptions = ModelOptions()
     format: AnswerFormat = None
@@ -93,29 +129,28 @@ class AnswerBody(Addressed):
 
     def _request(self, prompt: Prompt) -> Request:
         return replace(
-            self.address((prompt,), self.options.options()),
+            self.start((prompt,), self.options, self.options.max_tokens),
             defaults=DEFAULTS,
             stop=tuple(self.options.stop),
-            ignore_eos=self.options.ignore_eos,
             schema=self.format,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
 
-class CalledFunction(Fields):
+class CalledFunction(GoFields):
     name: str
     arguments: Json = {}
 
 
-class OllamaCall(Fields):
+class OllamaCall(GoFields):
     id: str = ""
     function: CalledFunction
 
 
-class OllamaMessage(Fields):
+class OllamaMessage(GoFields):
     unsupported = {"images": ([],)}
 
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: Content = []
     thinking: str = ""
     tool_calls: Many[OllamaCall] = []
@@ -136,11 +171,20 @@ class OllamaMessage(Fields):
         )
 
 
+class OllamaFunction(GoFields, Function):
+    pass
+
+
+class OllamaTool(GoFields):
+    type: Literal["function", ""] = "function"  # Go sends "" for a field that was never set
+    function: OllamaFunction
+
+
 class OllamaChatBody(AnswerBody):
     messages: Many[OllamaMessage] = Field(
         [], max_length=MAX_MESSAGES, description="None only loads the model."
     )
-    tools: Many[FunctionTool] = []
+    tools: Many[OllamaTool] = Field([], max_length=MAX_TOOLS)
 
     def request(self) -> Request | None:
         if not self.messages:
@@ -150,7 +194,14 @@ class OllamaChatBody(AnswerBody):
 
 
 class GenerateBody(AnswerBody):
-    unsupported = {"context": ([],), "images": ([],), "suffix": ("",), "template": ("",)}
+    unsupported = {
+        **AnswerBody.unsupported,
+        "context": ([],),
+        "images": ([],),
+        "suffix": ("",),
+        "template": ("",),
+        **dict.fromkeys(("width", "height", "steps"), (0,)),  # of an image to draw
+    }
 
     prompt: str = Field("", description="An empty one only loads the model.")
     system: str = ""
@@ -159,6 +210,10 @@ class GenerateBody(AnswerBody):
     def request(self, has_template: bool) -> Request | None:
         if not self.prompt:
             return None
+        if self.raw and self.system:
+            raise InvalidRequest(
+                "`raw` leaves out the chat template, so it has no place for `system`", "system"
+            )
         if self.raw:
             return self._request(self.prompt)
         if not has_template:
@@ -167,8 +222,13 @@ class GenerateBody(AnswerBody):
         return self._request(self._chat([*system, Message("user", self.prompt)]))
 
 
-class NameBody(Fields):
-    model: str = Field("", validation_alias=AliasChoices("model", "name"))
+class NameBody(GoFields):
+    model: str = ""
+    name: str = Field("", description="The older form of `model`. Ollama's own client sends both, one empty.")
+
+    @property
+    def target(self) -> str:
+        return self.model or self.name
 
 
 class EmbedBody(NameBody):

@@ -80,8 +80,8 @@ class Ollama:
 
     async def _embed(self, request: web.Request, body: EmbedBody) -> web.Response:
         if not body.input:
-            return web.json_response({"model": self._look_up(body.model).name, "embeddings": []})
-        found = await self._vectors(body.model, body.input, body.truncate, body.dimensions)
+            return web.json_response({"model": self._look_up(body.target).name, "embeddings": []})
+        found = await self._vectors(body.target, body.input, body.truncate, body.dimensions)
         cost = {"prompt_eval_count": found.tokens, "total_duration": nanoseconds(CURRENT.get().seconds)}
         return await asyncio.to_thread(
             web.json_response, {"model": found.model, "embeddings": found.vectors, **cost}
@@ -90,7 +90,7 @@ class Ollama:
     async def _embed_one(self, request: web.Request, body: OldEmbedBody) -> web.Response:
         if not body.prompt:
             return web.json_response({"embedding": []})
-        found = await self._vectors(body.model, [body.prompt], truncate=True, dimensions=0)
+        found = await self._vectors(body.target, [body.prompt], truncate=True, dimensions=0)
         return web.json_response({"embedding": found.vectors[0]})
 
     async def _vectors(self, model: str, texts: list[str], truncate: bool, dimensions: int) -> Embeddings:
@@ -99,7 +99,7 @@ class Ollama:
         return found
 
     async def _show(self, request: web.Request, body: NameBody) -> web.Response:
-        listed = self._look_up(body.model)
+        listed = self._look_up(body.target)
         model = listed.model
         template = await self._template(listed)
         capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
@@ -122,7 +122,7 @@ class Ollama:
         )
 
     async def _pull(self, request: web.Request, body: NameBody) -> web.Response:
-        self._look_up(body.model)
+        self._look_up(body.target)
         return _one_line({"status": "success"})
 
     async def _tags(self, request: web.Request) -> web.Response:

@@ -5,11 +5,20 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from cluster.api.chats import ANY_OBJECT, Function, FunctionTool, chat_of, with_effort, with_tools
+from cluster.api.chats import (
+    ANY_OBJECT,
+    Function,
+    FunctionTool,
+    allowed,
+    arguments_text,
+    chat_of,
+    with_effort,
+    with_tools,
+)
 from cluster.api.fields import (
     MAX_MESSAGES,
-    OTHER_SERVERS,
-    Addressed,
+    MAX_TOOL_NAME,
+    MAX_TOOLS,
     Alternatives,
     Choices,
     Content,
@@ -18,21 +27,20 @@ from cluster.api.fields import (
     Inputs,
     Json,
     Many,
-    SamplingBody,
     Stops,
     check_answers,
     joined,
     or_string,
 )
+from cluster.api.other_servers import EMBEDDINGS, OTHER_SERVERS
+from cluster.api.sampling_body import NonzeroLimit, Prompted, SamplingBody, TokenLimit
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request, Schema
-
-Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request, Schema, Tool
 
 
 class FunctionCall(Fields):
     name: str
-    arguments: str = ""
+    arguments: str | Json = ""
 
 
 class ToolCall(Fields):
@@ -42,7 +50,7 @@ class ToolCall(Fields):
 
 
 class ChatMessage(Fields):
-    unsupported = {"audio": (), "images": ([],)}
+    unsupported = {"audio": (), "images": ([],), "tools": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = Field([], validation_alias=AliasChoices("content", "refusal"))
@@ -59,7 +67,9 @@ class ChatMessage(Fields):
             content=joined(self.content),
             name=self.name,
             reasoning=self.reasoning_content,
-            calls=tuple(Call(call.id, call.function.name, call.function.arguments) for call in calls),
+            calls=tuple(
+                Call(call.id, call.function.name, arguments_text(call.function.arguments)) for call in calls
+            ),
             call_id=self.tool_call_id,
         )
 
@@ -77,7 +87,14 @@ class ChatToolChoice(Fields):
 
 class LegacyChoice(Fields):
     type: Literal["auto", "none", "function"] = "function"
-    name: str = ""
+    name: str = Field(default="", max_length=MAX_TOOL_NAME)
+
+    def modern(self) -> ChatToolChoice:
+        if self.type != "function":
+            return ChatToolChoice(type=self.type)
+        if not self.name:
+            raise InvalidRequest("`function_call.name` is missing", "function_call.name")
+        return ChatToolChoice(function=Function(name=self.name))
 
 
 class NamedSchema(Fields):
@@ -87,37 +104,42 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
-    value: Json = Field(
-        default=ANY_OBJECT, alias="schema", description="With `json_object`, as llama.cpp takes it."
+    value: Json | None = Field(
+        default=None, alias="schema", description="llama-server's place for the schema."
     )
 
     def answer_schema(self) -> Schema | None:
-        if self.type != "json_schema":
-            return self.value if self.type == "json_object" else None
-        if not self.json_schema:
+        given = self.json_schema.value if self.json_schema else self.value
+        if self.type == "json_object":
+            return ANY_OBJECT if given is None else given
+        if self.type == "json_schema" and given is None:
             raise InvalidRequest("`response_format.json_schema` is missing", "response_format.json_schema")
-        return self.json_schema.value
+        if self.type == "text" and given:
+            raise InvalidRequest(
+                "`response_format.type` is 'text', which takes no schema", "response_format.type"
+            )
+        return given if self.type == "json_schema" else None
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Body(Addressed, SamplingBody, Choices):
+class Body(Prompted, SamplingBody, Choices):
+    synonyms = {**SamplingBody.synonyms, "n_cmpl": "n"}
+
+    max_completion_tokens: NonzeroLimit | None = Field(default=None, description="In place of `max_tokens`.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Stops = []
-    logit_bias: Biases = {}
     response_format: ResponseFormat = ResponseFormat()
 
     def _request(self, prompts: tuple[Prompt, ...], max_tokens: int | None, logprobs: int | None) -> Request:
         check_answers(len(prompts), self.n)
         return replace(
-            self.address(prompts, self.sampling(max_tokens)),
+            self.start(prompts, self, self.max_completion_tokens or max_tokens),
             samples=self.samples(),
             stop=tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-            biases={int(token): amount for token, amount in self.logit_bias.items()},
             schema=self.response_format.answer_schema(),
             logprobs=logprobs,
         )
@@ -127,32 +149,32 @@ class ChatBody(Body):
     unsupported = {
         **OTHER_SERVERS,
         "audio": (),
-        "chat_template": (),
+        "chat_template": ("",),
         "documents": ([],),
         "echo": (False,),
-        "modalities": (["text"],),
+        "modalities": (["text"], []),
         "moderation": (),
         "web_search_options": (),
     }
 
     messages: Many[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: NonzeroLimit | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Many[FunctionTool] = []
+    tools: Many[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[ChatToolChoice, or_string(ChatToolChoice, lambda text: {"type": text})] = (
         ChatToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True
-    functions: Many[Function] = Field([], description="The older form of `tools`.")
+    functions: Many[Function] = Field([], max_length=MAX_TOOLS, description="The older form of `tools`.")
     function_call: Annotated[LegacyChoice, or_string(LegacyChoice, lambda text: {"type": text})] = (
         LegacyChoice(type="auto")
     )
     reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
 
     @property
     def legacy(self) -> bool:
@@ -164,45 +186,56 @@ class ChatBody(Body):
         chat = chat_of((message.message() for message in self.messages), self.chat_template_kwargs)
         chat = self._with_tools(replace(chat, continues=self._continues()))
         chat = with_effort(chat, self.reasoning_effort)
-        limit = self.max_completion_tokens or self.max_tokens
-        return self._request((chat,), limit, self.top_logprobs if self.logprobs else None)
+        return self._request((chat,), self.max_tokens, self.top_logprobs if self.logprobs else None)
 
     def _continues(self) -> bool:
         if self.continue_final_message and self.messages[-1].role != "assistant":
             field = "continue_final_message"
             raise InvalidRequest(f"`{field}` needs the last message to be the assistant's", field)
-        if not (self.add_generation_prompt or self.continue_final_message):
+        if self.add_generation_prompt == self.continue_final_message:
             field = "add_generation_prompt"
-            raise InvalidRequest(f"`{field}` can be false only with `continue_final_message`", field)
+            raise InvalidRequest(
+                f"`{field}` must be false with `continue_final_message`, and only then", field
+            )
         return self.continue_final_message
 
-    def _with_tools(self, chat: Chat) -> Chat:
-        if self.legacy:
-            tools = [function.tool() for function in self.functions]
-            old = self.function_call
-            return with_tools(
-                chat, tools, "required" if old.type == "function" else old.type, old.name, parallel=False
-            )
+    def _tools(self) -> list[Tool]:
+        older = [function.tool() for function in self.functions]
         tools = [tool.function.tool() for tool in self.tools]
-        choice = self.tool_choice
+        if older and tools and older != tools:
+            raise InvalidRequest("`functions` contradicts `tools`; send only one of them", "functions")
+        return tools or older
+
+    def _choice(self) -> ChatToolChoice:
+        older = self.function_call.modern()
+        if older.type == "auto":
+            return self.tool_choice
+        if self.tool_choice.type != "auto" and self.tool_choice != older:
+            raise InvalidRequest(
+                "`function_call` contradicts `tool_choice`; send only one of them", "function_call"
+            )
+        return older
+
+    def _with_tools(self, chat: Chat) -> Chat:
+        tools = self._tools()
+        choice = self._choice()
+        parallel = self.parallel_tool_calls and not self.legacy  # the older reply has room for one call
         match choice.type:
             case "auto" | "none" | "required":
-                return with_tools(chat, tools, choice.type, parallel=self.parallel_tool_calls)
+                return with_tools(chat, tools, choice.type, parallel=parallel)
             case "function" if choice.function:
                 return with_tools(chat, tools, "required", choice.function.name, parallel=False)
             case "allowed_tools" if choice.allowed_tools:
-                allowed = choice.allowed_tools
-                names = {tool.function.name for tool in allowed.tools}
-                tools = [tool for tool in tools if tool.name in names]
-                return with_tools(chat, tools, allowed.mode, parallel=self.parallel_tool_calls)
+                names = [tool.function.name for tool in choice.allowed_tools.tools]
+                return with_tools(chat, allowed(tools, names), choice.allowed_tools.mode, parallel=parallel)
         raise InvalidRequest(f"`tool_choice.{choice.type}` is missing", f"tool_choice.{choice.type}")
 
 
 class CompletionBody(Body):
-    unsupported = {**OTHER_SERVERS, "add_special_tokens": (True,), "suffix": ("",), "tools": ([],)}
+    unsupported = {**OTHER_SERVERS, "suffix": ("",), "tools": ([],)}
 
     prompt: Inputs
-    max_tokens: int | None = Field(default=None, ge=0, description="16 unless an expert says otherwise.")
+    max_tokens: TokenLimit | None = Field(default=None, description="16 unless an expert says otherwise.")
     logprobs: Annotated[
         Alternatives | None,
         BeforeValidator(lambda value: {False: None, True: 0}[value] if isinstance(value, bool) else value),
@@ -215,7 +248,13 @@ class CompletionBody(Body):
 
 
 class EmbeddingsBody(Fields):
+    unsupported = EMBEDDINGS
+
     model: str = Field("", description="Empty means the first sentence model.")
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1, lt=2**31)
+    truncate_prompt_tokens: NonzeroLimit | None = Field(
+        default=None,
+        description="-1, or at least the model's context, cuts an input that is beyond that context.",
+    )

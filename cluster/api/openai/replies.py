@@ -107,6 +107,8 @@ class ChatReply(_Choices):
         self._begun = set[int]()  # the answers whose role has been sent
 
     def chunk(self, index: int, event: Event) -> str:
+        if not self._body.include_reasoning and isinstance(event, Reasoning):
+            return ""
         if index in self._begun and is_bare_text(event):
             return self._text_chunk(index, event)
         return super().chunk(index, event)
@@ -115,7 +117,7 @@ class ChatReply(_Choices):
         calls = [(call.id, {"name": call.name, "arguments": call.text}) for call in transcript.calls]
         content = transcript.text or (None if calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None, "annotations": []}
-        if transcript.reasoning:
+        if self._body.include_reasoning and transcript.reasoning:
             message["reasoning_content"] = transcript.reasoning
         if calls and self._body.legacy:
             message["function_call"] = calls[0][1]

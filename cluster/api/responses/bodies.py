@@ -5,27 +5,29 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from cluster.api.chats import ANY_OBJECT, arguments_text, chat_of, with_effort, with_tools
+from cluster.api.chats import ANY_OBJECT, allowed, arguments_text, by_name, chat_of, with_effort, with_tools
 from cluster.api.fields import (
     MAX_MESSAGES,
-    OTHER_SERVERS,
-    Addressed,
+    MAX_TOOLS,
     Alternatives,
     Content,
     Effort,
     Fields,
     Json,
     Many,
-    SamplingBody,
     Stops,
+    Strings,
     joined,
     or_string,
 )
+from cluster.api.other_servers import OTHER_SERVERS
+from cluster.api.responses.built_in import BuiltInItem
 from cluster.api.responses.tools import AnyTool, full_name, offered
+from cluster.api.sampling_body import NonzeroLimit, Prompted, SamplingBody
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.request import Call, Chat, Message, Request
+from cluster.protocol.request import Call, Chat, Message, Request, Schema
 
 
 class MessageItem(Fields):
@@ -63,11 +65,16 @@ class CallItem(Fields):
 
 class ResultItem(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
     output: Content
 
     def message(self) -> Message:
-        return Message("tool", joined(self.output), call_id=self.call_id)
+        if not self.call_id and not self.name:
+            raise InvalidRequest(f"`input` has a {self.type} with neither `call_id` nor `name`", "input")
+        name = full_name(self.namespace, self.name) if self.name else ""
+        return Message("tool", joined(self.output), name=name, call_id=self.call_id)
 
 
 def _typed(item: Any) -> Any:
@@ -75,25 +82,41 @@ def _typed(item: Any) -> Any:
 
 
 InputItem = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type"), BeforeValidator(_typed)
+    MessageItem | ReasoningItem | CallItem | ResultItem | BuiltInItem,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
 ]
 
 
 class Chosen(Fields):
-    type: Literal["function", "custom"]
-    name: str
+    type: Literal["function", "custom", "local_shell", "shell", "apply_patch"]
+    name: str = ""
+    namespace: str = ""
+
+    def tool_name(self) -> str:
+        if self.type not in ("function", "custom"):
+            return self.type
+        if not self.name:
+            raise InvalidRequest("`tool_choice.name` is missing", "tool_choice.name")
+        return full_name(self.namespace, self.name)
 
 
 class ResponsesToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    type: Literal[
+        "auto", "none", "required", "function", "custom", "shell", "apply_patch", "allowed_tools"
+    ] = "auto"
     name: str = ""
+    namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
     tools: Many[Chosen] = []
 
     def described(self) -> str | Json:
         if self.type in ("auto", "none", "required"):
             return self.type
-        return self.model_dump(exclude={"name"} if self.type == "allowed_tools" else {"mode", "tools"})
+        if self.type == "allowed_tools":
+            tools = [tool.model_dump(exclude_defaults=True) for tool in self.tools]
+            return {"type": self.type, "mode": self.mode, "tools": tools}
+        return self.model_dump(include={"type", "name", "namespace"}, exclude_defaults=True)
 
 
 class TextFormat(Fields):
@@ -102,6 +125,13 @@ class TextFormat(Fields):
     description: str | None = None
     strict: bool = False
     value: Json = Field(default=ANY_OBJECT, alias="schema")
+
+    def answer_schema(self) -> Schema | None:
+        if self.type != "text":
+            return self.value
+        if self.value not in (ANY_OBJECT, {}):
+            raise InvalidRequest("`text.format.type` is 'text', which takes no schema", "text.format.type")
+        return None
 
     def described(self) -> Json:
         return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
@@ -112,8 +142,16 @@ class TextSettings(Fields):
 
 
 class ReasoningSettings(Fields):
+    unsupported = {"experimental": ({},)}
+
     effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = Field(
+        default=None, validation_alias=AliasChoices("summary", "generate_summary")
+    )
+
+
+class CacheOptions(Fields):
+    unsupported = {"prewarm": (False,)}
 
 
 def _refuse_state(value: Any) -> None:
@@ -123,12 +161,16 @@ def _refuse_state(value: Any) -> None:
 Stored = Annotated[None, BeforeValidator(_refuse_state), Field(description="Refused: nothing is stored.")]
 
 
-class ResponsesBody(Addressed, SamplingBody):
+class ResponsesBody(Prompted, SamplingBody):
     unsupported = {
         **OTHER_SERVERS,
         "background": (False,),
+        "enable_response_messages": (False,),
         "messages": (),
         "moderation": (),
+        "n": (1,),
+        "n_cmpl": (1,),
+        "previous_input_messages": ([],),
         "response_format": (),
     }
 
@@ -141,10 +183,13 @@ class ResponsesBody(Addressed, SamplingBody):
         or_string(list[InputItem], lambda text: [{"role": "user", "content": text}]),
     ]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(default=None, ge=1)
+    max_output_tokens: NonzeroLimit | None = Field(
+        default=None,
+        validation_alias=AliasChoices("max_output_tokens", "max_completion_tokens", "max_tokens"),
+    )
     stream: bool = False
     stop: Stops = []
-    tools: Many[AnyTool] = []
+    tools: Many[AnyTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         ResponsesToolChoice, or_string(ResponsesToolChoice, lambda text: {"type": text})
     ] = ResponsesToolChoice()
@@ -153,7 +198,8 @@ class ResponsesBody(Addressed, SamplingBody):
     reasoning: ReasoningSettings = ReasoningSettings()
     include: Many[str] = []
     top_logprobs: Alternatives = 0
-    metadata: dict[str, str] = {}
+    metadata: Strings = {}
+    prompt_cache_options: CacheOptions = CacheOptions()
     chat_template_kwargs: Json = {}
 
     def request(self) -> Request:
@@ -163,26 +209,25 @@ class ResponsesBody(Addressed, SamplingBody):
         chat = with_effort(chat_of(messages, self.chat_template_kwargs), self.reasoning.effort)
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return replace(
-            self.address((self._with_tools(chat),), self.sampling(self.max_output_tokens)),
+            self.start((self._with_tools(chat),), self, self.max_output_tokens),
             stop=tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-            schema=None if self.text.format.type == "text" else self.text.format.value,
+            schema=self.text.format.answer_schema(),
             logprobs=self.top_logprobs if scored else None,
         )
 
     def _with_tools(self, chat: Chat) -> Chat:
-        tools = [replace(each.tool.tool(), name=name) for name, each in offered(self.tools).items()]
+        listed = [replace(each.tool.tool(), name=each.name) for each in offered(self.tools)]
+        tools = list(by_name(listed).values())
         choice = self.tool_choice
         match choice.type:
             case "auto" | "none" | "required" as kind:
                 return with_tools(chat, tools, kind, parallel=self.parallel_tool_calls)
             case "allowed_tools":
-                names = {tool.name for tool in choice.tools}
-                tools = [tool for tool in tools if tool.name in names]
+                tools = allowed(tools, [tool.tool_name() for tool in choice.tools])
                 return with_tools(chat, tools, choice.mode, parallel=self.parallel_tool_calls)
-        if not choice.name:
-            raise InvalidRequest("`tool_choice.name` is missing", "tool_choice.name")
-        return with_tools(chat, tools, "required", choice.name, parallel=False)
+            case kind:
+                name = Chosen(type=kind, name=choice.name, namespace=choice.namespace).tool_name()
+                return with_tools(chat, tools, "required", name, parallel=False)
 
 
 def _turns(messages: Iterable[Message]) -> list[Message]:

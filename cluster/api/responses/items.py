@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from cluster.api.fields import Json
+from cluster.api.responses.built_in import BuiltInTool
 from cluster.api.responses.tools import CustomTool, Offered, custom_input
 from cluster.api.transcript import Part, scored
 from cluster.protocol.events import Piece
@@ -14,6 +15,7 @@ Events = Iterator[tuple[str, Json]]  # each one's type, less "response.", and it
 
 class OutputItem(ABC):
     prefix: str
+    held = False  # its type is known only at its end, so it is announced then
 
     def __init__(self, part: Part) -> None:
         self.part = part
@@ -139,6 +141,33 @@ class CustomOutput(FunctionOutput):
         yield "custom_tool_call_input.done", {"input": text}
 
 
+class BuiltInOutput(FunctionOutput):
+    """A call of a built-in tool. If its arguments don't fit that tool's item, it stays a function's call."""
+
+    held = True
+
+    def __init__(self, part: Part, tool: BuiltInTool) -> None:
+        super().__init__(part, None)
+        self._tool = tool
+
+    def json(self, status: str) -> Json:
+        fields = self._tool.call_fields(self.part.text)
+        if fields is None:
+            return super().json(status)
+        status = (
+            "in_progress" if status == "in_progress" else "completed"
+        )  # even if the answer was cut after it
+        return {"id": self.id, "status": status, "call_id": self.part.id, **fields}
+
+    def delta(self, text: str, pieces: Sequence[Piece]) -> Events:
+        yield from ()
+
+    def closing(self) -> Events:
+        if self._tool.call_fields(self.part.text) is None:
+            yield from super().delta(self.part.text, ())
+            yield from super().closing()
+
+
 def item_for(part: Part, tools: dict[str, Offered], summarise: bool) -> OutputItem:
     if part.kind == "text":
         return MessageOutput(part)
@@ -147,4 +176,6 @@ def item_for(part: Part, tools: dict[str, Offered], summarise: bool) -> OutputIt
     offered = tools.get(part.name)
     if offered and isinstance(offered.tool, CustomTool):
         return CustomOutput(part, offered)
+    if offered and isinstance(offered.tool, BuiltInTool):
+        return BuiltInOutput(part, offered.tool)
     return FunctionOutput(part, offered)

@@ -11,15 +11,19 @@ from cluster.api.reply import StreamedReply
 from cluster.api.responses.bodies import ResponsesBody
 from cluster.api.responses.items import Events, MessageOutput, OutputItem, item_for
 from cluster.api.responses.tools import described, offered
-from cluster.protocol.errors import Busy, ContextExceeded, RequestError
+from cluster.protocol.errors import Busy, InvalidRequest, RequestError
 from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
+from cluster.protocol.request import NO_LIMIT
+
+FAILURE_CODES = {InvalidRequest.status: "invalid_prompt", Busy.status: "rate_limit_exceeded"}
 
 
 class ResponseReply(StreamedReply):
     def __init__(self, answers: Answers, body: ResponsesBody) -> None:
         super().__init__(answers)
         self._body = body
-        self._tools = offered(body.tools)
+        self._tools = {each.name: each for each in offered(body.tools)}
+        self._described_tools = described(body.tools)
         self._id = f"resp_{secrets.token_hex(12)}"
         self._items: list[OutputItem] = []
         self._opened = 0
@@ -76,8 +80,7 @@ class ResponseReply(StreamedReply):
         details = error_body(error)["error"]
         fields = {"code": error.code, "message": str(error), "param": error.param, "error": details}
         first = named_sse("error", sequence_number=next(self._numbers), **fields)
-        codes = {Busy.code: "rate_limit_exceeded", ContextExceeded.code: ContextExceeded.code}
-        cause = {"code": codes.get(error.code, "server_error"), "message": str(error)}
+        cause = {"code": FAILURE_CODES.get(error.status, "server_error"), "message": str(error)}
         response = self._response("failed", self._output("incomplete")) | {"error": cause}
         return first + self._event("failed", response=response)
 
@@ -98,24 +101,28 @@ class ResponseReply(StreamedReply):
 
     def _open_item(self) -> str:
         item = self._items[self._opened]
-        added = self._event("output_item.added", output_index=self._opened, item=item.json("in_progress"))
         self._opened += 1
         self._item_deltas = [
             template(named_sse(f"response.{kind}", sequence_number=HOLE, **self._item_place(), **fields))
             for kind, fields in item.delta(HOLE, ())
         ]
+        return "" if item.held else self._announce(item)
+
+    def _announce(self, item: OutputItem) -> str:
+        added = self._event("output_item.added", output_index=self._opened - 1, item=item.json("in_progress"))
         return added + self._item_events(item.opening())
 
     def _close_item(self, status: str) -> str:
         if not self._opened:
             return ""
         item = self._items[self._opened - 1]
-        text = self._item_events(item.closing())
+        text = self._announce(item) if item.held else ""
+        text += self._item_events(item.closing())
         return text + self._event("output_item.done", output_index=self._opened - 1, item=item.json(status))
 
     def _response(self, status: str, output: list[Json]) -> Json:
         body = self._body
-        sampling = body.sampling()
+        sampling = body.sampling(body.max_output_tokens)
         unused = ("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
         return {
             "id": self._id,
@@ -126,7 +133,7 @@ class ResponseReply(StreamedReply):
             "output": output,
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", *unused)),
             "instructions": body.instructions,
-            "tools": described(body.tools),
+            "tools": self._described_tools,
             "tool_choice": body.tool_choice.described(),
             "parallel_tool_calls": body.parallel_tool_calls,
             "text": {"format": body.text.format.described()},
@@ -136,7 +143,7 @@ class ResponseReply(StreamedReply):
             "presence_penalty": sampling.presence_penalty or 0,
             "frequency_penalty": sampling.frequency_penalty or 0,
             "top_logprobs": body.top_logprobs,
-            "max_output_tokens": body.max_output_tokens,
+            "max_output_tokens": None if sampling.max_tokens == NO_LIMIT else sampling.max_tokens,
             "metadata": body.metadata,
             "truncation": "disabled",
             "store": False,

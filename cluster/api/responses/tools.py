@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from cluster.api.chats import Function
-from cluster.api.fields import Fields, Json, Many
+from cluster.api.fields import MAX_TOOLS, Fields, Json, Many, ToolName
+from cluster.api.responses.built_in import BuiltInTool
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Tool
 
@@ -28,7 +29,7 @@ class CustomTool(Fields):
     """It takes free text. The model sees a function of one string."""
 
     type: Literal["custom"]
-    name: str = Field(min_length=1, max_length=256)
+    name: ToolName
     description: str = ""
     format: InputFormat = InputFormat()
 
@@ -47,38 +48,49 @@ class CustomTool(Fields):
 
 class Namespace(Fields):
     type: Literal["namespace"]
-    name: str = Field(min_length=1, max_length=256)
+    name: ToolName
     description: str = ""
-    tools: Many[Annotated[FlatFunction | CustomTool, Field(discriminator="type")]]
+    tools: Many[Annotated[FlatFunction | CustomTool, Field(discriminator="type")]] = Field(
+        max_length=MAX_TOOLS
+    )
 
 
 class WebSearch(Fields):
     """Agents list it beside their own tools whatever the server. The model is not told of it."""
 
-    type: Literal["web_search", "web_search_preview"]
+    type: Literal[
+        "web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11"
+    ]
 
 
-AnyTool = Annotated[FlatFunction | CustomTool | Namespace | WebSearch, Field(discriminator="type")]
+AnyTool = Annotated[
+    FlatFunction | CustomTool | BuiltInTool | Namespace | WebSearch, Field(discriminator="type")
+]
 
 
 @dataclass(frozen=True)
 class Offered:
-    tool: FlatFunction | CustomTool
+    tool: FlatFunction | CustomTool | BuiltInTool
     namespace: str = ""
+
+    @property
+    def name(self) -> str:
+        """The name that the model sees."""
+        return full_name(self.namespace, self.tool.name)
 
 
 def full_name(namespace: str, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def offered(tools: Sequence[AnyTool]) -> dict[str, Offered]:
-    """Returns the tools that the model may call, by the names that it sees."""
-    found: dict[str, Offered] = {}
+def offered(tools: Sequence[AnyTool]) -> list[Offered]:
+    """Lists the tools that the model may call."""
+    found: list[Offered] = []
     for tool in tools:
         if isinstance(tool, Namespace):
-            found |= {full_name(tool.name, inner.name): Offered(inner, tool.name) for inner in tool.tools}
+            found.extend(Offered(inner, tool.name) for inner in tool.tools)
         elif not isinstance(tool, WebSearch):
-            found[tool.name] = Offered(tool)
+            found.append(Offered(tool))
     if not found and any(isinstance(tool, WebSearch) for tool in tools):
         raise InvalidRequest(
             "`tools`: 'web_search' is not supported; this server runs no tools itself", "tools"
@@ -87,7 +99,7 @@ def offered(tools: Sequence[AnyTool]) -> dict[str, Offered]:
 
 
 def described(tools: Sequence[AnyTool]) -> list[Json]:
-    return [tool.model_dump() for tool in tools if not isinstance(tool, WebSearch)]
+    return [tool.model_dump(exclude_none=True) for tool in tools if not isinstance(tool, WebSearch)]
 
 
 def custom_input(arguments: str) -> str:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.protocol.events import CallArguments, CallStart, Done, Piece, Reasoning, Text
-from cluster.protocol.request import Call, Message, Options, Tool
+from cluster.protocol.request import NO_LIMIT, Call, Message, Options, Tool
 from tests.support.dialects import DONE, USER, WHOLE, objects, playing
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": ["string", "null"], "default": None}}}
@@ -158,7 +158,7 @@ async def test_a_chat_as_ollamas_clients_send_it(api):
     request = await translated(api, "/api/chat", body)
     (chat,) = request.prompts
     assert (chat.messages, chat.tools, chat.thinking) == (HISTORY, (READ,), False)
-    assert (request.model, request.options, request.schema) == ("played", Options(), None)
+    assert (request.model, request.options, request.schema) == ("played", Options(max_tokens=NO_LIMIT), None)
 
 
 @pytest.mark.parametrize(
