@@ -1,132 +1,297 @@
-"""1,000 requests from 16 clients while nodes are killed and restarted; then five minutes of long prompts."""
+"""Ordinary requests to three nodes, while nodes are killed and frozen and other clients send costly inputs.
+
+Each node has 2 GiB of memory and a soft limit of 256 files. It runs on Linux.
+"""
 
 import argparse
+import contextlib
+import http.client
 import itertools
 import random
+import re
+import resource
+import signal
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
-from statistics import mean
+from statistics import median, quantiles
 
 import psutil
 
+from benchmarks.tiny import tiny_with_real_tokenizer
 from cluster.cli.client import Client
-from cluster.cli.timing import fresh_prompt, time_answer
-from tests.support.cluster import Cluster, Node
-from tests.support.hub import REPO, Hub
-from tests.support.models import hub_folder
+from tests.support import costly, forked
+from tests.support.cluster import Cluster, Node, patched
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOPICS = ["rivers", "chess", "bread", "owls", "trains", "glass", "winter", "music", "maps", "bees"]
-FORMS = [
-    "Name three facts about {}.",
-    "Write a line of verse on {}.",
-    "What is hard about {}?",
-    "Define {}.",
-    "Why {}?",
-]
-REQUESTS, CLIENTS, KILLS, TOKENS = 1000, 16, 20, 24
-FLAGS = ("--memory", "3G", "--context", "1024")
+FORMS = ["Name three facts about {}.", "Write a line of verse on {}.", "Define {}.", "Why {}?"]
+KINDS = {
+    "greedy": {"temperature": 0},
+    "seeded": {"temperature": 0.8, "top_p": 0.95, "seed": 1},
+    "json": {"temperature": 0, "response_format": {"type": "json_object"}},
+}
+CLIENTS = 8
+TOKENS = 16
+CONTEXT = 4096
+FREEZE_SECONDS = 7  # long enough to be declared lost
+ENTRY = "a"  # a request can't outlive its entry node, so this one is frozen but never killed
+MEMORY = {"a": "200M", "b": "300M", "c": "250M"}
+
+Question = tuple[str, str]  # its text and its kind
 
 
-def ask(node: Node, question: tuple[str, int]) -> str:
-    text, seed = question
-    body = {
-        "messages": [{"role": "user", "content": text}],
-        "max_tokens": TOKENS,
-        "temperature": 0.8 * seed,
-        "seed": seed,
-    }
-    chunks = Client(node.url).stream("/v1/chat/completions", body)
+def ask(node: Node, question: Question) -> str:
+    text, kind = question
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": TOKENS, **KINDS[kind]}
+    chunks = Client(node.url).stream(costly.CHAT, body)
     return "".join(choice["delta"].get("content", "") for chunk in chunks for choice in chunk["choices"])
 
 
-def soak(cluster: Cluster, restart: Callable[..., Node]) -> None:
-    entry, rng = cluster["a"], random.Random(0)
-    questions = [(form.format(topic), seed) for form in FORMS for topic in TOPICS for seed in (0, 1)]
-    solo = {question: ask(entry, question) for question in questions}
-    process, memory, results, interrupted, leaks = psutil.Process(entry.process.pid), [], [], 0, 0
-    start = time.monotonic()
+def answered(path: str, body: bytes, clients: int) -> Callable[[str], Iterable[int]]:
+    def send(url: str) -> Iterable[int]:
+        with contextlib.ExitStack() as stack:
+            sockets = [stack.enter_context(costly.send(url, path, body)) for _ in range(clients)]
+            return [costly.reply_on(each)[0] for each in sockets]
 
-    def idle() -> dict | None:
-        deployment = entry.deployment()
-        return deployment if deployment["state"] == "ready" and not deployment["active_requests"] else None
+    return send
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        # Each round's requests are under way when a stage is killed, and the next waits for it to be back.
-        for _ in range(KILLS):
+
+def abandoned(connect: Callable[[str], contextlib.AbstractContextManager], clients: int) -> Callable:
+    def send(url: str) -> Iterable[str]:
+        with contextlib.ExitStack() as stack:
+            for _ in range(clients):
+                stack.enter_context(connect(url))
+            time.sleep(2)
+        return ["hung up"] * clients
+
+    return send
+
+
+def costly_clients() -> list[dict[str, Callable[[str], Iterable]]]:
+    """What each of three clients sends, in turn. Those that fill the queue don't overlap, or 429 would be right."""
+    schema = costly.slow_schema()
+    long_prompt = costly.encoded({"prompt": [7] * (CONTEXT - 8), "n": 16, "max_tokens": 1})
+    return [
+        {
+            "300 requests": answered(
+                "/v1/completions", costly.encoded({"prompt": "hi", "max_tokens": 1}), 300
+            ),
+            "48,000 biases": answered("/v1/completions", costly.many_biases(), 1),
+            "16 samples of a full context": answered("/v1/completions", long_prompt, 1),
+        },
+        {
+            "empty lists": answered("/v1/completions", costly.empty_lists(), 5),
+            "silent connections": abandoned(costly.connect, 1100),
+            "stalled uploads": abandoned(costly.stalled_upload, 200),
+        },
+        {
+            "abandoned schemas": abandoned(lambda url: costly.send(url, costly.CHAT, schema), 6),
+            "awaited schema": answered(costly.CHAT, schema, 1),
+            "emoji chats": answered(costly.CHAT, costly.emoji_chat(), 6),
+            "emoji to tokenize": answered("/tokenize", costly.encoded({"text": costly.EMOJI}), 1),
+        },
+    ]
+
+
+class Soak:
+    def __init__(self, cluster: Cluster, model: Path) -> None:
+        self.cluster = cluster
+        self.stopping = threading.Event()
+        self.round = 0
+        self.downs = dict.fromkeys(MEMORY, 0)  # odd while the node is down
+        self.log_lengths = Counter[Node]()
+        self.faults = Counter[str]()
+        self.wrongly_lost: list[str] = []
+        self.costly_replies: dict[str, Counter] = defaultdict(Counter)
+        self.health_seconds: list[float] = []
+        self.health_failures: list[OSError] = []
+        self.entry_memory: dict[int, list[int]] = defaultdict(list)  # by round
+        self.peak_memory = 0
+        self.start(ENTRY, "--model", str(model))
+        self.entry = cluster[ENTRY]
+        for name in MEMORY.keys() - {ENTRY}:
+            self.start(name)
+        self.entry.wait_covered(3)
+
+    def start(self, name: str, *flags: str) -> None:
+        hard_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        environment = patched("limits", HARD_FILES=str(hard_files))
+        join = None if name == ENTRY else ENTRY
+        node = self.cluster.start(name, "--memory", MEMORY[name], *flags, join=join, environment=environment)
+        node.wait(lambda: node.url, "the node to serve")
+
+    @contextlib.contextmanager
+    def down(self, name: str):
+        self.downs[name] += 1
+        yield
+        self.downs[name] += 1
+
+    def restart(self, name: str) -> None:
+        """The node gets a new identity. Otherwise it would be kept out as flapping, and later faults would miss."""
+        self.cluster[name].process.wait()
+        (self.cluster[name].home / "identities/0.json").unlink()
+        self.start(name)
+
+    def stages(self) -> list[str]:
+        ready = [each for each in self.entry.status()["deployments"] if each["state"] == "ready"]
+        return [stage["node"] for stage in ready[0]["stages"]] if ready else []
+
+    def strike(self, name: str, fault: str) -> None:
+        node = self.cluster[name]
+        with self.down(name):
+            if fault == "kill":
+                node.process.kill()
+                node.process.wait()
+                self.check_logs(name)
+                self.restart(name)
+            else:
+                node.process.send_signal(signal.SIGSTOP)
+                time.sleep(FREEZE_SECONDS)
+                node.process.send_signal(signal.SIGCONT)
+
+    def recover(self, name: str, thawed: bool) -> None:
+        """Waits for all to see each other. A thawed node is on probation, so it then makes way for a new one."""
+        self.entry.wait(lambda: all(len(self.cluster[each].alive()) == 3 for each in MEMORY), "all to meet")
+        self.check_logs(name)
+        if thawed and name != ENTRY:
+            with self.down(name):
+                self.cluster[name].stop()
+                self.check_logs(name)
+                self.restart(name)
+        self.entry.wait(lambda: MEMORY.keys() - {ENTRY} <= set(self.stages()), "both peers to be stages")
+        self.check_logs(name)
+
+    def check_logs(self, victim: str) -> None:
+        for name in MEMORY:
+            node = self.cluster[name]
+            log = node.log
+            for line in log[self.log_lengths[node] :].splitlines():
+                lost = re.search(r"(\S+) was lost", line)
+                if lost and lost[1] != victim:
+                    self.wrongly_lost.append(f"round {self.round}, {victim} struck; {name} says: {line}")
+            self.log_lengths[node] = len(log)
+
+    def send_costly(self, inputs: dict[str, Callable[[str], Iterable]], rng: random.Random) -> None:
+        for label, send in itertools.cycle(inputs.items()):
+            if self.stopping.wait(1):
+                return
+            name = rng.choice([ENTRY, *MEMORY])
+            if self.downs[name] % 2 == 0:
+                try:
+                    self.costly_replies[label].update(send(self.cluster[name].url))
+                except (OSError, http.client.HTTPException):
+                    self.costly_replies[label]["connection broke"] += 1
+
+    def watch(self, name: str) -> None:
+        """Times `/health` and reads the memory of a node and its sandboxes, while it is up."""
+        while not self.stopping.wait(0.25):
+            downs = self.downs[name]
+            if downs % 2:
+                continue
+            node = self.cluster[name]
+            start = time.monotonic()
+            try:
+                assert node.call("/health")[0] == 200
+            except OSError as error:
+                if self.downs[name] == downs:
+                    self.health_failures.append(error)
+            if self.downs[name] == downs:
+                self.health_seconds.append(time.monotonic() - start)
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(node.process.pid)
+                memory = sum(each.memory_info().rss for each in [process, *process.children()])
+                self.peak_memory = max(self.peak_memory, memory)
+                if name == ENTRY:
+                    self.entry_memory[self.round].append(memory)
+
+    def run(self, requests: int, faults: int) -> list[Future[bool]]:
+        """Each round has one fault. Half of its requests meet the fault, and half the node's return."""
+        rng = random.Random(0)
+        questions = [(form.format(topic), kind) for form in FORMS for topic in TOPICS for kind in KINDS]
+        solo = {question: ask(self.entry, question) for question in questions}
+        results = []
+
+        def submit(count: int) -> list[Future[bool]]:
+            chosen = rng.choices(questions, k=count)
             batch = [
-                pool.submit(lambda q: ask(entry, q) == solo[q], q)
-                for q in rng.choices(questions, k=REQUESTS // KILLS)
+                clients.submit(lambda each: ask(self.entry, each) == solo[each], each) for each in chosen
             ]
-            for _ in itertools.islice(as_completed(batch), rng.randint(1, len(batch) - CLIENTS)):
-                pass
-            cluster[victim := rng.choice("bc")].process.kill()
-            interrupted += min(CLIENTS, sum(not result.done() for result in batch))
-            cluster[victim].process.wait()
-            results += wait(batch).done
-            leaks += entry.wait(idle, "the head to rest")["pages"]["used"] > 0
-            restart(victim, fresh_identity=True)
-            entry.wait_covered(3)
-            info = process.memory_info()
-            memory.append(
-                info.rss - info.shared
-            )  # without mapped weights, which follow the node's share of layers
-    failed = [result.exception() for result in results if result.exception()]
-    different = sum(not result.result() for result in results if not result.exception())
-    first, last = (mean(tenth) / 1e6 for tenth in (memory[: KILLS // 10], memory[-KILLS // 10 :]))
-    print(
-        f"{len(results)} requests in {time.monotonic() - start:.0f} s; {KILLS} kills cut into {interrupted} of them"
-    )
-    print(
-        f"failed: {len(failed)} {failed[:1]}; unlike their solo run: {different}; rounds that leaked pages: {leaks}"
-    )
-    print(f"the entry node's memory: {first:.0f} MB in the first tenth, {last:.0f} MB in the last")
-    print(f"round by round: {[round(size / 1e6) for size in memory]}", flush=True)
+            results.extend(batch)
+            return batch
 
+        with (
+            ThreadPoolExecutor(CLIENTS) as clients,
+            ThreadPoolExecutor(6) as others,
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(self.stopping.set)
+            chores = [others.submit(self.watch, name) for name in MEMORY]
+            for seed, inputs in enumerate(costly_clients()):
+                chores.append(others.submit(self.send_costly, inputs, random.Random(seed)))
+            per_round = requests // faults
+            for self.round in range(faults):
+                fault = rng.choice(["kill", "freeze"])
+                name = rng.choice([*"bcbc", ENTRY] if fault == "freeze" else "bc")
+                batch = submit(per_round // 2)
+                for _ in itertools.islice(as_completed(batch), rng.randint(1, len(batch) // 2)):
+                    pass
+                stages = self.stages()
+                role = (
+                    "the entry node"
+                    if name == ENTRY
+                    else "the head"
+                    if stages[:1] == [name]
+                    else "another stage"
+                )
+                self.faults[f"{fault} of {role}"] += 1
+                self.strike(name, fault)
+                batch += submit(per_round - per_round // 2)
+                self.recover(name, thawed=fault == "freeze")
+                wait(batch)
+                print(f"round {self.round + 1}: {fault} of {name}", flush=True)
+        for chore in chores:
+            chore.result()
+        return results
 
-def saturate(cluster: Cluster, seconds: float) -> None:
-    nodes = [cluster[name] for name in "abc"]
-    plan, losses = nodes[0].wait_covered(3)["plan"], sum(node.log.count("was lost") for node in nodes)
-    deadline = time.monotonic() + seconds
-
-    def prompts(node: Node) -> int:
-        count = 0
-        while time.monotonic() < deadline:
-            count += time_answer(Client(node.url), fresh_prompt(1000), 1).prompt_tokens
-        return count
-
-    psutil.cpu_percent()
-    with ThreadPoolExecutor(6) as pool:
-        tokens = sum(pool.map(prompts, nodes * 2))
-    print(f"{tokens} prompt tokens in {seconds:.0f} s, with the cores {psutil.cpu_percent():.0f}% busy")
-    lost = sum(node.log.count("was lost") for node in nodes) - losses
-    print(
-        f"nodes declared lost: {lost}; the same plan throughout: {nodes[0].deployment()['plan'] == plan}",
-        flush=True,
-    )
+    def report(self, results: list[Future[bool]], seconds: float) -> None:
+        failed = Counter(str(result.exception()) for result in results if result.exception())
+        different = sum(not result.result() for result in results if not result.exception())
+        print(f"{len(results)} ordinary requests in {seconds:.0f} s, through {dict(self.faults)}")
+        print(f"failed: {failed.total()} {dict(failed)}; unlike their solo run: {different}")
+        print(f"healthy nodes declared lost: {len(self.wrongly_lost)}", *self.wrongly_lost, sep="\n")
+        health = self.health_seconds
+        print(
+            f"/health, {len(health)} calls: median {median(health):.3f} s, 99% within "
+            f"{quantiles(health, n=100)[-1]:.2f} s, slowest {max(health):.2f} s; failed: {self.health_failures}"
+        )
+        tenths = defaultdict(list)
+        for number, samples in self.entry_memory.items():
+            tenths[10 * number // (self.round + 1)] += samples
+        print(
+            f"the entry node with its sandboxes, median MiB by tenth: {[int(median(t)) >> 20 for t in tenths.values()]}"
+        )
+        print(f"the most that any node took: {self.peak_memory >> 20} MiB")
+        for label, replies in self.costly_replies.items():
+            print(f"{label}: {dict(replies)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--busy-seconds", type=float, default=300)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=100)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, Cluster(folder := Path(name)) as cluster:
-
-        def start(name: str, *flags: str, fresh_identity: bool = False) -> Node:
-            if (
-                fresh_identity
-            ):  # or it would be kept out as a flapping node, and later kills would hit nothing
-                (folder / name / "identities/0.json").unlink(missing_ok=True)
-            environment = hub.environment(folder / f"hub-{name}")
-            return cluster.start(name, *FLAGS, *flags, join=name != "a" and "a", environment=environment)
-
-        with Hub(hub_folder(MODEL)) as hub:
-            start("a"), start("b"), start("c", "--model", REPO).wait_covered(3)
-        soak(cluster, start)
-        saturate(cluster, arguments.busy_seconds)
+    hard_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_files, 8192), hard_files))  # for the clients
+    forked.prepare()  # a hundred restarts would otherwise be spent importing torch
+    with tempfile.TemporaryDirectory() as name, Cluster(Path(name), show_logs=False) as cluster:
+        soak = Soak(cluster, tiny_with_real_tokenizer(Path(name) / "tiny", CONTEXT))
+        start = time.monotonic()
+        results = soak.run(arguments.requests, arguments.faults)
+        soak.report(results, time.monotonic() - start)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ from cluster.entry.routing.scorer import Scorer
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
 from cluster.machine.limits import host_memory, usable_cores
-from cluster.machine.open_files import raise_file_limit
+from cluster.machine.rlimits import raise_file_limit, within_memory_limits
 from cluster.machine.speed import SpeedMonitor
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
@@ -84,7 +84,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
     """Runs until it is cancelled."""
     home = Home.at(settings.home)
     open_files = raise_file_limit()
-    budget = RequestBudget(bound_for(host_memory().total))
+    budget = RequestBudget(bound_for(within_memory_limits(host_memory().total)))
     files = _Files(home, budget)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(budget.close)

@@ -1,5 +1,6 @@
 """Parses a JSON body into a checked model."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -10,10 +11,11 @@ from cluster.api.upload import parsed_bytes
 from cluster.budget.memory import charge
 from cluster.protocol.errors import InvalidRequest
 
+T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 MAX_NESTING = 64
-INLINE_BYTES = 1 << 14  # a larger body is checked off the event loop
+INLINE_BYTES = 1 << 14
 
 
 async def read_body(kind: type[M]) -> M:
@@ -21,11 +23,17 @@ async def read_body(kind: type[M]) -> M:
     exchange = CURRENT.get()
     data = exchange.body
     exchange.body = bytearray()
-    if len(data) < INLINE_BYTES:
-        charge(parsed_bytes(data))
-        return parse(data, kind)
-    charge(await exchange.budget.in_thread(len(data), lambda: parsed_bytes(data)))
-    return await exchange.budget.in_thread(len(data), lambda: parse(data, kind))
+    exchange.body_bytes = len(data)
+    charge(await work_on_body(lambda: parsed_bytes(data)))
+    return await work_on_body(lambda: parse(data, kind))
+
+
+async def work_on_body(work: Callable[[], T]) -> T:
+    """Does work that grows with the current request's body: off the event loop, unless the body is small."""
+    exchange = CURRENT.get()
+    if exchange.body_bytes < INLINE_BYTES:
+        return work()
+    return await exchange.budget.in_thread(exchange.body_bytes, work)
 
 
 def parse(data: bytes | bytearray, kind: type[M]) -> M:

@@ -18,6 +18,7 @@ class Exchange:
     id: str
     budget: RequestBudget
     body: bytearray = field(default_factory=bytearray)  # until it is parsed
+    body_bytes: int = 0
     started: float = field(default_factory=time.monotonic)
     summary: str = ""  # for the log, so never a caller's text
     error: str = ""  # a code

@@ -6,7 +6,9 @@ from dataclasses import replace
 from aiohttp import web
 from pydantic import AliasChoices, Field
 
+from cluster.api.body import work_on_body
 from cluster.api.dialect import Route, post
+from cluster.api.encoding import large_json
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Stops, TokenId
 from cluster.api.listing import look_up
@@ -109,12 +111,12 @@ class Helm:
         ]
 
     async def _process(self, request: web.Request, body: ProcessBody) -> web.Response:
-        return await ProcessReply(await self._entry.answer(body.request())).send_whole()
+        return await ProcessReply(await self._entry.answer(await work_on_body(body.request))).send_whole()
 
     async def _tokenize(self, request: web.Request, body: TokenizeBody) -> web.Response:
         tokens = await self._entry.tokenize(look_up(self._catalog, body.target).model.name, body.text)
         tokens = tokens[: body.max_length] if body.truncation else tokens
-        return web.json_response({"tokens": tokens, "request_time": CURRENT.get().seconds})
+        return large_json({"tokens": tokens, "request_time": CURRENT.get().seconds})
 
     async def _decode(self, request: web.Request, body: DecodeBody) -> web.Response:
         text = await self._entry.decode(look_up(self._catalog, body.target).model.name, body.tokens)

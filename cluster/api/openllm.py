@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
+from cluster.api.body import work_on_body
 from cluster.api.dialect import EVENTS, TEXT, Route, post
 from cluster.api.encoding import HOLE, Template, dumps, sse
 from cluster.api.fields import (
@@ -211,10 +212,10 @@ class OpenLLM:
         ]
 
     async def _generate(self, request: web.Request, body: OpenLLMBody) -> web.StreamResponse:
-        answers = await self._entry.answer(body.request(body.plain))
+        answers = await self._entry.answer(await work_on_body(lambda: body.request(body.plain)))
         reply = PlainReply(answers, body) if body.plain else OutputsReply(answers, body)
         return await reply.send(request, stream=bool(body.stream))
 
     async def _stream(self, request: web.Request, body: OpenLLMBody) -> web.StreamResponse:
-        answers = await self._entry.answer(body.request(plain=False))
+        answers = await self._entry.answer(await work_on_body(lambda: body.request(plain=False)))
         return await OutputsReply(answers, body).send(request, stream=True)

@@ -5,6 +5,7 @@ cost can't be known, such as a template, a tokenizer or a grammar, runs in a san
 """
 
 import asyncio
+import contextvars
 import functools
 import itertools
 import pickle
@@ -97,7 +98,8 @@ class RequestBudget:
 
     async def in_thread(self, size: int, work: Callable[[], T]) -> T:
         """Runs work on about `size` bytes. It doesn't start if its caller has left by its turn."""
-        return await asyncio.wrap_future(self._thread.submit(size, work))
+        context = contextvars.copy_context()
+        return await asyncio.wrap_future(self._thread.submit(size, lambda: context.run(work)))
 
     async def in_sandbox(
         self,

@@ -37,6 +37,11 @@ class Embeddings:
     vectors: tuple[Vector, ...]  # each of length 1
     tokens: int
 
+    @property
+    def size(self) -> int:
+        """The bytes of the vectors, as f32."""
+        return 4 * sum(map(len, self.vectors))
+
 
 class Embedder:
     def __init__(

@@ -100,8 +100,9 @@ class Node(Daemon):
 class Cluster(contextlib.ExitStack):
     """Each node has its own home. On the way out, no log may hold a traceback."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, show_logs=True):
         super().__init__()
+        self.show_logs = show_logs
         self.folder = folder
         self.nodes = {}
 
@@ -143,9 +144,9 @@ class Cluster(contextlib.ExitStack):
             self[name].wait_ready(stages)
         return [self[name] for name in names]
 
-    @staticmethod
-    def _check_log(name, node):
+    def _check_log(self, name, node):
         node.stop()
-        print(f"--- {name}\n{node.log}")
+        if self.show_logs or "Traceback" in node.log:
+            print(f"--- {name}\n{node.log}")
         assert "Traceback" not in node.log
         assert "never retrieved" not in node.log

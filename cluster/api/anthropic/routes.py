@@ -7,6 +7,7 @@ from aiohttp import web
 
 from cluster.api.anthropic.bodies import CountBody, MessagesBody
 from cluster.api.anthropic.replies import MessageReply
+from cluster.api.body import work_on_body
 from cluster.api.dialect import EVENTS, Route, post
 from cluster.api.fields import Json
 from cluster.api.listing import Listed, look_up
@@ -26,11 +27,13 @@ class Anthropic:
         ]
 
     async def _messages(self, request: web.Request, body: MessagesBody) -> web.StreamResponse:
-        answers = await self._entry.answer(body.request())
+        answers = await self._entry.answer(await work_on_body(body.request))
         return await MessageReply(answers, body).send(request, body.stream)
 
     async def _count(self, request: web.Request, body: CountBody) -> web.Response:
-        tokens = await self._entry.tokenize(look_up(self._catalog, body.target).model.name, body.chat())
+        tokens = await self._entry.tokenize(
+            look_up(self._catalog, body.target).model.name, await work_on_body(body.chat)
+        )
         return web.json_response({"input_tokens": len(tokens)})
 
 

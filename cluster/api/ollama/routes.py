@@ -1,14 +1,14 @@
 """Ollama's routes."""
 
-import asyncio
 import hashlib
 from typing import TypeVar
 
 from aiohttp import web
 
 from cluster import __version__
+from cluster.api.body import work_on_body
 from cluster.api.dialect import LINES, Route, get, post
-from cluster.api.encoding import dumps
+from cluster.api.encoding import dumps, large_json
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.listing import Listed, listing, look_up
@@ -58,12 +58,14 @@ class Ollama:
 
     async def _chat(self, request: web.Request, body: OllamaChatBody) -> web.StreamResponse:
         body = self._untagged(body)
-        return await self._answer(request, body, body.request(), OllamaChatReply)
+        return await self._answer(request, body, await work_on_body(body.request), OllamaChatReply)
 
     async def _generate(self, request: web.Request, body: GenerateBody) -> web.StreamResponse:
         body = self._untagged(body)
         templated = body.prompt and not body.raw and await self._template(self._look_up(body.target))
-        return await self._answer(request, body, body.request(bool(templated)), GenerateReply)
+        return await self._answer(
+            request, body, await work_on_body(lambda: body.request(bool(templated))), GenerateReply
+        )
 
     async def _answer(
         self, request: web.Request, body: AnswerBody, asked: Request | None, reply: type[OllamaReply]
@@ -83,9 +85,8 @@ class Ollama:
             return web.json_response({"model": self._look_up(body.target).name, "embeddings": []})
         found = await self._vectors(body.target, body.input, body.truncate, body.dimensions)
         cost = {"prompt_eval_count": found.tokens, "total_duration": nanoseconds(CURRENT.get().seconds)}
-        return await asyncio.to_thread(
-            web.json_response, {"model": found.model, "embeddings": found.vectors, **cost}
-        )
+        reply = {"model": found.model, "embeddings": found.vectors, **cost}
+        return await CURRENT.get().budget.in_thread(found.size, lambda: large_json(reply))
 
     async def _embed_one(self, request: web.Request, body: OldEmbedBody) -> web.Response:
         if not body.prompt:

@@ -1,6 +1,5 @@
 """OpenAI's routes, apart from Responses."""
 
-import asyncio
 import base64
 import struct
 import time
@@ -8,7 +7,9 @@ import time
 from aiohttp import web
 
 from cluster.api.anthropic.routes import is_anthropic, model_card, model_page
+from cluster.api.body import work_on_body
 from cluster.api.dialect import EVENTS, Route, get, post
+from cluster.api.encoding import large_json
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.listing import Listed, listing, look_up
@@ -37,18 +38,19 @@ class OpenAI:
         ]
 
     async def _chat(self, request: web.Request, body: ChatBody) -> web.StreamResponse:
-        answers = await self._entry.answer(body.request())
+        answers = await self._entry.answer(await work_on_body(body.request))
         return await ChatReply(answers, body).send(request, body.stream)
 
     async def _completion(self, request: web.Request, body: CompletionBody) -> web.StreamResponse:
-        answers = await self._entry.answer(body.request())
+        answers = await self._entry.answer(await work_on_body(body.request))
         return await CompletionReply(answers, body).send(request, body.stream)
 
     async def _embeddings(self, request: web.Request, body: EmbeddingsBody) -> web.Response:
         truncate = await self._truncates(body)
         found = await self._embedder.embed(body.model, body.input, truncate, body.dimensions)
         CURRENT.get().summary = f"{found.model} {found.tokens} tokens"
-        return await asyncio.to_thread(_vectors, found, body.encoding_format == "base64")
+        packed = body.encoding_format == "base64"
+        return await CURRENT.get().budget.in_thread(found.size, lambda: _vectors(found, packed))
 
     async def _truncates(self, body: EmbeddingsBody) -> bool:
         if body.truncate_prompt_tokens is None:
@@ -95,4 +97,4 @@ def _vectors(found: Embeddings, packed: bool) -> web.Response:
         for index, vector in enumerate(found.vectors)
     ]
     usage = {"prompt_tokens": found.tokens, "total_tokens": found.tokens}
-    return web.json_response({"object": "list", "model": found.model, "data": data, "usage": usage})
+    return large_json({"object": "list", "model": found.model, "data": data, "usage": usage})

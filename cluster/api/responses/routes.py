@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from cluster.api.body import work_on_body
 from cluster.api.dialect import EVENTS, Route, post
 from cluster.api.responses.bodies import ResponsesBody
 from cluster.api.responses.replies import ResponseReply
@@ -16,5 +17,6 @@ class Responses:
         return [post("/v1/responses", ResponsesBody, self._respond, "Answer a chat, storing nothing", EVENTS)]
 
     async def _respond(self, request: web.Request, body: ResponsesBody) -> web.StreamResponse:
-        answers = await self._entry.answer(body.request())
-        return await ResponseReply(answers, body).send(request, body.stream)
+        answers = await self._entry.answer(await work_on_body(body.request))
+        reply = await work_on_body(lambda: ResponseReply(answers, body))
+        return await reply.send(request, body.stream)
