@@ -1,11 +1,13 @@
 """A request's time and memory at the usual size of each input, and at ten times that. It runs on Linux.
 
-Memory is the growth of a new node's peak, with its sandboxes', over its first such request. Time is the median of
-later ones, whose prompts the prefix cache holds, so that attention's own square law stays out of it.
+Time is the median of requests whose prompts the prefix cache holds, so that attention's own square law stays out
+of it. Resident memory is the growth of a new node's peak, with its sandboxes', over its first such request. Free
+heap hides most of a small request there, so Python's allocations from the body to the tokens are traced too.
 """
 
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -13,11 +15,18 @@ from statistics import median
 import psutil
 
 from benchmarks.tiny import tiny_with_real_tokenizer
+from cluster.api.body import parse
+from cluster.api.openai.bodies import ChatBody, CompletionBody
+from cluster.entry.prompts import prepare
+from cluster.models.folder import Folder
+from cluster.text.language import Language
+from engines.select import open_model
 from tests.support import forked
 from tests.support.cluster import Cluster, Node
-from tests.support.costly import CHAT, HELLO
+from tests.support.costly import CHAT, HELLO, encoded
 
 REPEATS = 15
+CONTEXT = 32768
 
 
 def messages(count: int) -> dict:
@@ -82,18 +91,30 @@ def measure(folder: Path, model: Path, make: Callable[[int], dict], count: int) 
         return median(seconds_for(node, make(count)) for _ in range(REPEATS)), growth
 
 
+def traced_kib(language: Language, body: dict) -> int:
+    data = encoded(body)
+    tracemalloc.start()
+    request = parse(data, CompletionBody if "prompt" in body else ChatBody).request()
+    prepare(request, language, CONTEXT, answered=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak >> 10
+
+
 def main() -> None:
     forked.prepare()
-    print("| Input | Usual size | Time | At ten times | Memory | At ten times |")
+    print("| Input | Usual size | Time | At ten times | Resident | At ten times | Traced | At ten times |")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = tiny_with_real_tokenizer(folder / "tiny", 32768)
+        model = tiny_with_real_tokenizer(folder / "tiny", CONTEXT, layers=1)
+        language = Language.open("tiny", open_model("tiny", Folder(model)), "")
         for label, (count, make) in INPUTS.items():
             seconds, kib = measure(folder, model, make, count)
             more_seconds, more_kib = measure(folder, model, make, 10 * count)
+            traced = [traced_kib(language, make(size)) for size in (1, count, 10 * count)]  # the first warms up
             print(
                 f"| {label} | {count} | {seconds * 1000:.0f} ms | {more_seconds * 1000:.0f} ms "
-                f"| {kib / 1024:.1f} MiB | {more_kib / 1024:.1f} MiB |",
+                f"| {kib / 1024:.1f} MiB | {more_kib / 1024:.1f} MiB | {traced[1]} KiB | {traced[2]} KiB |",
                 flush=True,
             )
 

@@ -288,7 +288,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_files, 8192), hard_files))  # for the clients
     forked.prepare()  # a hundred restarts would otherwise be spent importing torch
     with tempfile.TemporaryDirectory() as name, Cluster(Path(name), show_logs=False) as cluster:
-        soak = Soak(cluster, tiny_with_real_tokenizer(Path(name) / "tiny", CONTEXT))
+        soak = Soak(cluster, tiny_with_real_tokenizer(Path(name) / "tiny", CONTEXT, layers=6))
         start = time.monotonic()
         results = soak.run(arguments.requests, arguments.faults)
         soak.report(results, time.monotonic() - start)

@@ -23,7 +23,7 @@ class Reservation:
         self.size = 0
         self.closed = False
         # While this is set, the memory may be taken for another request. Any thread may then call it.
-        self.on_preempted: Callable[[], None] | None = None
+        self.on_preempted: Callable[[], object] | None = None
 
     def grow(self, size: int) -> None:
         """Counts that many more bytes. It raises TooLarge if they can never fit, and Busy if they don't now."""

@@ -22,6 +22,7 @@ class Preprocessor:
         self, request: Request, language: Language, context: int, answered: bool
     ) -> list[Prepared]:
         chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
+        refusal: contextlib.AbstractContextManager[None]
         if any(chat.tool_choice == "required" for chat in chats):
             refusal = _refusing("compiling the grammar of the tools' parameters", "tools")
             warm_up = _build_grammar_vocabulary

@@ -48,7 +48,7 @@ class Tokenizer:
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves out the caches, which a sandbox builds for itself."""
-        state = vars(self) | {"_texts": {}, "_bytes": {}}
+        state: dict[str, object] = vars(self) | {"_texts": {}, "_bytes": {}}
         state.pop("for_grammars", None)
         return state
 
