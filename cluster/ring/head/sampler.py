@@ -9,10 +9,14 @@ from numpy.typing import NDArray
 
 from cluster.protocol.errors import InvalidRequest, RequestError
 from cluster.protocol.job import Alternative, Job, Token
-from cluster.ring.head.draw import log_sum_exp, sample
+from cluster.ring.head.draw import kth_largest, log_sum_exp, sample
 
 Logits = NDArray[np.float32]
 NOT_A_NUMBER = "the model's output is not a number"
+
+# For each byte of a grammar's mask, a ceiling on each of its eight logits. To `fmin`, NaN is no ceiling.
+_MASK_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_MASK_BITS, np.nan, -np.inf).astype(np.float32)
 
 
 class _TokenCounts:
@@ -90,20 +94,35 @@ class Sampler:
             penalties = settings.presence_penalty + settings.frequency_penalty * self._in_answer.counts
             logits[self._in_answer.tokens] -= penalties
         if self._matcher:
-            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            mask = self._matcher.compute_bitmask()
             _check(self._matcher)
-            logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -np.inf
+            _apply_mask(logits, mask)
         return logits
 
     def _with_logprobs(self, logits: Logits, token: int, position: int, finish: str) -> Token:
         total = log_sum_exp(logits)
         if not np.isfinite(total):
             raise RequestError(NOT_A_NUMBER)
-        count = min(self._job.alternatives, len(logits))
-        best = np.argpartition(logits, -count)[-count:].tolist() if count else []
-        best.sort(key=lambda other: (-logits[other], other))
+        best = _likeliest(logits, min(self._job.alternatives, len(logits)))
         alternatives = tuple(Alternative(other, float(logits[other]) - total) for other in best)
         return Token(token, position, finish, logprob=float(logits[token]) - total, alternatives=alternatives)
+
+
+def _apply_mask(logits: Logits, mask: bytes) -> None:
+    """Sets a logit to -inf unless the mask has its bit. Indexing by the bits would cost a branch for each."""
+    ceilings = _CEILINGS.take(np.frombuffer(mask, np.uint8), axis=0).ravel()[: len(logits)]
+    covered = logits[: len(ceilings)]
+    np.fmin(covered, ceilings, out=covered)
+    logits[len(ceilings) :] = -np.inf
+
+
+def _likeliest(logits: Logits, count: int) -> list[int]:
+    """The likeliest tokens in order. Among equals the lowest id comes first, as in greedy decoding."""
+    if not count:
+        return []
+    tokens = np.flatnonzero(logits >= kth_largest(logits, count))
+    order = np.argsort(-logits[tokens], kind="stable")
+    return [int(token) for token in tokens[order[:count]]]
 
 
 def _check(matcher: LLMatcher) -> None:
