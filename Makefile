@@ -34,6 +34,6 @@ stubs: $(INSTALLED)
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engines/backends/core/csrc/*) | $(BIN)/python
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engines/backends/core/csrc/*) cluster/ring/head/_race.c | $(BIN)/python
 	RINGLET_REQUIRE_CORE=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

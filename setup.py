@@ -1,4 +1,4 @@
-"""Builds the C core. Everything else about the package is in pyproject.toml."""
+"""Builds the C core and the sampler's passes. Everything else about the package is in pyproject.toml."""
 
 import os
 from pathlib import Path
@@ -43,7 +43,13 @@ setup(
             py_limited_api=True,
             # With no compiler the install goes on, and the daemon says that it is on the slow path.
             optional=not os.environ.get("RINGLET_REQUIRE_CORE"),
-        )
+        ),
+        Extension(
+            "cluster.ring.head._race",
+            sources=["cluster/ring/head/_race.c"],
+            py_limited_api=True,
+            optional=not os.environ.get("RINGLET_REQUIRE_CORE"),
+        ),
     ],
     cmdclass={"build_ext": BuildCore},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -271,9 +271,8 @@ class Soak:
         tenths = defaultdict(list)
         for number, samples in self.entry_memory.items():
             tenths[10 * number // (self.round + 1)] += samples
-        print(
-            f"the entry node with its sandboxes, median MiB by tenth: {[int(median(t)) >> 20 for t in tenths.values()]}"
-        )
+        medians = [int(median(samples)) >> 20 for samples in tenths.values()]
+        print(f"the entry node with its sandboxes, median MiB in each tenth of the run: {medians}")
         print(f"the most that any node took: {self.peak_memory >> 20} MiB")
         for label, replies in self.costly_replies.items():
             print(f"{label}: {dict(replies)}")

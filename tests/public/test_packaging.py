@@ -35,7 +35,9 @@ def test_they_hold_all_that_an_install_needs_and_build_without_a_compiler(tmp_pa
     needed = files("cluster/web/*", "ringlet/py.typed", *(f"{package}/**/*.py" for package in PACKAGES))
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
         held = {name.partition("/")[2] for name in sdist.getnames()}
-    assert held >= needed | files("engines/backends/core/csrc/*.[ch]", "proto/*.proto", "LICENSE")
+    assert held >= needed | files(
+        "engines/backends/core/csrc/*.[ch]", "cluster/**/*.c", "proto/*.proto", "LICENSE"
+    )
 
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         (info,) = {name.partition("/")[0] for name in wheel.namelist()} - set(PACKAGES)

@@ -31,9 +31,8 @@ class Anthropic:
         return await MessageReply(answers, body).send(request, body.stream)
 
     async def _count(self, request: web.Request, body: CountBody) -> web.Response:
-        tokens = await self._entry.tokenize(
-            look_up(self._catalog, body.target).model.name, await work_on_body(body.chat)
-        )
+        model = look_up(self._catalog, body.target).model
+        tokens = await self._entry.tokenize(model.name, await work_on_body(body.chat))
         return web.json_response({"input_tokens": len(tokens)})
 
 

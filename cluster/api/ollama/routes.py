@@ -63,9 +63,8 @@ class Ollama:
     async def _generate(self, request: web.Request, body: GenerateBody) -> web.StreamResponse:
         body = self._untagged(body)
         templated = body.prompt and not body.raw and await self._template(self._look_up(body.target))
-        return await self._answer(
-            request, body, await work_on_body(lambda: body.request(bool(templated))), GenerateReply
-        )
+        asked = await work_on_body(lambda: body.request(bool(templated)))
+        return await self._answer(request, body, asked, GenerateReply)
 
     async def _answer(
         self, request: web.Request, body: AnswerBody, asked: Request | None, reply: type[OllamaReply]
