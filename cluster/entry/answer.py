@@ -1,10 +1,12 @@
 """Turns one job's tokens into events. It has no I/O."""
 
+from collections import deque
+from dataclasses import replace
 from typing import Literal
 
 from cluster.entry.prompts import Prepared
 from cluster.entry.stops import StopFilter
-from cluster.protocol.events import CallStart, Done, Echo, Event, Piece, Text
+from cluster.protocol.events import CallArguments, CallStart, Done, Echo, Event, Piece, Reasoning, Text
 from cluster.protocol.job import Token
 from cluster.protocol.request import Request
 from cluster.text.reader import Reader
@@ -28,13 +30,16 @@ class Answer:
         self._marker_tokens = {
             tokenizer.added_tokens[text] for text in exact if text in tokenizer.added_tokens
         }
-        self._stops = StopFilter(request.stop)
+        self._stops = StopFilter(prompt.stops.strings)
+        self._marks = prompt.stops.marks
+        self._asked_stops = request.stop
         self._many_calls = turn is None or turn.many_calls
         self._logprobs = request.logprobs is not None
         self._echo_due = request.echo
         first = prompt.tokens[0]
         self._prompt_pieces = [Piece(first, tokenizer.bytes_of(first), None)] if self._logprobs else []
-        self._pieces: list[Piece] = []  # not yet in an event
+        self._pieces = deque[Piece]()  # not yet in an event
+        self._piece_bytes = 0  # of those
         self._token_count = 0
         self._reasoning_count = 0
         self._has_calls = False
@@ -54,11 +59,13 @@ class Answer:
         # A completion reports its end of text too: lm-eval drops the last logprob, whichever token's it is.
         if self._logprobs and (not is_stop_token or self._prompt.turn is None):
             self._pieces.append(self._piece(token))
+            self._piece_bytes += len(self._pieces[-1].data)
         was_thinking = self._reader.thinking
         events: list[Event] = []
         if not is_stop_token:
             quoting = bool(self._marker_tokens) and token.id not in self._marker_tokens
-            events = self._filter(self._reader.add(self._detokenizer.add(token.id), quoting))
+            text = self._detokenizer.add(token.id) + self._marks.get(token.id, "")
+            events = self._filter(self._reader.add(text, quoting))
         if was_thinking or self._reader.thinking:
             self._reasoning_count = self._token_count
         if self._token_count == 1:
@@ -72,13 +79,14 @@ class Answer:
         text = self._stops.flush()
         if text or self._pieces:
             events.append(self._text(text))
+        found = self._prompt.stops.spelled(self._stops.found or "")
         done = Done(
             reason=self._reason(),
             prompt_tokens=len(self._prompt.tokens),
             cached_tokens=self._cached or 0,
             completion_tokens=self._token_count,
             reasoning_tokens=self._reasoning_count,
-            stop_string=self._stops.found,
+            stop_string=found if found and found in self._asked_stops else None,
         )
         return [*events, done]
 
@@ -99,7 +107,7 @@ class Answer:
         for event in found:
             if not isinstance(event, Text):
                 events += self._after_held_text(event)
-            elif not self._pieces and self._stops.passes(event.text):
+            elif not self._pieces and not self._marks and self._stops.passes(event.text):
                 events.append(event)
             else:
                 events += self._before_stop(event.text)
@@ -111,7 +119,8 @@ class Answer:
         text = self._stops.add(text)
         if self._stops.stopped:
             self.over = True
-            del self._pieces[self._count_before(self._stops.dropped) :]
+            self._pieces = deque(self._take_before(self._stops.dropped))
+            self._piece_bytes = sum(len(piece.data) for piece in self._pieces)
         return [self._text(text)] if text else []
 
     def _after_held_text(self, event: Event) -> list[Event]:
@@ -122,25 +131,24 @@ class Answer:
                 self.over = True
                 return events
             self._has_calls = True
+        elif self._marks and isinstance(event, Reasoning | CallArguments):
+            event = replace(event, text=self._prompt.stops.unmarked(event.text))
         events.append(event)
         return events
 
     def _text(self, text: str) -> Text:
-        count = self._count_before(self._stops.held)
-        pieces = tuple(self._pieces[:count])
-        del self._pieces[:count]
-        return Text(text, pieces)
+        return Text(self._prompt.stops.unmarked(text), self._take_before(self._stops.held))
 
-    def _count_before(self, ending: str) -> int:
-        """Counts the waiting pieces, less those at the end that wrote nothing but a part of `ending`."""
-        count = len(self._pieces)
-        left = len(ending.encode())
-        while count and left:
-            left -= len(self._pieces[count - 1].data)
-            if left < 0:
-                break
-            count -= 1
-        return count
+    def _take_before(self, ending: str) -> tuple[Piece, ...]:
+        """Takes the waiting pieces, less those at the end that wrote nothing but a part of `ending`."""
+        if not self._pieces:
+            return ()
+        left = len(self._prompt.stops.spelled(ending).encode())
+        taken = []
+        while self._pieces and (self._piece_bytes > left or not left):
+            taken.append(self._pieces.popleft())
+            self._piece_bytes -= len(taken[-1].data)
+        return tuple(taken)
 
     def _piece(self, token: Token) -> Piece:
         bytes_of = self._tokenizer.bytes_of

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from cluster.entry.stops import Stops
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.protocol.request import Chat, Prompt, Request
 from cluster.text.grammar import grammar_for
@@ -11,6 +12,7 @@ from cluster.text.language import Language
 from cluster.text.prompt import Turn, render
 
 MAX_TOKENIZED = 1 << 20  # tokens, each of which takes hundreds of bytes to encode
+MAX_COUNTED = 1 << 17  # tokens. A prompt that is too long is still counted exactly up to here, for its error.
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Prepared:
     turn: Turn | None  # of a chat
     grammar: str
     continued: bool  # the answer's text goes on from the prompt's
+    stop_tokens: tuple[int, ...]
+    stops: Stops
 
 
 def prepare(request: Request, language: Language, context: int, answered: bool) -> list[Prepared]:
@@ -28,13 +32,14 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
     longest = context - 1 if answered else context
     prepared = []
     plain_grammar = functools.cache(lambda: grammar_for(None, request.schema, language.tokenizer))
+    plain_stops = functools.cache(lambda: _stops(request, None, language))
     for prompt in request.prompts:
         param = _param(prompt)
         text, turn = _text(prompt, language)
-        count = language.tokenizer.count_beyond(text, context)
+        count = language.tokenizer.count_beyond(text, max(context, MAX_COUNTED))
         if count:
             raise _too_long(count, context, param, "at least ")
-        tokens = prompt if isinstance(prompt, tuple) else _encode(text, prompt, language)
+        tokens = _encode(text, prompt, language, request.add_special_tokens)
         if not tokens:
             raise InvalidRequest(f"`{param}` is empty", param)
         if len(tokens) > longest:
@@ -51,6 +56,8 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
                 turn=turn,
                 grammar=grammar,
                 continued=continued,
+                stop_tokens=_stop_tokens(tokens, language, is_turn=bool(turn or grammar)),
+                stops=_stops(request, turn, language) if turn else plain_stops(),
             )
         )
     return prepared
@@ -59,12 +66,15 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
 def tokenize(prompt: Chat | str, language: Language) -> tuple[int, ...]:
     text, _ = _text(prompt, language)
     count = language.tokenizer.count_beyond(text, MAX_TOKENIZED)
-    if count:
+    tokens = () if count else _encode(text, prompt, language)
+    if count or len(tokens) > MAX_TOKENIZED:
         param = "messages" if isinstance(prompt, Chat) else "text"
         raise InvalidRequest(
-            f"`{param}` has at least {count} tokens, too many to tokenize at once; send it in parts", param
+            f"`{param}` has at least {count or len(tokens)} tokens, too many to tokenize at once; "
+            "send it in parts",
+            param,
         )
-    return _encode(text, prompt, language)
+    return tokens
 
 
 def check_tokens(tokens: Collection[int], language: Language, param: str) -> None:
@@ -92,9 +102,39 @@ def _text(prompt: Prompt, language: Language) -> tuple[str, Turn | None]:
     return text, turn
 
 
-def _encode(text: str, prompt: Chat | str, language: Language) -> tuple[int, ...]:
-    """Tokenizes a prompt. A chat gets no special tokens added, since its template writes them."""
-    return tuple(language.tokenizer.encode(text, add_special_tokens=not isinstance(prompt, Chat)))
+def _encode(
+    text: str, prompt: Prompt, language: Language, add_special_tokens: bool | None = None
+) -> tuple[int, ...]:
+    """Tokenizes a prompt. By default a chat gets no special tokens added, since its template writes them."""
+    if isinstance(prompt, tuple):
+        return prompt
+    if add_special_tokens is None:
+        add_special_tokens = not isinstance(prompt, Chat)
+    tokens = language.tokenizer.encode(text, add_special_tokens)
+    opening = language.tokenizer.opening_tokens
+    if add_special_tokens and tokens[: 2 * len(opening)] == 2 * opening:  # the text spells its own BOS
+        del tokens[: len(opening)]
+    return tuple(tokens)
+
+
+def _stop_tokens(tokens: tuple[int, ...], language: Language, is_turn: bool) -> tuple[int, ...]:
+    """Chooses the tokens that end the answer. A prompt that holds an end of turn is a chat that its caller rendered."""
+    tokenizer = language.tokenizer
+    return tokenizer.turn_stop_tokens if is_turn or tokenizer.end_of_turn in tokens else tokenizer.stop_tokens
+
+
+def _stops(request: Request, turn: Turn | None, language: Language) -> Stops:
+    tokenizer = language.tokenizer
+    strings = request.stop
+    if turn and tokenizer.spelled_end_of_turn and not request.ignore_eos and request.schema is None:
+        strings += (tokenizer.spelled_end_of_turn,)
+    markers = turn.markers if turn else ()  # the reader sees these as text
+    hidden = {
+        text: token
+        for text, token in (tokenizer.added_tokens.items() if strings else ())
+        if token in tokenizer.special_tokens and text not in markers
+    }
+    return Stops.of(strings, hidden)
 
 
 def _too_long(count: int, context: int, param: str, bound: str = "") -> ContextExceeded:

@@ -1,15 +1,19 @@
 """The grammar that holds a reply to a schema or to a required call."""
 
+import functools
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from llguidance import LLMatcher, LLTokenizer
 
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.request import Schema
+from cluster.protocol.request import Schema, Tool
 from cluster.text.formats.base import Demand
 from cluster.text.formats.harmony import Harmony
 from cluster.text.lark import SPACE, Lark, TooDeep, either
 from cluster.text.prompt import Opening, Turn
+from cluster.text.schemas import without_faults
 from cluster.text.tokenizer import Tokenizer
 
 MAX_CAUSE = 400  # characters
@@ -33,15 +37,35 @@ def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) 
     except ValueError as error:
         raise InvalidRequest(f"can't enforce {subject} with this model's tokenizer: {error}", param) from None
     found = {marker: tokenizer.added_tokens.get(marker) for marker in (turn.markers if turn else ())}
-    lark = Lark({text: n for text, n in found.items() if n is not None and vocabulary.is_special_token(n)})
+    special = {text: n for text, n in found.items() if n is not None and vocabulary.is_special_token(n)}
     try:
-        grammar = lark.grammar(_reply(lark, turn, schema) if turn else lark.json(schema or {}))
+        grammar = _grammar(turn, schema, special)
+        cause = _fault(grammar, vocabulary)
+        if cause and turn and turn.tools:
+            # An agent's tools are written for a validator, and are not refused for what llguidance lacks.
+            grammar = _grammar(replace(turn, tools=_enforceable(turn.tools)), schema, special)
+            cause = _fault(grammar, vocabulary)
     except TooDeep as error:
-        raise InvalidRequest(f"can't enforce {subject}: {error}", param) from None
-    cause = _fault(grammar, vocabulary)
+        cause = str(error)
     if cause:
         raise InvalidRequest(f"can't enforce {subject}: {cause}", param)
     return grammar
+
+
+def _grammar(turn: Turn | None, schema: Schema | None, special: Mapping[str, int]) -> str:
+    lark = Lark(special)
+    return lark.grammar(_reply(lark, turn, schema) if turn else lark.json(schema or {}))
+
+
+def _enforceable(tools: Sequence[Tool]) -> tuple[Tool, ...]:
+    """Passes over the keywords of the tools' parameters that llguidance refuses."""
+    is_valid = functools.cache(lambda grammar: not LLMatcher.validate_grammar(grammar))
+
+    def accepts(schema: Schema) -> bool:
+        lark = Lark({})
+        return is_valid(lark.grammar(lark.json(schema, lenient=True)))
+
+    return tuple(replace(tool, parameters=without_faults(tool.parameters, accepts)) for tool in tools)
 
 
 def _reply(lark: Lark, turn: Turn, schema: Schema | None) -> str:

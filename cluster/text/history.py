@@ -22,7 +22,8 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
         history.insert(0, Message("system", _joined(first, instructions)))
     if style.writes_calls and not style.writes_many_calls:
         history = list(_one_call_each(history))
-    written = [_fields(message, style) for message in map(_merged, _turns(history, style))]
+    merged = [_merged(turn) for turn in _turns(history, style)]
+    written = [_fields(message, style) for message in _opened_by_user(merged, style)]
     return [*map(in_parts, written)] if style.parts else written
 
 
@@ -32,20 +33,34 @@ def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
     leading = True
     rewritten = False
     for given in history:
-        message = _expressible(given, style, leading)
         last = turns[-1][-1] if turns else None
+        message = _expressible(given, last, style, leading)
         # Turns that we made of other roles join their neighbours, as do any that the template would refuse.
         joins = rewritten or message.role != given.role or not style.repeated_roles
         joins |= message.role == "system" and not style.late_system
         if joins and last and last.role == message.role != "tool" and not last.calls:
             turns[-1].append(message)
         else:
-            if last and (last.role, message.role) == ("tool", "user") and not style.user_after_result:
+            if _is_tool_use(last) and message.role == "user" and not style.user_after_result:
                 turns.append([Message("assistant")])
             turns.append([message])
         leading = leading and message.role == "system"
         rewritten = message.role != given.role
     return turns
+
+
+def _is_tool_use(message: Message | None) -> bool:
+    return message is not None and (message.role == "tool" or bool(message.calls))
+
+
+def _opened_by_user(messages: list[Message], style: Style) -> list[Message]:
+    """Adds an empty turn of the user's after the system messages, if the template needs one."""
+    start = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
+    greets = start < len(messages) and messages[start].role != "user"
+    has_user = any(message.role == "user" for message in messages)
+    if (greets and not style.assistant_first) or not (has_user or style.without_user):
+        return [*messages[:start], Message("user"), *messages[start:]]
+    return messages
 
 
 def _merged(turn: Sequence[Message]) -> Message:
@@ -118,10 +133,10 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
         yield from (result for result in results if result.call_id in by_call)
 
 
-def _expressible(message: Message, style: Style, leading: bool) -> Message:
+def _expressible(message: Message, last: Message | None, style: Style, leading: bool) -> Message:
     if message.role == "system" and not (style.system and (leading or style.late_system)):
         return Message("user", message.content)
-    if message.role == "tool" and not style.writes_results:
+    if message.role == "tool" and not (style.writes_results and (style.lone_results or _is_tool_use(last))):
         return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
     if message.calls and not style.writes_calls:
         return replace(message, content=_joined(message.content, style.format.write(message.calls)), calls=())
@@ -138,7 +153,9 @@ def _fields(message: Message, style: Style) -> dict[str, Any]:
     ]
     optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
     optional |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
-    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    is_empty_turn = message.role in ("user", "assistant") and not message.content and not calls
+    content = style.filler if is_empty_turn else message.content
+    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 def _arguments(call: Call, style: Style) -> dict[str, Any] | str:

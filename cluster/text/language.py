@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from cluster.protocol.request import Options
+from cluster.text.sampling import model_defaults
 from cluster.text.style import Style, style_of
 from cluster.text.template import ChatTemplate
 from cluster.text.tokenizer import Tokenizer
+from engines.errors import ModelError
 
 if TYPE_CHECKING:  # it imports torch, which a sandbox does without
     from engines.select import Opened
@@ -22,6 +25,7 @@ class Language:
     style: Style
     vocab_size: int
     continues_prompt: bool
+    sampling: Options  # the model's own defaults
 
     @classmethod
     def open(
@@ -35,6 +39,8 @@ class Language:
         text = opened.text
         chat_template = ChatTemplate(text, template)
         style = probe(chat_template)
+        if template and style.fault:
+            raise ModelError(f"the template given with --chat-template can't be used: {style.fault}")
         if style.unknown_tools:
             log.warning(
                 "%s writes tool calls in a format that Ringlet doesn't know. Requests with tools will get a "
@@ -42,9 +48,10 @@ class Language:
                 name,
             )
         return cls(
-            tokenizer=Tokenizer(text, engine.vocab_size),
+            tokenizer=Tokenizer(text, engine.vocab_size, style.between_turns),
             template=chat_template,
             style=style,
             vocab_size=engine.vocab_size,
             continues_prompt=not engine.capabilities.whole_prompt,
+            sampling=model_defaults(name, text),
         )

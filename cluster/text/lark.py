@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from cluster.protocol.request import Schema, Tool
+from cluster.text.schemas import required_of
 
 # With no bound, a model that would rather write something else writes white space until its tokens run out.
 JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
@@ -92,6 +93,5 @@ class Lark:
         required = schema.get("required", [])
         plain = isinstance(listed, dict) and isinstance(required, list) and not _WIDENING & schema.keys()
         if plain and (listed or "properties" in schema or not tool.parameters):
-            names = list(listed)
-            schema.setdefault("additionalProperties", any(name not in names for name in required))
+            schema.setdefault("additionalProperties", not required_of(schema).keys() <= listed.keys())
         return self.json(schema, lenient=True)

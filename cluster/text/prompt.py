@@ -7,9 +7,10 @@ from enum import Enum, auto
 from typing import Any
 
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.request import Chat, Tool
+from cluster.protocol.request import Chat, Message, Tool
 from cluster.text.formats.harmony import Harmony
 from cluster.text.history import for_template
+from cluster.text.schemas import plain_parameters
 from cluster.text.style import EFFORTS, Style
 from cluster.text.template import ChatTemplate
 
@@ -64,11 +65,29 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
     definitions = [_definition(tool) for tool in offered]
     if offered and style.offers_tools:
         variables["tools"] = [{"type": "function", "function": function} for function in definitions]
+        if not style.assistant_first_with_tools:
+            style = replace(style, assistant_first=False)
     elif offered:
         lines = (json.dumps(function, ensure_ascii=False) for function in definitions)
         instructions = GENERIC_PROMPT.format(tools="\n".join(lines))
     elif style.needs_offer:  # earlier calls and results go in as text
         style = replace(style, writes_calls=False, writes_results=False)
+    if style.needs_tools:
+        variables.setdefault("tools", [])
+
+    def write(messages: list[Message]) -> str:
+        history = for_template(messages, style, instructions)
+        try:
+            return template.render(history, variables)
+        except InvalidRequest:
+            if not (offered and style.offers_tools):
+                raise
+        # Templates that spell out a schema themselves trip on all but the plainest.
+        plain = [
+            {**function, "parameters": plain_parameters(function["parameters"])} for function in definitions
+        ]
+        tools = [{"type": "function", "function": function} for function in plain]
+        return template.render(history, {**variables, "tools": tools})
 
     messages = list(chat.messages)
     start = ""
@@ -83,13 +102,13 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
         mark = secrets.token_hex(16)
         messages[-1] = replace(messages[-1], content=f"{start}{mark} ")
         variables["add_generation_prompt"] = False
-        whole = template.render(for_template(messages, style, instructions), variables)
+        whole = write(messages)
         text, found, rest = whole.rpartition(mark)
         if not found:
             raise InvalidRequest("the model's chat template leaves out the message to continue", "messages")
         text = text if rest.startswith(" ") else text.rstrip()
     else:
-        text = template.render(for_template(messages, style, instructions), variables)
+        text = write(messages)
 
     opening = _opening(text, start, style)
     if opening is Opening.THINKING and chat.thinking is False:  # the template has no switch

@@ -6,6 +6,11 @@ from cluster.text.output import DISARMED, Output
 from cluster.text.prompt import Opening, Turn
 from cluster.text.scanner import Scan, Scanner
 
+# What proves to be no call is read again, for calls inside it. False starts that nest would make that
+# quadratic, so once a reply has been read this many times over, the rest of it is text.
+MAX_REREADS = 16
+FREE_REREADING = 1 << 16  # characters
+
 
 class Reader:
     """Reads one reply. It drops only markers and the space around them; what proves to be no call is text."""
@@ -70,6 +75,8 @@ class Reader:
         if not (yield from self._read_calls(turn, format.openers + unmarked)) and is_json:
             return
         while (yield from scanner.until(format.openers, output.text, trim=True)):
+            if scanner.backed_up > MAX_REREADS * scanner.furthest + FREE_REREADING:
+                return
             if not (yield from self._read_calls(turn, format.openers)):
                 start = scanner.at
                 yield from scanner.token(*format.openers)

@@ -18,6 +18,8 @@ class Scanner:
 
     def __init__(self) -> None:
         self.ended = False
+        self.furthest = 0  # from which a reader has backed up
+        self.backed_up = 0  # characters, in all
         self._aside: list[str] = []
         self._aside_length = 0
         self._text = ""  # all that follows the text put aside
@@ -30,6 +32,8 @@ class Scanner:
 
     @at.setter
     def at(self, position: int) -> None:
+        self.furthest = max(self.furthest, self.at)
+        self.backed_up += max(0, self.at - position)
         restored = [self._text]
         while position < self._aside_length:
             restored.append(self._aside.pop())
@@ -96,14 +100,14 @@ class Scanner:
         The marker stays unread, and with `trim` so does the white space before it.
         """
         pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
-        initials = {marker[0] for marker in markers}
+        initials = re.compile("|".join(re.escape(marker[0]) for marker in markers) or "(?!)")
         space: list[str] = []  # read, but passed on only if more text follows it
         while True:
-            passed = self._text[self._next :]
+            end = len(self._text)
             marker = ""
-            if not initials.isdisjoint(passed):
+            if initials.search(self._text, self._next):
                 end, marker = self._find(pattern, markers)
-                passed = self._text[self._next : end]
+            passed = self._text[self._next : end]
             self._next += len(passed)
             at_end = self.ended and not marker
             kept = passed.rstrip() if trim and not at_end else passed

@@ -2,6 +2,7 @@
 
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.text.language import Language
+from cluster.text.tokenizer import PIECE_CHARACTERS
 from engines.sentence.recipe import Recipe
 
 CUT_TOKENS = 64  # cutting a text may change this many of its last tokens
@@ -9,11 +10,11 @@ CUT_TOKENS = 64  # cutting a text may change this many of its last tokens
 
 class SentenceReader:
     def __init__(self, language: Language, recipe: Recipe) -> None:
-        self._encode = language.tokenizer.encode
+        self._tokenizer = language.tokenizer
         self._vocab_size = language.vocab_size
         self._recipe = recipe
-        bare = self._encode("a", add_special_tokens=False)
-        framed = self._encode("a", add_special_tokens=True)
+        bare = self._tokenizer.encode("a", add_special_tokens=False)
+        framed = self._tokenizer.encode("a", add_special_tokens=True)
         # How many special tokens follow a text. Truncation keeps them.
         self._closing = framed[::-1].index(bare[-1]) if bare else 0
 
@@ -44,12 +45,19 @@ class SentenceReader:
 
     def _start_of(self, text: str, context: int) -> tuple[tuple[int, ...], bool]:
         """Tokenizes enough of the text to overfill the context, and says whether that was all of it."""
-        size = 16 * (context + CUT_TOKENS)
-        while True:
-            start = self._recipe.prefix + text[:size]
-            tokens = self._encode(
-                start.lower() if self._recipe.lower_case else start, add_special_tokens=True
-            )
-            if size >= len(text) or len(tokens) > context + CUT_TOKENS:
-                return tuple(tokens), size >= len(text)
-            size *= 4
+        enough = context + CUT_TOKENS
+        step = min(8 * enough, PIECE_CHARACTERS)
+        counts = self._tokenizer.running_counts(text, step) if len(text) > step else ()
+        for end, count in counts:
+            if count > enough:
+                tokens = self._encode(text[:end])
+                if len(tokens) > enough:
+                    return tokens, end == len(text)
+                break  # the pieces overstate, as when they cut a long word that is one unknown token
+        return self._encode(text), True
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        text = self._recipe.prefix + text
+        if self._recipe.lower_case:
+            text = text.lower()
+        return tuple(self._tokenizer.encode(text, add_special_tokens=True))

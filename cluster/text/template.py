@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -74,8 +75,10 @@ def _compile(source: str) -> Template | str:
         return "this model has no chat template"
     try:
         return _environment().from_string(source)
-    except TemplateError as error:
-        return f"this model's chat template is broken ({error})"
+    except (TemplateError, RecursionError, SyntaxError) as error:  # the last two from too deep a nesting
+        if re.search(r"\{\{-?\s*(if |range )?\.[A-Z]", source):
+            return "the chat template is in Go's language, as Ollama's are, and not in Jinja"
+        return f"the chat template is broken ({error})"
 
 
 class ChatTemplate:
@@ -87,6 +90,11 @@ class ChatTemplate:
         self.source = sources.get("default", "")
         self._source_with_tools = sources.get("tool_use", self.source)
 
+    def syntax_fault(self) -> str:
+        """Says why the template doesn't compile, or returns ""."""
+        template = _compile(self.source)
+        return template if isinstance(template, str) else ""
+
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         template = _compile(self._source_with_tools if variables.get("tools") else self.source)
         if isinstance(template, str):
@@ -96,6 +104,8 @@ class ChatTemplate:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return template.render({**self._tokens, **defaults, **variables, "messages": list(messages)})
+        except MemoryError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
                 f"the model's chat template refused `messages`: {error}", "messages"

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import llguidance
 import tokenizers
@@ -11,7 +12,8 @@ from cluster.text.template import special_tokens
 from engines.errors import ModelError
 from engines.formats.files import Files, read_file, read_json
 
-PIECE_CHARACTERS = 1 << 18
+PIECE_CHARACTERS = 1 << 14
+CUT_TOKENS = 8  # cutting a text in two may add this many
 BROKEN = "\ufffd"  # what bytes decode to while they make no character
 MAX_HELD_TOKENS = 16
 LOOK_BACK = 4  # tokens: a character has at most four bytes
@@ -24,13 +26,18 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, files: Files, vocab_size: int = 0) -> None:
-        """`vocab_size` is the model's, which may be padded."""
+    def __init__(self, files: Files, vocab_size: int = 0, between_turns: str = "") -> None:
+        """`vocab_size` is the model's, which may be padded.
+
+        `between_turns` is what the chat template writes between the assistant's text and the user's.
+        """
         if "tokenizer.json" not in files.sizes:
             raise ModelError("there is no tokenizer.json; saving the tokenizer with transformers writes one")
         data = read_file(files, "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(bytes(data))
+        except MemoryError:
+            raise
         except Exception as error:  # the library has no exception class of its own
             raise ModelError(f"tokenizer.json can't be read: {error}") from None
         self._tokenizer.no_truncation()
@@ -40,25 +47,42 @@ class Tokenizer:
         self._decoder = repr(self._tokenizer.decoder)
         self.special_tokens = frozenset(number for number, token in added.items() if token.special)
         self.stop_tokens = self._stop_tokens(files)
+        # If the files name none of the tokens that the template writes after a turn, its first marker ends one.
+        marker = self._unnamed_end_of_turn(between_turns)
+        self.end_of_turn = self._tokenizer.token_to_id(marker)
+        self.spelled_end_of_turn = marker if self.end_of_turn is None else ""
+        self.turn_stop_tokens = self.stop_tokens + (() if self.end_of_turn is None else (self.end_of_turn,))
         self._vocab_size = max(vocab_size, self._tokenizer.get_vocab_size())
         # Such a decoder only joins the tokens' bytes, so after a whole character a token's text is its own.
         self.is_byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         self._texts: dict[int, str] = {}
         self._bytes: dict[int, bytes] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out llguidance's vocabulary, which doesn't pickle."""
+        return {name: value for name, value in vars(self).items() if name != "for_grammars"}
+
+    @functools.cached_property
+    def opening_tokens(self) -> list[int]:
+        """The special tokens that are added before a text, such as BOS."""
+        encoding = self._tokenizer.encode("a")
+        added = encoding.special_tokens_mask
+        return list(encoding.ids[: added.index(0)]) if 0 in added else []
+
     @functools.cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:
         """The vocabulary for llguidance. Its first use takes up to a second, and may raise ValueError."""
         return llguidance.LLTokenizer(
-            self._tokenizer.to_str(), self._vocab_size, list(self.stop_tokens) or None
+            self._tokenizer.to_str(), self._vocab_size, list(self.turn_stop_tokens) or None
         )
 
     def _stop_tokens(self, files: Files) -> tuple[int, ...]:
-        """Finds the end-of-turn tokens, which a model may name in any of three places."""
+        """Finds the end-of-text tokens, which a model may name in any of four places."""
         named = special_tokens(files).get("eos_token")
         found = [self._tokenizer.token_to_id(named) if named else None]
-        for name in ("generation_config.json", "config.json"):
-            value = read_json(files, name).get("eos_token_id")
+        config = read_json(files, "config.json")
+        for settings in (read_json(files, "generation_config.json"), config, config.get("text_config")):
+            value = settings.get("eos_token_id") if isinstance(settings, dict) else None
             found += value if isinstance(value, list) else [value]
         stops = {token for token in found if isinstance(token, int) and token >= 0}
         added = self.added_tokens
@@ -66,6 +90,17 @@ class Tokenizer:
             # In gpt-oss a call ends the turn too, and <|end|> doesn't. Its files often have one of them wrong.
             stops = (stops | {added["<|call|>"], added["<|return|>"]}) - {added["<|end|>"]}
         return tuple(sorted(stops))
+
+    def _unnamed_end_of_turn(self, between_turns: str) -> str:
+        """Returns the marker that the text starts with, or "" if it has none or holds a stop token."""
+        text = between_turns.lstrip()
+        if not {*self.encode(text, add_special_tokens=False)}.isdisjoint(self.stop_tokens):
+            return ""
+        if "<|channel|>" in self.added_tokens and text.startswith("<|end|>"):  # gpt-oss goes on after it
+            return ""
+        tokens = [token for token in self.added_tokens if text.startswith(token)]
+        tag = re.match(r"<[^\s<>]+>", text)
+        return max(tokens, key=len, default=tag[0] if tag else "")
 
     def differs_from(self, other: "Tokenizer") -> str:
         """Says how the vocabularies differ, or returns "". Added tokens don't count, since releases rename them."""
@@ -82,17 +117,27 @@ class Tokenizer:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def count_beyond(self, text: str, limit: int) -> int | None:
-        """Returns a lower bound on a huge text's tokens if that is over `limit`, and otherwise None.
+        """Returns a lower bound on a long text's tokens if that is over `limit`, and otherwise None.
 
         Encoding takes hundreds of bytes a token, so such a text is counted in pieces, and never whole.
         """
-        count = 0
-        for start in range(0, len(text) - 4 * PIECE_CHARACTERS, PIECE_CHARACTERS):
-            piece = text[start : start + PIECE_CHARACTERS]
-            count += len(self.encode(piece, add_special_tokens=False)) - 8  # a cut may add a few
+        most_tokens = 1 if text.isascii() else 4  # a character makes at most a token for each of its bytes
+        if len(text) <= PIECE_CHARACTERS or len(text) * most_tokens <= limit:
+            return None
+        for end, count in self.running_counts(text, PIECE_CHARACTERS):
             if count > limit:
                 return count
+            if count + (len(text) - end) * most_tokens <= limit:
+                break
         return None
+
+    def running_counts(self, text: str, step: int) -> Iterator[tuple[int, int]]:
+        """Yields lengths of the text's start, `step` characters apart, each with a lower bound on its tokens."""
+        count = 0
+        for start in range(0, len(text), step):
+            piece = text[start : start + step]
+            count += max(0, len(self.encode(piece, add_special_tokens=False)) - CUT_TOKENS)
+            yield start + len(piece), count
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not special))

@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import tokenizers
+from llguidance import LLMatcher
 
 from cluster.entry.answer import Answer
 from cluster.entry.prompts import prepare
@@ -101,9 +102,9 @@ def language_in(folder, template, special=True):
     return language_of(folder, tokenizer.get_vocab_size())
 
 
-def language_of(folder, vocab_size):
+def language_of(folder, vocab_size=300, replacement=""):
     engine = SimpleNamespace(vocab_size=vocab_size, capabilities=SimpleNamespace(whole_prompt=False))
-    return Language.open(folder.name, SimpleNamespace(engine=engine, text=Folder(folder)), "")
+    return Language.open(folder.name, SimpleNamespace(engine=engine, text=Folder(folder)), replacement)
 
 
 def asking(tools=(WEATHER, CLOCK), schema=None, stop=(), logprobs=None, **chat):
@@ -146,3 +147,14 @@ def joined(events):
 def calls_in(events):
     items = [item for item in joined(events) if isinstance(item, tuple) and item[0] != "think"]
     return [(name, json.loads(arguments)) for name, arguments in items]
+
+
+def matcher_for(language, request):
+    (prompt,) = prepare(request, language, 10**6, True)
+    return LLMatcher(language.tokenizer.for_grammars, prompt.grammar, log_level=0)
+
+
+def accepts(language, request, reply):
+    matcher = matcher_for(language, request)
+    tokens = language.tokenizer.encode(reply, False)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cluster.protocol.request import Call, Tool
 from cluster.text.lark import Lark
@@ -19,12 +20,15 @@ class Demand:
     marked: bool  # the answer may be JSON instead, so a call must not start as JSON does
 
 
+@dataclass(frozen=True)
 class Format(ABC):
-    name: str
-    sign: str  # a regular expression, found in what a template of this format makes of tools and calls
-    openers: tuple[str, ...]  # each may start a call, anywhere in the answer
-    markers: tuple[str, ...]  # all that may be special tokens
-    unmarked: tuple[str, ...] = ()  # each may start a call too, but only as the answer's first text
+    name: ClassVar[str]
+    sign: ClassVar[
+        str
+    ]  # a regular expression, found in what a template of this format makes of tools and calls
+    openers: ClassVar[tuple[str, ...]]  # each may start a call, anywhere in the answer
+    markers: ClassVar[tuple[str, ...]]  # all that may be special tokens
+    unmarked: ClassVar[tuple[str, ...]] = ()  # each may start a call too, but only as the answer's first text
     exact = False  # its models never spell out a marker that has a token, unless they are quoting it
 
     @abstractmethod

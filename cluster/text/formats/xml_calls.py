@@ -12,14 +12,20 @@ from cluster.text.formats.base import Demand, Format
 from cluster.text.lark import Lark, either, on_lines
 from cluster.text.output import Output
 from cluster.text.scanner import Scan, Scanner
+from cluster.text.schemas import (
+    branches_of,
+    choices_of,
+    field,
+    required_of,
+    standing_alone,
+    type_of,
+    types_of,
+)
 from cluster.text.values import parse, parse_object
 
 CLOSE = "</parameter>"
 # The last two end a value that the model left open.
 VALUE_ENDS = (f"\n{CLOSE}", CLOSE, "\n<parameter=", "\n</function>\n</tool_call>")
-TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-DEFINITIONS = ("$defs", "definitions")
-MAX_DEPTH = 32  # of references and unions
 
 
 class QwenXml(Format):
@@ -104,9 +110,10 @@ def _typed(text: str, types: set[str]) -> str:
     """Returns the value as JSON. Text that is no value of the right type stays a string."""
     # Templates print earlier calls' values as Python does, and the models follow them.
     for read in (parse, lambda text: parse(json.dumps(ast.literal_eval(text.strip())))):
+        # Python's parser says MemoryError of text that is nested too deeply for its own stack.
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             value = read(text)
-            kind = _type_of(value)
+            kind = type_of(value)
             if kind != "string" and (kind in types or not types):
                 return json.dumps(value, ensure_ascii=False, allow_nan=False)
     return _dumps(text)
@@ -120,55 +127,19 @@ def _bare(value: Any) -> str:
     return value if isinstance(value, str) else _dumps(value)
 
 
-def _type_of(value: Any) -> str:
-    return TYPES.get(type(value), "null")
-
-
-def _field(schema: Schema, key: str, kind: type) -> Any:
-    """Returns a field, or an empty one if it has another type: nothing has checked a tool's schema."""
-    value = schema.get(key)
-    return value if isinstance(value, kind) else kind()
-
-
-def _branches(schema: Any, root: Schema, followed: set[str], depth: int = 0) -> Iterator[Schema]:
-    """Yields the schemas that a value may follow, behind any references and unions."""
-    if not isinstance(schema, dict) or depth > MAX_DEPTH:
-        return
-    inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in _field(schema, key, list)]
-    reference = _field(schema, "$ref", str)
-    match reference.split("/"):
-        case ["#", section, name] if reference not in followed:
-            followed.add(reference)
-            inner.append(_field(root, section, dict).get(name))
-    if not inner or "type" in schema:
-        yield schema
-    else:
-        for branch in inner:
-            yield from _branches(branch, root, followed, depth + 1)
-
-
-def _choices(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(_field(schema, "enum", list))
-
-
-def _types_of(schema: Schema) -> set[str]:
-    names = [*_field(schema, "type", list), _field(schema, "type", str), *map(_type_of, _choices(schema))]
-    return {"number" if name == "integer" else str(name) for name in names if name}
-
-
 def _types(tool: Tool, key: str) -> set[str]:
-    schema = _field(tool.parameters, "properties", dict).get(key)
-    return {name for branch in _branches(schema, tool.parameters, set()) for name in _types_of(branch)}
+    schema = field(tool.parameters, "properties", dict).get(key)
+    return {name for branch in branches_of(schema, tool.parameters) for name in types_of(branch)}
 
 
 def _parameters(lark: Lark, tool: Tool) -> Iterator[str]:
     root = tool.parameters
     if "properties" not in root:
-        root = {**root, **next(_branches(root, root, set()), {})}
-    required = [key for key in _field(root, "required", list) if isinstance(key, str)]
-    listed = _field(root, "properties", dict)
+        root = {**root, **next(iter(branches_of(root, root)), {})}
+    required = required_of(root)
+    listed = field(root, "properties", dict)
     for key in dict.fromkeys([*listed, *required]):
-        branches = list(_branches(listed.get(key), root, set())) or [{}]
+        branches = branches_of(listed.get(key), root) or [{}]
         values = either(value for branch in branches for value in _values(lark, branch, root))
         start = lark.literal(f"<parameter={key}>\n")
         parameter = lark.rule(f'{start} {values} "\\n"')
@@ -183,14 +154,13 @@ def _length(schema: Schema, key: str) -> str:
 
 def _values(lark: Lark, schema: Schema, root: Schema) -> Iterator[str]:
     """Yields an expression for each form of the value, with its closing tag."""
-    types = _types_of(schema)
+    types = types_of(schema)
     close = lark.literal(f"\n{CLOSE}")
-    choices = _choices(schema)
+    choices = choices_of(schema)
     if choices:
         yield from (lark.literal(f"{_bare(choice)}\n{CLOSE}") for choice in choices)
     elif "string" in types or not types:
         count = f"{_length(schema, 'minLength') or 0},{_length(schema, 'maxLength')}"
         yield lark.through(CLOSE, f"/(?s:.{{{count}}})\\n/")
     else:
-        definitions = {section: root[section] for section in DEFINITIONS if section in root}
-        yield f"{lark.json({**definitions, **schema}, lenient=True)} {close}"
+        yield f"{lark.json(standing_alone(schema, root), lenient=True)} {close}"

@@ -24,6 +24,14 @@ ENDS_OF_TURN = {
     "<end_of_turn>",
     "<eos>",
 }
+# llama.cpp's names under general.sampling, and transformers'
+SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -65,15 +73,21 @@ def text_files(metadata: Metadata, family: GgufFamily, vocab_size: int) -> dict[
     template = metadata.text("tokenizer.chat_template", "")
     if template:
         settings["chat_template"] = template
+    generation = {"bos_token_id": ids.get("bos"), "eos_token_id": sorted(stops)}
     files = {
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": settings,
-        "generation_config.json": {"bos_token_id": ids.get("bos"), "eos_token_id": sorted(stops)},
+        "generation_config.json": generation | _sampling(metadata),
     }
     return {
         name: json.dumps(value, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
         for name, value in files.items()
     }
+
+
+def _sampling(metadata: Metadata) -> dict[str, Any]:
+    found = {name: metadata.get(f"general.sampling.{key}") for key, name in SAMPLING.items()}
+    return {name: value for name, value in found.items() if isinstance(value, int | float)}
 
 
 def _tokenizer(scheme: Scheme, added: Mapping[int, bool], strips: bool) -> dict[str, Any]:

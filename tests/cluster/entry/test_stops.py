@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from cluster.entry.stops import StopFilter
 
-words = st.text("ab", max_size=4)
+words = st.text("ab", max_size=7)
 
 
 @given(st.lists(words, max_size=8), st.lists(words, max_size=3))

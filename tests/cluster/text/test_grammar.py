@@ -6,13 +6,23 @@ import random
 import jsonschema
 import numpy
 import pytest
-from llguidance import LLMatcher
 
 from cluster.entry.prompts import prepare
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Call, Chat, Message, Request, Tool
 from cluster.text.lark import MAX_REACH
-from tests.support.chats import CLOCK, QUESTION, TEMPLATES, WEATHER, asking, calls_in, events_of, joined
+from tests.support.chats import (
+    CLOCK,
+    QUESTION,
+    TEMPLATES,
+    WEATHER,
+    accepts,
+    asking,
+    calls_in,
+    events_of,
+    joined,
+    matcher_for,
+)
 
 POINT = {
     "type": "object",
@@ -40,17 +50,6 @@ LANGUAGES = [(name, True) for name in TEMPLATES] + [(name, False) for name in TE
 EVERY_LANGUAGE = pytest.mark.parametrize(("name", "special"), LANGUAGES)
 
 
-def matcher_for(language, request):
-    (prompt,) = prepare(request, language, 10**6, True)
-    return LLMatcher(language.tokenizer.for_grammars, prompt.grammar, log_level=0)
-
-
-def accepts(language, request, reply):
-    matcher = matcher_for(language, request)
-    tokens = language.tokenizer.encode(reply, False)
-    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
-
 def walks(language, request, count=8):
     """The events of replies that pick any allowed token. Now and then one tries to end its reasoning."""
     rng = random.Random(0)
@@ -63,7 +62,7 @@ def walks(language, request, count=8):
         while True:
             allowed = numpy.flatnonzero(numpy.frombuffer(matcher.compute_logit_bias(), numpy.uint8))
             step = [int(rng.choice(allowed))]
-            if step[0] in tokenizer.stop_tokens:
+            if step[0] in tokenizer.turn_stop_tokens:
                 break
             if rng.random() < 0.3 and matcher.validate_tokens(ending) == len(ending):
                 step = ending

@@ -162,6 +162,13 @@ def test_the_template_and_every_end_of_turn_are_given(source, write):
     assert json.loads(files["generation_config.json"])["eos_token_id"] == [END, END_OF_TURN]
 
 
+def test_the_files_sampling_settings_get_transformers_names(write):
+    given = {"temp": 0.6, "top_k": 1, "top_p": 0.95, "min_p": [0.1], "penalty_repeat": 1.1, "mirostat": 2}
+    files = open_gguf(write(metadata={f"general.sampling.{k}": v for k, v in given.items()})).text_files()
+    settings = {k: v for k, v in json.loads(files["generation_config.json"]).items() if "token" not in k}
+    assert settings == {"temperature": 0.6, "top_k": 1, "top_p": 0.95, "repetition_penalty": 1.1}
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
