@@ -18,6 +18,7 @@ from cluster.protocol.job import Bias, Job, Sampling
 from cluster.protocol.request import Chat, Options, Request
 from cluster.text.language import Language
 from cluster.text.language_cache import LanguageCache
+from cluster.text.sampling import with_defaults
 from engines.capabilities import MAX_SLOTS
 from engines.errors import ModelError
 from topology.state import Model
@@ -57,11 +58,8 @@ class EntryNode:
                 f"{found.name} is a sentence model, which writes no text; use it with /v1/embeddings", "model"
             )
         model, language = await self._open(selection.model)
-        given = (
-            request.options.over(selection.options)
-            .over(request.defaults)
-            .over(Options(seed=secrets.randbits(64)))
-        )
+        given = with_defaults(request.options.over(selection.options), language.sampling, request.defaults)
+        given = given.over(Options(seed=secrets.randbits(64)))
         settings = {name: value for name, value in vars(given).items() if value is not None}
         limit = settings.pop("max_tokens", model.context)
         settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
@@ -77,7 +75,7 @@ class EntryNode:
                 job = Job(
                     tokens=prompt.tokens,
                     max_tokens=min(model.context - len(prompt.tokens), limit),
-                    stop_tokens=() if endless else language.tokenizer.stop_tokens,
+                    stop_tokens=() if endless else prompt.stop_tokens,
                     sampling=Sampling(**settings | {"seed": (settings["seed"] + sample) % 2**64}),
                     grammar=prompt.grammar,
                     logprobs=request.logprobs is not None,

@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from cluster.entry.entry_node import MAX_JOBS, EntryNode
+from cluster.entry.prompts import tokenize
 from cluster.entry.routing.router import Selection
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
@@ -15,7 +16,7 @@ from cluster.protocol.job import MAX_WAITING, Alternative, Bias, Token
 from cluster.protocol.request import Chat, Message, Options, Request
 from tests.support.budgets import PREPROCESSOR
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in
-from tests.support.models import END, START
+from tests.support.models import END, END_OF_TURN, START
 
 CONTEXT = 64
 CLOCK_CALL = '<tool_call>{"name": "clock", "arguments": {"a": "."}}</tool_call>'
@@ -104,6 +105,15 @@ async def test_settings_reach_the_job_and_a_grammar_keeps_its_stop_tokens(langua
     assert "%json" in bound.grammar
 
 
+async def test_a_models_own_sampling_and_end_of_turn_reach_the_job(language):
+    script = Script(replace(language, sampling=Options(top_k=1)))
+    await script.events(Request((Chat((QUESTION,)),), Options(seed=7, max_tokens=2)))
+    await script.events(Request(("a",), Options(temperature=1)))
+    chat, completion = script.jobs
+    assert (chat.sampling.top_k, END_OF_TURN in chat.stop_tokens) == (1, True)
+    assert (completion.sampling.top_k, END_OF_TURN in completion.stop_tokens) == (0, False)
+
+
 async def test_one_request_cannot_fill_the_heads_queue(language):
     script = Script(language)
     answers = await script.events(Request(("a",) * 40, samples=16))
@@ -174,10 +184,9 @@ def test_a_plain_completion_is_never_parsed(language):
     assert joined(events_of(language, Request(("a",)), b"<think>Hm.</think>")) == ["<think>Hm.</think>"]
 
 
-async def test_a_huge_text_is_never_tokenized_whole(language, monkeypatch):
+def test_a_huge_text_is_never_tokenized_whole(language, monkeypatch):
     monkeypatch.setattr("cluster.text.tokenizer.PIECE_CHARACTERS", 100)
     monkeypatch.setattr("cluster.entry.prompts.MAX_TOKENIZED", 1000)
-    entry = Script(language).entry
-    assert len(await entry.tokenize("", "a" * 1000)) == 1000
+    assert len(tokenize("a" * 1000, language)) == 1000
     with pytest.raises(InvalidRequest, match="`text` has at least 1012 tokens"):
-        await entry.tokenize("", "a" * 2000)
+        tokenize("a" * 2000, language)
