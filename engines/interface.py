@@ -94,7 +94,7 @@ class Shard(Protocol):
 class Engine(Protocol):
     """One model: its architecture and its checkpoint. It holds no weights.
 
-    Making one reads none either, and raises ModelError unless every tensor is there, in its shape.
+    Making one reads a few rows at most, and raises ModelError unless every tensor is there, in its shape.
     `load_part`, `new_state` and `shard` run on the device's thread. The node keeps their results, and may
     put a part or a state in a later shard with other neighbours.
     """
@@ -120,6 +120,9 @@ class Engine(Protocol):
 
     def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         """Sizes the model for batches of up to `rows`, on the backend of that name."""
+
+    def stored_name(self, part: str) -> str:
+        """Names the part's file. A part whose contents change gets a new name, so no older file passes for it."""
 
     def convert(self, part: str, precision: StoragePrecision) -> Mapping[str, Tensor | Pieces]:
         """Reads that part's tensors, and no others. The result is the same on every machine.

@@ -151,6 +151,8 @@ def _generator(config: Any) -> tuple[Any, Any]:
     if not any(name == kind.__name__ or name.endswith(GENERATORS) for name in saved_as):
         raise ModelError(f"the checkpoint holds a {saved_as[0]}, which is not a text generator")
     if family in WRAPPERS or kind.config_class is config.sub_configs.get("text_config"):
+        if getattr(config, "tie_word_embeddings", False):  # the wrapper owns the output matrix
+            config.text_config.tie_word_embeddings = True
         return classes[type(config.text_config)], config.text_config
     return kind, config
 

@@ -75,6 +75,9 @@ class HfEngine:
         precision = Precision(precision)
         return self._sizer.footprint(precision, rows, backend, self._kv_dtype(precision))
 
+    def stored_name(self, part: str) -> str:
+        return part
+
     def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
         return {
             name: convert(tensor.weight(Precision(precision)))

@@ -42,7 +42,8 @@ class DecoderConfig:
     vocab_size: int
     max_context: int
     norm_epsilon: float
-    tied: bool  # the embedding is also the output matrix
+    tied: bool  # `tie_word_embeddings`. The checkpoint has the last word: see vocabulary.py.
+    tied_by_wrapper: bool  # the same setting of a multimodal model around the decoder
     attention_bias: bool
     mlp_bias: bool
     embedding_scale: float
@@ -58,13 +59,16 @@ class DecoderConfig:
 
 
 def read_config(values: Mapping[str, Any]) -> DecoderConfig:
-    family, settings = _family(ConfigJson(values))
+    top = ConfigJson(values)
+    family, settings = _family(top)
     if family.gelu:
         settings.require("hidden_activation", "gelu_pytorch_tanh")
     else:
         settings.require("hidden_act", "silu", "swish")
     settings.require("rope_interleaved", False)
     settings.require("use_bidirectional_attention", False)
+    settings.require("is_causal", True)
+    settings.require("per_layer_config", {})
 
     width = settings.count("hidden_size")
     queries = settings.count("num_attention_heads")
@@ -93,6 +97,7 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
         max_context=settings.count("max_position_embeddings"),
         norm_epsilon=settings.number("rms_norm_eps"),
         tied=settings.flag("tie_word_embeddings"),
+        tied_by_wrapper=top.get("model_type") == "gemma3" and top.flag("tie_word_embeddings", True),
         attention_bias=settings.flag("attention_bias"),
         mlp_bias=settings.flag("mlp_bias"),
         embedding_scale=multiplier(

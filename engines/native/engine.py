@@ -32,6 +32,7 @@ from engines.native.footprint import footprint_of
 from engines.native.loader import PartLoader
 from engines.native.mlp import chain_prefetching
 from engines.native.parts import Parts
+from engines.native.vocabulary import check_copy, find_vocabulary
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 
@@ -48,6 +49,7 @@ class NativeEngine:
         self.own_precision = config.own_precision
         recompute_after = max(layer.mixer.recompute_after for layer in config.layers)
         self.capabilities = Capabilities(recompute_after=recompute_after, lora=True)
+        self._vocabulary = find_vocabulary(config, checkpoint)
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
             self._weights(part, Precision.F32)
@@ -61,7 +63,14 @@ class NativeEngine:
         exact = precision is Precision.F32
         return footprint_of(self._config, head, layers, rows=rows, exact=exact, backend=backend)
 
+    def stored_name(self, part: str) -> str:
+        if part == HEAD_PART and self._config.tied and not self._vocabulary.tied:
+            return "head-untied"  # release 70dc826 stored this model's head without its output matrix
+        return part
+
     def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
+        if part == HEAD_PART:
+            check_copy(self._checkpoint, self._vocabulary)
         return {name: convert(weight) for name, weight in self._weights(part, precision).items()}
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
@@ -128,7 +137,7 @@ class NativeEngine:
         return DecoderHead(
             embed=loader.ops.embedding(loader.matrix("embedding.0"), config.embedding_scale, exact),
             norm=loader.norm("norm"),
-            output=loader.linear("embedding" if config.tied else "output"),
+            output=loader.linear("embedding" if self._vocabulary.tied else "output"),
         )
 
     def _load_layer(self, loader: PartLoader, index: int) -> DecoderLayer:
@@ -147,4 +156,4 @@ class NativeEngine:
 
     def _list_weights(self, part: str, precision: StoragePrecision) -> dict[str, Weight]:
         parts = Parts(self._config, self._checkpoint, precision)
-        return parts.head() if part == HEAD_PART else parts.layer(layer_index(part))
+        return parts.head(self._vocabulary) if part == HEAD_PART else parts.layer(layer_index(part))

@@ -38,7 +38,7 @@ def footprint_of(
         least_cache = max(least_cache, experts.least_cache)
 
     head_bytes = _bytes(head, backend)
-    unread_table = 0 if config.tied else head["embedding.0"].size(backend)
+    unread_table = head["embedding.0"].size(backend) if "output.0" in head else 0
     logits = 4 * min(rows, LOGIT_ROWS) * config.vocab_size
     return Footprint(
         layers=tuple(footprints),

@@ -8,10 +8,9 @@ from engines.conversion.weight import Weight, vocabulary_precision
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.ggml import GGML_FORMATS
 from engines.native.config import DecoderConfig
+from engines.native.vocabulary import VocabularyTensors, decoder_root
 from engines.precision import AS_STORED, Format, Precision, StoragePrecision
 
-# Where the decoder lies: alone, or inside a model that also has a vision tower.
-_ROOTS = ("model.", "language_model.model.", "model.language_model.")
 # How a GGUF's tensor of each type is held. A type without a kernel becomes q8.
 _HELD_AS: dict[str, Format] = {
     "F32": Precision.F32,
@@ -31,21 +30,18 @@ class Parts:
         self._config = config
         self._checkpoint = checkpoint
         self._precision = precision
-        self._root = next((root for root in _ROOTS if self._has(f"{root}embed_tokens.weight")), _ROOTS[0])
+        self._root = decoder_root(checkpoint)
 
-    def head(self) -> dict[str, Weight]:
+    def head(self, vocabulary: VocabularyTensors) -> dict[str, Weight]:
         config = self._config
         precision = self._precision
         if isinstance(precision, Precision):
             precision = vocabulary_precision(precision)
         shape = (config.vocab_size, config.width)
         weights = {"norm": self._vector((f"{self._root}norm.weight", config.width))}
-        weights["embedding.0"] = self._matrix(
-            [[self._source(f"{self._root}embed_tokens.weight", *shape)]], precision
-        )
-        if not config.tied:
-            name = "language_model.lm_head.weight" if self._root == _ROOTS[1] else "lm_head.weight"
-            weights["output.0"] = self._matrix([[self._source(name, *shape)]], precision)
+        weights["embedding.0"] = self._matrix([[self._source(vocabulary.embedding, *shape)]], precision)
+        if not vocabulary.tied:
+            weights["output.0"] = self._matrix([[self._source(vocabulary.output, *shape)]], precision)
         return weights
 
     def layer(self, index: int) -> dict[str, Weight]:

@@ -66,6 +66,9 @@ class SentenceEngine:
             least_cache=0,
         )
 
+    def stored_name(self, part: str) -> str:
+        return part
+
     def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
         return {key: convert(weight) for key, weight in self._parts.of(part, Precision(precision)).items()}
 

@@ -46,6 +46,12 @@ def save(model, folder, **options):
     return folder
 
 
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def tiny_config(kind=LlamaConfig, **settings):
     defaults = dict(  # noqa: C408
         vocab_size=VOCAB,

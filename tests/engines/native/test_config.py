@@ -3,7 +3,9 @@ import json
 import pytest
 
 from engines.errors import ModelError
+from engines.formats.config_json import ConfigJson
 from engines.native.config import read_config
+from tests.support.families import FAMILIES, family_model
 
 
 @pytest.mark.parametrize(
@@ -22,8 +24,33 @@ from engines.native.config import read_config
         ({"num_key_value_heads": 3}, "key-value heads"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"mlp_bias": "no"}, "mlp_bias"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tiny, change, named):
     with pytest.raises(ModelError, match=named):
         read_config(json.loads((tiny / "config.json").read_text()) | change)
+
+
+# They matter only in training or to the tokenizer, or say again what another key says.
+HARMLESS = {
+    "attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache",
+    "output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "bos_token_id", "eos_token_id",
+    "dtype", "pad_token_id", "transformers_version", "_sliding_window_pattern", "no_rope_layer_interval",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if " " not in name])
+def test_every_setting_that_transformers_saves_is_read_or_harmless(tmp_path, monkeypatch, family):
+    values = json.loads((family_model(tmp_path, family) / "config.json").read_text())
+    read = set()
+    plain_get = ConfigJson.get
+
+    def get(self, key, default=None):
+        read.add(key)
+        return plain_get(self, key, default)
+
+    monkeypatch.setattr(ConfigJson, "get", get)
+    read_config(values)
+    assert values.keys() - read - HARMLESS == set()

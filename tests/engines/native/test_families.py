@@ -1,6 +1,5 @@
 """A tiny random model of each family, split over three stages, against transformers."""
 
-import json
 import random
 
 import pytest
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from engines.backends.devices import open_backend
 from engines.precision import Precision
 from tests.support.families import FAMILIES, family_model
-from tests.support.models import VOCAB, reference, tiny_config
+from tests.support.models import VOCAB, edit_config, reference, tiny_config
 from tests.support.shards import Model, oracle_backend
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)  # past every window and RoPE threshold
@@ -24,12 +23,6 @@ def assert_gives(folder, expected, tokens=TOKENS):
         torch.testing.assert_close(
             model.ring(backend, cuts=[1, 3]).logits(tokens, 23), expected, atol=3e-4, rtol=0
         )
-
-
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
