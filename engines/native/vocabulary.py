@@ -8,8 +8,6 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint, expect
 from engines.native.config import DecoderConfig
@@ -84,6 +82,6 @@ def _look_alike(checkpoint: Checkpoint, embedding: str, output: str) -> bool:
 def _equal_rows(checkpoint: Checkpoint, one: str, other: str, slices: Iterable[tuple[int, int]]) -> bool:
     for start, end in slices:
         first, second = (checkpoint.rows(name, start, end).float() for name in (one, other))
-        if not torch.equal(first, second):
+        if not first.equal(second):
             return False
     return True
