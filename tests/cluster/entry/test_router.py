@@ -47,7 +47,7 @@ class Words(Embedder):
         async def settled(name):
             return catalog.find(name)
 
-        super().__init__(None, catalog, None, None, SimpleNamespace(settled=settled))
+        super().__init__(None, catalog, None, None, None, SimpleNamespace(settled=settled))
         self.seen = []
 
     async def embed(self, model, inputs, truncate):
