@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import functools
 import socket
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cluster import __version__
 from cluster.adapters.loader import AdapterLoader
@@ -28,7 +27,7 @@ from cluster.config.settings import Settings
 from cluster.control.adapter_flags import AdapterFlags
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
-from cluster.control.cleanup import delete_leftovers
+from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.describer import ModelDescriber
 from cluster.control.model_flags import describe_flagged_models, publish_on_joining
@@ -42,11 +41,14 @@ from cluster.entry.metrics import RequestMetrics
 from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
+from cluster.machine.crashes import reporting_crashes
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
 from cluster.machine.limits import host_memory, usable_cores
 from cluster.machine.open_files import raise_file_limit
 from cluster.machine.speed import SpeedMonitor
+from cluster.machine.supervisor import Chore, Supervisor
+from cluster.machine.watchdog import Watchdog
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.peers.addresses import OwnAddresses, join
@@ -66,7 +68,7 @@ from cluster.ring.local_node import LocalNode
 from cluster.text.language_cache import LanguageCache
 from topology.state import Alias, Device, Model, NodeId, NodeState
 
-Chores = list[Coroutine[Any, Any, None]]
+Chores = dict[str, Chore]  # by what each does. One that fails is called again.
 
 
 @dataclass(frozen=True)
@@ -88,16 +90,17 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
     files = _Files(home, budget)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(budget.close)
+        stack.enter_context(reporting_crashes(home.cache))
         hardware = await _open_hardware(settings, home, stack)
         node_id, number = stack.enter_context(home.identity())
         startup = await _read_startup(settings, CatalogStore(home.data, number), files)
         ports = _Ports(settings, home, stack)
         # Entered before the servers, so that they stop first and add no task to a closed group.
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        tasks = await stack.enter_async_context(Supervisor())
 
         # Only these two reach from a lower floor to a higher one. Nothing calls them until all are built.
         def own_state() -> NodeState:
-            return _own_state(view, hardware, peers, ring, control, entry)
+            return _own_state(view, hardware, peers, ring, control, entry, tasks)
 
         def api_of(node: NodeId) -> NodeApi:
             return ring.local_node if node == node_id else peers.mesh.api_of(node)
@@ -118,9 +121,15 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         stack.callback(ring.local_node.close)
         stack.callback(entry.dispatcher.close)
 
-        chores = [*control.chores(), *hardware.chores(view.snapshot), *peers.chores()]
-        for chore in [*chores, entry.scorer.run(), api.dashboard.run()]:
-            tasks.create_task(chore)
+        chores: Chores = {
+            **control.chores(),
+            **hardware.chores(view.snapshot, ring.local_node.review_devices),
+            **peers.chores(),
+            "Fitting the router": entry.scorer.run,
+            "Recording events": api.dashboard.run,
+        }
+        for name, chore in chores.items():
+            tasks.keep_running(name, chore)
 
         on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
         await asyncio.Future()
@@ -161,8 +170,13 @@ class _Hardware:
     monitors: Sequence[SpeedMonitor]
     machine: Machine
 
-    def chores(self, snapshot: Snapshot) -> Chores:
-        return [self.machine.watch(), *(monitor.run(snapshot) for monitor in self.monitors)]
+    def chores(self, snapshot: Snapshot, on_hang_or_return: Callable[[], None]) -> Chores:
+        chores: Chores = {"Watching the disk": self.machine.watch}
+        for worker, monitor in zip(self.workers, self.monitors, strict=True):
+            name = worker.device.name
+            chores[f"Measuring {name}"] = functools.partial(monitor.run, snapshot)
+            chores[f"Watching {name}"] = functools.partial(Watchdog(worker).run, on_hang_or_return)
+        return chores
 
 
 async def _open_hardware(settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> _Hardware:
@@ -213,7 +227,7 @@ class _Ports:
 
 class _PeersFloor:
     def __init__(
-        self, settings: Settings, view: _View, files: _Files, ports: _Ports, tasks: asyncio.TaskGroup
+        self, settings: Settings, view: _View, files: _Files, ports: _Ports, tasks: Supervisor
     ) -> None:
         self._settings = settings
         self._view = view
@@ -243,10 +257,15 @@ class _PeersFloor:
         await self._ports.peer_server.start()
 
     def chores(self) -> Chores:
-        chores = [self.own.watch(), self._files.peer_client.watch(self._view.roster.changed)]
-        chores += [self.mesh.seek(host, port) for host, port in self._settings.peers]
+        changed = self._view.roster.changed
+        chores: Chores = {
+            "Watching its addresses": self.own.watch,
+            "Ending reads from lost peers": functools.partial(self._files.peer_client.watch, changed),
+        }
+        for host, port in self._settings.peers:
+            chores[f"Seeking {join(host, port)}"] = functools.partial(self.mesh.seek, host, port)
         if self._settings.mdns:
-            chores.append(self._discovery.run())
+            chores["Discovery"] = self._discovery.run
         return chores
 
     def warnings(self) -> list[str]:
@@ -289,7 +308,7 @@ class _EntryFloor:
 
 class _RingFloor:
     def __init__(
-        self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: asyncio.TaskGroup
+        self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: Supervisor
     ) -> None:
         self.adapter_mirror = AdapterMirror(view.roster, files.adapter_store, leases.adapters_in_use)
         self.adapter_loader = AdapterLoader(
@@ -322,7 +341,7 @@ class _RingFloor:
         return tuple(replace(d, used=d.used + adapter_bytes(d.name)) for d in self.local_node.devices())
 
     def warnings(self) -> list[str]:
-        return [*self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]
+        return [*self.local_node.warnings(), *self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]
 
 
 class _ControlFloor:
@@ -355,18 +374,26 @@ class _ControlFloor:
     def chores(self) -> Chores:
         view = self._view
         store = self._startup.store
-        return [
-            self.coordinator.run(),
-            self.prefetcher.run(),
-            store.run(view.catalog, view.roster.changed),
-            publish_on_joining(self._startup.flagged_models, view.catalog, view.roster),
-            self._startup.adapter_flags.run(view.catalog, view.roster),
-            delete_leftovers(self._files.repository, self._files.languages, view.snapshot, store.models),
-            self._adapter_mirror.run(store.adapters),
-        ]
+        startup = self._startup
+        cleaner = LeftoverCleaner(self._files.repository, self._files.languages, view.snapshot, store.models)
+        return {
+            "Coordinating": self.coordinator.run,
+            "Fetching layers ahead": self.prefetcher.run,
+            "Saving the catalog": lambda: store.run(view.catalog, view.roster.changed),
+            "Publishing its models": lambda: publish_on_joining(
+                startup.flagged_models, view.catalog, view.roster
+            ),
+            "Publishing its adapters": lambda: startup.adapter_flags.run(view.catalog, view.roster),
+            "Deleting unused weights": cleaner.run,
+            "Copying adapters": functools.partial(self._adapter_mirror.run, store.adapters),
+        }
 
     def warnings(self) -> list[str]:
-        return [*self.prefetcher.warnings(), *self._startup.adapter_flags.warnings()]
+        return [
+            *self.coordinator.warnings(),
+            *self.prefetcher.warnings(),
+            *self._startup.adapter_flags.warnings(),
+        ]
 
 
 class _ApiFloor:
@@ -426,6 +453,7 @@ def _own_state(
     ring: _RingFloor,
     control: _ControlFloor,
     entry: _EntryFloor,
+    tasks: Supervisor,
 ) -> NodeState:
     """Gathers what this node tells its peers. It never awaits, so all the fields are of one moment."""
     return replace(
@@ -450,5 +478,6 @@ def _own_state(
             *control.warnings(),
             *ring.warnings(),
             *peers.warnings(),
+            *tasks.warnings(),
         ),
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from typing import Any, TypeVar
@@ -27,6 +28,13 @@ async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+async def sleep_awake(seconds: float) -> float:
+    """Sleeps, and returns the time that passed, less most of any for which the process was frozen or asleep."""
+    began = time.monotonic()
+    await asyncio.sleep(seconds)
+    return min(time.monotonic() - began, 2 * seconds)
 
 
 async def stop_all(tasks: Sequence[asyncio.Future[Any]]) -> None:

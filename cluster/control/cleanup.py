@@ -14,21 +14,32 @@ POLL_SECONDS = 0.5
 PASSES = 60  # a download that was under way may still land, and Windows holds files that were mapped
 
 
-async def delete_leftovers(
-    repository: ModelRepository, languages: LanguageCache, snapshot: Snapshot, stored: Iterable[Model]
-) -> None:
-    """Runs until it is cancelled. `stored` are the records from before a restart."""
-    drafts = _drafts_of(stored)  # any that this node may have on disk
-    passes = Counter[tuple[str, frozenset[str]]]()
-    while True:
-        await asyncio.sleep(POLL_SECONDS)
-        nodes = snapshot()
-        drafts |= _drafts_of(nodes[0].models)
-        passes = Counter({leftover: passes[leftover] + 1 for leftover in leftovers(nodes, drafts).items()})
-        for (name, revisions_to_keep), count in passes.items():
-            if count <= PASSES:
-                await repository.run(repository.remove, name, revisions_to_keep)
-                languages.forget(name, revisions_to_keep)
+class LeftoverCleaner:
+    def __init__(
+        self,
+        repository: ModelRepository,
+        languages: LanguageCache,
+        snapshot: Snapshot,
+        stored: Iterable[Model],
+    ) -> None:
+        """`stored` are the records from before a restart."""
+        self._repository = repository
+        self._languages = languages
+        self._snapshot = snapshot
+        self._drafts = _drafts_of(stored)  # any that this node may have on disk
+
+    async def run(self) -> None:
+        passes = Counter[tuple[str, frozenset[str]]]()
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            nodes = self._snapshot()
+            self._drafts |= _drafts_of(nodes[0].models)
+            found = leftovers(nodes, self._drafts)
+            passes = Counter({leftover: passes[leftover] + 1 for leftover in found.items()})
+            for (name, revisions_to_keep), count in passes.items():
+                if count <= PASSES:
+                    await self._repository.run(self._repository.remove, name, revisions_to_keep)
+                    self._languages.forget(name, revisions_to_keep)
 
 
 def _drafts_of(models: Iterable[Model]) -> set[tuple[str, str]]:

@@ -44,11 +44,15 @@ class Coordinator:
         self._unplaced: tuple[ModelProblem, ...] = ()
         self._pending: dict[str, tuple[object, float]] = {}  # for each model, a change and since when
         self._fruitless_seconds = 0.0  # of planning in this round that led to no change
+        self._faults: dict[str, str] = {}  # by model, for as long as planning it raises
         self._seen_running: set[str] = set()
         self._agreed_at = time.monotonic()
 
     def unplaced(self) -> tuple[ModelProblem, ...]:
         return self._unplaced
+
+    def warnings(self) -> list[str]:
+        return list(self._faults.values())
 
     async def run(self) -> None:
         while True:
@@ -65,6 +69,7 @@ class Coordinator:
         if not models:  # patience starts with the first model, not with the node
             self._agreed_at = time.monotonic()
         problems = []
+        faults = {}
         for model in models:
             try:
                 unplaced = await self._reconcile(model)
@@ -72,8 +77,14 @@ class Coordinator:
                 log.debug("Could not place %s yet: %s", model.name, error)
                 await asyncio.sleep(TICK_SECONDS)
                 continue
+            except Exception as error:  # a plan that works stays, and the other models go on
+                text = faults[model.name] = f"The planner failed on {model.name}: {error!r}."
+                if model.name not in self._faults:
+                    log.exception("%s", text)
+                unplaced = None if deployments(self._snapshot(), model.name) else Unplaced(text)
             if unplaced:
                 problems.append(ModelProblem(model.name, unplaced.reason, unplaced.standby, model.version))
+        self._faults = faults
         return problems
 
     def _report(self, problems: list[ModelProblem]) -> None:
@@ -159,7 +170,7 @@ class Coordinator:
                 await self._release(old, force)
             self._catalog.model_list.merge([replace(plan.model, adapter_bytes=0)])  # it is now settled
             await _on_all(nodes, lambda node: node.start(plan.id))
-        except Interrupted:
+        except Exception:
             await asyncio.gather(*(node.release(plan.id) for node in nodes), return_exceptions=True)
             raise
 

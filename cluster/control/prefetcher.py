@@ -34,7 +34,7 @@ class _FailedFetch:
 
 @dataclass(frozen=True)
 class _CachedOutlook:
-    outlook: Outlook
+    outlook: Outlook | None  # None if the planner raised
     circumstances: object  # it holds for as long as these compare equal
 
 
@@ -64,7 +64,8 @@ class LayerPrefetcher:
 
     def covered(self, nodes: Sequence[NodeState], plan: Plan) -> bool:
         """Says whether the plan would survive any single loss without a download."""
-        return plan.id in self._outlooks and self._outlooks[plan.id].outlook.covered(nodes)
+        cached = self._outlooks.get(plan.id)
+        return bool(cached and cached.outlook and cached.outlook.covered(nodes))
 
     def warnings(self) -> list[str]:
         failures = self._failures.items()
@@ -86,7 +87,7 @@ class LayerPrefetcher:
             for deployment in running:
                 if deployment.ready:  # until then, a plan's own downloads have the network to themselves
                     outlook = await self._outlook(group, deployment.plan, circumstances=(members, links))
-                    if await self._advance(deployment.plan, outlook):
+                    if outlook and await self._advance(deployment.plan, outlook):
                         busy = True
             await asyncio.sleep(0 if busy else POLL_SECONDS)
 
@@ -98,12 +99,23 @@ class LayerPrefetcher:
         for ended in self._outlooks.keys() - {deployment.plan.id for deployment in running}:
             del self._outlooks[ended]
 
-    async def _outlook(self, group: list[NodeState], plan: Plan, circumstances: object) -> Outlook:
+    async def _outlook(self, group: list[NodeState], plan: Plan, circumstances: object) -> Outlook | None:
         cached = self._outlooks.get(plan.id)
-        if cached is None or cached.circumstances != circumstances:
-            cached = _CachedOutlook(await asyncio.to_thread(look_ahead, group, plan), circumstances)
-            self._outlooks[plan.id] = cached
-        return cached.outlook
+        name = plan.model.name
+        if cached and cached.outlook and cached.circumstances == circumstances:
+            return cached.outlook
+        if cached and not cached.outlook and time.monotonic() <= self._failures[name].retry_at:
+            return None
+        try:
+            outlook = await asyncio.to_thread(look_ahead, group, plan)
+        except Exception as error:  # the plan itself is well, and the other models go on
+            if cached is None or cached.outlook:
+                log.exception("The planner failed on the plans that may follow that of %s", name)
+            text = f"the planner failed with {error!r}"
+            self._failures[name] = _FailedFetch(text, time.monotonic() + RETRY_SECONDS)
+            outlook = None
+        self._outlooks[plan.id] = _CachedOutlook(outlook, circumstances)
+        return outlook
 
     async def _advance(self, plan: Plan, outlook: Outlook) -> bool:
         """Fetches the outlook's next layer if one is due, and says whether it did."""

@@ -12,3 +12,4 @@ class Worker:
     device: Device  # replaced when its speed is measured
     backend: Backend
     thread: DeviceThread
+    hang: str = ""  # while the device hangs, a clause that says so

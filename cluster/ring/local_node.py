@@ -79,6 +79,8 @@ class LocalNode:
             shortage = self._shortages.get(device.name)
             if shortage and shortage.until > time.monotonic():
                 budget = min(budget, shortage.budget)
+            if self._workers[device.name].hang:  # planners of every release pass over a device with no memory
+                budget = 0
             devices.append(replace(device, budget=budget, used=used[device.name]))
         return tuple(devices)
 
@@ -86,12 +88,29 @@ class LocalNode:
         return tuple(deployment.status() for deployment in self._running())
 
     def failures(self) -> tuple[ModelProblem, ...]:
+        """A node whose devices all hang can load nothing."""
+        hangs = [worker.hang for worker in self._workers.values()]
+        if all(hangs):
+            wanted = (model for model in self._model_records() if not model.unloaded)
+            return tuple(ModelProblem(model.name, f"{'; '.join(hangs)}.") for model in wanted)
         versions = {model.name: model.version for model in self._model_records()}
         return tuple(
             ModelProblem(model, failure.text)
             for model, failure in self._failures.items()
             if failure.until > time.monotonic() and failure.version == versions.get(model)
         )
+
+    def warnings(self) -> list[str]:
+        hangs = (worker.hang for worker in self._workers.values() if worker.hang)
+        return [f"Its {hang}. It is left out until it responds, or the node is restarted." for hang in hangs]
+
+    def review_devices(self) -> None:
+        """Ends the plans that use a device which hangs, and tells the peers what this node offers now."""
+        for deployment in self._live():
+            for stage in deployment.plan.stages:
+                if stage.node == self._roster.id and self._workers[stage.device].hang:
+                    deployment.end(f"on node {self._roster.name}, {self._workers[stage.device].hang}")
+        self._roster.announce()
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
         if self._closed:

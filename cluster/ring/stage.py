@@ -17,6 +17,8 @@ from cluster.ring.page_tables import PageTables
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
 from engines.interface import Shard
+from topology.cost import measured, stage_seconds
+from topology.placement import Offer
 from topology.state import Plan, StageReport
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Stage:
         self._inbox = deque[Frame]()
         self._page_tables = PageTables(plan.model.context)
         self._step_queued = False
+        self._row_seconds: float | None = None
 
         self._frames_received = 0
         self._frames_run = 0
@@ -62,6 +65,7 @@ class Stage:
     def start(self, shard: Shard, kv: KvCache, capabilities: Capabilities) -> None:
         """Begins to run frames, with any that have arrived during the load."""
         if not self._stopped:
+            self._row_seconds = self._predict_row_seconds()
             self._kv = kv
             self._shard = shard
             self.wake()
@@ -91,10 +95,24 @@ class Stage:
             self._step_queued = True
             self.worker.thread.submit(self._guarded_step)
 
+    def _predict_row_seconds(self) -> float | None:
+        """Returns the time of one token alone, which bounds a row's in a batch. Experts on disk have no bound."""
+        placed = self.plan.stages[self.index]
+        if placed.expert_cache:
+            return None
+        offer = Offer(placed.node, placed.incarnation, self.worker.device, 0)
+        return stage_seconds(offer, self.plan.model, placed.layers) if measured([offer]) else 0
+
+    def _expect(self, rows: int) -> None:
+        """Tells the device's watchdog how long this step may take."""
+        if self._row_seconds is not None:
+            self.worker.thread.expect(rows * self._row_seconds)
+
     def _guarded_step(self) -> None:
         self._step_queued = False
         if self._stopped or self._shard is None:
             return
+        self._expect(self.plan.frame_tokens)
         try:
             if self._step(self._shard):
                 self.wake()
@@ -103,6 +121,9 @@ class Stage:
             exhausted = self.worker.backend.is_out_of_memory(error)
             fault = OutOfMemory(self.worker.device.name) if exhausted else error
             self._event_loop.call_soon_threadsafe(self._report_fault, fault)
+        except BaseException as panic:  # from a Rust library. The plan must not wait for this frame.
+            self._stopped = True
+            self._event_loop.call_soon_threadsafe(self._report_fault, NodeFault(f"it crashed with {panic!r}"))
 
     def _step(self, shard: Shard) -> bool:
         """Does one frame's work. Returns whether there may be more."""
@@ -132,6 +153,8 @@ class Stage:
             self._frames_run += 1
             if inputs is None or (self.index > 0 and batch.rows > self.plan.frame_tokens):
                 raise ValueError("the frame has no hidden states, or more than the plan allows")
+            if batch.rows > self.plan.frame_tokens:  # some engines take a prompt whole
+                self._expect(batch.rows)
             hidden = shard.forward(inputs, batch)
         except Exception as error:
             return self._failed(frame, error)

@@ -1,5 +1,6 @@
 """What a node loads, keeps and frees as plans come and go, with an engine that only notes its calls."""
 
+import asyncio
 import threading
 import weakref
 from dataclasses import replace
@@ -125,3 +126,20 @@ async def test_a_fault_that_is_still_held_keeps_no_memory(device, monkeypatch):
     assert len(device.alive) == 4
     device.layers.free("first")
     assert await device.worker.thread.run(lambda: len(device.alive)) == 0 and held.value
+
+
+async def test_a_cancelled_load_stops_after_the_part_that_it_is_in(device, monkeypatch):
+    def slow(name, *rest, load=device.load_part):
+        begun.set()
+        may_end.wait()
+        return load(name, *rest)
+
+    begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(device, "load_part", slow)
+    loading = asyncio.create_task(device.deploy("first", 1, 9))
+    await asyncio.to_thread(begun.wait)
+    loading.cancel()
+    await asyncio.wait([loading])
+    device.layers.free("first")
+    may_end.set()
+    assert await device.worker.thread.run(lambda: len(device.alive)) == 0 and device.made == ["layer-1"]
