@@ -1,8 +1,11 @@
 """The head as the event loop sees it: jobs come in from every entry node, and their tokens go back."""
 
 import asyncio
+import contextlib
 import time
+import weakref
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from llguidance import LLTokenizer
@@ -14,10 +17,17 @@ from cluster.ring.head.loop import HeadLoop, Output
 from cluster.ring.head.sampler import Sampler
 from cluster.ring.head.sequence import Sequence
 from cluster.ring.stage import Send
+from cluster.tasks import sleep_awake
 from engines.errors import ModelError
 from topology.state import DeploymentStatus, Plan
 
-STALL_SECONDS = 300  # with frames out and none back. A slow disk can hold up a stage for minutes.
+# With frames out and none back. A device that hangs is noticed sooner by its own node, if that has a watchdog.
+STALL_SECONDS = 300
+OFFLOADED_STALL_SECONDS = 3600  # one frame may read every expert from a slow disk
+STALL_LOOKS = 30
+LIGHT_JOB = 1024  # tokens and biases. A job with more is checked and given its sampler off the event loop.
+GRAMMAR_THREADS = 2
+MAX_BACKLOG = 1 << 16  # a job's tokens and their alternatives, which its entry node has yet to take
 
 
 class Head:
@@ -35,7 +45,11 @@ class Head:
         self._opened = asyncio.Event()
         self._closed = False
         self._last_used = time.monotonic()
-        # A queue holds at most a context of tokens, so the head never waits on an entry node.
+        # Grammars have threads of their own, so that they hold up no job without one.
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+        self._job_thread = ThreadPoolExecutor(1, "jobs")
+        self._grammar_turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._preparing = 0
         self._listeners: dict[Sequence, asyncio.Queue[Output]] = {}
         self.loop = HeadLoop(plan, worker, send, self._opened.set, self._deliver, whole_page_tables)
 
@@ -45,7 +59,7 @@ class Head:
 
     @property
     def active_requests(self) -> int:
-        return len(self._listeners)
+        return len(self._listeners) + self._preparing
 
     def describe(self, status: DeploymentStatus) -> DeploymentStatus:
         """Fills in the figures that only the head knows."""
@@ -57,7 +71,7 @@ class Head:
             active_requests=self.active_requests,
             pages_used=pool.used,
             pages_cached=pool.idle,
-            idle_seconds=0 if self._listeners else time.monotonic() - self._last_used,
+            idle_seconds=0 if self.active_requests else time.monotonic() - self._last_used,
             waiting=self.loop.waiting,
             lap_seconds=speculator.lap_seconds,
             draft_tokens=speculator.draft_tokens,
@@ -70,8 +84,8 @@ class Head:
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         """Yields the job's tokens. Closing the generator cancels its sequence."""
         self._check_open()
-        self._check_job(job)
-        sampler = await self._sampler_for(job)
+        is_light = not job.grammar and len(job.tokens) + len(job.sampling.biases) <= LIGHT_JOB
+        sampler = self._prepare(job) if is_light else await self._prepare_on_a_thread(job)
         self._check_open()
         sequence = Sequence(job)
         outputs = self._listeners[sequence] = asyncio.Queue()
@@ -91,25 +105,35 @@ class Head:
 
     def close(self, reason: str) -> None:
         self._closed = True
+        self._grammar_threads.shutdown(wait=False)
+        self._job_thread.shutdown(wait=False)
         self.loop.deliver_all()
         for sequence in list(self._listeners):
             self._deliver(sequence, Interrupted(reason))
 
     async def watch_for_stalls(self) -> None:
         """Raises Interrupted once a frame has been away for too long."""
-        while True:
+        limit = OFFLOADED_STALL_SECONDS if self._plan.offloaded else STALL_SECONDS
+        stalled = 0.0
+        while stalled < limit:
             returned = self.loop.frames_returned
             waiting_for_one = bool(self.loop.scheduler.in_flight)
-            await asyncio.sleep(STALL_SECONDS)
-            if waiting_for_one and self.loop.frames_returned == returned:
-                raise Interrupted(f"no frame has returned for {STALL_SECONDS} s")
+            seconds = await sleep_awake(limit / STALL_LOOKS)
+            stalled = stalled + seconds if waiting_for_one and self.loop.frames_returned == returned else 0
+        raise Interrupted(f"no frame has returned for {limit} s")
 
     def _deliver(self, sequence: Sequence, output: Output) -> None:
+        """The head never waits on an entry node. One that falls far behind sends the job again when it catches up."""
         listener = self._listeners.get(sequence)
-        if listener:
-            listener.put_nowait(output)
-            if isinstance(output, RequestError) or output.finish:
-                del self._listeners[sequence]
+        if listener is None:
+            return
+        listener.put_nowait(output)
+        if isinstance(output, RequestError) or output.finish:
+            del self._listeners[sequence]
+        elif listener.qsize() * (1 + sequence.job.alternatives) >= MAX_BACKLOG:
+            listener.put_nowait(Busy("the answer is not being read"))
+            del self._listeners[sequence]
+            self.loop.remove(sequence)
 
     def _check_open(self) -> None:
         if not self.ready:
@@ -134,11 +158,28 @@ class Head:
         if highest >= self.loop.vocab_size:
             raise InvalidRequest(f"token {highest} is outside the vocabulary of {self.loop.vocab_size}")
 
-    async def _sampler_for(self, job: Job) -> Sampler | None:
-        """A sentence model needs none."""
+    async def _prepare_on_a_thread(self, job: Job) -> Sampler | None:
+        """If the caller leaves before its turn, nothing is done. The jobs of one grammar take one thread at most."""
+        if self._preparing >= MAX_WAITING:
+            raise Busy(f"{MAX_WAITING} requests are already being prepared for this model; try again shortly")
+        threads = self._grammar_threads if job.grammar else self._job_thread
+        turn = self._grammar_turns.setdefault(job.grammar, asyncio.Lock()) if job.grammar else None
+        self._preparing += 1
+        try:
+            async with turn or contextlib.nullcontext():
+                self._check_open()
+                return await asyncio.wrap_future(threads.submit(self._prepare, job))
+        finally:
+            self._preparing -= 1
+
+    def _prepare(self, job: Job) -> Sampler | None:
+        """Checks the job, and makes its sampler. A sentence model needs none."""
+        if self._closed:
+            raise Interrupted("the plan has ended")
+        self._check_job(job)
         if not job.grammar:
             return None if self.loop.capabilities.embeds else Sampler(job)
         try:
-            return await asyncio.to_thread(lambda: Sampler(job, self._vocabulary()))
+            return Sampler(job, self._vocabulary())
         except (ModelError, OSError, ValueError) as error:
             raise Unavailable(f"the head can't read the tokenizer for a grammar: {error}") from None

@@ -85,7 +85,7 @@ class HeadLoop(Stage):
         self._event_loop.call_soon(self.wake)  # so that jobs which arrive together share a frame
 
     def remove(self, sequence: Sequence) -> None:
-        """Forgets the sequence, and cancels it if it has not ended."""
+        """Forgets the sequence, and cancels it if it has not ended. A second call does no harm."""
         self._removed.append(sequence)
         self.wake()
 
@@ -193,7 +193,7 @@ class HeadLoop(Stage):
             sequence = self._removed.popleft()
             self.scheduler.cancel(sequence)
             self.speculator.proposer.forget(sequence)
-            del self._samplers[sequence]
+            self._samplers.pop(sequence, None)
 
     def _run(self, shard: Shard, step: Step) -> None:
         began = time.monotonic()

@@ -176,3 +176,42 @@ async def test_a_decode_names_one_page_unless_an_old_node_needs_them_all(whole):
         await answer(running.head, [1] * 800, 5)
     spans = [span for sender, frame in running.frames for span in frame.spans if span.position >= 800]
     assert [len(span.pages) for span in spans] == [51 if whole else 1] * 4
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+
+
+async def test_slow_grammars_hold_up_no_other_job_and_an_abandoned_one_never_starts():
+    def vocabulary():
+        compiled.append(True)
+        may_end.wait()
+
+    def ask(grammar):
+        return asyncio.ensure_future(anext(head.generate(Job((1,), 1, (), Sampling(0), grammar=grammar))))
+
+    compiled, may_end = [], threading.Event()
+    async with ring() as running:
+        head = running.head
+        head._vocabulary = vocabulary
+        asking = [ask(str(number)) for number in range(40)]
+        try:
+            await until(lambda: len(compiled) == head_module.GRAMMAR_THREADS)
+            assert await asyncio.to_thread(int) == 0 and await answer(head, [1]) == [2, 3, 4]
+            await stop_all(asking)
+        finally:
+            may_end.set()
+        assert (await ask("last")).id == 2 and len(compiled) == head_module.GRAMMAR_THREADS + 1
+
+
+async def test_an_answer_that_is_not_read_is_dropped_once_its_backlog_is_full(monkeypatch):
+    monkeypatch.setattr(head_module, "MAX_BACKLOG", 10)
+    async with ring() as running:
+        tokens = running.head.generate(Job((1,), 45, (), Sampling(0)))
+        await anext(tokens)
+        await until(lambda: not running.head.active_requests)
+        assert [(await anext(tokens)).id for _ in range(10)] == list(range(3, 13))
+        with pytest.raises(Busy):
+            await anext(tokens)
+        assert await answer(running.head, [1]) == [2, 3, 4]
