@@ -1,5 +1,6 @@
 """Gets a job's tokens from whichever plan serves its model, for as long as some plan can."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot, why_unplaced
+from cluster.entry.attempts import Attempts, AttemptTracker
 from cluster.entry.leases import AdapterLeases
 from cluster.entry.metrics import RequestMetrics, Stopwatch
 from cluster.peers.roster import Roster
@@ -18,7 +20,7 @@ from cluster.protocol.job import Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.reconcile import deployments
-from topology.state import Model, NodeId, Plan, PlanId
+from topology.state import Model, NodeId, NodeState, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,26 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 30  # with the model neither ready nor loading
 SHUN_SECONDS = 0.5  # a plan that broke may still be listed. One that still is after this gets another try.
+SNAPSHOT_SECONDS = 0.1
+
+
+class _SharedSnapshot:
+    """Every change wakes all the jobs that wait. They share one snapshot, so that many can't stall the event loop."""
+
+    def __init__(self, roster: Roster, snapshot: Snapshot) -> None:
+        self._roster = roster
+        self._snapshot = snapshot
+        self._nodes: list[NodeState] = []
+        self._next_change: asyncio.Event | None = None
+        self._until = 0.0
+
+    def __call__(self) -> list[NodeState]:
+        next_change = self._roster.changed.next()
+        if next_change is not self._next_change or time.monotonic() > self._until:
+            self._nodes = self._snapshot()
+            self._next_change = next_change
+            self._until = time.monotonic() + SNAPSHOT_SECONDS
+        return self._nodes
 
 
 class Dispatcher:
@@ -40,7 +62,8 @@ class Dispatcher:
     ) -> None:
         self._roster = roster
         self._catalog = catalog
-        self._snapshot = snapshot
+        self._snapshot = _SharedSnapshot(roster, snapshot)
+        self._tracker = AttemptTracker(roster, self._snapshot)
         self._api_of = api_of
         self._leases = leases
         self._metrics = metrics
@@ -83,41 +106,52 @@ class Dispatcher:
 
         Each attempt is the same job with the tokens so far added, and draws what the last would have.
         """
-        tokens = list(job.tokens)
+        answer: list[int] = []
         shunned_until: dict[PlanId, float] = {}
-        first_position = job.score_from or len(tokens)
-        position = first_position
-        stopwatch = Stopwatch(self._metrics, model.name, len(tokens))
+        first_position = job.score_from or len(job.tokens)
+        attempts = Attempts(model, job, first_position)
+        stopwatch = Stopwatch(self._metrics, model.name, len(job.tokens))
         resumed = False
         adapters = {weight.adapter for weight in job.mix}
+
+        def look() -> Plan | None:
+            self._tracker.check(attempts)
+            return self._ready_plan(model, shunned_until)
+
         with _counting(self._awaited, model.name), self._leases.hold(adapters):
             while True:
                 retrying = bool(shunned_until)
-                plan = await self._wait_for(
-                    model.name, lambda: self._ready_plan(model, shunned_until), resuming=retrying
-                )
-                try:
-                    await self._leases.wait_until_loaded(plan, adapters, patient=retrying)
-                    stream = self._api_of(plan.head).generate(plan.id, _remainder(job, tokens, position))
-                    async with contextlib.aclosing(stream):
-                        async for token in stream:
-                            if token.position != position:
-                                raise Interrupted(f"the head sent position {token.position} for {position}")
-                            if position == len(tokens):
-                                tokens.append(token.id)
-                            stopwatch.add(token, resumed)
-                            position += 1
-                            resumed = False
-                            yield token
-                            if token.finish:
-                                return
-                except Interrupted as error:
-                    log.debug("An answer will resume at position %d: %s", position, error)
-                    resumed = True
-                except Busy:
-                    if position == first_position:  # an answer that has begun waits its turn
-                        raise
-                shunned_until[plan.id] = time.monotonic() + SHUN_SECONDS
+                plan = await self._wait_for(model.name, look, resuming=retrying)
+                with self._tracker.following(attempts):
+                    try:
+                        await self._leases.wait_until_loaded(plan, adapters, patient=retrying)
+                        if not await self._tracker.begin(attempts, plan):
+                            raise Interrupted("the plan has ended")
+                        remainder = _remainder(job, answer, attempts.position)
+                        stream = self._api_of(plan.head).generate(plan.id, remainder)
+                        async with contextlib.aclosing(stream):
+                            async for token in stream:
+                                if token.position != attempts.position:
+                                    raise Interrupted(
+                                        f"the head sent position {token.position} for {attempts.position}"
+                                    )
+                                if token.position >= len(job.tokens):
+                                    answer.append(token.id)
+                                stopwatch.add(token, resumed)
+                                self._tracker.advance(attempts)
+                                resumed = False
+                                yield token
+                                if token.finish:
+                                    return
+                        raise Interrupted("the head broke off the answer")
+                    except Interrupted as error:
+                        log.debug("An answer will resume at position %d: %s", attempts.position, error)
+                        self._tracker.interrupt(attempts, plan, str(error))
+                        resumed = True
+                    except Busy:
+                        if attempts.position == first_position:  # an answer that has begun waits its turn
+                            raise
+                shunned_until = {plan.id: time.monotonic() + SHUN_SECONDS}
 
     def _ready_plan(self, model: Model, shunned_until: dict[PlanId, float]) -> Plan | None:
         for deployment in deployments(self._snapshot(), model.name):
@@ -175,15 +209,14 @@ class Dispatcher:
             raise Unavailable(f"{name} was not placed within {PATIENCE_SECONDS} s; see `ringlet doctor`")
 
 
-def _remainder(job: Job, tokens: list[int], position: int) -> Job:
-    """Returns the job that goes on from `position`. `tokens` are the prompt and the answer so far."""
-    answered = len(tokens) - len(job.tokens)
+def _remainder(job: Job, answer: list[int], position: int) -> Job:
+    """Returns the job that goes on from `position`, after the answer so far."""
     return replace(
         job,
-        tokens=tuple(tokens),
-        max_tokens=job.max_tokens - answered,
-        answered=answered,
-        score_from=position if position < len(tokens) else 0,
+        tokens=job.tokens + tuple(answer),
+        max_tokens=job.max_tokens - len(answer),
+        answered=len(answer),
+        score_from=position if position < len(job.tokens) else 0,
     )
 
 

@@ -31,6 +31,12 @@ class ContextExceeded(InvalidRequest):
         self.limit = limit
 
 
+class FatalRequest(InvalidRequest):
+    """It took a stage down each time that it ran. Clients would send it again after a status of 500 or more."""
+
+    code = "fatal_request"
+
+
 class Unauthorized(RequestError):
     status = 401
     code = "invalid_api_key"
@@ -71,6 +77,6 @@ class Unavailable(RequestError):
 
 
 class Interrupted(Unavailable):
-    """A peer can't be reached, or a plan has ended or was refused. It is never the request's fault."""
+    """A peer can't be reached, or a plan has ended or was refused. The request may go on elsewhere."""
 
     code = "node_lost"

@@ -87,3 +87,48 @@ if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to oth
         return forward(self, inputs, batch)
 
     Decoder.forward = slow_forward
+
+if "killer" in WANTED:  # a prompt with four tildes kills the head
+    import signal
+
+    from engines.native.decoder import Decoder
+
+    def deadly_forward(self, inputs, batch, forward=Decoder.forward):
+        if isinstance(inputs, list) and b"~~~~" in bytes(token % 256 for token in inputs):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return forward(self, inputs, batch)
+
+    Decoder.forward = deadly_forward
+
+if "hang" in WANTED:  # its device hangs for as long as the file HANG exists
+    import time
+
+    from cluster.machine import watchdog
+    from engines.native.decoder import Decoder
+
+    def hanging_forward(self, inputs, batch, forward=Decoder.forward):
+        while Path(os.environ["HANG"]).exists():
+            time.sleep(0.05)
+        return forward(self, inputs, batch)
+
+    Decoder.forward = hanging_forward
+    watchdog.TICK_SECONDS, watchdog.FRAME_SECONDS, watchdog.MARGIN, watchdog.DISK_WEIGHT = 0.2, 2, 0, 1
+
+if "faults" in WANTED:  # the planner raises, and a chore has no files left, while the file FAULTS exists
+    import errno
+
+    from topology import failover, leftovers, reconcile
+
+    def failing(module, name, error):
+        real = getattr(module, name)
+
+        def call(*arguments):
+            if Path(os.environ["FAULTS"]).exists():
+                raise error
+            return real(*arguments)
+
+        put(module, name, call)
+
+    failing(reconcile, "decide", ZeroDivisionError("a bug"))
+    failing(failover, "look_ahead", ZeroDivisionError("a bug"))
+    failing(leftovers, "leftovers", OSError(errno.EMFILE, "Too many open files"))
