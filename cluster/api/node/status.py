@@ -1,6 +1,7 @@
 """The route `/cluster/status`."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
@@ -18,6 +19,8 @@ from topology.left_out import left_out
 from topology.membership import group_of
 from topology.reconcile import deployments
 from topology.state import Adapter, DeploymentStatus, Model, NodeState, Plan, StagePlan, StageReport
+
+log = logging.getLogger(__name__)
 
 Covered = Callable[[Sequence[NodeState], Plan], bool]
 
@@ -184,7 +187,13 @@ def _stage(stage: StagePlan, report: StageReport, roster: Roster) -> Json:
 
 
 def _left_out(nodes: Sequence[NodeState], plan: Plan) -> list[Json]:
-    reasons = left_out(nodes, group_of(nodes[0].follows, nodes), plan)
+    try:
+        reasons = left_out(nodes, group_of(nodes[0].follows, nodes), plan)
+    except Exception as error:  # status is needed most when something is wrong
+        log.debug("The planner failed on %s", plan.model.name, exc_info=True)
+        reasons = {
+            node.id: f"the planner failed with {error!r}" for node in nodes if node.id not in plan.nodes
+        }
     names = {node.id: node.name for node in nodes}
     return [{"node": names[node], "node_id": node, "reason": reason} for node, reason in reasons.items()]
 
