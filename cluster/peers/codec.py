@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from cluster.peers import ringlet_pb2 as pb
 from cluster.protocol.errors import (
     Busy,
     ContextExceeded,
@@ -17,8 +18,9 @@ from cluster.protocol.errors import (
     RequestError,
     Unavailable,
 )
+from cluster.protocol.job import Biases
 from cluster.protocol.legacy import backend_of
-from topology.state import Cost, Device
+from topology.state import Cost, Device, NodeState
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -39,7 +41,14 @@ def encode(value: Any, kind: type[M]) -> M:
     return kind(**_plain(value))
 
 
+def encode_biases(biases: Biases) -> Iterator[pb.Bias]:
+    for token, amount in zip(biases.tokens.tolist(), biases.amounts.tolist(), strict=True):
+        yield pb.Bias(token=token, amount=amount)
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, Biases):
+        return encode_biases(value)
     if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
         return [_plain(item) for item in value]
     if dataclasses.is_dataclass(value):
@@ -55,10 +64,24 @@ def decode(message: Message, kind: type[T]) -> T:
     return value
 
 
+def decode_state(message: pb.NodeState) -> NodeState:
+    """Decodes a peer's state, and refuses one that lacks what every reader relies on."""
+    state = decode(message, NodeState)
+    if not state.id or not state.incarnation:
+        raise Interrupted("a heartbeat does not say whose it is")
+    if not all(deployment.plan.stages for deployment in state.deployments):
+        raise Interrupted("a heartbeat has a plan with no stages")
+    return state
+
+
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
+    if kind is Biases:
+        return lambda biases: Biases.of({bias.token: bias.amount for bias in biases})
     if typing.get_origin(kind) is tuple:
         item = typing.get_args(kind)[0]  # its reader is found late, since a class may hold its own kind
+        if item in (int, float, str):
+            return tuple
         return lambda values: tuple(map(_reader(item), values)) if values else ()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}

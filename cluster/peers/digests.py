@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from cluster.peers import ringlet_pb2 as pb
-from cluster.peers.codec import decode, encode
+from cluster.peers.codec import decode, decode_state, encode
+from cluster.protocol.errors import Interrupted
 from topology.state import Adapter, DeploymentStatus, Model, NodeId, NodeState
 
 DIGESTS_PROTOCOL = 2  # the first that has the call `BriefHeartbeat`
@@ -63,7 +64,9 @@ class DigestCodec:
 
     def decode(self, message: pb.BriefState, held: Mapping[str, Records]) -> NodeState | None:
         """Rebuilds a peer's whole state. Returns None if a digest is neither attached nor in `held`."""
-        state = decode(message.state, NodeState)
+        if not message.HasField("state"):
+            return None
+        state = decode_state(message.state)
         self._held_by[state.id] = frozenset(message.holds)
         found = {}
         for digest in (message.catalog, *message.plan_models):
@@ -73,6 +76,9 @@ class DigestCodec:
                 found[digest] = decode(message.attached[digest], Records)
             else:
                 return None
+        has_models = all(found[digest].models for digest in message.plan_models)
+        if not has_models or len(message.plan_models) != len(state.deployments):
+            raise Interrupted("a heartbeat has a plan with no model")
         self._heard[state.id] = found
         catalog = found[message.catalog]
         deployments = tuple(

@@ -1,7 +1,6 @@
 """Finds peers' addresses over mDNS. The network sees a node's id and its key's fingerprint, no more."""
 
 import asyncio
-import contextlib
 import errno
 import logging
 import socket
@@ -14,7 +13,7 @@ from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.mesh import Mesh
 from cluster.peers.problems import PeerProblems
 from cluster.peers.roster import Roster
-from cluster.tasks import wait_at_most
+from cluster.tasks import first_of, wait_at_most
 from topology.state import NodeId
 
 log = logging.getLogger(__name__)
@@ -59,10 +58,11 @@ class Discovery:
 
     async def _session(self, until: asyncio.Event) -> None:
         hosts = self._own.hosts
+        id_changed = self._roster.id_changed.next()
         only_v6 = all(":" in host for host in hosts)
         interfaces = hosts if only_v6 else self._joinable([host for host in hosts if ":" not in host])
         # The incarnation is in the name, since a crashed daemon's records linger in caches.
-        label = f"{self._roster.id}-{self._roster.incarnation[:8]}"
+        label = f"{self._roster.id}-{self._roster.incarnation[-8:]}"
         info = AsyncServiceInfo(
             SERVICE,
             f"{label}.{SERVICE}",
@@ -82,7 +82,9 @@ class Discovery:
             # The name is random, so there is no need to spend a second probing for a clash.
             await zeroconf.async_register_service(info, cooperating_responders=True)
             async with AsyncServiceBrowser(zeroconf.zeroconf, SERVICE, handlers=[on_change]):
-                await wait_at_most(until, RESTART_SECONDS)
+                await first_of(
+                    wait_at_most(until, RESTART_SECONDS), wait_at_most(id_changed, RESTART_SECONDS)
+                )
 
     def _joinable(self, hosts: list[str]) -> list[str]:
         """Returns the hosts that can join the multicast group. With any other, zeroconf gives up on all."""
@@ -104,15 +106,19 @@ class Discovery:
         self._faults[host] = text
 
     async def _resolve(self, zeroconf: AsyncZeroconf, name: str) -> None:
-        with contextlib.suppress(Error):  # a name that breaks the rules
+        try:
             info = AsyncServiceInfo(SERVICE, name)
             if await info.async_request(zeroconf.zeroconf, RESOLVE_MILLISECONDS):
                 self._found(info)
                 has_our_id = info.decoded_properties.get("id") == self._roster.id
-                if has_our_id and self._roster.incarnation[:8] not in name:
+                if has_our_id and self._roster.incarnation[-8:] not in name:
                     # Our own last start or, if it answers, a machine with a copy of our identity.
                     for host in info.parsed_addresses()[:1]:
                         await self._mesh.greet(join(host, info.port or 0))
+        except Error:
+            log.debug("The mDNS name %r breaks the rules", name)
+        except Exception:  # one record must not end the search for the others
+            log.exception("Can't use the mDNS record %r", name)
 
     def _found(self, info: AsyncServiceInfo) -> None:
         self._unheard_since = None

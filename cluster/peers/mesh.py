@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from cluster.peers.addresses import join
 from cluster.peers.digests import DigestCodec
+from cluster.peers.liveness import Unanswered
 from cluster.peers.problems import PeerProblems
 from cluster.peers.remote_node import RemoteNode
 from cluster.peers.roster import Roster
@@ -27,9 +28,11 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1
 REDIAL_SECONDS = 1
+RECOVER_SECONDS = 5  # after an error of our own
 FORGET_SECONDS = 120
 COMPLAIN_SECONDS = 5  # a node that others have just heard from, and that we can't reach for this long
 MAX_ADDRESSES = 16
+NEW_ID_PROTOCOL = 2  # the first whose nodes can take a new id
 
 
 @dataclass
@@ -53,8 +56,12 @@ class Mesh:
         tasks: asyncio.TaskGroup,
         own_state: Callable[[], NodeState],
         on_state: Callable[[NodeState], None],
+        store_id: Callable[[NodeId], None],
     ) -> None:
-        """`on_state` hears each state that the roster takes, in the same turn of the event loop."""
+        """`on_state` hears each state that the roster takes, in the same turn of the event loop.
+
+        `store_id` keeps a new id of this node for its next start. It may block.
+        """
         self._roster = roster
         self._transport = transport
         self._digests = digests
@@ -62,6 +69,8 @@ class Mesh:
         self._tasks = tasks
         self._own_state = own_state
         self._on_state = on_state
+        self._store_id = store_id
+        self._seeking_clone = False
         self._leads: dict[NodeId, _Lead] = {}
         self._connections: dict[NodeId, RemoteNode] = {}  # to the live peers
 
@@ -88,7 +97,7 @@ class Mesh:
     def hear(self, state: NodeState) -> None:
         """Takes a peer's state, from its call or from its answer to ours."""
         if state.id == self._roster.id and state.incarnation != self._roster.incarnation:
-            self._problems.same_identity(state.name)
+            self._meet_clone(state)
         if state.id != self._roster.id and self._admits(state):
             if self._roster.update(state):
                 self._on_state(state)
@@ -106,8 +115,8 @@ class Mesh:
                 if "certificate" in str(error.__cause__).lower():
                     self._problems.other_key(address)
                 return None
-        self.suggest(state.id, [address])
         self.hear(state)
+        self.suggest(state.id, [address])
         return state.id
 
     async def seek(self, host: str, port: int) -> None:
@@ -130,6 +139,39 @@ class Mesh:
                 self._problems.silent_peer(join(host, port), reason)
             await asyncio.sleep(REDIAL_SECONDS)
 
+    def _meet_clone(self, clone: NodeState) -> None:
+        """Takes a new id, unless the clone will. The one that started later does, since the other may be serving.
+
+        A state comes only from its own node, over a connection to this process. So the two ran at the same time,
+        which no two starts from one home do.
+        """
+        if clone.protocol >= NEW_ID_PROTOCOL and clone.incarnation > self._roster.incarnation:
+            return
+        self._roster.take_new_id()
+        log.warning("Node %s has a copy of this node's identity, so this node took a new one", clone.name)
+        self._tasks.create_task(self._keep_id())
+
+    async def _keep_id(self) -> None:
+        try:
+            await asyncio.to_thread(self._store_id, self._roster.id)
+        except OSError as error:
+            log.warning("Can't store the new identity, so it lasts only until this node stops: %s", error)
+
+    def _look_for_clone(self, own: NodeState, peer: NodeState) -> None:
+        """Calls any other address at which the peer reaches this node's id. Two clones may know only that peer."""
+        listed = [address for link in peer.peers if link.id == own.id for address in link.addresses]
+        foreign = [address for address in listed if address not in own.addresses][:MAX_ADDRESSES]
+        if foreign and not self._seeking_clone:
+            self._seeking_clone = True
+            self._tasks.create_task(self._greet_clone(foreign))
+
+    async def _greet_clone(self, addresses: list[str]) -> None:
+        try:
+            await asyncio.gather(*map(self.greet, addresses), return_exceptions=True)
+            await asyncio.sleep(REDIAL_SECONDS)
+        finally:
+            self._seeking_clone = False
+
     def _admits(self, state: NodeState) -> bool:
         own = NodeState(self._roster.id, self._roster.incarnation)
         if compatible(own, state):
@@ -143,22 +185,30 @@ class Mesh:
     async def _follow(self, node: NodeId, lead: _Lead) -> None:
         """Connects to the node again and again, until nobody has mentioned it for a long time."""
         while time.monotonic() - lead.heard_at < FORGET_SECONDS:
-            lead.news.clear()
-            answer = await self._race(node, lead.addresses)
-            if answer is None:
-                self._record_failure(node, lead)
-            else:
-                connection, state = answer
-                async with contextlib.aclosing(connection):
-                    if self._admits(state):
-                        lead.failing_since = None
-                        self._problems.clear(node)
-                        await self._exchange_heartbeats(connection, state)
-                        continue
-            await wait_at_most(lead.news, REDIAL_SECONDS)
+            try:
+                await self._dial(node, lead)
+            except Exception:
+                log.exception("The connection to node %s failed, and will start again", lead.name or node)
+                await asyncio.sleep(RECOVER_SECONDS)
         del self._leads[node]
         self._roster.forget(node)
         self._digests.forget(node)
+
+    async def _dial(self, node: NodeId, lead: _Lead) -> None:
+        """Connects once. Returns when the node is lost or, if it can't join, when it is time to try again."""
+        lead.news.clear()
+        answer = await self._race(node, lead.addresses)
+        if answer is None:
+            self._record_failure(node, lead)
+        else:
+            connection, state = answer
+            async with contextlib.aclosing(connection):
+                if self._admits(state):
+                    lead.failing_since = None
+                    self._problems.clear(node)
+                    await self._exchange_heartbeats(connection, state)
+                    return
+        await wait_at_most(lead.news, REDIAL_SECONDS)
 
     def _record_failure(self, node: NodeId, lead: _Lead) -> None:
         now = time.monotonic()
@@ -195,17 +245,22 @@ class Mesh:
         """Exchanges heartbeats with a peer until one fails. This is where a lost node is noticed."""
         self._connections[first.id] = connection
         self._roster.join(first, connection.address)
-        self._on_state(first)
         try:
+            self._on_state(first)
             while True:
                 announced = self._roster.announced.next()
-                state = await connection.heartbeat(self._own_state())
+                own = self._own_state()
+                state = await connection.heartbeat(own)
                 if state.id != first.id or state.incarnation != first.incarnation:
                     raise Interrupted("another daemon has its address")
                 self._roster.set_round_trip(first.id, connection.round_trip.seconds)
                 self.hear(state)
+                self._look_for_clone(own, state)
                 await wait_at_most(announced, HEARTBEAT_SECONDS)
-        except RequestError:
-            self._roster.lose(first.id)
+        except RequestError as error:
+            self._roster.lose(first.id, error.reason if isinstance(error, Unanswered) else str(error))
+        except Exception as error:
+            self._roster.lose(first.id, f"this node failed with {error!r}")
+            raise
         finally:
             del self._connections[first.id]

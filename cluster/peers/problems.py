@@ -35,11 +35,6 @@ class PeerProblems:
     def has(self, subject: str) -> bool:
         return subject in self._current
 
-    def same_identity(self, name: str) -> None:
-        remedy = "Stop one of the two, and delete the `identities` folder in its home."
-        problem = PeerProblem("identity", f"Node {name} has a copy of this node's identity.", remedy)
-        self._report("identity", problem, time.monotonic() + LONG_SECONDS)
-
     def other_key(self, address: str, by_mdns: bool = False) -> None:
         remedy = "To join them, run `ringlet key` on one machine and `ringlet serve --key KEY` on the others."
         problem = PeerProblem("key", f"The node at {address} has another cluster key.", remedy)

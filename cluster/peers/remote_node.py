@@ -9,11 +9,13 @@ from typing import Any
 import grpc
 
 from cluster.peers import ringlet_pb2 as pb
-from cluster.peers.codec import STATUSES, decode, encode
+from cluster.peers.codec import STATUSES, decode, decode_state, encode
 from cluster.peers.digests import DIGESTS_PROTOCOL, DigestCodec
 from cluster.peers.frame_codec import encode_frame
+from cluster.peers.liveness import Unanswered, watch_for_silence
 from cluster.peers.ringlet_pb2_grpc import NodeStub
 from cluster.peers.round_trip import RoundTrip
+from cluster.peers.shared_parts import PartSender
 from cluster.peers.transport import Transport
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
@@ -21,12 +23,15 @@ from cluster.protocol.job import Job, Token
 from cluster.tasks import first_of
 from topology.state import NodeId, NodeState, Plan, PlanId
 
-CALL_SECONDS = 4  # a peer that takes longer over a heartbeat is lost
+CHANGE_SECONDS = 4  # for a peer to reserve, start or release a plan. Then its coordinator tries again.
 HANDLING = "handling-seconds"  # in a heartbeat's trailer: the part of its time that was not the link's
 
 
 class RemoteNode:
-    """A peer, as a `NodeApi`. `on_state` hears the state that comes back from each change of plan."""
+    """A peer, as a `NodeApi`. `on_state` hears the state that comes back from each change of plan.
+
+    Heartbeats and changes of plan have one connection, jobs have another, and each link has its own.
+    """
 
     def __init__(
         self, transport: Transport, address: str, digests: DigestCodec, on_state: Callable[[NodeState], None]
@@ -39,18 +44,20 @@ class RemoteNode:
         self._peer: NodeState | None = None  # its answer to the last heartbeat
         self._channel = transport.channel(address)
         self._stub: Any = NodeStub(self._channel)
+        self._job_channel = transport.channel(address)  # it connects with the first job
+        self._parts = PartSender(NodeStub(self._job_channel))
+        self._generate: Any = self._job_channel.unary_stream(  # unlike the stub's, it takes bytes
+            "/ringlet.Node/Generate", response_deserializer=pb.Token.FromString
+        )
 
     async def aclose(self) -> None:
-        """Closes the connection, which interrupts the calls in progress."""
+        """Closes the connections, which interrupts the calls in progress."""
         await self._channel.close()
+        await self._job_channel.close()
 
     async def heartbeat(self, own: NodeState) -> NodeState:
-        """Sends this node's state, and returns the peer's. Both go whole until the peer's protocol is known."""
-        if self._peer and self._peer.protocol >= DIGESTS_PROTOCOL:
-            self._peer = await self._brief_heartbeat(own, self._peer.id)
-        else:
-            answer = await self._timed(self._stub.Heartbeat, encode(own, pb.NodeState))
-            self._peer = decode(answer, NodeState)
+        """Sends this node's state, and returns the peer's. If it raises RequestError, the peer is lost."""
+        self._peer = await first_of(self._heartbeat(own), watch_for_silence(self._name, self._probe))
         return self._peer
 
     async def reserve(self, plan: Plan, replaces: PlanId | None) -> None:
@@ -79,12 +86,35 @@ class RemoteNode:
 
     async def generate(self, plan: PlanId, job: Job) -> AsyncGenerator[Token, None]:
         with self._translated():
-            call = self._stub.Generate(pb.Generation(plan=plan, job=encode(job, pb.Job)))
-            try:
-                while (message := await call.read()) is not grpc.aio.EOF:
-                    yield decode(message, Token)
-            finally:
-                call.cancel()
+            async with self._parts.generation(plan, job) as generation:
+                call = self._generate(generation)
+                try:
+                    while (message := await call.read()) is not grpc.aio.EOF:
+                        yield decode(message, Token)
+                finally:
+                    call.cancel()
+
+    async def _probe(self) -> None:
+        async with self._transport.channel(self.address) as channel:
+            await channel.channel_ready()
+
+    async def _heartbeat(self, own: NodeState) -> NodeState:
+        """Connects again if the connection broke, as it may have while this node was frozen."""
+        try:
+            return await self._exchange_states(own)
+        except Unanswered:
+            if self._peer is None:
+                raise
+        await self._channel.close()
+        self._channel = self._transport.channel(self.address)
+        self._stub = NodeStub(self._channel)
+        return await self._exchange_states(own)
+
+    async def _exchange_states(self, own: NodeState) -> NodeState:
+        """Both states go whole until the peer's protocol is known."""
+        if self._peer and self._peer.protocol >= DIGESTS_PROTOCOL:
+            return await self._brief_heartbeat(own, self._peer.id)
+        return decode_state(await self._timed(self._stub.Heartbeat, encode(own, pb.NodeState)))
 
     async def _brief_heartbeat(self, own: NodeState, peer: NodeId) -> NodeState:
         # The peer may have dropped some records since it said that it held them. Then it gets all of them.
@@ -103,7 +133,7 @@ class RemoteNode:
         """Makes a heartbeat's call, and takes a sample of the round trip from it."""
         with self._translated():
             sent = time.perf_counter()
-            call = method(message, timeout=CALL_SECONDS)
+            call = method(message)
             answer = await call
             seconds = time.perf_counter() - sent
             handling = float((await call.trailing_metadata()).get(HANDLING, 0))
@@ -117,7 +147,7 @@ class RemoteNode:
 
     async def _change(self, method: Any, message: Any) -> None:
         with self._translated():
-            self._on_state(decode(await method(message, timeout=CALL_SECONDS), NodeState))
+            self._on_state(decode_state(await method(message, timeout=CHANGE_SECONDS)))
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -128,10 +158,12 @@ class RemoteNode:
             for kind, code in STATUSES.items():
                 if error.code() is code:
                     raise kind(error.details() or code.name) from None
-            raise Interrupted(f"node {self._name} was lost") from error
+            broke = error.code() is grpc.StatusCode.UNAVAILABLE
+            reason = "its connection broke" if broke else f"a call failed with {error.code().name}"
+            raise Unanswered(self._name, reason) from error
         except (asyncio.CancelledError, grpc.aio.UsageError):
             # gRPC reports a closed channel as if our own task had been cancelled.
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            raise Interrupted(f"node {self._name} was lost") from None
+            raise Unanswered(self._name, "its connection was closed") from None

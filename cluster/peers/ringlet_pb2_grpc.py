@@ -69,6 +69,11 @@ class NodeStub:
                 request_serializer=cluster_dot_peers_dot_ringlet__pb2.Generation.SerializeToString,
                 response_deserializer=cluster_dot_peers_dot_ringlet__pb2.Token.FromString,
                 _registered_method=True)
+        self.Share = channel.unary_stream(
+                '/ringlet.Node/Share',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.Job.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.Shared.FromString,
+                _registered_method=True)
         self.Read = channel.unary_unary(
                 '/ringlet.Node/Read',
                 request_serializer=cluster_dot_peers_dot_ringlet__pb2.Range.SerializeToString,
@@ -126,6 +131,13 @@ class NodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Share(self, request, context):
+        """A job that has only a prompt, biases or a grammar. The head answers once, and holds it until the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Read(self, request, context):
         """Some bytes of a model's file, or of a part that the peer has converted.
         """
@@ -170,6 +182,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=cluster_dot_peers_dot_ringlet__pb2.Generation.FromString,
                     response_serializer=cluster_dot_peers_dot_ringlet__pb2.Token.SerializeToString,
+            ),
+            'Share': grpc.unary_stream_rpc_method_handler(
+                    servicer.Share,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.Job.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.Shared.SerializeToString,
             ),
             'Read': grpc.unary_unary_rpc_method_handler(
                     servicer.Read,
@@ -366,6 +383,33 @@ class Node:
             '/ringlet.Node/Generate',
             cluster_dot_peers_dot_ringlet__pb2.Generation.SerializeToString,
             cluster_dot_peers_dot_ringlet__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Share(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ringlet.Node/Share',
+            cluster_dot_peers_dot_ringlet__pb2.Job.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.Shared.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,13 +27,19 @@ class _Peer:
     round_trip: float = 0
 
 
+def _new_incarnation() -> str:
+    """It begins with the time, so that of two nodes with one id, both can tell which started later."""
+    return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(4)}"
+
+
 class Roster:
     def __init__(self, id: NodeId, name: str, renamable: bool = False) -> None:
         self.id = id
         self.name = name
-        self.incarnation = secrets.token_hex(8)
+        self.incarnation = _new_incarnation()
         self.changed = Signal()  # anything, here or on a peer
         self.announced = Signal()  # something here that peers should hear of at once
+        self.id_changed = Signal()
         self._renamable = renamable
         self._peers: dict[NodeId, _Peer] = {}
         self._serials = itertools.count(1)
@@ -88,6 +94,13 @@ class Roster:
         self.announced.fire()
         self.changed.fire()
 
+    def take_new_id(self) -> None:
+        """Goes on as another node. Every plan that names the old id and incarnation ends."""
+        self.id = NodeId(secrets.token_hex(8))
+        self.incarnation = _new_incarnation()
+        self.id_changed.fire()
+        self.announce()
+
     def join(self, state: NodeState, address: str) -> None:
         log.info("Node %s joined", state.name)
         now = time.monotonic()
@@ -118,8 +131,8 @@ class Roster:
     def set_round_trip(self, node: NodeId, seconds: float) -> None:
         self._peers[node].round_trip = seconds
 
-    def lose(self, node: NodeId) -> None:
-        log.warning("Node %s was lost", self.name_of(node))
+    def lose(self, node: NodeId, reason: str) -> None:
+        log.warning("Node %s was lost: %s", self.name_of(node), reason)
         self._peers[node].alive = False
         self._peers[node].lost_at.append(time.monotonic())
         self.announce()

@@ -1,5 +1,6 @@
 """Answers peers' calls. TLS has already shown that the caller holds the cluster key."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -8,15 +9,15 @@ from typing import Any
 import grpc
 
 from cluster.peers import ringlet_pb2 as pb
-from cluster.peers.codec import STATUSES, decode, encode
+from cluster.peers.codec import STATUSES, decode, decode_state, encode
 from cluster.peers.digests import DigestCodec
 from cluster.peers.frame_codec import decode_frame
 from cluster.peers.remote_node import HANDLING
 from cluster.peers.ringlet_pb2_grpc import add_NodeServicer_to_server
+from cluster.peers.shared_parts import PartHolder
 from cluster.peers.transfer import PeerFileServer
 from cluster.protocol.errors import Interrupted, RequestError
 from cluster.protocol.frame import Frame
-from cluster.protocol.job import Job
 from cluster.protocol.node_api import NodeApi
 from topology.state import NodeId, NodeState, Plan, PlanId
 
@@ -57,6 +58,7 @@ class NodeService:
         self._on_state = on_state
         self._digests = digests
         self._file_server = file_server
+        self._parts = PartHolder()
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_NodeServicer_to_server(self, server)
@@ -66,13 +68,15 @@ class NodeService:
 
     async def Heartbeat(self, request: pb.NodeState, context: Context) -> pb.NodeState:
         with _timing(context):
-            self._on_state(decode(request, NodeState))
+            async with _reporting(context):
+                self._on_state(decode_state(request))
             return self._state()
 
     async def BriefHeartbeat(self, request: pb.BriefState, context: Context) -> pb.BriefState:
         with _timing(context):
             peer = NodeId(request.state.id)
-            state = self._digests.decode(request, self._digests.held_for(peer))
+            async with _reporting(context):
+                state = self._digests.decode(request, self._digests.held_for(peer))
             if state:
                 self._on_state(state)
             answer = self._digests.encode(self._own_state(), peer, request.holds)
@@ -106,10 +110,16 @@ class NodeService:
             await self._local_node.feed(PlanId(first.opening.plan), first.opening.stage, frames())
 
     async def Generate(self, request: pb.Generation, context: Context) -> None:
-        tokens = self._local_node.generate(PlanId(request.plan), decode(request.job, Job))
-        async with _reporting(context), contextlib.aclosing(tokens):
-            async for token in tokens:
-                await context.write(encode(token, pb.Token))
+        async with _reporting(context):
+            tokens = self._local_node.generate(PlanId(request.plan), await self._parts.job(request))
+            async with contextlib.aclosing(tokens):
+                async for token in tokens:
+                    await context.write(encode(token, pb.Token))
+
+    async def Share(self, request: pb.Job, context: Context) -> None:
+        async with self._parts.holding(request) as handle:
+            await context.write(pb.Shared(handle=handle))
+            await asyncio.Future()  # until the caller cancels, or its connection breaks
 
     async def Read(self, request: pb.Range, context: Context) -> pb.Bytes:
         async with _reporting(context):

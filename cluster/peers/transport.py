@@ -10,17 +10,23 @@ MAX_MESSAGE_BYTES = 64 << 20  # a frame of 512 rows, 16,384 wide, at f32 is half
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    # Finds a connection that died in silence, beneath a call that has no deadline.
+    # Finds a connection that died in silence, beneath a call that has no deadline: a ping after 10 s, and
+    # 10 s for its answer. It is `ping_timeout_ms` that ends that wait, and its default is a minute.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
 _CLIENT_OPTIONS = (
     *_OPTIONS,
     ("grpc.ssl_target_name_override", NODE_NAME),
+    # Channels to one address would otherwise share one TCP connection.
     ("grpc.use_local_subchannel_pool", 1),
+    # Peers are called directly, whatever proxy the environment names.
     ("grpc.enable_http_proxy", 0),
+    ("grpc.address_http_proxy_enabled_addresses", ""),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.enable_retries", 0),
 )
 
@@ -40,7 +46,7 @@ class Transport:
         self._certificates = certificates
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        """Opens a channel on a TCP connection of its own, so that a frame never delays a heartbeat."""
+        """Opens a channel on a TCP connection of its own, so that no job or frame delays a heartbeat."""
         return grpc.aio.secure_channel(_target(address), self._credentials(), _CLIENT_OPTIONS)
 
     def blocking_channel(self, address: str) -> grpc.Channel:

@@ -1,7 +1,11 @@
 """The job that an entry node sends to a ring's head, and the tokens that come back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Never
+
+import numpy as np
+from numpy.typing import NDArray
 
 from cluster.protocol.sampling import SamplingFields, always_set
 from engines.batch import Mix
@@ -10,11 +14,37 @@ MAX_WAITING = 256  # jobs in a head's queue. One more is refused as Busy.
 
 
 @dataclass(frozen=True)
-class Bias:
-    """An amount that is added to one token's logit."""
+class Biases:
+    """Amounts that are added to tokens' logits. They are packed once for a request, and its jobs share them."""
 
-    token: int
-    amount: float
+    packed_tokens: bytes = b""  # distinct, and in rising order
+    packed_amounts: bytes = b""
+
+    @classmethod
+    def of(cls, amounts: Mapping[int, float]) -> "Biases":
+        tokens = np.fromiter(amounts, np.int64, len(amounts))
+        values = np.fromiter(amounts.values(), np.float32, len(amounts))
+        order = np.argsort(tokens)
+        return cls(tokens[order].tobytes(), values[order].tobytes())
+
+    @property
+    def tokens(self) -> NDArray[np.int64]:
+        return np.frombuffer(self.packed_tokens, np.int64)
+
+    @property
+    def amounts(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.packed_amounts, np.float32)
+
+    @property
+    def highest_token(self) -> int:
+        """It is -1 if there are no biases."""
+        return int(self.tokens[-1]) if self else -1
+
+    def __bool__(self) -> bool:
+        return bool(self.packed_tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -22,7 +52,7 @@ class Bias:
 class Sampling(SamplingFields[Never]):
     """The sampler's settings for one job, with a value for every field."""
 
-    biases: tuple[Bias, ...] = ()
+    biases: Biases = Biases()
 
 
 @dataclass(frozen=True)

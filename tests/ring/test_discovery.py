@@ -150,12 +150,28 @@ def test_a_newer_node_joins_and_one_that_is_too_old_is_named(cluster):
     assert future.alive() == ["future"]
 
 
-def test_a_copied_identity_is_named(cluster):
-    first = cluster.start("a")
-    first.status()
+def test_a_clone_takes_a_new_identity_joins_and_keeps_it_over_a_restart(cluster, tiny):
+    first = cluster.start("a", "--model", tiny)
+    first.wait_ready(1)
+    original = first.status()["self"]
     shutil.copytree(first.home / "identities", cluster.folder / "clone/identities")
     clone = cluster.start("clone", join="a")
-    first.wait(
-        lambda: all("copy of this node's identity" in node.problems() for node in (first, clone)),
-        "both to say so",
-    )
+    cluster.ready(2, "a", "clone")
+    taken = clone.status()["self"]
+    assert first.status()["self"] == original != taken
+    assert clone.complete("Hello", 4).choices[0].text == first.complete("Hello", 4).choices[0].text
+
+    clone.process.kill()
+    clone.process.wait()
+    again = cluster.start("clone", join="a")
+    cluster.ready(2, "clone")
+    assert again.status()["self"] == taken and "copy of this node's identity" not in again.log + first.log
+
+
+def test_clones_meet_by_mdns_alone(cluster):
+    with Network() as network:
+        first = network.start(cluster, "a")
+        first.status()
+        shutil.copytree(first.home / "identities", cluster.folder / "b/identities")
+        clone = network.start(cluster, "b")
+        first.wait(lambda: first.alive() == clone.alive() == ["a", "b"], "the meeting", 30)

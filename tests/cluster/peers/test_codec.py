@@ -9,13 +9,15 @@ from hypothesis import strategies as st
 
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import decode, encode
-from cluster.protocol.job import Job, Token
+from cluster.protocol.job import Biases, Job, Token
 from topology.state import Cost, Device, NodeState
 
 ROOT = Path(__file__).parents[3]
 
 
 def values(kind, outer=()):
+    if kind is Biases:
+        return st.dictionaries(values(int), values(float), max_size=3).map(Biases.of)
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind).items()
         fields = {name: values(hint, (*outer, kind)) for name, hint in hints}
