@@ -170,7 +170,7 @@ class Soak:
             node = self.cluster[name]
             log = node.log
             for line in log[self.log_lengths[node] :].splitlines():
-                lost = re.search(r"(\S+) was lost", line)
+                lost = re.search(r"Node (\S+) was lost: ", line)
                 if lost and lost[1] != victim:
                     self.wrongly_lost.append(f"round {self.round}, {victim} struck; {name} says: {line}")
             self.log_lengths[node] = len(log)

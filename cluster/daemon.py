@@ -103,11 +103,11 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             return _own_state(view, hardware, peers, ring, control, entry, tasks)
 
         def api_of(node: NodeId) -> NodeApi:
-            return ring.local_node if node == node_id else peers.mesh.api_of(node)
+            return ring.local_node if node == roster.id else peers.mesh.api_of(node)
 
         roster = Roster(node_id, settings.name or _default_name(number), renamable=not settings.name)
         view = _View(roster, Catalog(on_change=roster.announce), own_state, api_of)
-        peers = _PeersFloor(settings, view, files, ports, tasks)
+        peers = _PeersFloor(settings, view, files, ports, tasks, functools.partial(home.store_id, number))
         entry = _EntryFloor(view, files, budget)
         ring = _RingFloor(view, files, hardware, entry.leases, tasks)
         control = _ControlFloor(view, files, startup, ring)
@@ -227,7 +227,13 @@ class _Ports:
 
 class _PeersFloor:
     def __init__(
-        self, settings: Settings, view: _View, files: _Files, ports: _Ports, tasks: Supervisor
+        self,
+        settings: Settings,
+        view: _View,
+        files: _Files,
+        ports: _Ports,
+        tasks: Supervisor,
+        store_id: Callable[[NodeId], None],
     ) -> None:
         self._settings = settings
         self._view = view
@@ -244,6 +250,7 @@ class _PeersFloor:
             tasks=tasks,
             own_state=view.own_state,
             on_state=view.catalog.hear,
+            store_id=store_id,
         )
         self._discovery = Discovery(view.roster, ports.trust.fingerprint, self.own, self.mesh, self.problems)
 

@@ -63,3 +63,7 @@ class Home:
             yield NodeId(record["id"]), number
         finally:
             lock.release()
+
+    def store_id(self, number: int, node: NodeId) -> None:
+        """Replaces the id of the identity that this daemon has locked."""
+        write_record(self.data / "identities" / f"{number}.json", IDENTITY_FORMAT, id=node)

@@ -149,7 +149,8 @@ class Dispatcher:
                         self._tracker.interrupt(attempts, plan, str(error))
                         resumed = True
                     except Busy:
-                        if attempts.position == first_position:  # an answer that has begun waits its turn
+                        # A job that a head has once taken waits its turn.
+                        if attempts.position == first_position and not resumed:
                             raise
                 shunned_until = {plan.id: time.monotonic() + SHUN_SECONDS}
 

@@ -14,7 +14,7 @@ from cluster.entry.routing.router import Router
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import InvalidRequest, Unavailable
 from cluster.protocol.events import Answers, Event
-from cluster.protocol.job import Bias, Job, Sampling
+from cluster.protocol.job import Biases, Job, Sampling
 from cluster.protocol.request import Chat, Options, Request
 from cluster.text.language import Language
 from cluster.text.language_cache import LanguageCache
@@ -62,8 +62,8 @@ class EntryNode:
         given = given.over(Options(seed=secrets.randbits(64)))
         settings = {name: value for name, value in vars(given).items() if value is not None}
         limit = settings.pop("max_tokens", model.context)
-        settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
         prompts = await self._preprocessor.prepare(request, language, model.context, limit > 0)
+        settings["biases"] = Biases.of(request.biases)
         scores_prompt = request.echo and request.logprobs is not None
         job_slots = asyncio.Semaphore(MAX_JOBS)
         charge(_jobs_bytes(request, [len(prompt.tokens) for prompt in prompts], scores_prompt))

@@ -154,7 +154,7 @@ class Head:
             raise InvalidRequest(f"{model.name} does not predict its prompt, so it can't score one")
         if length > self.loop.longest_sequence:
             raise self.loop.too_long()
-        highest = max([*job.tokens, *(bias.token for bias in job.sampling.biases)])
+        highest = max(max(job.tokens), job.sampling.biases.highest_token)
         if highest >= self.loop.vocab_size:
             raise InvalidRequest(f"token {highest} is outside the vocabulary of {self.loop.vocab_size}")
 

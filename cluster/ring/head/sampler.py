@@ -47,8 +47,8 @@ class Sampler:
         penalises_answer = settings.presence_penalty or settings.frequency_penalty
         self._in_answer = _TokenCounts(answer) if penalises_answer else None
         self._in_context = _TokenCounts(job.tokens) if settings.repetition_penalty not in (0, 1) else None
-        self._biased_tokens = np.array([bias.token for bias in settings.biases], np.intp)
-        self._biases = np.array([bias.amount for bias in settings.biases], np.float32)
+        self._biased_tokens = settings.biases.tokens
+        self._biases = settings.biases.amounts
         self._matcher = LLMatcher(vocabulary, job.grammar, log_level=0) if vocabulary else None
         if self._matcher:
             if answer:

@@ -12,7 +12,7 @@ from cluster.entry.prompts import tokenize
 from cluster.entry.routing.router import Selection
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
-from cluster.protocol.job import MAX_WAITING, Alternative, Bias, Token
+from cluster.protocol.job import MAX_WAITING, Alternative, Biases, Token
 from cluster.protocol.request import Chat, Message, Options, Request
 from tests.support.budgets import PREPROCESSOR
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in
@@ -100,7 +100,7 @@ async def test_settings_reach_the_job_and_a_grammar_keeps_its_stop_tokens(langua
     await script.events(replace(request, schema={"type": "object"}))
     free, bound = script.jobs
     assert (free.sampling.min_p, free.sampling.presence_penalty) == (0.1, 1)
-    assert (free.sampling.biases, free.stop_tokens, free.grammar) == ((Bias(5, -100),), (), "")
+    assert (free.sampling.biases, free.stop_tokens, free.grammar) == (Biases.of({5: -100}), (), "")
     assert END in bound.stop_tokens
     assert "%json" in bound.grammar
 

@@ -6,7 +6,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from cluster.models.folder import Folder
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.job import Bias, Job, Sampling
+from cluster.protocol.job import Biases, Job, Sampling
 from cluster.ring.head.sampler import Sampler
 from cluster.text.tokenizer import Tokenizer
 from tests.support.models import END, VOCAB, text_of, write_tokenizer
@@ -43,7 +43,7 @@ def test_openais_penalties_count_only_the_answer_and_biases_add():
     for row in ROWS[2:]:
         counts = np.bincount(tokens, minlength=VOCAB)
         tokens.append(int((row - 0.5 * (counts > 0) - 0.25 * counts + 5 * np.eye(VOCAB)[99]).argmax()))
-    settings = Sampling(0, presence_penalty=0.5, frequency_penalty=0.25, biases=(Bias(99, 5),))
+    settings = Sampling(0, presence_penalty=0.5, frequency_penalty=0.25, biases=Biases.of({99: 5}))
     assert answer(Job((1, 2), 99, (), settings))[2:] == tokens and 99 in tokens
 
 
@@ -53,7 +53,7 @@ def test_an_absurd_penalty_still_gives_tokens(penalty):
 
 
 def test_logprobs_are_the_models_own():
-    job = Job((1, 2), 9, (), Sampling(0.3, biases=(Bias(99, 100),)), logprobs=True, alternatives=3)
+    job = Job((1, 2), 9, (), Sampling(0.3, biases=Biases.of({99: 100})), logprobs=True, alternatives=3)
     expected = torch.tensor(ROWS[0]).log_softmax(0)
     for position, chosen in [(1, 2), (2, 99)]:
         token = Sampler(job).token(ROWS[0], position)

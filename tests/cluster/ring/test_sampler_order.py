@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from cluster.protocol.job import Bias, Job, Sampling
+from cluster.protocol.job import Biases, Job, Sampling
 from cluster.ring.head.draw import noise
 from cluster.ring.head.sampler import Sampler, _apply_mask
 
@@ -21,7 +21,7 @@ def test_biases_penalties_and_filters_come_in_the_order_of_transformers_generate
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=0, n_embd=1, n_head=1))
     processors = model._get_logits_processor(config, input_ids_seq_length=2, device="cpu")
     tokens = [1, 2]
-    settings = Sampling(biases=tuple(Bias(*pair) for pair in biases.items()), **fields)
+    settings = Sampling(biases=Biases.of(biases), **fields)
     sampler = Sampler(Job(tuple(tokens), 999, (), settings))
 
     rows = np.random.default_rng(0).normal(0, 1, (200, VOCABULARY)).astype(np.float32)
