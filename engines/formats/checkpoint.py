@@ -14,6 +14,7 @@ from torch import Tensor
 
 from engines.errors import ModelError
 from engines.formats.files import Files, parse_json, read_json
+from engines.formats.signatures import SAFETENSORS, SIGNATURE_BYTES, refuse_other_kinds
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -63,8 +64,9 @@ def read_header(
 ) -> tuple[dict[str, TensorInfo], Any]:
     """Returns a safetensors file's tensors and metadata."""
     length = int.from_bytes(read(0, 8), "little") if size >= 8 else size
-    if length > min(size - 8, MAX_HEADER_BYTES):
-        raise ModelError(f"{name} is cut short, or is not a safetensors file")
+    if not 0 < length <= min(size - 8, MAX_HEADER_BYTES):
+        refuse_other_kinds(name, read(0, min(size, SIGNATURE_BYTES)), SAFETENSORS)
+        raise ModelError(f"{name} is cut short, or is not a safetensors file; download or copy it again")
     header = parse_json(f"the header of {name}", read(8, length))
     metadata = header.pop("__metadata__", {})
     entries = {}

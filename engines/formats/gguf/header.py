@@ -11,6 +11,7 @@ from engines.errors import ModelError
 from engines.formats.checkpoint import TensorInfo
 from engines.formats.files import Files
 from engines.formats.gguf.metadata import LENGTH, Metadata, Strings, Value
+from engines.formats.signatures import SIGNATURE_BYTES, refuse_other_kinds
 
 READ_AHEAD = 1 << 18
 MAX_HEADER_BYTES = 1 << 26  # the largest vocabularies take about 16 MB
@@ -147,6 +148,8 @@ def _check_version(reader: _Reader) -> None:
     if magic in (b"lmgg", b"fmgg", b"tjgg"):
         raise ModelError(f"{reader.name} is in a GGML format older than GGUF; convert the model again")
     if magic != b"GGUF":
+        start = magic + reader.take(min(SIGNATURE_BYTES, reader.size) - len(magic))
+        refuse_other_kinds(f"{reader.name} is not a GGUF file: it", start)
         raise ModelError(f"{reader.name} is not a GGUF file")
     version = reader.unsigned(4)
     if version and not version & 0xFFFF:
