@@ -1,17 +1,16 @@
 """An adapter's own files: a folder on this node, or a repository on the hub."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from cluster.config.paths import typed_path
-from cluster.models.folder import Folder, read_range
+from cluster.models.folder import HASH_BYTES, Folder, read_range
 from cluster.models.hub import HubFiles, look_up, look_up_cached
 from engines.adapters.peft import FILES, PICKLED
 from engines.errors import ModelError
 from topology.state import Adapter
-
-HASH_BYTES = 4 << 20
 
 
 class LocalSource:
@@ -32,10 +31,10 @@ class LocalSource:
         self.revision = digest.hexdigest()[:32]
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
-        data = self._files.read(name, offset, length)
-        if Folder(Path(self.folder), FILES.__contains__).stamp() != self._files.stamp():
-            raise ModelError("it changed while it was being read; is a trainer saving into it?")
-        return data
+        return self._files.read(name, offset, length)
+
+    def refusing_zeros(self, part: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 class HubSource:
@@ -51,7 +50,10 @@ class HubSource:
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
         path = self._files.cached(name)
-        return read_range(path, offset, length) if path else self._files.read(name, offset, length)
+        return read_range(path, offset, length) if path else self._files.read(name, offset, length, keep)
+
+    def refusing_zeros(self, part: str) -> contextlib.AbstractContextManager[None]:
+        return self._files.refusing_zeros(part)
 
 
 AdapterSource = LocalSource | HubSource

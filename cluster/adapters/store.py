@@ -91,8 +91,11 @@ class AdapterStore:
         is_new = not store.folder.exists()
         try:
             for layer in peft.layers:
-                if not store.has(layer_part(layer)):
-                    store.write(layer_part(layer), peft.part(layer))
+                part = layer_part(layer)
+                if not store.has(part):
+                    store.write_checked(
+                        part, functools.partial(peft.part, layer), source.refusing_zeros(part)
+                    )
         except ModelError:
             if is_new:  # nothing else knows of it, so nothing else would delete it
                 self.remove(source.revision)

@@ -28,7 +28,7 @@ class ModelDescriber:
     ) -> Model:
         """Reads the model's small files and headers, but no weights."""
         try:
-            found = locate(text, known or {})
+            found = locate(text, known or {}, self._repository.folder_revisions)
             located = Model(
                 name=found.name,
                 folder=found.folder,

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import hashlib
+import os
+import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,7 +13,10 @@ from pathlib import Path
 from cluster.config.storage import replacing
 from cluster.models.folder import Folder, read_range
 from cluster.models.hub import HubFiles, Transient
+from cluster.models.integrity import is_blank
+from cluster.models.links import WEIGHT_SUFFIXES
 from cluster.models.peer_files import PeerFiles
+from cluster.models.revisions import FolderRevisions
 from engines.errors import ModelError
 from topology.state import Model
 
@@ -22,13 +27,17 @@ Read = Callable[[str, int, int, bool], bytearray]
 
 
 class ModelFiles:
-    """Reads ranges of a model's files. Headers and small files that came over the network are stored in `kept`."""
+    """Reads ranges of a model's files. Headers and small files are stored in `kept`, to outlast their source."""
 
-    def __init__(self, model: Model, kept: Path, peers: PeerFiles | None) -> None:
+    def __init__(self, model: Model, kept: Path, peers: PeerFiles | None, revisions: FolderRevisions) -> None:
         self.sizes = {file.name: file.size for file in model.files}
         self._model = model
         self._kept = kept
-        self._stamp: str | None = None
+        self._revisions = revisions
+        self._paths: tuple[str, ...] = ()
+        self._folders: dict[str, tuple[Folder, bool]] = {}  # as last seen, and whether it held the revision
+        self._folder_fault = ""
+        self._looking = threading.Lock()
         self._hub = (
             None if model.folder else HubFiles(model.name.partition(":")[0], model.revision, self.sizes)
         )
@@ -37,22 +46,25 @@ class ModelFiles:
         if peers:
             self._remotes.append(functools.partial(peers.read, model))
 
-    def local_path(self, name: str) -> Path | None:
-        if self._hub:
-            return self._hub.cached(name)
-        # The folder counts only while it holds the cluster's revision: a trainer may save into it at any time.
-        path = Path(self._model.folder)
-        with contextlib.suppress(ModelError):
-            folder = Folder(path, self.sizes.__contains__)
-            if self._stamp is None and self._model.revision.startswith(folder.contents()):
-                self._stamp = folder.stamp()
-            if self._stamp == folder.stamp():
-                return path / name
-        return None
+    def look_in(self, path: str) -> None:
+        """Adds a folder that may hold a copy. Records of one revision may name several."""
+        if path and path not in self._paths:
+            self._paths = (*self._paths, path)
 
     @property
     def is_local(self) -> bool:
-        return all(self.local_path(name) for name in self.sizes if name.endswith((".safetensors", ".gguf")))
+        if self._hub:
+            return all(self._hub.cached(name) for name in self.sizes if name.endswith(WEIGHT_SUFFIXES))
+        return self._folder() is not None
+
+    def complete_revision(self) -> None:
+        """Has the folder's full hash taken, if this node has a copy."""
+        folder = self._folder()
+        if folder:
+            self._revisions.complete(self._model.name, self._model.revision, folder)
+
+    def refusing_zeros(self, part: str) -> contextlib.AbstractContextManager[None]:
+        return self._hub.refusing_zeros(part) if self._hub else contextlib.nullcontext()
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
         return self._read(name, offset, length, keep, self._remotes, RETRY_SECONDS)
@@ -64,27 +76,66 @@ class ModelFiles:
     def _read(
         self, name: str, offset: int, length: int, keep: bool, remotes: list[Read], delays: Sequence[float]
     ) -> bytearray:
-        path = self.local_path(name)
-        if path:
-            return read_range(path, offset, length)
+        data = self._read_local(name, offset, length)
         if not keep:
-            return _download(remotes, delays, name, offset, length, keep)
+            return _download(remotes, delays, name, offset, length, keep) if data is None else data
         path = self._kept / hashlib.sha256(f"{offset} {length} {name}".encode()).hexdigest()[:32]
-        with contextlib.suppress(OSError):
-            data = bytearray(path.read_bytes())
-            if len(data) == length + CHECKSUM_BYTES and data[length:] == zlib.crc32(data[:length]).to_bytes(
-                CHECKSUM_BYTES
-            ):
-                return data[:length]
-        data = _download(remotes, delays, name, offset, length, keep)
-        with contextlib.suppress(OSError), replacing(path) as file:  # on a full disk it is only not kept
-            file.write(data + zlib.crc32(data).to_bytes(CHECKSUM_BYTES))
+        kept = _read_kept(path, length)
+        if data is None:
+            if kept is not None and not is_blank(name, offset, kept):
+                return kept
+            data = _download(remotes, delays, name, offset, length, keep)
+        if data != kept and not is_blank(name, offset, data):
+            with contextlib.suppress(OSError), replacing(path) as file:  # on a full disk it is only not kept
+                file.write(data + _checksum(data))
         return data
+
+    def _read_local(self, name: str, offset: int, length: int) -> bytearray | None:
+        if self._hub:
+            path = self._hub.cached(name)
+            return read_range(path, offset, length) if path else None
+        folder = self._folder()
+        return folder.read(name, offset, length) if folder else None
+
+    def _folder(self) -> Folder | None:
+        """Returns a folder that holds the cluster's revision just now: a trainer may save into it at any time."""
+        with self._looking:
+            for path in self._paths:
+                try:
+                    folder, holds = self._look_at(path)
+                except ModelError as error:
+                    self._folder_fault = f" ({error})" if os.path.lexists(path) else ""
+                    continue
+                if holds:
+                    return folder
+        return None
+
+    def _look_at(self, path: str) -> tuple[Folder, bool]:
+        folder, holds = self._folders.get(path, (None, False))
+        if folder is None or folder.sizes.keys() != self.sizes.keys() or not folder.is_unchanged():
+            folder = Folder(Path(path), self.sizes.__contains__)
+            is_whole = folder.sizes == self.sizes
+            holds = is_whole and self._revisions.holds(self._model.name, self._model.revision, folder)
+            self._folders[path] = (folder, holds)
+        return folder, holds
 
     def _missing_folder(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
         raise ModelError(
             f"{self._model.folder} is not on this node, or has changed since it was loaded, and no peer has it"
+            f"{self._folder_fault}"
         )
+
+
+def _read_kept(path: Path, length: int) -> bytearray | None:
+    with contextlib.suppress(OSError):
+        stored = bytearray(path.read_bytes())
+        if len(stored) == length + CHECKSUM_BYTES and stored[length:] == _checksum(stored[:length]):
+            return stored[:length]
+    return None
+
+
+def _checksum(data: bytearray) -> bytes:
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)
 
 
 def _download(

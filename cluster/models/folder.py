@@ -1,11 +1,17 @@
 """A model's files on this machine."""
 
 import hashlib
+import logging
+import os
 import re
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from cluster.models.links import WEIGHT_SUFFIXES, may_follow
 from engines.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 _MODULE = r"\d+_\w+"  # a sentence model's subfolder, such as 1_Pooling
 _NEEDED = re.compile(
@@ -15,6 +21,8 @@ _NEEDED = re.compile(
     rf"|{_MODULE}/(config\.json|model\.safetensors)"
 )
 SAMPLE_BYTES = 1 << 16
+SAMPLES = 256  # of each file
+HASH_BYTES = 4 << 20  # at a time
 
 
 def is_needed(name: str) -> bool:
@@ -42,36 +50,83 @@ def _names(folder: Path) -> Iterator[str]:
             yield from (f"{path.name}/{inner.name}" for inner in sorted(path.glob("*")))
 
 
+def _stat(folder: Path, name: str) -> os.stat_result | None:
+    """Returns the status of one of a model's files, or None for a template that is passed over."""
+    path = folder / name
+    if path.is_symlink() and not path.exists():
+        raise ModelError(f"{path} is a link to a file that is not there")
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ModelError(f"{path} is not a file")
+    if may_follow(folder, name):
+        return status
+    problem = f"{path} is a link that leads out of its folder, and not to a model's file; copy the file in"
+    if not name.startswith("chat_template."):
+        raise ModelError(problem)
+    log.warning("%s. Until then it is passed over.", problem)
+    return None
+
+
 class Folder:
     """The chosen files of a folder, with the sizes and times that they had when it was opened."""
 
     def __init__(self, path: Path, chosen: Callable[[str], bool] = is_needed) -> None:
-        self._path = path
+        self.path = path
         try:
-            self._stats = {name: (path / name).stat() for name in _names(path) if chosen(name)}
+            found = {name: _stat(path, name) for name in _names(path) if chosen(name)}
         except OSError as error:
             raise ModelError(f"can't read {error.filename}: {error.strerror}") from None
-        self.sizes: Mapping[str, int] = {name: stat.st_size for name, stat in self._stats.items()}
+        self._stats = {name: status for name, status in found.items() if status}
+        self._weights = [status for name, status in self._stats.items() if name.endswith(WEIGHT_SUFFIXES)]
+        self.sizes: Mapping[str, int] = {name: status.st_size for name, status in self._stats.items()}
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
-        return read_range(self._path / name, offset, length)
+        """Reads from the file as it was when the folder was opened, or raises ModelError."""
+        data = read_range(self.path / name, offset, length)
+        if not self._is_unchanged(name):
+            raise ModelError(f"{self.path / name} changed while it was being read; is a trainer saving it?")
+        return data
 
-    def contents(self) -> str:
+    def is_unchanged(self) -> bool:
+        return all(map(self._is_unchanged, self.sizes))
+
+    def sample_hash(self) -> str:
         """Returns a hash that is the same for any copy. It samples large files, since reading them takes minutes."""
         digest = hashlib.sha256(repr(dict(self.sizes)).encode())
         for name, size in self.sizes.items():
-            for offset in range(0, size, max(SAMPLE_BYTES, size // 256)):
+            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
                 digest.update(self.read(name, offset, min(SAMPLE_BYTES, size - offset)))
         return digest.hexdigest()[:32]
 
-    def stamp(self) -> str:
-        """Returns a hash that changes when a weights file is written, even where `contents` took no sample."""
-        weights = [
-            (stat.st_size, stat.st_mtime_ns)
-            for name, stat in self._stats.items()
-            if name.endswith((".safetensors", ".gguf"))
-        ]
-        return hashlib.sha256(repr(weights).encode()).hexdigest()[:8]
+    @property
+    def is_sampled_whole(self) -> bool:
+        return all(size // SAMPLES <= SAMPLE_BYTES for size in self.sizes.values())
 
-    def revision(self) -> str:
-        return f"{self.contents()}-{self.stamp()}"
+    def full_hash(self) -> str:
+        """Reads and hashes every byte."""
+        digest = hashlib.sha256()
+        for name, size in self.sizes.items():
+            for offset in range(0, size, HASH_BYTES):
+                digest.update(self.read(name, offset, min(HASH_BYTES, size - offset)))
+        return digest.hexdigest()[:16]
+
+    def stamp(self) -> str:
+        """Returns a hash that changes when any of the files is written. It differs between copies."""
+        times = [(name, status.st_size, status.st_mtime_ns) for name, status in self._stats.items()]
+        return hashlib.sha256(repr(times).encode()).hexdigest()[:16]
+
+    def weights_stamp(self) -> str:
+        """Returns the stamp with which release 70dc826 ends a revision."""
+        times = [(status.st_size, status.st_mtime_ns) for status in self._weights]
+        return hashlib.sha256(repr(times).encode()).hexdigest()[:8]
+
+    def weights_written_at(self) -> float:
+        return max((status.st_mtime for status in self._weights), default=0)
+
+    def _is_unchanged(self, name: str) -> bool:
+        then = self._stats[name]
+        try:
+            now = (self.path / name).stat()
+        except OSError:
+            return False
+        return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)

@@ -1,5 +1,7 @@
 """From a name that a user typed to a model's files, at one revision."""
 
+import logging
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +10,13 @@ from cluster.config.paths import typed_path
 from cluster.models.folder import Folder, is_needed
 from cluster.models.hub import look_up, look_up_cached
 from cluster.models.names import split_precision
+from cluster.models.revisions import FolderRevisions
 from engines.errors import ModelError
 from engines.formats.checkpoint import INDEX, WEIGHTS
 from engines.precision import Precision
 from topology.state import Model
+
+log = logging.getLogger(__name__)
 
 _GGUF = re.compile(r"(?P<stem>.*?)(?P<piece>-\d{5}-of-\d{5})?\.gguf", re.DOTALL)
 
@@ -25,15 +30,21 @@ class Location:
     sizes: dict[str, int]
 
 
-def locate(text: str, remembered: dict[str, Model]) -> Location:
+def locate(text: str, remembered: dict[str, Model], revisions: FolderRevisions) -> Location:
     """Finds the files that a name stands for.
 
-    `remembered` are the models that this node has served. They stand in for a hub that is out of reach.
+    `remembered` are the models that this node has served. They stand in for a hub that is out of reach,
+    and for a folder that is gone.
     """
     name, precision = split_precision(text)
     path = typed_path(name)
     if name and path.exists():
-        return _on_disk(path, precision)
+        return _on_disk(path, precision, remembered, revisions)
+    gone = next((model for model in remembered.values() if name and _was_at(model, path)), None)
+    if gone:
+        log.warning("%s is gone, so %s is served from what the cluster has stored", path, gone.name)
+        sizes = {file.name: file.size for file in gone.files}
+        return Location(gone.name, precision, gone.folder, gone.revision, sizes)
     if path.is_absolute() or name.startswith((".", "~")) or name.endswith(".gguf"):
         raise ModelError("there is no such folder or file on this node")
     repo, _, tag = name.partition(":")
@@ -60,7 +71,18 @@ def locate(text: str, remembered: dict[str, Model]) -> Location:
     return Location(name=name, precision=precision, folder="", revision=revision, sizes=sizes)
 
 
-def _on_disk(path: Path, precision: str) -> Location:
+def _was_at(model: Model, path: Path) -> bool:
+    if model.removed or not model.folder:
+        return False
+    is_gguf = any(_stem(file.name) == model.name for file in model.files)
+    if is_gguf:
+        return _stem(path.name) == model.name and os.path.realpath(path.parent) == model.folder
+    return os.path.realpath(path) == model.folder
+
+
+def _on_disk(
+    path: Path, precision: str, remembered: dict[str, Model], revisions: FolderRevisions
+) -> Location:
     if re.search("[\ud800-\udfff]", f"{path} {path.resolve()}"):
         raise ModelError("its path is not valid UTF-8, so other nodes can't be told of it; rename it")
     stem = _stem(path.name)
@@ -74,8 +96,10 @@ def _on_disk(path: Path, precision: str) -> Location:
         files = Folder(folder, lambda other: _stem(other) == name)
     else:
         raise ModelError("that file is not a .gguf; for safetensors, name the folder that holds config.json")
+    known = remembered.get(name)
+    revision = revisions.revision(name, files, known.revision if known and known.folder else "")
     return Location(
-        name=name, precision=precision, folder=str(folder), revision=files.revision(), sizes=dict(files.sizes)
+        name=name, precision=precision, folder=str(folder), revision=revision, sizes=dict(files.sizes)
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PeerFiles
+from cluster.models.revisions import FolderRevisions
 from cluster.models.store import PartCache, PartStore
 from cluster.models.weights import Weights
 from engines.interface import Engine
@@ -19,8 +20,8 @@ THREADS = 16  # they mostly wait, and a download must not hold up a model that i
 class _Revision:
     """One model at one revision. Each piece of it is made once, when it is first needed."""
 
-    def __init__(self, model: Model, folder: Path, peers: PeerFiles | None) -> None:
-        self.files = ModelFiles(model, folder / "kept", peers)
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
         self.lock = threading.Lock()
         self.weights: dict[str, Weights] = {}  # by precision
         self.opened: Opened | None = None
@@ -30,6 +31,7 @@ class ModelRepository:
     def __init__(self, cache: Path, peers: PeerFiles | None = None) -> None:
         self._cache = PartCache(cache, "weights", THREADS)
         self.run = self._cache.run
+        self.folder_revisions = FolderRevisions(self._cache.folder)
         self._peers = peers
         self._revisions: dict[tuple[str, str], _Revision] = {}
 
@@ -50,6 +52,8 @@ class ModelRepository:
     def weights(self, model: Model) -> Weights:
         revision = self._revision(model)
         engine = self.open(model).engine
+        if not revision.weights:  # not before, so that a dry run never reads a whole folder
+            revision.files.complete_revision()
         made = Weights(model, engine, revision.files, self.store(model), self._peers)
         return revision.weights.setdefault(model.precision, made)
 
@@ -74,7 +78,7 @@ class ModelRepository:
         key = (model.name, model.revision)
         revision = self._revisions.get(key)
         if revision is None:  # another thread may be making it too, and the first one stays
-            revision = self._revisions.setdefault(
-                key, _Revision(model, self._cache.folder(*key), self._peers)
-            )
+            files = ModelFiles(model, self._cache.folder(*key) / "kept", self._peers, self.folder_revisions)
+            revision = self._revisions.setdefault(key, _Revision(files))
+        revision.files.look_in(model.folder)
         return revision

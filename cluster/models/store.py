@@ -92,8 +92,14 @@ class PartStore:
         raise DamagedPart(f"{path} was damaged ({fault})")
 
     def write(self, part: str, tensors: PartTensors) -> None:
-        with self._writing(part) as file:
-            write_part(file, tensors)
+        self.write_checked(part, lambda: tensors, contextlib.nullcontext())
+
+    def write_checked(
+        self, part: str, make: Callable[[], PartTensors], check: contextlib.AbstractContextManager[None]
+    ) -> None:
+        """Makes and writes the part inside `check`. If that raises as it ends, nothing is stored."""
+        with self._writing(part) as file, check:
+            write_part(file, make())
 
     def _copy(self, part: str, copies: Copies) -> bool:
         """Takes the first of the peers' copies that comes whole and sound, and says whether any did."""

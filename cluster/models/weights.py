@@ -1,5 +1,7 @@
 """A model's parts at one precision: from the store, or else fetched into it."""
 
+import functools
+
 from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PartSet, PeerFiles
 from cluster.models.store import Copies, PartOrigin, PartStore
@@ -47,4 +49,5 @@ class Weights:
         return self._peers.copies(self._parts, part)
 
     def _convert(self, part: str) -> None:
-        self.store.write(part, self.engine.convert(part, self.precision))
+        convert = functools.partial(self.engine.convert, part, self.precision)
+        self.store.write_checked(part, convert, self._files.refusing_zeros(part))

@@ -1,5 +1,7 @@
 """Plays the Hugging Face hub on loopback, and counts what it sends."""
 
+import functools
+import hashlib
 import json
 import mmap
 import re
@@ -11,7 +13,7 @@ REVISION = "1234567890" * 4
 
 
 class Hub(ThreadingHTTPServer):
-    """`fault(name, start)` may give a status to answer with, or `cut`, `whole` or `long`."""
+    """`fault(name, start)` may give a status to answer with, or `cut`, `whole`, `long`, `zeros` or `flip`."""
 
     daemon_threads = True
 
@@ -23,6 +25,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = 0
         self.fault = lambda name, start: None
         self.lists_sizes = True
+        self.gives_hashes = True
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *_):
@@ -35,8 +38,24 @@ class Hub(ThreadingHTTPServer):
     def environment(self, cache, token="hf_test"):
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_TOKEN": token}
 
+    def etag(self, name):
+        """As on the hub: SHA-256 for weights, and git's id for any other file."""
+        if not self.gives_hashes:
+            return '"tag"'
+        path = self.folder / name
+        return _etag(path, path.stat().st_mtime_ns)
+
     def weight_bytes(self, token=None):
         return sum(n for t, name, _, n in self.sent if name.endswith(".safetensors") and token in (None, t))
+
+
+@functools.cache
+def _etag(path, written_at):
+    data = path.read_bytes()
+    if path.suffix in (".safetensors", ".gguf"):
+        return f'"{hashlib.sha256(data).hexdigest()}"'
+    git_id = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    return f'"{git_id}"'
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -70,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         with (hub.folder / name).open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            return self.reply(200, data, ETag='"tag"')
+            return self.reply(200, data, ETag=hub.etag(name))
         start, last = map(int, asked.groups())
         body, where = data[start : last + 1], f"bytes {start}-{last}/{len(data)}"
         match hub.fault(name, start):
@@ -80,11 +99,17 @@ class _Handler(BaseHTTPRequestHandler):
                 return self.reply(200, data)
             case "long":
                 body += b"more"
+            case "zeros":
+                body = bytes(len(body))
+            case "flip":
+                body = body.replace(b"4", b"3", 1)
             case "cut":
                 body = body[: len(body) // 2 + 1]
         hub.sent.append(
             (self.headers.get("Authorization", "").removeprefix("Bearer "), name, start, len(body))
         )
-        return self.reply(206, body, max(len(body), last + 1 - start), Content_Range=where)
+        return self.reply(
+            206, body, max(len(body), last + 1 - start), Content_Range=where, ETag=hub.etag(name)
+        )
 
     do_HEAD = do_GET

@@ -4,42 +4,17 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from cluster.models import files
 from cluster.models.repository import ModelRepository
 from engines.errors import ModelError
-from engines.precision import Precision
 from tests.support.ggufs import write_gguf
-from tests.support.hub import REPO, REVISION, Hub
+from tests.support.hub import REPO, REVISION
 from tests.support.models import tiny_llama
+from tests.support.parts import assert_right, weights
 from tests.support.records import describe
-from tests.support.shards import Model
 from topology.settling import settle
-
-
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    with Hub(tiny) as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
-        yield server
-
-
-def weights(cache, name):
-    repository = ModelRepository(cache)
-    return repository.weights(settle([], describe(repository, f"{name}:q4")))
-
-
-def assert_right(part, folder, name="layer-1"):
-    expected = Model(folder, Precision.Q4).part(name)
-    assert part.keys() == expected.keys() and all(torch.equal(part[key], expected[key]) for key in part)
 
 
 @pytest.mark.parametrize("lists_sizes", [True, False])
@@ -159,10 +134,11 @@ def test_a_full_disk_is_named_and_leaves_nothing_behind(tiny, tmp_path, monkeypa
         raise OSError(errno.ENOSPC, "No space left on device")
 
     source = weights(tmp_path, tiny)
+    before = {path for path in tmp_path.rglob("*") if path.is_file()}
     monkeypatch.setattr(Path, "replace", full)
     with pytest.raises(ModelError, match="No space left on device"):
         source.read("head")
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def peer(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "config.json").write_bytes(bytes(range(256)))
     files = (File("config.json", 256),)
-    model = Model("org/model", str(folder), Folder(folder).revision(), files, "", 0, 0, "", ())
+    model = Model("org/model", str(folder), Folder(folder).sample_hash(), files, "", 0, 0, "", ())
     repository = ModelRepository(tmp_path)
     client = PeerFileClient()
     adapters = AdapterStore(tmp_path, repository, client)
