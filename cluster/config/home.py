@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from cluster.config.paths import typed_path
 from cluster.config.storage import read_record, write_record
+from cluster.protocol.errors import SetupError
 from topology.state import NodeId
 
 KEY_FORMAT = 1
@@ -32,13 +33,17 @@ class Home:
         folder = typed_path(folder).absolute()
         return cls(folder, folder / "cache")
 
+    def stored_key(self) -> str | None:
+        """Reads the key, and writes nothing."""
+        record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
+        return record["key"] if record else None
+
     @contextlib.contextmanager
     def key(self, given: str | None = None) -> Iterator[tuple[str, bool]]:
         """Yields the key to use, and whether it was made just now. The key is stored if the block succeeds."""
         self.data.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(self.data / "key.lock"):  # daemons that start together must agree
-            record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
-            stored = record["key"] if record else None
+            stored = self.stored_key()
             key = given or stored or secrets.token_hex(16)
             yield key, not (given or stored)
             if key != stored:
@@ -48,7 +53,13 @@ class Home:
     def identity(self) -> Iterator[tuple[NodeId, int]]:
         """Locks the first identity that no other daemon has, and yields its id and its number."""
         folder = self.data / "identities"
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(
+                f"can't keep this node's files in {self.data}: {error.strerror}. "
+                "Name another folder with --home; the default follows XDG_DATA_HOME and HOME"
+            ) from None
         for number in itertools.count():
             lock = FileLock(folder / f"{number}.lock")
             with contextlib.suppress(Timeout):

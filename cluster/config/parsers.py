@@ -1,11 +1,8 @@
 """Checks the values of single flags. Each function returns the setting, or raises SetupError."""
 
-from pathlib import Path
-
 from cluster.protocol.errors import SetupError
 
 MIN_KEY_LENGTH = 16
-MAX_TEMPLATE_CHARACTERS = 100_000  # it travels between nodes
 
 
 def parse_key(text: str) -> str:
@@ -41,15 +38,3 @@ def _parse_pair(flag: str, form: str, text: str) -> tuple[str, str]:
     if not (name and value and text.isprintable()):
         raise SetupError(f"{flag} {text!r} must be written {form}")
     return name, value
-
-
-def read_template(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise SetupError(f"can't read --chat-template {path}: {reason}") from None
-    if not 0 < len(text.strip()) <= MAX_TEMPLATE_CHARACTERS:
-        raise SetupError(f"--chat-template {path} must hold 1 to {MAX_TEMPLATE_CHARACTERS} characters")
-    return text

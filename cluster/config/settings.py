@@ -13,6 +13,7 @@ from typing import Annotated, get_args
 from cluster.config import parsers
 from cluster.config.addresses import HTTP_PORT, PEER_PORT, parse_host, parse_peer
 from cluster.config.flags import Flag, Takes
+from cluster.config.template_file import read_template
 from cluster.protocol.errors import SetupError
 from cluster.protocol.limits import Limits
 
@@ -160,9 +161,11 @@ class Settings:
         Flag("kernels", "For the CPU: avx512, avx2, neon, portable or torch.", metavar="KIND"),
     ] = "auto"
     placement: Annotated[
-        str,
-        Flag("placement", "How this node's models are split.", choices=("auto", "memory")),
-    ] = "auto"
+        str,  # empty for what each model has, or else "auto"
+        Flag(
+            "placement", "How this node's models are split.", shown_default="auto", choices=("auto", "memory")
+        ),
+    ] = ""
     context: Annotated[
         int | None,
         Flag(
@@ -206,11 +209,11 @@ class Settings:
         str,  # its text
         Flag(
             "chat_template",
-            "A Jinja template for the first --model.",
+            "A Jinja template for the first --model, or a JSON file with one.",
             takes=Takes.PATH,
             metavar="FILE",
             needs="model",
-            parse=parsers.read_template,
+            parse=read_template,
         ),
     ] = ""
     cors_origins: Annotated[

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from cluster.config.storage import damaged, read_record, write_record
+from cluster.config.storage import damaged, read_record, sweep, write_record
 from cluster.protocol.legacy import with_both_names
 
 log = logging.getLogger(__name__)
@@ -21,9 +22,11 @@ class StateFile(Generic[T]):
     def __init__(self, path: Path, version: int, empty: T) -> None:
         self._path = path
         self._version = version
-        self._empty = empty
         self._codec = TypeAdapter(type(empty))
-        record = read_record(path, version, cluster=str, **dict.fromkeys(vars(empty), list))
+        self._is_written = True
+        sweep(path.parent)
+        lists = {name: list for name, value in vars(empty).items() if value == ()}  # the rest are optional
+        record = read_record(path, version, cluster=str, **lists)
         self._cluster = record["cluster"] if record else ""
         self.value = empty
         if record:
@@ -32,15 +35,17 @@ class StateFile(Generic[T]):
             except ValidationError:
                 raise damaged(path) from None
 
-    def adopt(self, cluster: str) -> None:
-        """Ties the file to the cluster key with that fingerprint, and forgets what was saved under another."""
+    def adopt(self, cluster: str, carry_over: Callable[[T], T]) -> None:
+        """Ties the file to the cluster key with that fingerprint. `carry_over` adapts a value of another key's."""
         if cluster != self._cluster:
+            self._is_written = not self._cluster  # there is no file until there is something to keep
             self._cluster = cluster
-            self.value = self._empty
+            self.value = carry_over(self.value)
 
     async def save(self, value: T) -> None:
         """Writes the value if it has changed. A failure to write is only logged."""
-        if value != self.value:
+        if value != self.value or not self._is_written:
+            self._is_written = True
             self.value = value
             await asyncio.to_thread(self._write, value)
 

@@ -4,29 +4,46 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from cluster.protocol.errors import SetupError
 
+if sys.platform != "win32":
+    import fcntl
+
 PARTIAL = ".partial"
-ABANDONED_SECONDS = 600
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Writes under a temporary name, readable by the owner alone, and renames on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(PARTIAL, f"{path.name}.", path.parent)
+    descriptor, temporary = _create_locked(path)
     try:
         with os.fdopen(descriptor, "wb") as file:
             yield file
-        Path(temporary).replace(path)
+            file.flush()
+            if sys.platform == "win32":  # it renames no open file. Elsewhere, closing would end the lock.
+                file.close()
+            temporary.replace(path)
     finally:
-        Path(temporary).unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
+
+
+def _create_locked(path: Path) -> tuple[int, Path]:
+    """Opens a temporary file that `sweep` leaves alone for as long as it is open."""
+    while True:
+        descriptor, name = tempfile.mkstemp(PARTIAL, f"{path.name}.", path.parent)
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # on a file system with no locks, `sweep` gets none either
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if Path(name).exists():  # another daemon may have swept it before it was locked
+            return descriptor, Path(name)
+        os.close(descriptor)
 
 
 def write_record(path: Path, version: int, **fields: Any) -> None:
@@ -64,8 +81,12 @@ def free_bytes(path: Path) -> int:
 
 
 def sweep(folder: Path) -> None:
-    """Deletes what a killed daemon left half written. A live one touches its file as it writes."""
+    """Deletes what a killed daemon left half written. A live one holds its files locked."""
     for path in folder.rglob(f"*{PARTIAL}"):
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+            if sys.platform == "win32":  # it deletes no open file
                 path.unlink()
+            else:
+                with path.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()

@@ -1,6 +1,7 @@
 """The adapters that `--adapter` and `--experts` name."""
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -51,6 +52,7 @@ class AdapterFlags:
             if count > 1:
                 raise SetupError(f"--adapter and --experts name the adapter {name} {count} times")
         self._records: list[Adapter] = []
+        self._joining_until = 0.0  # from the first `run`, which is called again after a failure
         self._warning = ""
 
     def warnings(self) -> list[str]:
@@ -77,7 +79,7 @@ class AdapterFlags:
 
     async def run(self, catalog: Catalog, roster: Roster) -> None:
         """Publishes the records again if the node soon meets a cluster, whose own may have overridden them."""
-        deadline = time.monotonic() + JOINING_SECONDS
+        self._joining_until = self._joining_until or time.monotonic() + JOINING_SECONDS
         if self._specs and not self._records:
             await self._describe_for_the_default_model(catalog, roster)
             self.publish(catalog)
@@ -85,7 +87,7 @@ class AdapterFlags:
             if not all(map(catalog.adapter_list.satisfies, self._records)):
                 return  # the user has changed them since
             await roster.changed.next().wait()
-        if time.monotonic() < deadline:
+        if time.monotonic() < self._joining_until:
             self.publish(catalog)
 
     async def _describe_for_the_default_model(self, catalog: Catalog, roster: Roster) -> None:
@@ -101,7 +103,7 @@ class AdapterFlags:
             log.error("%s", self._warning)
 
     def _describe(self, spec: AdapterSpec, base: Model) -> Adapter:
-        adapter = self._stored_from_the_hub(spec, base)
+        adapter = self._stored(spec, base)
         if adapter is None:
             adapter = self._adapter_store.describe(spec.name, spec.source, base)
         return replace(
@@ -113,10 +115,13 @@ class AdapterFlags:
             sampling=spec.sampling,
         )
 
-    def _stored_from_the_hub(self, spec: AdapterSpec, base: Model) -> Adapter | None:
-        """Finds its record from before a restart, so that it stays at its revision and needs no network."""
-        if typed_path(spec.source).exists():
+    def _stored(self, spec: AdapterSpec, base: Model) -> Adapter | None:
+        """Finds its record from before a restart, unless its folder is here. So it needs no source."""
+        path = typed_path(spec.source)
+        if path.exists():
             return None
-        stored = self._catalog_store.adapters
-        on_hub = {(a.model, a.source): a for a in stored if not (a.folder or a.removed)}
-        return on_hub.get((base.name, spec.source))
+        for adapter in self._catalog_store.adapters:
+            source = os.path.realpath(path) if adapter.folder else spec.source
+            if (adapter.model, adapter.source) == (base.name, source) and not adapter.removed:
+                return adapter
+        return None

@@ -1,8 +1,9 @@
 """The models, adapters and aliases that the cluster knows. Heartbeats keep the nodes' copies alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
+from cluster.control.aliases import Aliases
 from cluster.control.versioned_list import VersionedList
 from cluster.models.names import split_precision
 from cluster.protocol.errors import UnknownModel
@@ -14,16 +15,18 @@ class Catalog:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.model_list = VersionedList[Model](self._changed)
         self.adapter_list = VersionedList[Adapter](self._changed)
-        self._aliases: dict[str, Alias] = {}
+        self._aliases = Aliases()
+        self._stuck: Collection[str] = ()
         self._on_change = on_change
 
     def model_records(self) -> tuple[Model, ...]:
-        """Returns every model's record, even those marked as removed, with the default first."""
+        """Returns every model's record, even those marked as removed, in the order of their ranks."""
         return in_order(self.model_list.records())
 
     def models(self) -> list[Model]:
         """Returns the models that a request may name, with the default first."""
-        return [model for model in self.model_records() if not model.removed]
+        listed = [model for model in self.model_records() if not model.removed]
+        return sorted(listed, key=lambda model: (model.embeds, model.name in self._stuck))
 
     def adapters(self) -> list[Adapter]:
         """Returns the adapters that a request may name."""
@@ -32,10 +35,13 @@ class Catalog:
         return [adapter for adapter in records if not adapter.removed and adapter.model in bases]
 
     def aliases(self) -> tuple[Alias, ...]:
-        return tuple(self._aliases.values())
+        return tuple(self._aliases.by_name.values())
+
+    def aliases_to_announce(self, peers: Iterable[NodeState]) -> tuple[Alias, ...]:
+        return self._aliases.to_announce({peer.id for peer in peers})
 
     def is_alias(self, name: str) -> bool:
-        return name in self._aliases
+        return name in self._aliases.by_name
 
     def find(self, text: str) -> Model:
         """Finds a model by its name or an alias, or raises UnknownModel. An empty text is the default.
@@ -63,12 +69,15 @@ class Catalog:
         """Merges a peer's copy into this one."""
         self.model_list.merge(state.models)
         self.adapter_list.merge(state.adapters)
-        self.add_aliases(state.aliases)
+        self._aliases.hear(state)
 
     def add_aliases(self, aliases: Iterable[Alias]) -> None:
-        """Adds those that are new. A name keeps its first meaning, so a node's own flags outrank its peers'."""
-        for alias in aliases:
-            self._aliases.setdefault(alias.name, alias)
+        """Adds those of this node's flags, which outrank its peers'."""
+        self._aliases.add_own(aliases)
+
+    def pass_over(self, stuck: Collection[str]) -> None:
+        """Names the models that can't answer just now. One of them is the default only if no other can be."""
+        self._stuck = stuck
 
     def add(self, model: Model, afresh: bool) -> None:
         """Publishes the model without changing the default. `afresh` makes nodes that failed try again."""
@@ -87,7 +96,7 @@ class Catalog:
         self.model_list.amend(replace(model, unloaded=True))
 
     def _resolve(self, name: str) -> str:
-        alias = self._aliases.get(name)
+        alias = self._aliases.by_name.get(name)
         return alias.model if alias else name
 
     def _changed(self) -> None:

@@ -11,12 +11,32 @@ from topology.state import Adapter, Model, Plan
 
 MODELS_FORMAT = 1
 ADAPTERS_FORMAT = 1
+CARRIED_RANK = 1000  # after the models of any cluster that the node joins
+
+
+@dataclass(frozen=True)
+class FlaggedOptions:
+    """What this node's flags asked of a model when `--model` last named it. An absent flag is empty."""
+
+    model: str
+    placement: str = ""
+    template: str = ""
+    draft: str = ""
+
+
+@dataclass(frozen=True)
+class LastFlags:
+    """The flags of earlier starts, by which a node tells one that was dropped from one that it never had."""
+
+    placement: str = ""
+    models: tuple[FlaggedOptions, ...] = ()
 
 
 @dataclass(frozen=True)
 class _ModelsFile:
     models: tuple[Model, ...] = ()
     plans: tuple[Plan, ...] = ()
+    flags: LastFlags | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,7 @@ class CatalogStore:
         self._adapters = StateFile(folder / f"adapters/{number}.json", ADAPTERS_FORMAT, _AdaptersFile())
         # After a restart the ring keeps its order, and so each node the layers that it has on disk.
         self.last_plans = {plan.model.name: plan for plan in self._models.value.plans}
+        self.flags = self._models.value.flags  # None in a new home, and in one of release 70dc826
 
     @property
     def models(self) -> tuple[Model, ...]:
@@ -41,25 +62,38 @@ class CatalogStore:
         return self._adapters.value.adapters
 
     def restore(self, catalog: Catalog, fingerprint: str, flagged: Sequence[Model] = ()) -> None:
-        """Puts in the catalog what was stored under the cluster key with that fingerprint.
+        """Puts in the catalog what was stored. `fingerprint` is that of the cluster key.
 
         If `--model` named some models, as `flagged`, the others are still known, but load only on request.
         """
-        self._models.adopt(fingerprint)
-        self._adapters.adopt(fingerprint)
+        self._models.adopt(fingerprint, _carry_models)
+        self._adapters.adopt(fingerprint, _carry_adapters)
         ranks = {model.name: model.rank for model in flagged}
         for model in self.models:
             passed_over = bool(flagged) and model.name not in ranks
             rank = ranks.get(model.name, model.rank)
             catalog.model_list.merge([replace(model, unloaded=model.unloaded or passed_over, rank=rank)])
-        for model in flagged:
-            catalog.model_list.publish(model)
         catalog.adapter_list.merge(self.adapters)
 
     async def run(self, catalog: Catalog, changed: Signal) -> None:
         """Writes each change to disk."""
         while True:
             next_change = changed.next()
-            await self._models.save(_ModelsFile(catalog.model_records(), tuple(self.last_plans.values())))
+            plans = tuple(self.last_plans.values())
+            await self._models.save(_ModelsFile(catalog.model_records(), plans, self.flags))
             await self._adapters.save(_AdaptersFile(catalog.adapter_list.records()))
             await next_change.wait()
+
+
+def _carry_models(stored: _ModelsFile) -> _ModelsFile:
+    """Keeps the models under a new key, which may be another cluster's.
+
+    That cluster's own records must win, so these lose their versions, and removals are forgotten.
+    """
+    kept = sorted((model for model in stored.models if not model.removed), key=lambda model: model.rank)
+    models = (replace(model, version=0, rank=rank) for rank, model in enumerate(kept, CARRIED_RANK))
+    return replace(stored, models=tuple(models))
+
+
+def _carry_adapters(stored: _AdaptersFile) -> _AdaptersFile:
+    return _AdaptersFile(tuple(replace(each, version=0) for each in stored.adapters if not each.removed))

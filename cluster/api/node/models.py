@@ -45,7 +45,7 @@ class ModelRoutes:
         self._repository = repository
         self._describer = describer
         self._dispatcher = dispatcher
-        self._placement = placement
+        self._placement = placement or "auto"
 
     def routes(self) -> list[Route]:
         return [

@@ -52,7 +52,7 @@ def test_only_a_change_is_announced():
     assert on_change.call_count == 2
 
 
-async def test_both_lists_come_back_after_a_restart_under_the_same_key(catalog, tmp_path):
+async def test_both_lists_come_back_after_a_restart(catalog, tmp_path):
     changed = Mock()
     changed.next().wait.side_effect = EOFError  # it waits for the next change once it has written
     store = CatalogStore(tmp_path, 0)
@@ -67,6 +67,10 @@ async def test_both_lists_come_back_after_a_restart_under_the_same_key(catalog, 
 
     assert restored("key").model_records() == catalog.model_records()
     assert restored("key").adapters() == catalog.adapters()
-    assert restored("another key").model_records() == restored("another key").adapter_list.records() == ()
+    assert [(each.name, each.version) for each in restored("another key").models()] == [
+        ("m", 0),
+        ("other", 0),
+    ]
+    assert restored("another key").adapters() == [CODE]
     flagged = restored("key", replace(model(), name="other"))
     assert [(each.name, each.unloaded) for each in flagged.models()] == [("other", False), ("m", True)]
