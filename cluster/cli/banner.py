@@ -1,9 +1,14 @@
 """What a node prints once it serves. cluster/cli/launch.py reads its addresses from this."""
 
+import shlex
+import subprocess
+import sys
+
 from cluster import __version__
 from cluster.cli.client import DEFAULT_URL
 from cluster.cli.terminal import plain
 from cluster.config.addresses import parse_peer
+from cluster.config.home import Home
 from cluster.config.settings import Settings
 from cluster.daemon import Started
 from cluster.peers.addresses import is_loopback, join
@@ -31,7 +36,8 @@ def banner(started: Started, settings: Settings) -> str:
     if started.new_key:
         lines += ["", "This node made a new cluster key. To add a machine, run this on it:"]
     else:
-        lines += ["", "To add a machine, run this on it, with the key that `ringlet key` prints here:"]
+        show_key = _key_command(settings)
+        lines += ["", f"To add a machine, run this on it, with the key that `{show_key}` prints here:"]
     lines += [f"  {command}"]
     if settings.host and is_loopback(settings.host):
         lines += [f"But while this node has --host {settings.host}, only nodes on this machine can reach it."]
@@ -46,4 +52,14 @@ def banner(started: Started, settings: Settings) -> str:
 
 def _from_elsewhere(peer_address: str, started: Started, settings: Settings) -> str:
     url = f"http://{join(parse_peer(peer_address)[0], int(started.url.rpartition(':')[2]))}"
-    return f"{url}, with {'the --api-key' if settings.api_key else 'the token from `ringlet key --api`'}"
+    if settings.api_key:
+        return f"{url}, with the --api-key"
+    return f"{url}, with the token from `{_key_command(settings, '--api')}`"
+
+
+def _key_command(settings: Settings, *flags: str) -> str:
+    """Returns the command that prints this node's key, from any working folder."""
+    words = ["ringlet", "key", *flags]
+    if settings.home is not None:
+        words += ["--home", str(Home.at(settings.home).data)]
+    return plain(subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words))

@@ -1,6 +1,5 @@
 """`ringlet chat`"""
 
-import codecs
 import contextlib
 import importlib
 import re
@@ -62,12 +61,10 @@ def chat(
 
 
 def _piped() -> str:
-    data = sys.stdin.buffer.read()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell writes files
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
     except UnicodeError as error:
-        raise SetupError(f"the piped input is not UTF-8 text: {error}") from None
+        raise SetupError(f"the piped input is not UTF-8 text; save it as UTF-8 ({error})") from None
 
 
 def _converse(conversation: Conversation) -> None:
@@ -92,6 +89,8 @@ def _converse(conversation: Conversation) -> None:
         except EOFError:
             print()
             return
+        except UnicodeDecodeError as error:
+            explain_failure(SetupError(f"that line is not {error.encoding}; check LANG and PYTHONIOENCODING"))
         except SetupError as error:  # the conversation is still worth having
             explain_failure(error)
 

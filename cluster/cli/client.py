@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from cluster.config.addresses import HTTP_PORT
+from cluster.config.parsers import parse_api_key
 from cluster.protocol.errors import SetupError
 
 DEFAULT_URL = f"http://127.0.0.1:{HTTP_PORT}"
@@ -25,7 +26,9 @@ class Client:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if not self.url.startswith(("http://", "https://")):
             raise SetupError(f"--url {url!r} must begin with http:// or https://")
-        self._headers = {"Content-Type": "application/json"} | ({"x-api-key": api_key} if api_key else {})
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["x-api-key"] = parse_api_key(api_key.strip())
         # A node is never behind a proxy.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -3,6 +3,7 @@
 import typer
 
 from cluster.cli.client import DEFAULT_URL, Client, Json, NoAnswer
+from cluster.cli.environment import importing_libraries
 from cluster.cli.options import HomeFlag, TokenFlag, UrlFlag
 from cluster.cli.terminal import plain
 from cluster.config.home import Home
@@ -24,7 +25,8 @@ def doctor(url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None, home: HomeFlag
     try:
         state = Client(url, api_key).status()
     except NoAnswer as error:
-        from cluster.machine.health import hardware_warnings
+        with importing_libraries():
+            from cluster.machine.health import hardware_warnings
 
         findings = [
             str(error),

@@ -12,6 +12,7 @@ from cluster.cli.bench import bench
 from cluster.cli.chat import chat
 from cluster.cli.demo import demo
 from cluster.cli.doctor import doctor
+from cluster.cli.environment import drop_stray_variables
 from cluster.cli.examples import epilog
 from cluster.cli.key import key
 from cluster.cli.load import load
@@ -51,6 +52,7 @@ def _root(
 
 
 def main() -> None:
+    drop_stray_variables()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows a pipe has a code page, which lacks most of Unicode.
         sys.stdout.reconfigure(errors="replace")

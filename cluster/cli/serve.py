@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from cluster.cli.environment import importing_libraries
 from cluster.cli.options import typer_option, typer_type
 from cluster.cli.terminal import start_logging
 from cluster.config.flags import Takes
@@ -49,8 +50,9 @@ def _run(settings: Settings) -> None:
     import gc
 
     gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
-    from cluster import daemon
-    from cluster.cli.banner import banner
+    with importing_libraries():
+        from cluster import daemon
+        from cluster.cli.banner import banner
 
     gc.freeze()  # a collection that walks all of torch would stall a token
     gc.enable()
