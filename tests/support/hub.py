@@ -108,8 +108,6 @@ class _Handler(BaseHTTPRequestHandler):
         hub.sent.append(
             (self.headers.get("Authorization", "").removeprefix("Bearer "), name, start, len(body))
         )
-        return self.reply(
-            206, body, max(len(body), last + 1 - start), Content_Range=where, ETag=hub.etag(name)
-        )
+        return self.reply(206, body, max(len(body), last + 1 - start), Content_Range=where)
 
     do_HEAD = do_GET
