@@ -54,7 +54,7 @@ def test_a_wrong_tensor_is_named(tiny, tmp_path, change, message):
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])
 def test_a_truncated_file_is_refused_before_any_weights_are_read(tiny, tmp_path, keep):
     (tmp_path / "model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:keep])
-    with pytest.raises(ModelError, match="cut short"):
+    with pytest.raises(ModelError, match="cut short" if keep else "is empty"):
         Safetensors(Folder(tmp_path))
 
 
