@@ -29,8 +29,9 @@ from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
 from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
+from cluster.control.default_model import DefaultModel
 from cluster.control.describer import ModelDescriber
-from cluster.control.model_flags import describe_flagged_models, publish_on_joining
+from cluster.control.model_flags import ModelFlags
 from cluster.control.prefetcher import LayerPrefetcher
 from cluster.control.snapshot import Snapshot
 from cluster.entry.dispatcher import Dispatcher
@@ -66,7 +67,7 @@ from cluster.protocol.node_api import NodeApi
 from cluster.ring.deployment import Deployment
 from cluster.ring.local_node import LocalNode
 from cluster.text.language_cache import LanguageCache
-from topology.state import Alias, Device, Model, NodeId, NodeState
+from topology.state import Alias, Device, NodeId, NodeState
 
 Chores = dict[str, Chore]  # by what each does. One that fails is called again.
 
@@ -194,15 +195,16 @@ class _Startup:
     """What the catalog starts with: the stored records, and those of the flags."""
 
     store: CatalogStore
-    flagged_models: Sequence[Model]
+    model_flags: ModelFlags
     adapter_flags: AdapterFlags
 
 
 async def _read_startup(settings: Settings, store: CatalogStore, files: _Files) -> _Startup:
     adapter_flags = AdapterFlags(settings, files.adapter_store, store)
-    models = await files.repository.run(describe_flagged_models, files.describer, settings, store.models)
-    await files.adapter_store.run(adapter_flags.describe, models)
-    return _Startup(store, models, adapter_flags)
+    model_flags = ModelFlags(settings, files.describer, files.repository, store)
+    await model_flags.describe()
+    await files.adapter_store.run(adapter_flags.describe, model_flags.models)
+    return _Startup(store, model_flags, adapter_flags)
 
 
 class _Ports:
@@ -375,21 +377,22 @@ class _ControlFloor:
     def fill_catalog(self, settings: Settings, fingerprint: str) -> None:
         catalog = self._view.catalog
         catalog.add_aliases(Alias(name, model) for name, model in settings.aliases)
-        self._startup.store.restore(catalog, fingerprint, self._startup.flagged_models)
+        self._startup.store.restore(catalog, fingerprint, self._startup.model_flags.models)
+        self._startup.model_flags.publish(catalog)
         self._startup.adapter_flags.publish(catalog)
 
     def chores(self) -> Chores:
         view = self._view
         store = self._startup.store
         startup = self._startup
+        default_model = DefaultModel(view.catalog)
         cleaner = LeftoverCleaner(self._files.repository, self._files.languages, view.snapshot, store.models)
         return {
             "Coordinating": self.coordinator.run,
             "Fetching layers ahead": self.prefetcher.run,
             "Saving the catalog": lambda: store.run(view.catalog, view.roster.changed),
-            "Publishing its models": lambda: publish_on_joining(
-                startup.flagged_models, view.catalog, view.roster
-            ),
+            "Publishing its models": lambda: startup.model_flags.run(view.catalog, view.roster),
+            "Choosing the default model": lambda: default_model.run(view.snapshot, view.roster.changed),
             "Publishing its adapters": lambda: startup.adapter_flags.run(view.catalog, view.roster),
             "Deleting unused weights": cleaner.run,
             "Copying adapters": functools.partial(self._adapter_mirror.run, store.adapters),
@@ -469,7 +472,7 @@ def _own_state(
         addresses=peers.own.addresses,
         models=view.catalog.model_records(),
         adapters=view.catalog.adapter_list.records(),
-        aliases=view.catalog.aliases(),
+        aliases=view.catalog.aliases_to_announce(view.roster.peers()),
         devices=ring.devices(),
         deployments=ring.local_node.deployments(),
         failures=ring.local_node.failures(),

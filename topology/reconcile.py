@@ -135,8 +135,10 @@ def decide(
 def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentStatus) -> Deploy | None:
     """The next step for a deployment that already has the right weights and context."""
     current = deployment.plan
-    if not _same_draft(model, current.model):
-        return _change_draft(group, model, current)
+    asked = (model.ask.placement, model.ask.template)
+    running = (current.model.ask.placement, current.model.ask.template)
+    if asked != running or not _same_draft(model, current.model):
+        return _change_options(group, model, current)
     # The nodes fetch ahead by the plan's record. If an older node passed on only one of the two records, that
     # one has lost its layers, and the coordinator would wait for layers that nobody fetches.
     plan = target(group, with_costs_of(model, current.model), current)
@@ -157,8 +159,8 @@ def _same_draft(one: Model, other: Model) -> bool:
     return one.ask.draft == other.ask.draft and without_layers(one).drafts == without_layers(other).drafts
 
 
-def _change_draft(group: Sequence[NodeState], model: Model, current: Plan) -> Deploy | None:
-    """Deploys another draft, with the current stages and pages if they still fit."""
+def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> Deploy | None:
+    """Deploys another draft, template or placement. The first two keep the stages and pages if they still fit."""
     fresh = target(group, model, current)
     if fresh is None:
         return None
