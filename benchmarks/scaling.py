@@ -111,7 +111,9 @@ def main() -> None:
         for label, (count, make) in INPUTS.items():
             seconds, kib = measure(folder, model, make, count)
             more_seconds, more_kib = measure(folder, model, make, 10 * count)
-            traced = [traced_kib(language, make(size)) for size in (1, count, 10 * count)]  # the first warms up
+            traced = [
+                traced_kib(language, make(size)) for size in (1, count, 10 * count)
+            ]  # the first warms up
             print(
                 f"| {label} | {count} | {seconds * 1000:.0f} ms | {more_seconds * 1000:.0f} ms "
                 f"| {kib / 1024:.1f} MiB | {more_kib / 1024:.1f} MiB | {traced[1]} KiB | {traced[2]} KiB |",

@@ -1,7 +1,6 @@
 """A record of the cluster's that a node keeps over a restart."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -10,8 +9,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from cluster.config.storage import damaged, read_record, sweep, write_record
 from cluster.protocol.legacy import with_both_names
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -43,15 +40,13 @@ class StateFile(Generic[T]):
             self.value = carry_over(self.value)
 
     async def save(self, value: T) -> None:
-        """Writes the value if it has changed. A failure to write is only logged."""
+        """Writes the value if it has changed, or if the last write failed."""
         if value != self.value or not self._is_written:
-            self._is_written = True
+            self._is_written = False
             self.value = value
             await asyncio.to_thread(self._write, value)
+            self._is_written = True
 
     def _write(self, value: T) -> None:
         fields = with_both_names(self._codec.dump_python(value))
-        try:
-            write_record(self._path, self._version, cluster=self._cluster, **fields)
-        except OSError as error:
-            log.warning("A change won't outlast a restart: can't write %s: %s", self._path, error.strerror)
+        write_record(self._path, self._version, cluster=self._cluster, **fields)

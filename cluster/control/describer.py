@@ -66,6 +66,12 @@ class ModelDescriber:
         except (ModelError, OSError):
             return model
 
+    def with_template(self, model: Model, template: str) -> Model:
+        """Returns the model with that chat template in place of its own, or refuses the template."""
+        model = replace(model, ask=replace(model.ask, template=template))
+        self._languages.open(model)
+        return model
+
     def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:
         """Returns the model with the draft that `text` names, as `--draft` does."""
         if text in ("ngram", "off"):

@@ -79,8 +79,8 @@ class ModelFlags:
         for rank, text in enumerate(settings.models):
             model = self._describer.describe(text, settings.context or 0, settings.placement or "auto", known)
             model = replace(model, rank=rank)
-            if rank == 0:
-                model = replace(model, ask=replace(model.ask, template=settings.chat_template))
+            if rank == 0 and settings.chat_template:
+                model = self._describer.with_template(model, settings.chat_template)
             if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):
                 model = self._describer.with_draft(model, settings.draft, known)
             if model.name in models:

@@ -147,6 +147,16 @@ def test_a_template_that_is_endless_for_one_chat_refuses_that_chat(cluster, tiny
     assert sandboxes and all(gone(each) for each in sandboxes)
 
 
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [("{{ if .System }}{{ .System }}{{ end }}{{ .Prompt }}", "Go"), ("Be brief.", "template")],
+)
+def test_what_is_no_jinja_template_is_refused_at_start(cluster, tiny, tmp_path, template, words):
+    (tmp_path / "template").write_text(template)
+    node = cluster.start("a", "--model", tiny, "--chat-template", tmp_path / "template")
+    assert node.process.wait(120) != 0 and words in node.log and "API" not in node.log
+
+
 def gone(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         for _ in range(600):
