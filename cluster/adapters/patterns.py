@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 SEARCH_SECONDS = 0.25  # for one pattern on one request. `regex` counts the whole process's processor time.
 THREADS = 4
+_LONG_RUN = regex.compile(r"(\p{M}{30})\p{M}+")
 
 
 @functools.lru_cache(4096)
@@ -25,6 +26,11 @@ def compile_pattern(text: str) -> regex.Pattern[str]:
         return regex.compile(text, regex.MULTILINE)
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise ValueError(f"is not a regular expression: {error}") from None
+
+
+def _composed(text: str) -> str:
+    """Normalizes a text. That is quadratic in a run of combining marks, so runs are cut at Unicode's safe length."""
+    return normalize("NFC", _LONG_RUN.sub(r"\1", text, concurrent=True))
 
 
 class Patterns:
@@ -38,7 +44,7 @@ class Patterns:
         """Returns the names of the adapters with a pattern that is found in any of the texts."""
 
         def search() -> set[str]:
-            composed = [normalize("NFC", text) for text in texts]  # as the patterns are
+            composed = [_composed(text) for text in texts]  # as the patterns are
             return {
                 adapter.name
                 for adapter in adapters

@@ -30,6 +30,12 @@ class ChunkWriter:
         self._undrained = 0  # characters
         self._error: Exception | None = None
 
+    @property
+    def backed_up(self) -> bool:
+        """Says whether the client has yet to take some of what it was sent."""
+        transport = self._request.transport
+        return transport is not None and transport.get_write_buffer_size() > 0
+
     async def start(self) -> None:
         """Sends the headers, after which the status can't change."""
         self.started = True

@@ -22,7 +22,7 @@ from cluster.tasks import before_each_wait, run_all
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5.0
-INLINE_TOKENS = 1000  # a reply with the logprobs of more is built off the event loop
+INLINE_BYTES = 100_000  # a larger reply is built off the event loop
 SCORED_TOKEN_BYTES = 100
 
 
@@ -32,6 +32,10 @@ class TokenUsage:
     cached: int  # of the prompt's
     completion: int
     reasoning: int  # of the completion's
+
+
+def _echo_size(echo: Echo) -> int:
+    return len(echo.text) + SCORED_TOKEN_BYTES * len(echo.pieces)
 
 
 class Reply(ABC):
@@ -72,21 +76,22 @@ class Reply(ABC):
 
     async def send_whole(self) -> web.Response:
         await self._run(self._record_answer)
-        return await self._word(self._scored_tokens(), self.response)
+        return await self._word(self._size(), self.response)
 
     def response(self) -> web.Response:
-        if self._scored_tokens() >= INLINE_TOKENS:
+        if self._size() >= INLINE_BYTES:
             return large_json(self.whole())
         return web.json_response(self.whole(), dumps=dumps)
 
-    def _scored_tokens(self) -> int:
-        return sum(len(each.echo.pieces) + len(each.pieces) for each in self.transcripts)
+    def _size(self) -> int:
+        """Estimates the bytes of the parts of a reply that can be large: echoed prompts and logprobs."""
+        return sum(_echo_size(each.echo) + SCORED_TOKEN_BYTES * len(each.pieces) for each in self.transcripts)
 
-    async def _word(self, scored_tokens: int, work: Callable[[], T]) -> T:
-        """Builds a piece of the reply: off the event loop, if it has the logprobs of many tokens."""
-        if scored_tokens < INLINE_TOKENS:
+    async def _word(self, size: int, work: Callable[[], T]) -> T:
+        """Builds a piece of the reply: off the event loop, if it is large."""
+        if size < INLINE_BYTES:
             return work()
-        return await self.exchange.budget.in_thread(scored_tokens * SCORED_TOKEN_BYTES, work)
+        return await self.exchange.budget.in_thread(size, work)
 
     async def _record_answer(self, index: int) -> None:
         async for event in self.answers.streams[index]:
@@ -150,7 +155,7 @@ class StreamedReply(Reply):
             await self._run(
                 functools.partial(self._stream_answer, writer), functools.partial(self._keep_open, writer)
             )
-            writer.add(await self._word(self._scored_tokens(), self.closing))
+            writer.add(await self._word(self._size(), self.closing))
             writer.check()
         except ConnectionError:
             raise
@@ -173,7 +178,7 @@ class StreamedReply(Reply):
                     await self._start(writer)
                 if isinstance(event, Echo):
                     writer.add(
-                        await self._word(len(event.pieces), functools.partial(self.chunk, index, event))
+                        await self._word(_echo_size(event), functools.partial(self.chunk, index, event))
                     )
                 else:
                     writer.add(self.chunk(index, event))
@@ -190,7 +195,8 @@ class StreamedReply(Reply):
             return seconds_left
         if not writer.started:
             await self._start(writer)
-        writer.add(self.keep_alive())
+        if not writer.backed_up:
+            writer.add(self.keep_alive())
         writer.check()
         return KEEP_ALIVE_SECONDS
 

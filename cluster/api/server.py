@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 1024
 MAX_HEADER_BYTES = 1 << 16
 BACKLOG = 2048
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 # Time is counted in sweeps, so that a node that was frozen or asleep doesn't blame its clients.
 SWEEPS_A_SECOND = 4
@@ -82,6 +84,8 @@ class Connection(web.RequestHandler):
         finally:
             self._handling = False
             self.quiet_seconds = 0
+            if "Content-Encoding" in request.headers and not request.content.is_eof():
+                self.force_close()  # aiohttp would inflate the rest, without a limit, only to discard it
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -125,6 +129,8 @@ class Connection(web.RequestHandler):
     def _count_headers(self, data: bytes) -> None:
         """Limits the headers' total, which aiohttp doesn't. What follows their end is the handler's to limit."""
         if not self._header_bytes:
+            data = data.lstrip(b"\r\n")  # HTTP allows empty lines before a request
+        if data and not self._header_bytes:
             self.quiet_seconds = 0
         end = data.find(b"\r\n\r\n")
         self._header_bytes += len(data) if end < 0 else end
@@ -156,8 +162,9 @@ class HttpServer:
             try:
                 client, _ = await loop.sock_accept(self._listener)
             except OSError as error:
-                log.warning("Can't accept an HTTP connection: %s", error)
-                await asyncio.sleep(1)
+                if error.errno in SHORTAGES:
+                    log.warning("Can't accept an HTTP connection: %s", error)
+                await asyncio.sleep(1 if error.errno in SHORTAGES else 0)  # any other error is one client's
                 continue
             try:
                 await self._make_room()

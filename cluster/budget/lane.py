@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-BYTES_PER_SECOND = 100_000  # work of this size lets smaller work pass that arrives within a second of it
+DOUBLING_SECONDS = 5  # work is passed by work of half its size that arrives within this time
 
 
 class Lane:
@@ -26,7 +27,7 @@ class Lane:
     def submit(self, size: int, work: Callable[[], T]) -> Future[T]:
         """Queues the work. Cancelling the future before it starts frees all that the work refers to."""
         future = Future[T]()
-        due = monotonic() + size / BYTES_PER_SECOND
+        due = monotonic() + DOUBLING_SECONDS * math.log2(1 + size)
         with self._lock:
             self._work[future] = work
             heapq.heappush(self._order, (due, next(self._numbers), future))

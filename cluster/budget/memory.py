@@ -25,9 +25,12 @@ class Reservation:
         # While this is set, the memory may be taken for another request. Any thread may then call it.
         self.on_preempted: Callable[[], object] | None = None
 
-    def grow(self, size: int) -> None:
-        """Counts that many more bytes. It raises TooLarge if they can never fit, and Busy if they don't now."""
-        self._memory.add(self, size)
+    def grow(self, size: int, begun: bool = False) -> None:
+        """Counts that many more bytes. It raises TooLarge if they can never fit, and Busy if they don't now.
+
+        An answer that has `begun` may use the quarter that is kept for small requests.
+        """
+        self._memory.add(self, size, begun)
 
 
 _CURRENT = ContextVar[Reservation | None]("reservation", default=None)
@@ -39,11 +42,11 @@ def current_reservation() -> Reservation:
     return reservation
 
 
-def charge(size: int) -> None:
+def charge(size: int, begun: bool = False) -> None:
     """Grows the reservation of the request that is being served. The node's own work has none."""
     reservation = _CURRENT.get()
     if reservation:
-        reservation.grow(size)
+        reservation.grow(size, begun)
 
 
 class RequestMemory:
@@ -70,7 +73,7 @@ class RequestMemory:
             with self._lock:
                 self._close(reservation)
 
-    def add(self, reservation: Reservation, size: int) -> None:
+    def add(self, reservation: Reservation, size: int, begun: bool) -> None:
         with self._lock:
             if reservation.closed:
                 raise self._full()
@@ -80,7 +83,7 @@ class RequestMemory:
                     f"the request needs more than the {self._bound_for_large >> 20} MiB of memory that this node "
                     "gives one; send it in parts"
                 )
-            bound = self.bound if wanted <= SMALL_BYTES else self._bound_for_large
+            bound = self.bound if begun or wanted <= SMALL_BYTES else self._bound_for_large
             if self.used + size > bound:
                 self._preempt(self.used + size - bound, reservation)
             reservation.size = wanted

@@ -50,7 +50,7 @@ class Sandbox:
         # The child gets this process's path in place of `site`, which could run anything.
         path = [*sys.path, str(Path(__file__).parents[2])]
         self._process = subprocess.Popen(
-            [sys.executable, "-S", "-c", START, *path],
+            [_interpreter(), "-S", "-c", START, *path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             process_group=0,  # Ctrl-C is the daemon's to handle
@@ -89,9 +89,10 @@ class Sandbox:
     def invoke(self, call: Invoke, allowance: Allowance) -> bytes:
         """Returns the pickled result. What the process grows by meanwhile counts as requests' memory."""
         start = self._seconds()
+        start_bytes = self._resident_bytes()
         self._send(call)
         try:
-            reply = self._watch(start, allowance)
+            reply = self._watch(start, start_bytes, allowance)
         except BaseException:
             self.close()
             raise
@@ -106,14 +107,14 @@ class Sandbox:
         with contextlib.suppress(OSError):
             self._process.stdin.close()
 
-    def _watch(self, start: float, allowance: Allowance) -> tuple[bool, bytes] | None:
+    def _watch(self, start: float, start_bytes: int, allowance: Allowance) -> tuple[bool, bytes] | None:
         with self._memory.reservation() as reservation:
             while True:
                 with contextlib.suppress(queue.Empty):
                     return self._replies.get(timeout=POLL_SECONDS)
                 if self._seconds() - start > allowance.seconds:
                     raise OverBudget(f"took over {allowance.seconds:.0f} s of processor time")
-                growth = self._resident_bytes() - self._idle_bytes
+                growth = self._resident_bytes() - start_bytes
                 try:
                     reservation.grow(max(0, growth - reservation.size))
                 except TooLarge:
@@ -141,6 +142,11 @@ class Sandbox:
         with contextlib.suppress(psutil.Error):
             return self._meter.memory_info().rss
         return 0
+
+
+def _interpreter() -> str:
+    """On Windows, a virtual environment's `python` only starts the real one, as a child that we would not meter."""
+    return str(vars(sys)["_base_executable"]) if sys.platform == "win32" else sys.executable
 
 
 def _result(reply: tuple[bool, bytes] | None) -> bytes:

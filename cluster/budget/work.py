@@ -86,6 +86,7 @@ class RequestBudget:
         self.memory = RequestMemory(memory_bytes)
         self._thread = Lane("requests", 1)  # more would only take the GIL from the event loop more often
         self._quick = _SandboxLane("quick", 1, self.memory, background=False)
+        self._warmed = _SandboxLane("warmed", 1, self.memory, background=False)
         self._slow = _SandboxLane("slow", 2, self.memory, background=True)
         self._residents: dict[int, Resident] = {}  # by the `id` of the object, for as long as that lives
         self._keys = itertools.count()
@@ -94,6 +95,7 @@ class RequestBudget:
     def close(self) -> None:
         self._thread.close()
         self._quick.close()
+        self._warmed.close()
         self._slow.close()
 
     async def in_thread(self, size: int, work: Callable[[], T]) -> T:
@@ -107,12 +109,13 @@ class RequestBudget:
         resident: R,
         *arguments: object,
         warm_up: Callable[[R], None] | None = None,
+        slow: bool = False,
     ) -> T:
         """Calls `function(resident, *arguments)` in a sandbox, and charges the result to the current request.
 
         It raises OverBudget, or the function's own RequestError. Cancelling it stops the work.
         `warm_up` builds what the function needs of the resident, once in each sandbox and outside the budget.
-        Work that has one, or is large, keeps off the sandbox of ordinary requests.
+        Such work has a sandbox of its own. So has work that is large, or that may be `slow` for its size.
         """
         call = pickle.dumps((function, arguments))
         allowance = _allowance_for(call)
@@ -122,7 +125,12 @@ class RequestBudget:
             sandbox.keep(kept, warm_up, live={each.key for each in list(self._residents.values())})
             return sandbox.invoke(Invoke(kept.key, call), allowance)
 
-        lane = self._slow if warm_up or len(call) > QUICK_BYTES else self._quick
+        if slow or len(call) > QUICK_BYTES:
+            lane = self._slow
+        elif warm_up:
+            lane = self._warmed
+        else:
+            lane = self._quick
         try:
             result = await asyncio.wrap_future(lane.submit(len(call), work))
         finally:

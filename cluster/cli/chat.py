@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import json
 import re
 import sys
 from typing import Annotated
@@ -61,8 +62,9 @@ def chat(
 
 
 def _piped() -> str:
+    data = sys.stdin.buffer.read()
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
     except UnicodeError as error:
         raise SetupError(f"the piped input is not UTF-8 text; save it as UTF-8 ({error})") from None
 

@@ -13,7 +13,8 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*"')  # Jinja's tags begin with {{, {% or {#
 
 def read_template(path: Path) -> str:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise SetupError(f"can't read --chat-template {path}: {error.strerror}") from None
     except UnicodeError:

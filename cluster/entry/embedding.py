@@ -134,7 +134,8 @@ class Embedder:
                         todo.appendleft((index, tokens))
                         await asyncio.sleep(BUSY_SECONDS)
                     else:
-                        charge(NUMBER_BYTES * len(done[index]))
+                        if len(done) == 1:  # the first vector tells the size of all
+                            charge(NUMBER_BYTES * len(done[index]) * len(prompts))
 
         workers = [asyncio.create_task(work(contextlib.nullcontext()))]
         workers += [asyncio.create_task(work(self._extra_jobs)) for _ in prompts[1 : 1 + EXTRA_JOBS]]

@@ -10,9 +10,10 @@ from cluster.control.catalog import Catalog
 from cluster.entry.answer import Answer
 from cluster.entry.dispatcher import Dispatcher
 from cluster.entry.preprocessor import Preprocessor
+from cluster.entry.prompts import Prepared
 from cluster.entry.routing.router import Router
 from cluster.peers.roster import Roster
-from cluster.protocol.errors import InvalidRequest, Unavailable
+from cluster.protocol.errors import Busy, InvalidRequest, TooLarge, Unavailable
 from cluster.protocol.events import Answers, Event
 from cluster.protocol.job import Biases, Job, Sampling
 from cluster.protocol.request import Chat, Options, Request
@@ -29,6 +30,7 @@ MAX_JOBS = MAX_SLOTS  # of one request, at once. More could only fill the head's
 JOB_TOKEN_BYTES = 32  # for each token of a running job's prompt
 ANSWER_TOKEN_BYTES = 200
 LOGPROB_BYTES = 500  # with its place in the reply
+ECHO_BYTES = 12  # for each character
 CHARGED_TOKENS = 64  # at a time
 
 
@@ -66,7 +68,7 @@ class EntryNode:
         settings["biases"] = Biases.of(request.biases)
         scores_prompt = request.echo and request.logprobs is not None
         job_slots = asyncio.Semaphore(MAX_JOBS)
-        charge(_jobs_bytes(request, [len(prompt.tokens) for prompt in prompts], scores_prompt))
+        charge(_jobs_bytes(request, prompts, scores_prompt))
         streams = []
         for prompt in prompts:
             # Only a stop token can follow a grammar's end.
@@ -115,12 +117,11 @@ class EntryNode:
     async def _events(
         self, model: Model, job: Job, answer: Answer, job_slots: asyncio.Semaphore
     ) -> AsyncGenerator[Event, None]:
-        token_bytes = ANSWER_TOKEN_BYTES + (LOGPROB_BYTES * (1 + job.alternatives) if job.logprobs else 0)
         if job.max_tokens or job.score_from:
             async with job_slots, contextlib.aclosing(self._dispatcher.tokens(model, job)) as tokens:
                 async for token in tokens:
                     if token.position % CHARGED_TOKENS == 0 and token.position >= len(job.tokens):
-                        charge(CHARGED_TOKENS * token_bytes)
+                        _charge_answer(job)
                     for event in answer.add(token):
                         yield event
                     if answer.over:
@@ -129,10 +130,19 @@ class EntryNode:
             yield event
 
 
-def _jobs_bytes(request: Request, prompt_lengths: list[int], scores_prompt: bool) -> int:
+def _charge_answer(job: Job) -> None:
+    """Charges for an answer's next tokens. Plain text is small, and never ends an answer."""
+    with contextlib.suppress(Busy, TooLarge):
+        charge(CHARGED_TOKENS * ANSWER_TOKEN_BYTES, begun=True)
+    if job.logprobs:
+        charge(CHARGED_TOKENS * LOGPROB_BYTES * (1 + job.alternatives), begun=True)
+
+
+def _jobs_bytes(request: Request, prompts: list[Prepared], scores_prompt: bool) -> int:
     """Estimates the memory of a request's jobs before their first token."""
-    lengths = sorted(prompt_lengths * request.samples, reverse=True)
+    lengths = sorted([len(prompt.tokens) for prompt in prompts] * request.samples, reverse=True)
     size = JOB_TOKEN_BYTES * sum(lengths[:MAX_JOBS])
+    size += ECHO_BYTES * request.samples * sum(len(prompt.text) for prompt in prompts)
     if scores_prompt:
         size += LOGPROB_BYTES * (1 + (request.logprobs or 0)) * sum(lengths)
     return size

@@ -1,6 +1,7 @@
 """Runs templates, tokenizers and grammars in the budget's sandboxes, which import this module too."""
 
 import contextlib
+import pickle
 from collections.abc import Iterator, Sequence
 
 from cluster.budget.sandbox import OverBudget
@@ -13,6 +14,8 @@ from cluster.text.sentences import SentenceReader
 
 Tokens = tuple[int, ...]
 
+QUICK_SCHEMA_BYTES = 8192  # the time to compile a schema can grow far faster than its size
+
 
 class Preprocessor:
     def __init__(self, budget: RequestBudget) -> None:
@@ -22,19 +25,16 @@ class Preprocessor:
         self, request: Request, language: Language, context: int, answered: bool
     ) -> list[Prepared]:
         chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
-        refusal: contextlib.AbstractContextManager[None]
-        if any(chat.tool_choice == "required" for chat in chats):
-            refusal = _refusing("compiling the grammar of the tools' parameters", "tools")
-            warm_up = _build_grammar_vocabulary
-        elif request.schema is not None:
-            refusal = _refusing("compiling the grammar of the JSON schema", "response_format")
-            warm_up = _build_grammar_vocabulary
-        else:
-            refusal = _refusing_prompt(bool(chats), "prompt")
-            warm_up = None
-        with refusal:
+        required = any(chat.tool_choice == "required" for chat in chats)
+        arguments = (request, context, answered)
+        if not required and request.schema is None:
+            with _refusing_prompt(bool(chats), "prompt"):
+                return await self._budget.in_sandbox(_prepare, language, *arguments)
+        subject = "the tools' parameters" if required else "the JSON schema"
+        slow = len(pickle.dumps((request.schema, [chat.tools for chat in chats]))) > QUICK_SCHEMA_BYTES
+        with _refusing(f"compiling the grammar of {subject}", "tools" if required else "response_format"):
             return await self._budget.in_sandbox(
-                _prepare, language, request, context, answered, warm_up=warm_up
+                _prepare, language, *arguments, warm_up=_build_grammar_vocabulary, slow=slow
             )
 
     async def tokenize(self, prompt: Chat | str, language: Language) -> Tokens:

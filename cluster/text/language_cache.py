@@ -55,9 +55,10 @@ class LanguageCache:
             return style_of(template)
         try:
             return self._budget.wait_for_sandbox(style_of, template)
-        except (OverBudget, RequestError) as error:
-            cause = f"a dry run of it {error}" if isinstance(error, OverBudget) else error
-            raise ModelError(f"the chat template can't be used: {cause}") from None
+        except OverBudget as error:
+            raise ModelError(f"the chat template can't be used: a dry run of it {error}") from None
+        except RequestError as error:  # the node is short of memory or processes, which may pass
+            raise OSError(str(error)) from None
 
     def _revision(self, model: Model) -> _RevisionLanguages:
         return self._revisions.setdefault((model.name, model.revision), _RevisionLanguages())

@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import select
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -99,14 +100,13 @@ def test_a_slow_schema_is_refused_and_is_dropped_when_its_caller_leaves(pair):
     node = pair[0]
     clients = [costly.send(node.url, CHAT, costly.slow_schema()) for _ in range(6)]
     ordinary(node)
+    structured = {"messages": HELLO, "max_tokens": 4, "response_format": {"type": "json_object"}}
+    assert node.call(CHAT, structured)[0] == 200
+    assert len(select.select(clients, [], [], 0)[0]) < len(clients)  # it didn't wait for them all
     for client in clients:
         client.close()
     [(status, text)] = at_once(node, CHAT, costly.slow_schema(), 1)
     assert status == 400 and "grammar of the JSON schema took over" in text
-    status, _ = node.call(
-        CHAT, {"messages": HELLO, "max_tokens": 4, "response_format": {"type": "json_object"}}
-    )
-    assert status == 200
 
 
 def test_a_million_emoji_are_refused(pair):

@@ -15,6 +15,7 @@ from cluster.protocol.errors import Busy, InvalidRequest, RequestError
 from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
 from cluster.protocol.request import NO_LIMIT
 
+MAX_REPEATED_BYTES = 1 << 20  # of a request. A keep-alive event repeats its instructions and tools.
 FAILURE_CODES = {InvalidRequest.status: "invalid_prompt", Busy.status: "rate_limit_exceeded"}
 
 
@@ -71,7 +72,7 @@ class ResponseReply(StreamedReply):
 
     def keep_alive(self) -> str:
         """Sends an event until the answer begins, because some agents' timeouts count no comment."""
-        if self._items:
+        if self._items or self.exchange.body_bytes > MAX_REPEATED_BYTES:
             return COMMENT
         return self._event("in_progress", response=self._response("in_progress", []))
 

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import json
 
+import aiohttp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -88,8 +89,22 @@ async def test_headers_have_a_limit_in_all(opened):
     async with playing() as api:
         for count, status in ((7, b" 200 "), (9, b" 431 ")):
             headers = b"".join(b"x%d: %s\r\n" % (n, b"y" * 8000) for n in range(count))
-            reader, _ = await opened(api, HEALTH[:-2] + headers + b"\r\n")
+            reader, _ = await opened(api, b"\r\n\r\n" + HEALTH[:-2] + headers + b"\r\n")
             assert status in await reader.readline()
+
+
+async def test_a_refused_body_is_not_inflated(opened, monkeypatch):
+    read = []
+    monkeypatch.setattr(aiohttp.StreamReader, "readany", read.append)
+    async with playing() as api:
+        body = gzip.compress(bytes(50 << 20))
+        request = (
+            post(body)
+            .replace(CHAT.encode(), b"/none", 1)
+            .replace(b"Host", b"Content-Encoding: gzip\r\nHost", 1)
+        )
+        reader, _ = await opened(api, request)
+        assert b" 404 " in await reader.read() and not read
 
 
 async def test_a_client_that_never_reads_is_dropped(hurried, opened, monkeypatch):

@@ -131,7 +131,7 @@ def test_small_work_passes_large_work_but_not_for_ever(monkeypatch):
     lane, busy, order = Lane("test", 1), threading.Event(), []
     lane.submit(0, busy.wait)
     futures = []
-    for now[0], size, name in [(1, 1_000_000, "large"), (2, 100, "small"), (60, 100, "late")]:
+    for now[0], size, name in [(1, 1_000_000, "large"), (2, 100, "small"), (120, 100, "late")]:
         futures.append(lane.submit(size, lambda name=name: order.append(name)))
     busy.set()
     for future in futures:

@@ -35,7 +35,7 @@ def piped(node, data, *arguments):
 
 
 def test_a_pipe_gets_the_answer_alone_as_text(node):
-    result = piped(node, "Grüße\r\n".encode("utf-8-sig"), "Translate", "this")
+    result = piped(node, "Grüße\r\n".encode("utf-16"), "Translate", "this")
     assert (result.returncode, result.stdout.decode(), result.stderr) == (0, f"{SHOWN}\n", b"")
 
 
@@ -44,11 +44,10 @@ def test_a_pipe_gets_the_answer_alone_as_text(node):
     [
         (b" \n", [], "nothing to ask"),
         (b"\xff\x00\x80", [], "not UTF-8"),
-        ("Hi".encode("utf-16"), [], "save it as UTF-8"),
         (b"x" * 5000, [], "maximum context length"),
         (b"Hi", ["--model", "other"], "no model 'other'"),
     ],
-    ids=["empty", "binary", "UTF-16", "long", "unknown model"],
+    ids=["empty", "binary", "long", "unknown model"],
 )
 def test_a_question_that_cannot_be_asked_says_why(node, data, arguments, message):
     result = piped(node, data, *arguments)

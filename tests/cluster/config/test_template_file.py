@@ -15,7 +15,7 @@ def read(path, data):
     return settings_from({"model": "m", "chat_template": path}).chat_template
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -52,7 +52,7 @@ def test_named_templates_are_chosen_as_transformers_does(tmp_path, tools):
         (b'{"chat_template": [{"name": "rag", "template": "x"}]}', "named .default."),
         (b'{"chat_template": " "}', "must hold 1 to"),
         (b'{"chat_template": "{{ x }}\\ud83e"}', "half of a character"),
-        (TEMPLATE.encode("utf-16"), "save it as UTF-8"),
+        ("{{ é }}".encode("cp1252"), "save it as UTF-8"),
     ],
 )
 def test_a_file_with_no_template_says_why(tmp_path, data, message):

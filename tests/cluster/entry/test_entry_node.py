@@ -7,10 +7,11 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from cluster.budget.memory import RequestMemory
 from cluster.entry.entry_node import MAX_JOBS, EntryNode
 from cluster.entry.prompts import tokenize
 from cluster.entry.routing.router import Selection
-from cluster.protocol.errors import ContextExceeded, InvalidRequest
+from cluster.protocol.errors import Busy, ContextExceeded, InvalidRequest, TooLarge
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
 from cluster.protocol.job import MAX_WAITING, Alternative, Biases, Token
 from cluster.protocol.request import Chat, Message, Options, Request
@@ -190,3 +191,27 @@ def test_a_huge_text_is_never_tokenized_whole(language, monkeypatch):
     assert len(tokenize("a" * 1000, language)) == 1000
     with pytest.raises(InvalidRequest, match="`text` has at least 1012 tokens"):
         tokenize("a" * 2000, language)
+
+
+async def test_a_full_bound_ends_an_answer_with_logprobs_and_no_other(language):
+    script = Script(language, reply=b"a" * 200)
+    script.model.context = 256
+    memory = RequestMemory(1 << 20)
+    with memory.reservation() as first, memory.reservation() as second, memory.reservation():
+        plain = await script.entry.answer(Request(("a",)))
+        scored = await script.entry.answer(Request(("a",), logprobs=1))
+        first.grow(1 << 19)
+        second.grow(memory.bound - memory.used)
+        assert [event async for event in plain.streams[0]][-1].completion_tokens == 201
+        with pytest.raises(Busy, match="1 MiB for requests"):
+            _ = [event async for event in scored.streams[0]]
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprobs": 20}])
+async def test_echoes_are_charged_before_any_job(language, fields):
+    script = Script(language)
+    with RequestMemory(1 << 20).reservation(), pytest.raises(TooLarge):
+        await script.entry.answer(
+            Request(("a" * 60,) * (1 if fields else 64), samples=16, echo=True, **fields)
+        )
+    assert not script.jobs
