@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llguidance import LLMatcher, LLTokenizer
@@ -39,11 +39,12 @@ def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) 
     found = {marker: tokenizer.added_tokens.get(marker) for marker in (turn.markers if turn else ())}
     special = {text: n for text, n in found.items() if n is not None and vocabulary.is_special_token(n)}
     try:
-        grammar = _grammar(turn, schema, special)
+        grammar = _grammar(turn, schema, Lark(special, tokenizer.turn_stop_tokens))
         cause = _fault(grammar, vocabulary)
         if cause and turn and turn.tools:
             # An agent's tools are written for a validator, and are not refused for what llguidance lacks.
-            grammar = _grammar(replace(turn, tools=_enforceable(turn.tools)), schema, special)
+            turn = replace(turn, tools=_enforceable(turn.tools))
+            grammar = _grammar(turn, schema, Lark(special, tokenizer.turn_stop_tokens))
             cause = _fault(grammar, vocabulary)
     except TooDeep as error:
         cause = str(error)
@@ -52,8 +53,7 @@ def grammar_for(turn: Turn | None, schema: Schema | None, tokenizer: Tokenizer) 
     return grammar
 
 
-def _grammar(turn: Turn | None, schema: Schema | None, special: Mapping[str, int]) -> str:
-    lark = Lark(special)
+def _grammar(turn: Turn | None, schema: Schema | None, lark: Lark) -> str:
     return lark.grammar(_reply(lark, turn, schema) if turn else lark.json(schema or {}))
 
 

@@ -1,5 +1,6 @@
 """Rewrites a chat's messages into those that its template can express. What it can express stays as it is."""
 
+import itertools
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -8,10 +9,8 @@ from typing import Any
 
 from cluster.protocol.request import Call, Message
 from cluster.text.formats.harmony import Harmony
-from cluster.text.style import Style, in_parts
+from cluster.text.style import REASONING_FIELDS, Style, in_parts
 from cluster.text.values import parse_object
-
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 
 
 def for_template(messages: Sequence[Message], style: Style, instructions: str = "") -> list[dict[str, Any]]:
@@ -23,8 +22,7 @@ def for_template(messages: Sequence[Message], style: Style, instructions: str = 
     if style.writes_calls and not style.writes_many_calls:
         history = list(_one_call_each(history))
     merged = [_merged(turn) for turn in _turns(history, style)]
-    written = [_fields(message, style) for message in _opened_by_user(merged, style)]
-    return [*map(in_parts, written)] if style.parts else written
+    return [_fields(message, style) for message in _opened_by_user(merged, style)]
 
 
 def _turns(history: Sequence[Message], style: Style) -> list[list[Message]]:
@@ -75,11 +73,11 @@ def _joined(*texts: str) -> str:
 class _Unanswered:
     """One message's calls. A result takes the first that fits it, by id, by name or else by place."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Call], given_ids: Sequence[str]) -> None:
         self._calls = dict(enumerate(calls))
         self._places = defaultdict[tuple[str, str], deque[int]](deque)
         for place, call in self._calls.items():
-            for key in ((call.id, ""), ("", call.name), ("", "")):
+            for key in ((given_ids[place], ""), ("", call.name), ("", "")):
                 self._places[key].append(place)
 
     def take(self, call_id: str, name: str) -> Call | None:
@@ -93,23 +91,25 @@ class _Unanswered:
 
 def _linked(messages: Sequence[Message], style: Style) -> Iterator[Message]:
     """Gives each call an id, and each result its call's id and name. Dialects leave out one or the other."""
-    waiting = _Unanswered(())
+    waiting = _Unanswered((), ())
+    numbers = itertools.count()
     call_id = style.format.call_id
     for position, message in enumerate(messages):
         if message.calls:
-            calls = tuple(
-                Call(call_id(call.id or f"call_{position}_{n}"), call.name, call.arguments.strip() or "{}")
-                for n, call in enumerate(message.calls)
-            )
-            message = replace(message, calls=calls)
-            waiting = _Unanswered(calls)
+            calls = []
+            for n, call in enumerate(message.calls):
+                new_id = call_id(call.id or f"call_{position}_{n}", call.name, next(numbers))
+                calls.append(Call(new_id, call.name, call.arguments.strip() or "{}"))
+            waiting = _Unanswered(calls, [call.id for call in message.calls])
+            message = replace(message, calls=tuple(calls))
         elif message.role == "tool":
-            wanted = call_id(message.call_id or f"call_{position}")
-            call = waiting.take(message.call_id and wanted, message.name)
-            if call:
-                message = replace(message, call_id=call.id, name=message.name or call.name)
+            answered = waiting.take(message.call_id, message.name)
+            if answered:
+                message = replace(message, call_id=answered.id, name=message.name or answered.name)
             else:
-                message = replace(message, call_id=wanted)
+                message = replace(
+                    message, call_id=call_id(message.call_id or f"call_{position}", message.name, 0)
+                )
         yield message
 
 
@@ -138,9 +138,11 @@ def _expressible(message: Message, last: Message | None, style: Style, leading: 
         return Message("user", message.content)
     if message.role == "tool" and not (style.writes_results and (style.lone_results or _is_tool_use(last))):
         return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-    if message.calls and not style.writes_calls:
+    if message.calls and not (style.writes_calls and (style.calls_beside_text or not message.content)):
         return replace(message, content=_joined(message.content, style.format.write(message.calls)), calls=())
-    if message.calls and message.reasoning and isinstance(style.format, Harmony):  # it refuses to have both
+    # gpt-oss refuses to have both. Gemma 4 would write the text after the results, and end the turn there.
+    has_both = bool(message.reasoning) and isinstance(style.format, Harmony)
+    if message.calls and (has_both or not style.text_before_results):
         return replace(message, content="", reasoning=_joined(message.reasoning, message.content))
     return message
 
@@ -153,9 +155,12 @@ def _fields(message: Message, style: Style) -> dict[str, Any]:
     ]
     optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.call_id}
     optional |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
-    is_empty_turn = message.role in ("user", "assistant") and not message.content and not calls
-    content = style.filler if is_empty_turn else message.content
-    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
+    content = message.content
+    if not content and not calls:
+        content = {"user": style.empty_question, "assistant": style.empty_answer}.get(message.role, "")
+    fields = {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
+    thought = message.reasoning if style.thinking_parts else ""
+    return in_parts(fields, thought) if style.parts or thought else fields
 
 
 def _arguments(call: Call, style: Style) -> dict[str, Any] | str:

@@ -41,12 +41,8 @@ class Language:
         style = probe(chat_template)
         if template and style.fault:
             raise ModelError(f"the template given with --chat-template can't be used: {style.fault}")
-        if style.unknown_tools:
-            log.warning(
-                "%s writes tool calls in a format that Ringlet doesn't know. Requests with tools will get a "
-                "generic prompt, which the model may follow less well.",
-                name,
-            )
+        if chat_template.source:
+            _warn(name, style)
         return cls(
             tokenizer=Tokenizer(text, engine.vocab_size, style.between_turns),
             template=chat_template,
@@ -54,4 +50,23 @@ class Language:
             vocab_size=engine.vocab_size,
             continues_prompt=not engine.capabilities.whole_prompt,
             sampling=model_defaults(name, text),
+        )
+
+
+def _warn(name: str, style: Style) -> None:
+    if style.fault or not style.takes_answers:
+        log.warning(
+            "%s has a chat template that fails on a plain chat: %s. Replace it with --chat-template.",
+            name,
+            style.fault or "it refuses the assistant's messages",
+        )
+    if style.unknown_tools:
+        log.warning(
+            "%s writes tool calls in a format that Ringlet doesn't know. Requests with tools will get a "
+            "generic prompt, which the model may follow less well.",
+            name,
+        )
+    if style.unknown_thoughts:
+        log.warning(
+            "%s marks its reasoning in a way that Ringlet doesn't know. It may appear in answers.", name
         )

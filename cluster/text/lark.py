@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from cluster.protocol.request import Schema, Tool
 from cluster.text.schemas import required_of
@@ -10,7 +10,7 @@ from cluster.text.schemas import required_of
 # With no bound, a model that would rather write something else writes white space until its tokens run out.
 JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 SPACE = r"/[ \n]{1,4}/?"
-ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "(?s:.*)"
 _WIDENING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 # llguidance follows references by recursion. At about twice this, it overflows 8 MiB of stack and ends the process.
 MAX_REACH = 1000
@@ -38,6 +38,30 @@ def _reach(schema: Schema) -> int:
     return sum(depths.values())
 
 
+def check_reach(schema: Schema) -> None:
+    reach = _reach(schema)
+    if reach > MAX_REACH:
+        raise TooDeep(
+            f"too many different `$ref`s; their depths add up to {reach}, and the limit is {MAX_REACH}"
+        )
+
+
+def bound(schema: Schema, key: str) -> int | None:
+    """Returns a bound on a length, if the schema has one. JSON Schema counts 3.0 as an integer."""
+    value = schema.get(key)
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**31 else None
+
+
+def text_within(schema: Schema, ending: str = "") -> str:
+    """Returns a regular expression for any text of a length that the schema allows, and then `ending`."""
+    most = bound(schema, "maxLength")
+    return f"(?s:.{{{bound(schema, 'minLength') or 0},{'' if most is None else most}}}){_escaped(ending)}"
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+
+
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
@@ -50,14 +74,30 @@ def on_lines(item: str, many: bool) -> str:
 class Lark:
     """Builds one grammar. Each method returns an expression, and keeps the rules that it needs."""
 
-    def __init__(self, special: Mapping[str, int]) -> None:
-        """`special` has the markers that are special tokens, which no text in a grammar matches."""
+    def __init__(self, special: Mapping[str, int], stop_tokens: Collection[int] = ()) -> None:
+        """`special` has the markers that are special tokens, which no text in a grammar matches.
+
+        One that is a stop token is left out of the grammar, since it comes as what follows the grammar's end.
+        """
+        self._stop_tokens = stop_tokens
         self._special = special
         self._split = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})").split
-        self._rules: dict[str, str] = {}
+        self._rules: dict[str, str] = {}  # their names, by their bodies
+        self._declared: dict[str, str] = {}  # their bodies, by their names
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(name + body for body, name in self._rules.items())])
+        rules = [name + body for body, name in self._rules.items()]
+        rules += [f"{name}: {body}" for name, body in self._declared.items()]
+        return "\n".join([f"start: {start}", *rules])
+
+    def declare(self) -> str:
+        """Names a rule that `define` gives a body later, so that the body may lead back to it."""
+        name = f"declared_{len(self._declared)}"
+        self._declared[name] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._declared[name] = body
 
     def rule(self, body: str, options: str = "") -> str:
         return self._rules.setdefault(f"{options}: {body}", f"rule_{len(self._rules)}")
@@ -66,23 +106,21 @@ class Lark:
         return " ".join(
             f"<[{self._special[part]}]>" if part in self._special else json.dumps(part, ensure_ascii=False)
             for part in self._split(text)
-            if part
+            if part and self._special.get(part) not in self._stop_tokens
         )
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Matches text up to and with the first marker, whether that comes as its token or is spelled out."""
-        spelled = self.rule(f"{text} {json.dumps(marker)}", "[lazy]")
-        if marker not in self._special:
+        spelled = self.rule(f"/{text}/ {json.dumps(marker, ensure_ascii=False)}", "[lazy]")
+        before, *rest = self._split(marker)
+        if not rest:
             return spelled
-        return either([spelled, f"{self.rule(text)} {self.literal(marker)}"])
+        # The text would swallow what precedes the marker's first special token, so it is matched with that.
+        return either([spelled, f"{self.rule(f'/{text}{_escaped(before)}/')} {self.literal(''.join(rest))}"])
 
     def json(self, schema: Schema, lenient: bool = False) -> str:
         """Matches JSON that follows the schema. `lenient` passes over the keywords that llguidance can't enforce."""
-        reach = _reach(schema)
-        if reach > MAX_REACH:
-            raise TooDeep(
-                f"too many different `$ref`s; their depths add up to {reach}, and the limit is {MAX_REACH}"
-            )
+        check_reach(schema)
         options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 

@@ -7,7 +7,9 @@ from enum import Enum, auto
 from typing import Any
 
 from cluster.protocol.errors import InvalidRequest
-from cluster.protocol.request import Chat, Message, Tool
+from cluster.protocol.request import Call, Chat, Message, Tool
+from cluster.text.formats import GENERIC
+from cluster.text.formats.base import TAG
 from cluster.text.formats.harmony import Harmony
 from cluster.text.history import for_template
 from cluster.text.schemas import plain_parameters
@@ -23,6 +25,15 @@ To call a tool, write this, once for each call, and then end your turn:
 {{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>
 Each result will come back between <tool_response> and </tool_response>. If you need no tool, just answer."""
+# For a template that writes calls in a format of its own, but leaves it to the caller to offer the tools
+OWN_FORMAT_PROMPT = """\
+You can call tools. Each line here describes one, with a JSON Schema of its arguments:
+{tools}
+
+To call a tool, write this, and then end your turn:
+{example}
+If you need no tool, just answer."""
+EXAMPLE = Call("", "tool_name", '{"argument_name": "its value"}')
 
 
 class Opening(Enum):
@@ -51,7 +62,9 @@ class Turn:
         format = self.style.format
         if isinstance(format, Harmony):
             return format.markers
-        return self.style.think_tags + (format.markers if self.tools else ())
+        tags = [tag for tag in self.style.think_tags + self.style.answer_tags if tag]
+        inner = TAG.findall(" ".join(tags))  # an opener may be a token and a word
+        return tuple(dict.fromkeys([*tags, *inner, *(format.markers if self.tools else ())]))
 
 
 def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]:
@@ -69,7 +82,8 @@ def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]
             style = replace(style, assistant_first=False)
     elif offered:
         lines = (json.dumps(function, ensure_ascii=False) for function in definitions)
-        instructions = GENERIC_PROMPT.format(tools="\n".join(lines))
+        prompt = GENERIC_PROMPT if style.format == GENERIC else OWN_FORMAT_PROMPT
+        instructions = prompt.format(tools="\n".join(lines), example=style.format.write([EXAMPLE]))
     elif style.needs_offer:  # earlier calls and results go in as text
         style = replace(style, writes_calls=False, writes_results=False)
     if style.needs_tools:

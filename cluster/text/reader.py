@@ -44,8 +44,7 @@ class Reader:
             yield from turn.style.format.read(self._scanner, self._output)
         elif turn:
             yield from self._read_reasoning(turn)
-            if turn.tools:
-                yield from self._read_answer(turn, is_json)
+            yield from self._read_answer(turn, is_json)
         self._output.text(self._scanner.unread())
         self._only_text = True
 
@@ -71,15 +70,23 @@ class Reader:
         scanner = self._scanner
         output = self._output
         format = turn.style.format
+        openers = format.openers if turn.tools else ()
+        answer_opener, answer_closer = turn.style.answer_tags
+        ends = (*openers, answer_closer) if answer_closer else openers
+        if answer_opener:
+            yield from scanner.token(answer_opener)
         unmarked = () if is_json or turn.opening is Opening.CONTINUING else format.unmarked
-        if not (yield from self._read_calls(turn, format.openers + unmarked)) and is_json:
+        called = bool(openers) and (yield from self._read_calls(turn, openers + unmarked))
+        if not ends or (is_json and not called):
             return
-        while (yield from scanner.until(format.openers, output.text, trim=True)):
+        while marker := (yield from scanner.until(ends, output.text, trim=True)):
             if scanner.backed_up > MAX_REREADS * scanner.furthest + FREE_REREADING:
                 return
-            if not (yield from self._read_calls(turn, format.openers)):
+            if marker == answer_closer:
+                yield from scanner.token(answer_closer)
+            elif not (yield from self._read_calls(turn, openers)):
                 start = scanner.at
-                yield from scanner.token(*format.openers)
+                yield from scanner.token(*openers)
                 output.text(scanner.read_since(start))
 
     def _read_calls(self, turn: Turn, starts: tuple[str, ...]) -> Scan[bool]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -56,6 +57,27 @@ def _branches(schema: Any, root: Schema, followed: set[str], depth: int) -> Iter
     else:
         for branch in inner:
             yield from _branches(branch, root, followed, depth + 1)
+
+
+@dataclass(frozen=True)
+class Members:
+    """An object's properties."""
+
+    schemas: dict[str, Any]
+    required: dict[str, None]
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.schemas, *self.required]))
+
+
+def object_behind(schema: Schema, root: Schema) -> Schema:
+    """Returns the schema that lists an object's properties, which may be behind a reference."""
+    return schema if "properties" in schema else {**schema, **next(_branches(schema, root, set(), 0), {})}
+
+
+def members_of(schema: Schema, root: Schema) -> Members:
+    found = object_behind(schema, root)
+    return Members(field(found, "properties", dict), required_of(found))
 
 
 def _path(reference: str) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -32,14 +33,28 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
-    # Jinja's own `tojson` escapes HTML and sorts keys, which no model was trained on.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
+class _Messages(list[Mapping[str, Any]]):
+    """The chat, which a template may not change."""
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """Lets a template keep a list of its own, as those written for llama.cpp and put into GGUF files do."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    """Jinja's own `tojson` escapes HTML and sorts keys, which no model was trained on."""
+    value = list(value) if isinstance(value, GeneratorType) else value  # what the filter `map` gives
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def _environment() -> _Environment:
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
     )
@@ -103,7 +118,7 @@ class ChatTemplate:
             )
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return template.render({**self._tokens, **defaults, **variables, "messages": list(messages)})
+            return template.render({**self._tokens, **defaults, **variables, "messages": _Messages(messages)})
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

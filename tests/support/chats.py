@@ -1,8 +1,10 @@
 """A small template for each format of tool calls, and replies without a model."""
 
 import json
+import random
 from types import SimpleNamespace
 
+import numpy
 import tokenizers
 from llguidance import LLMatcher
 
@@ -88,15 +90,35 @@ WEATHER = Tool(
     },
 )
 CLOCK = Tool("clock")
+POINT = {
+    "type": "object",
+    "properties": {"x": {"type": "integer", "minimum": -9, "maximum": 9}},
+    "required": ["x"],
+    "additionalProperties": False,
+}
+DRAW = Tool(
+    "weather_map",
+    parameters={
+        "type": "object",
+        "properties": {
+            "at": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+            "unit": {"enum": ["c", "cm", 'a "b"']},
+            "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+            "filled": {"type": "boolean"},
+        },
+        "required": ["at", "unit"],
+        "$defs": {"point": POINT},
+    },
+)
 QUESTION = Message("user", "Rain?")
 
 
-def language_in(folder, template, special=True):
+def language_in(folder, template, special=True, markers=MARKERS):
     """Its tokens are the bytes and, if `special`, the markers."""
     folder.mkdir(exist_ok=True)
     write_tokenizer(folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(MARKERS if special else [])
+    tokenizer.add_special_tokens(list(markers) if special else [])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template)
     return language_of(folder, tokenizer.get_vocab_size())
@@ -158,3 +180,40 @@ def accepts(language, request, reply):
     matcher = matcher_for(language, request)
     tokens = language.tokenizer.encode(reply, False)
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def walks(language, request, count=8):
+    """The events of replies that pick any allowed token. Now and then one tries to end its reasoning."""
+    rng = random.Random(0)
+    start = matcher_for(language, request)
+    tokenizer = language.tokenizer
+    ending = tokenizer.encode("<|end|>" if language.style.format.exact else "</think>", False)
+    for _ in range(count):
+        matcher = start.deep_copy()
+        tokens = []
+        while True:
+            allowed = numpy.flatnonzero(numpy.frombuffer(matcher.compute_logit_bias(), numpy.uint8))
+            step = [int(rng.choice(allowed))]
+            if step[0] in tokenizer.turn_stop_tokens:
+                break
+            if rng.random() < 0.3 and matcher.validate_tokens(ending) == len(ending):
+                step = ending
+            assert matcher.consume_tokens(step), matcher.get_error()
+            tokens += step
+        assert not matcher.is_error(), matcher.get_error()
+        yield events_of(language, request, tokens)
+
+
+def texts(events):
+    return [item for item in joined(events) if isinstance(item, str)]
+
+
+def chain(links, nesting):
+    """Definitions that each hold the next, inside `nesting` arrays."""
+    definitions = {f"d{links}": {"type": "integer"}}
+    for n in range(links):
+        inner = {"$ref": f"#/$defs/d{n + 1}"}
+        for _ in range(nesting):
+            inner = {"type": "array", "items": inner}
+        definitions[f"d{n}"] = inner
+    return {"properties": {"x": {"$ref": "#/$defs/d0"}}, "$defs": definitions}

@@ -1,14 +1,23 @@
 """What a format of tool calls must supply."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from enum import IntEnum
 
 from cluster.protocol.request import Call, Tool
 from cluster.text.lark import Lark
 from cluster.text.output import Output
 from cluster.text.scanner import Scan, Scanner
+
+TAG = re.compile(r"<[^<>\s]+>")
+
+
+class Fit(IntEnum):
+    NONE = 0
+    BUT_FOR_SPACE = 1
+    EXACT = 2
 
 
 @dataclass(frozen=True)
@@ -20,16 +29,23 @@ class Demand:
     marked: bool  # the answer may be JSON instead, so a call must not start as JSON does
 
 
-@dataclass(frozen=True)
 class Format(ABC):
-    name: ClassVar[str]
-    sign: ClassVar[
-        str
-    ]  # a regular expression, found in what a template of this format makes of tools and calls
-    openers: ClassVar[tuple[str, ...]]  # each may start a call, anywhere in the answer
-    markers: ClassVar[tuple[str, ...]]  # all that may be special tokens
-    unmarked: ClassVar[tuple[str, ...]] = ()  # each may start a call too, but only as the answer's first text
+    name: str
+    sign: str  # a regular expression, found in what a template of this format makes of tools and calls
+    openers: tuple[str, ...]  # each may start a call, anywhere in the answer
+    markers: tuple[str, ...]  # all that may be special tokens
+    unmarked: tuple[str, ...] = ()  # each may start a call too, but only as the answer's first text
     exact = False  # its models never spell out a marker that has a token, unless they are quoting it
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Format) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def fit(self, rendered: str, call: Call) -> Fit:
+        """Says how well the format fits what a template made of a tool and of that call to it."""
+        return Fit.EXACT if re.search(self.sign, rendered) else Fit.NONE
 
     @abstractmethod
     def read(self, scanner: Scanner, output: Output) -> Scan[None]:
@@ -43,6 +59,6 @@ class Format(ABC):
     def expression(self, lark: Lark, demand: Demand) -> str:
         """Matches one call or, if the demand and the format allow, more."""
 
-    def call_id(self, given: str) -> str:
-        """Returns an id that the template accepts."""
+    def call_id(self, given: str, name: str, number: int) -> str:
+        """Returns an id that the template accepts. `number` counts the chat's calls."""
         return given

@@ -1,4 +1,4 @@
-"""The formats whose arguments are JSON: Hermes and Qwen, Llama 3, Mistral and Granite."""
+"""The formats whose calls are JSON objects with a name, such as those of Hermes, Llama 3 and Mistral."""
 
 import hashlib
 import json
@@ -147,13 +147,15 @@ class Llama(_Objects):
 
 
 class _Listed(_Objects):
+    end = ""  # what follows the list
+
     def write(self, calls: Sequence[Call]) -> str:
-        return f"{self.openers[0]}[{', '.join(map(self._write_object, calls))}]"
+        return f"{self.openers[0]}[{', '.join(map(self._write_object, calls))}]{self.end}"
 
     def expression(self, lark: Lark, demand: Demand) -> str:
         call = self._any_object(lark, demand)
         more = f'(", " {call})*' if demand.many else ""
-        return f'{lark.literal(self.openers[0])} " "? "[" {call} {more} "]"'
+        return f'{lark.literal(self.openers[0])} " "? "[" {call} {more} "]" {lark.literal(self.end)}'
 
 
 class Granite(_Listed):
@@ -163,13 +165,22 @@ class Granite(_Listed):
     closers = ("</tool_call>",)
 
 
+class Apriel(_Listed):
+    name = "Apriel"
+    sign = r'<tool_calls>\[\{"name"'
+    openers = ("<tool_calls>",)
+    end = "</tool_calls>"
+    closers = (end,)
+    markers = openers + closers
+
+
 class MistralList(_Listed):
     name = "Mistral"
     sign = r"\[TOOL_CALLS\]"
     openers = ("[TOOL_CALLS]",)
     markers = (*openers, "[CALL_ID]", "[ARGS]")
 
-    def call_id(self, given: str) -> str:
+    def call_id(self, given: str, name: str, number: int) -> str:
         """Returns an id of nine letters or digits, on which the templates insist."""
         if re.fullmatch("[A-Za-z0-9]{9}", given):
             return given

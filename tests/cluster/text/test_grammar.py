@@ -1,10 +1,8 @@
 """Random walks through each grammar, read back and checked by jsonschema."""
 
 import json
-import random
 
 import jsonschema
-import numpy
 import pytest
 
 from cluster.entry.prompts import prepare
@@ -13,67 +11,24 @@ from cluster.protocol.request import Call, Chat, Message, Request, Tool
 from cluster.text.lark import MAX_REACH
 from tests.support.chats import (
     CLOCK,
+    DRAW,
+    POINT,
     QUESTION,
     TEMPLATES,
     WEATHER,
     accepts,
     asking,
     calls_in,
-    events_of,
-    joined,
+    chain,
     matcher_for,
+    texts,
+    walks,
 )
 
-POINT = {
-    "type": "object",
-    "properties": {"x": {"type": "integer", "minimum": -9, "maximum": 9}},
-    "required": ["x"],
-    "additionalProperties": False,
-}
-DRAW = Tool(
-    "weather_map",
-    parameters={
-        "type": "object",
-        "properties": {
-            "at": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
-            "unit": {"enum": ["c", "cm", 'a "b"']},
-            "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
-            "filled": {"type": "boolean"},
-        },
-        "required": ["at", "unit"],
-        "$defs": {"point": POINT},
-    },
-)
 TOOLS = (WEATHER, CLOCK, DRAW)
 # Markers as special tokens, and spelled out. gpt-oss has tokens for all of its own.
 LANGUAGES = [(name, True) for name in TEMPLATES] + [(name, False) for name in TEMPLATES if name != "harmony"]
 EVERY_LANGUAGE = pytest.mark.parametrize(("name", "special"), LANGUAGES)
-
-
-def walks(language, request, count=8):
-    """The events of replies that pick any allowed token. Now and then one tries to end its reasoning."""
-    rng = random.Random(0)
-    start = matcher_for(language, request)
-    tokenizer = language.tokenizer
-    ending = tokenizer.encode("<|end|>" if language.style.format.exact else "</think>", False)
-    for _ in range(count):
-        matcher = start.deep_copy()
-        tokens = []
-        while True:
-            allowed = numpy.flatnonzero(numpy.frombuffer(matcher.compute_logit_bias(), numpy.uint8))
-            step = [int(rng.choice(allowed))]
-            if step[0] in tokenizer.turn_stop_tokens:
-                break
-            if rng.random() < 0.3 and matcher.validate_tokens(ending) == len(ending):
-                step = ending
-            assert matcher.consume_tokens(step), matcher.get_error()
-            tokens += step
-        assert not matcher.is_error(), matcher.get_error()
-        yield events_of(language, request, tokens)
-
-
-def texts(events):
-    return [item for item in joined(events) if isinstance(item, str)]
 
 
 @EVERY_LANGUAGE
@@ -182,17 +137,6 @@ def test_a_continued_answer_cannot_have_a_schema(speaking):
     chat = Chat((QUESTION, Message("assistant", "{")), continues=True)
     with pytest.raises(InvalidRequest, match="continues"):
         prepare(Request((chat,), schema={}), speaking("hermes"), 100, True)
-
-
-def chain(links, nesting):
-    """Definitions that each hold the next, inside `nesting` arrays."""
-    definitions = {f"d{links}": {"type": "integer"}}
-    for n in range(links):
-        inner = {"$ref": f"#/$defs/d{n + 1}"}
-        for _ in range(nesting):
-            inner = {"type": "array", "items": inner}
-        definitions[f"d{n}"] = inner
-    return {"properties": {"x": {"$ref": "#/$defs/d0"}}, "$defs": definitions}
 
 
 @pytest.mark.parametrize("nesting", [0, 1, 50])

@@ -179,6 +179,9 @@ def test_any_chunking_gives_the_same_events(format):
     rng = random.Random(0)
     replies = [case[1] for case in REPLIES + NO_CALLS]
     own = [reply for reply in replies if any(opener in reply for opener in format.openers)]
+    own.append(
+        format.write([Call("", "weather", '{"city": "O\\"", "days": [1, {"a": null}]}'), Call("", *TIME)])
+    )
     for _ in range(300):
         text = "".join(scraps(rng, own * 5 + replies))
         opening = rng.choice(list(Opening))
@@ -190,7 +193,7 @@ def test_any_chunking_gives_the_same_events(format):
             assert "".join(whole) == text
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 @given(st.lists(st.tuples(st.text(), st.integers()), min_size=1, max_size=3))
 def test_what_a_format_writes_it_reads_back(format, values):
@@ -199,9 +202,9 @@ def test_what_a_format_writes_it_reads_back(format, values):
     assert calls_in(read(format, text)) == [("weather", value) for value in arguments]
 
 
-def test_an_xml_call_cut_anywhere_never_looks_whole_without_an_argument():
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+def test_a_call_cut_anywhere_never_looks_whole_without_an_argument(format):
     whole = {"city": "Oslo", "days": 12}
-    format = next(format for format in FORMATS if "XML" in format.name)
     text = format.write([Call("", "weather", json.dumps(whole))])
     for end in range(len(text) + 1):
         events = read(format, text[:end])

@@ -101,6 +101,13 @@ def test_a_template_that_fails_is_a_clear_error(tmp_path, source, message):
         with_template(tmp_path, source).render(MESSAGES, {})
 
 
+def test_a_template_may_keep_a_list_of_its_own_and_write_what_map_gives(tmp_path):
+    source = (
+        "{% set ids = [1] %}{% set _ = ids.append(2) %}{{ ids.pop(0) }} {{ ids | map('string') | tojson }}"
+    )
+    assert with_template(tmp_path, source).render(MESSAGES, {}) == '1 ["2"]'
+
+
 def test_a_base_model_has_no_chat(tmp_path):
     with pytest.raises(InvalidRequest, match=r"no chat template.*/v1/completions"):
         ChatTemplate(Folder(tmp_path)).render(MESSAGES, {})
