@@ -1,6 +1,7 @@
 """Tools' parameters, which nothing has checked: reading them, and rewriting them for a template or a grammar."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -89,8 +90,10 @@ def _target(reference: str, root: Schema) -> Any:
     value: Any = root
     for step in _path(reference):
         if isinstance(value, list):
-            value = {str(place): item for place, item in enumerate(value)}
-        value = value.get(step) if isinstance(value, dict) else None
+            is_index = re.fullmatch("0|[1-9][0-9]{0,8}", step) and int(step) < len(value)
+            value = value[int(step)] if is_index else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
     return value
 
 

@@ -47,8 +47,8 @@ def undisturbed(request):
     pair = request.getfixturevalue("pair")
     before = [(ordinary(node), node.deployment()["plan"]) for node in pair]
     yield
+    assert not [line for node in pair for line in node.log.splitlines() if "was lost" in line]
     assert [(ordinary(node), node.deployment()["plan"]) for node in pair] == before
-    assert not any("was lost" in node.log for node in pair)
 
 
 def ordinary(node):
