@@ -19,3 +19,5 @@ class Capabilities:
     # A sentence model: it takes its prompt whole, and `logits` gives each sequence's embedding.
     embeds: bool = False
     lora: bool = False  # its shards can apply LoRA adapters
+    # A node of protocol 1 would run this model on another engine, so the two must never share a ring.
+    replaces_transformers: bool = False

@@ -5,6 +5,7 @@ from one operation to the next, so a backend may record the operations and compu
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -50,6 +51,16 @@ class Rotary:
     # LongRoPE: a sequence longer than `switch` uses these instead, at all of its positions.
     long_frequencies: tuple[float, ...] = ()
     switch: int = 0
+    # Queries are multiplied by 1 + query_growth * ln(1 + position // growth_period).
+    query_growth: float = 0
+    growth_period: int = 1
+
+    def query_scales(self, batch: Batch) -> Floats | None:
+        """Returns [rows, 1], or None if all are 1."""
+        if not self.query_growth or all(span.end <= self.growth_period for span in batch.spans):
+            return None
+        periods = (position // self.growth_period for position in batch.positions())
+        return np.array([[1 + self.query_growth * math.log(1 + count)] for count in periods], np.float32)
 
     def frequencies_for(self, span: Span) -> Floats:
         if self.long_frequencies and max(span.length, span.end) > self.switch:
@@ -157,7 +168,7 @@ class Ops(Protocol[V]):
         """Allocates one layer's KV pages, in a layout of the backend's own."""
 
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[V], V]:
-        """The function rotates the queries and keys of `qkv`, which is used up."""
+        """The function rotates the queries and keys of `qkv`, which is used up, and scales the queries."""
 
     def attention(self, heads: Heads, batch: Batch) -> Callable[[V, V], V]:
         """The function takes `qkv` and a layer's cache, and gives [rows, queries * dim].

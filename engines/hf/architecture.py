@@ -11,12 +11,13 @@ from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     DynamicCache,
 )
 
 from engines.errors import ModelError
-from engines.hf.families import ENCODER_DECODERS, SCAN_CHUNKS, STEPWISE, WRAPPERS, is_verified
+from engines.hf.families import ENCODER_DECODERS, PREFIX_MODELS, SCAN_CHUNKS, STEPWISE, WRAPPERS, is_verified
 
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Each of these can name code to fetch and run.
@@ -144,17 +145,25 @@ def _generator(config: Any) -> tuple[Any, Any]:
         raise ModelError(f"{family} is an encoder-decoder, and of those Ringlet runs only {supported}")
     else:
         classes = MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) not in classes:
+    only_wraps = type(config) not in classes and _wraps_a_generator(config)
+    if type(config) not in classes and not only_wraps:
         raise ModelError(f"{family} is not a text generator that transformers can run on text alone")
-    kind: Any = classes[type(config)]
+    kind: Any = classes[type(config.text_config if only_wraps else config)]
     saved_as = config.architectures or [kind.__name__]
     if not any(name == kind.__name__ or name.endswith(GENERATORS) for name in saved_as):
         raise ModelError(f"the checkpoint holds a {saved_as[0]}, which is not a text generator")
-    if family in WRAPPERS or kind.config_class is config.sub_configs.get("text_config"):
+    if only_wraps or family in WRAPPERS or kind.config_class is config.sub_configs.get("text_config"):
         if getattr(config, "tie_word_embeddings", False):  # the wrapper owns the output matrix
             config.text_config.tie_word_embeddings = True
         return classes[type(config.text_config)], config.text_config
     return kind, config
+
+
+def _wraps_a_generator(config: Any) -> bool:
+    """Says whether this is a vision model around a decoder that transformers can also run alone."""
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.model_type in PREFIX_MODELS:
+        return False
+    return type(getattr(config, "text_config", None)) in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _shorten_scan(config: Any) -> None:

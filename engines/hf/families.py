@@ -27,6 +27,9 @@ ENCODER_DECODERS = frozenset({"mt5", "switch_transformers", "t5", "umt5"})
 # transformers builds these with their image and audio towers, but on text each is its language model.
 WRAPPERS = frozenset({"gemma3", "gemma3n", "gemma4"})
 
+# Vision models whose prompt attends in both directions, which their decoder alone would not do.
+PREFIX_MODELS = frozenset({"paligemma"})
+
 
 def unsplittable(family: str) -> str:
     """Returns why the family must run on one device, or an empty string if it need not."""

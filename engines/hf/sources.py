@@ -30,7 +30,7 @@ Shape = tuple[int, ...]
 MXFP4_GROUP = 32
 MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of a nibble's low three bits; the fourth is its sign
 MXFP4_EXPONENT_BIAS = 127
-WRAPPER_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+WRAPPER_PREFIXES = {"model.language_model.": "model.", "model.text_model.": "model.", "language_model.": ""}
 
 
 def find_readers(architecture: Architecture, model: Any, checkpoint: Checkpoint) -> dict[str, Reader]:

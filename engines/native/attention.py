@@ -9,7 +9,8 @@ from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes
 from engines.batch import PAGE_TOKENS, Batch
 from engines.native.blocks import MixerCost, StateKind
 from engines.native.forward_pass import ForwardPass, Projection
-from engines.native.loader import Norm, PartLoader
+from engines.native.loader import Norm, PartLoader, PartWeights
+from engines.native.parts import Parts
 
 Rope = Callable[[Value], Value]
 Attend = Callable[[Value, Value], Value]
@@ -32,7 +33,7 @@ class Attention:
         return attend(qkv, cache)  # [rows, heads * head_dim]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class AttentionSpec:
     """Layers that attend alike share one of these, and so share what it prepares for a batch."""
 
@@ -40,6 +41,8 @@ class AttentionSpec:
     heads: Heads
     rotary: Rotary | None
     head_norms: bool
+    qkv_bias: bool
+    output_bias: bool
 
     @property
     def state_kind(self) -> StateKind:
@@ -80,6 +83,20 @@ class AttentionSpec:
 
     def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value:
         return ops.new_cache(self.heads, pages, exact)
+
+    def weights(self, layer: Parts) -> PartWeights:
+        parts = layer.under("self_attn")
+        dim = self.heads.dim
+        queries = self.heads.queries * dim
+        keys = self.heads.kv * dim
+        modules = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
+        if parts.has("qkv_proj.weight"):
+            modules = [("qkv_proj", self.heads.qkv_width)]
+        weights = parts.linear("qkv", modules, self.width, self.qkv_bias)
+        weights |= parts.linear("attention_out", [("o_proj", self.width)], queries, self.output_bias)
+        if self.head_norms:
+            weights["head_norms"] = parts.vector(("q_norm.weight", dim), ("k_norm.weight", dim))
+        return weights
 
     def load(self, loader: PartLoader) -> Attention:
         head_norms = None

@@ -1,6 +1,6 @@
 """What a layer's two blocks, a mixer and an MLP, have to provide.
 
-Each kind of block comes as a spec, which config.json gives and which knows the block's cost, and as the
+Each kind of block comes as a spec, which config.json gives and which knows its cost and tensors, and as the
 loaded block, which holds its weights and does the arithmetic.
 """
 
@@ -12,6 +12,7 @@ from engines.adapters.sites import LayerSites
 from engines.backends.ops import Ops, Value
 from engines.native.forward_pass import ForwardPass
 from engines.native.loader import PartLoader, PartWeights
+from engines.native.parts import Parts
 from engines.offload.sizes import ExpertBytes
 
 
@@ -66,6 +67,8 @@ class MixerSpec(Protocol):
 
     def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value: ...
 
+    def weights(self, layer: Parts) -> PartWeights: ...
+
     def load(self, loader: PartLoader) -> Mixer: ...
 
 
@@ -80,5 +83,7 @@ class MlpSpec(Protocol):
         """Says which of its layer's weights are experts, of which a token reads only some."""
 
     def lora_sites(self) -> LayerSites: ...
+
+    def weights(self, layer: Parts) -> PartWeights: ...
 
     def load(self, loader: PartLoader) -> Block: ...

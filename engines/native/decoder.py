@@ -1,57 +1,16 @@
 """The decoder's arithmetic, over a backend's opaque values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engines.adapters.lora_set import LoraSet
-from engines.backends.ops import Floats, Linear, Ops, Value
+from engines.backends.ops import Floats, Ops, Value
 from engines.batch import Batch
 from engines.buffers import HiddenStates
-from engines.native.blocks import Block, Mixer
 from engines.native.config import DecoderConfig
 from engines.native.forward_pass import ForwardPass
-from engines.native.loader import Norm
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DecoderLayer:
-    mixer_norm: Norm
-    mixer: Mixer
-    mixer_post_norm: Norm | None
-    mlp_norm: Norm
-    mlp: Block
-    mlp_post_norm: Norm | None
-    residual_scale: float
-    is_last: bool  # of the model
-
-    def __call__(self, h: Value, state: Value, forward: ForwardPass) -> Value:
-        mixed = self.mixer(self.mixer_norm(h), state, forward)
-        kept = forward.keep_logit_rows() if self.is_last else None
-        if kept is not None:  # the other rows have left their state, and nothing reads more of them
-            h = forward.ops.take_rows(h, kept)
-            if not kept:
-                return h
-            mixed = forward.ops.take_rows(mixed, kept)
-        h = self._residual(h, self.mixer.output, mixed, self.mixer_post_norm, forward)
-        return self._residual(h, self.mlp, self.mlp_norm(h), self.mlp_post_norm, forward)
-
-    def _residual(self, h: Value, block: Block, x: Value, norm: Norm | None, forward: ForwardPass) -> Value:
-        """Returns h + scale * norm(block(x))."""
-        if norm is None and self.residual_scale == 1:
-            return block(x, forward, h)
-        y = block(x, forward)
-        if norm:
-            y = norm(y)
-        if self.residual_scale != 1:
-            y = forward.ops.scale(y, self.residual_scale)
-        return forward.ops.add(y, h)
-
-
-@dataclass(frozen=True, slots=True)
-class DecoderHead:
-    embed: Callable[[Sequence[int]], Value]
-    norm: Norm
-    output: Linear[Value]
+from engines.native.head import DecoderHead
+from engines.native.layer import DecoderLayer
 
 
 @dataclass(frozen=True, kw_only=True)

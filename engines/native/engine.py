@@ -12,9 +12,9 @@ from engines.adapters.sites import layer_bytes
 from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
-from engines.conversion.weight import Weight
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
+from engines.formats.gguf.model import GgufModel
 from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
@@ -27,12 +27,14 @@ from engines.interface import (
     shard_parts,
 )
 from engines.native.config import DecoderConfig
-from engines.native.decoder import Decoder, DecoderHead, DecoderLayer
+from engines.native.decoder import Decoder
 from engines.native.footprint import footprint_of
-from engines.native.loader import PartLoader
-from engines.native.mlp import chain_prefetching
+from engines.native.head import DecoderHead, head_weights, load_head
+from engines.native.layer import DecoderLayer
+from engines.native.loader import PartLoader, PartWeights
+from engines.native.mixture import chain_prefetching
 from engines.native.parts import Parts
-from engines.native.vocabulary import check_copy, find_vocabulary
+from engines.native.vocabulary import check_copy, decoder_root, find_vocabulary
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 
@@ -48,7 +50,11 @@ class NativeEngine:
         self.vocab_size = config.vocab_size
         self.own_precision = config.own_precision
         recompute_after = max(layer.mixer.recompute_after for layer in config.layers)
-        self.capabilities = Capabilities(recompute_after=recompute_after, lora=True)
+        self.capabilities = Capabilities(
+            recompute_after=recompute_after,
+            lora=True,
+            replaces_transformers=config.family.was_on_transformers and not isinstance(checkpoint, GgufModel),
+        )
         self._vocabulary = find_vocabulary(config, checkpoint)
         self._weights = functools.cache(self._list_weights)
         for part in shard_parts(range(self.layers)):  # this checks each tensor's name and shape
@@ -64,6 +70,8 @@ class NativeEngine:
         return footprint_of(self._config, head, layers, rows=rows, exact=exact, backend=backend)
 
     def stored_name(self, part: str) -> str:
+        if self.capabilities.replaces_transformers:
+            return f"native-{part}"
         if part == HEAD_PART and self._config.tied and not self._vocabulary.tied:
             return "head-untied"  # release 70dc826 stored this model's head without its output matrix
         return part
@@ -98,8 +106,8 @@ class NativeEngine:
             expert_cache=expert_cache,
         )
         if name == HEAD_PART:
-            return self._load_head(loader, exact=precision is Precision.F32)
-        layer = self._load_layer(loader, layer_index(name))
+            return load_head(self._config, loader, exact=precision is Precision.F32)
+        layer = self._config.layers[layer_index(name)].load(loader)
         if expert_cache and isinstance(part, MappedPart):  # the experts keep it mapped, with what was copied
             part.shed()
         return layer
@@ -132,28 +140,9 @@ class NativeEngine:
             adapters=LoraSet(self._config.lora_sites, backend.ops, exact),
         )
 
-    def _load_head(self, loader: PartLoader, exact: bool) -> DecoderHead:
-        config = self._config
-        return DecoderHead(
-            embed=loader.ops.embedding(loader.matrix("embedding.0"), config.embedding_scale, exact),
-            norm=loader.norm("norm"),
-            output=loader.linear("embedding" if self._vocabulary.tied else "output"),
-        )
-
-    def _load_layer(self, loader: PartLoader, index: int) -> DecoderLayer:
-        config = self._config
-        post_norms = config.family.post_norms
-        return DecoderLayer(
-            mixer_norm=loader.norm("attention_norm"),
-            mixer=config.layers[index].mixer.load(loader),
-            mixer_post_norm=loader.norm("attention_out_norm") if post_norms else None,
-            mlp_norm=loader.norm("mlp_norm"),
-            mlp=config.layers[index].mlp.load(loader),
-            mlp_post_norm=loader.norm("mlp_out_norm") if post_norms else None,
-            residual_scale=config.residual_scale,
-            is_last=index == self.layers - 1,
-        )
-
-    def _list_weights(self, part: str, precision: StoragePrecision) -> dict[str, Weight]:
-        parts = Parts(self._config, self._checkpoint, precision)
-        return parts.head(self._vocabulary) if part == HEAD_PART else parts.layer(layer_index(part))
+    def _list_weights(self, part: str, precision: StoragePrecision) -> PartWeights:
+        decoder = Parts(self._checkpoint, precision, decoder_root(self._checkpoint))
+        if part == HEAD_PART:
+            return head_weights(self._config, decoder, self._vocabulary)
+        index = layer_index(part)
+        return self._config.layers[index].weights(decoder.under(f"layers.{index}"))

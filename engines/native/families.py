@@ -47,11 +47,45 @@ class Family:
     soft_caps: bool = False  # config.json may cap the attention scores and the logits
     multipliers: bool = False  # config.json scales the embedding, the scores, the residuals and the logits
     experts: bool = False  # MLPs are mixtures, unless config.json lists them as dense
+    always_normalizes: bool = False  # the chosen experts' weights sum to 1, whatever `norm_topk_prob` says
+    query_growth: bool = False  # queries grow with each trained length that their position has passed
+    # Release 70dc826 runs its safetensors on the transformers engine, with other parts and other state.
+    was_on_transformers: bool = False
+
+    def multiplier(self, settings: ConfigJson, key: str, otherwise: float = 1.0) -> float:
+        return settings.number(key, 1) if self.multipliers else otherwise
+
+    def cap(self, settings: ConfigJson, key: str) -> float:
+        return settings.number(key, 0) if self.soft_caps else 0
 
 
+# A multimodal model's config.json may leave out even the sizes.
+_SIZES_OF_7B = {"vocab_size": 32_000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _LLAMA = {"rms_norm_eps": 1e-6, "rope_theta": 10_000, "max_position_embeddings": 2048}
 _MISTRAL = _LLAMA | {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+_WINDOWED_MISTRAL = _MISTRAL | _SIZES_OF_7B | {"intermediate_size": 14_336, "sliding_window": 4096}
 _QWEN = _LLAMA | {"max_position_embeddings": 32_768, "use_sliding_window": False, "sliding_window": 4096}
+_MINISTRAL3 = _MISTRAL | {
+    "head_dim": 128,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1_000_000,
+        "factor": 16,
+        "original_max_position_embeddings": 16_384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+_QWEN2_VL = _QWEN | {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1_000_000,
+    "num_key_value_heads": 8,
+    "max_window_layers": 80,
+}
+_QWEN3_VL = _LLAMA | {"rope_theta": 500_000, "max_position_embeddings": 128_000}
 _GEMMA = _LLAMA | {
     "vocab_size": 256_000,
     "num_attention_heads": 8,
@@ -92,14 +126,21 @@ _GEMMA_FEATURES = Family(
 )
 
 FAMILIES = {
-    "llama": Family(_LLAMA),
-    "mistral": Family(_MISTRAL | {"sliding_window": 4096}, _always),
+    "llama": Family(_LLAMA | _SIZES_OF_7B | {"intermediate_size": 11_008}),
+    "mistral": Family(_WINDOWED_MISTRAL, _always),
+    "ministral": Family(_WINDOWED_MISTRAL, _always, was_on_transformers=True),
+    "ministral3": Family(_MINISTRAL3, _always, query_growth=True, was_on_transformers=True),
     "mixtral": Family(
         _MISTRAL | _EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000}, _always, experts=True
     ),
     "qwen2": Family(_QWEN, _upper_layers, qkv_bias=True),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _upper_layers, head_norms=True),
     "qwen3_moe": Family(_QWEN | {"num_experts_per_tok": 8}, _always, head_norms=True, experts=True),
+    "qwen2_vl_text": Family(_QWEN2_VL, _upper_layers, qkv_bias=True),
+    "qwen3_vl_text": Family(_QWEN3_VL | {"head_dim": 128}, head_norms=True),
+    "qwen3_vl_moe_text": Family(
+        _QWEN3_VL | {"num_experts_per_tok": 4}, head_norms=True, experts=True, always_normalizes=True
+    ),
     "gemma2": replace(_GEMMA_FEATURES, defaults=_GEMMA2),
     "gemma3_text": replace(_GEMMA_FEATURES, defaults=_GEMMA3, head_norms=True),
     "phi3": Family(_LLAMA | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _always),

@@ -1,16 +1,12 @@
-"""The two kinds of MLP: a gated one, and a mixture of gated experts."""
+"""The gated MLP."""
 
-import itertools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from engines.adapters.sites import LayerSites, Site
-from engines.backends.ops import Linear, Mixture, Value
-from engines.backends.sizes import CORE, scratch_bytes
-from engines.native.blocks import Block
+from engines.backends.ops import Value
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import PartLoader, PartWeights
-from engines.offload.mixture import CachedMixture
+from engines.native.parts import Parts
 from engines.offload.sizes import ExpertBytes
 
 
@@ -30,6 +26,7 @@ class GatedMlpSpec:
     width: int
     mlp_width: int
     gelu: bool
+    bias: bool = False
 
     @property
     def activations(self) -> int:
@@ -51,52 +48,13 @@ class GatedMlpSpec:
             "mlp.down_proj": Site("down", first=0, outputs=self.width, inputs=half, width=self.width),
         }
 
+    def weights(self, layer: Parts) -> PartWeights:
+        parts = layer.under("mlp")
+        modules = [("gate_proj", self.mlp_width), ("up_proj", self.mlp_width)]
+        if parts.has("gate_up_proj.weight"):
+            modules = [("gate_up_proj", 2 * self.mlp_width)]
+        weights = parts.linear("gate_up", modules, self.width, self.bias)
+        return weights | parts.linear("down", [("down_proj", self.width)], self.mlp_width, self.bias)
+
     def load(self, loader: PartLoader) -> GatedMlp:
         return GatedMlp(loader.projection("gate_up"), loader.projection("down"), self.gelu)
-
-
-@dataclass(frozen=True, slots=True)
-class MixtureMlp:
-    router: Linear[Value]
-    experts: Callable[[Value, Value], Value]
-
-    def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
-        logits = self.router(forward.ops.to_f32(x))
-        y = self.experts(x, logits)
-        return y if add is None else forward.ops.add(y, add)
-
-
-@dataclass(frozen=True)
-class MixtureSpec:
-    width: int
-    mixture: Mixture
-
-    @property
-    def activations(self) -> int:
-        return self.mixture.chosen * (2 * self.width + 3 * self.mixture.mlp_width)
-
-    def expert_bytes(self, weights: PartWeights, backend: str) -> ExpertBytes:
-        count = self.mixture.experts
-        stacks = [weights["gate_up.0"], weights["down.0"]]
-        # The C core reads a matrix in place, so its size there is the stored size.
-        scratch = max(
-            scratch_bytes(stack.size(CORE) // count, stack.outputs * stack.inputs // count, backend)
-            for stack in stacks
-        )
-        each = sum(stack.size(backend) for stack in stacks) // count
-        return ExpertBytes(each=each, count=count, chosen=self.mixture.chosen, scratch=scratch)
-
-    def lora_sites(self) -> LayerSites:
-        return {}
-
-    def load(self, loader: PartLoader) -> MixtureMlp:
-        router = loader.linear("router")
-        return MixtureMlp(router, loader.experts(self.mixture, router))
-
-
-def chain_prefetching(mlps: Iterable[Block]) -> None:
-    """Has each of a shard's offloaded mixtures prefetch the experts of the next."""
-    experts = [mlp.experts for mlp in mlps if isinstance(mlp, MixtureMlp)]
-    cached = [each for each in experts if isinstance(each, CachedMixture)]
-    for mixture, following in itertools.pairwise(cached):
-        mixture.following = following

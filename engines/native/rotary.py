@@ -1,6 +1,7 @@
 """RoPE's frequencies, under each way of stretching them."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from engines.backends.ops import Rotary
@@ -31,6 +32,8 @@ def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> 
     match kind:
         case "default" | "dynamic":  # dynamic NTK begins only beyond the longest context that we serve
             return Rotary(plain)
+        case "mrope":  # a text token has the same position on each of its axes
+            return Rotary(plain)
         case "linear":
             return Rotary(tuple(frequency / rope.number("factor") for frequency in plain))
         case "factors":  # how a GGUF holds Llama 3's
@@ -49,6 +52,14 @@ def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> 
             )
             return Rotary(divided("short_factor"), scale, divided("long_factor"), switch=trained)
     raise Declined(f"config.json: RoPE scaling of type {kind!r} is not implemented")
+
+
+def with_query_growth(rotary: Rotary, values: Any) -> Rotary:
+    rope = ConfigJson(values or {})
+    growth = rope.number("llama_4_scaling_beta", 0)
+    if not growth:
+        return rotary
+    return replace(rotary, query_growth=growth, growth_period=rope.count("original_max_position_embeddings"))
 
 
 def _ramp(value: float, low: float, high: float) -> float:

@@ -15,7 +15,7 @@ from engines.native.config import DecoderConfig
 log = logging.getLogger(__name__)
 
 # Where the decoder lies: alone, inside a model that also has a vision tower, or saved without its output matrix.
-_ROOTS = ("model.", "language_model.model.", "model.language_model.", "")
+_ROOTS = ("model.", "language_model.model.", "model.language_model.", "model.text_model.", "")
 _OUTPUTS = ("language_model.lm_head.weight", "lm_head.weight")
 _SAMPLED_ROWS = 32
 _LAST_ROWS = 512  # added tokens lie here, and a fine-tune may have trained only theirs
@@ -61,7 +61,7 @@ def check_copy(checkpoint: Checkpoint, tensors: VocabularyTensors) -> None:
     rows, width = checkpoint.entries[tensors.embedding].shape
     step = max(1, _COMPARED_WEIGHTS // width)
     slices = [(start, min(start + step, rows)) for start in range(0, rows, step)]
-    if not _equal_rows(checkpoint, tensors.embedding, tensors.unread_copy, slices):
+    if not _equal_rows(checkpoint, tensors.embedding, tensors.unread_copy, slices, keep=False):
         raise ModelError(
             f"{tensors.unread_copy} differs from {tensors.embedding}, though config.json ties them; "
             "set tie_word_embeddings to false there"
@@ -73,15 +73,17 @@ def _look_alike(checkpoint: Checkpoint, embedding: str, output: str) -> bool:
     slices = [(max(0, rows - _LAST_ROWS), rows)]
     slices += [(start, min(start + _SAMPLED_ROWS, rows)) for start in (0, rows // 2)]
     try:
-        return _equal_rows(checkpoint, embedding, output, slices)
+        return _equal_rows(checkpoint, embedding, output, slices, keep=True)
     except ModelError as error:  # stored parts must load without the hub, and `check_copy` guards new ones
         log.warning("Taking %s to equal the embedding, as config.json says, since %s", output, error)
         return True
 
 
-def _equal_rows(checkpoint: Checkpoint, one: str, other: str, slices: Iterable[tuple[int, int]]) -> bool:
+def _equal_rows(
+    checkpoint: Checkpoint, one: str, other: str, slices: Iterable[tuple[int, int]], keep: bool
+) -> bool:
     for start, end in slices:
-        first, second = (checkpoint.rows(name, start, end).float() for name in (one, other))
+        first, second = (checkpoint.rows(name, start, end, keep).float() for name in (one, other))
         if not first.equal(second):
             return False
     return True

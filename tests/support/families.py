@@ -11,6 +11,7 @@ def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 
+SLIDING = "sliding_attention"
 TRAINED = {"original_max_position_embeddings": 32}
 WINDOW = {"sliding_window": 20}
 UPPER_WINDOWS = {**WINDOW, "use_sliding_window": True, "max_window_layers": 2}
@@ -37,6 +38,12 @@ FAMILIES = {
         rope("yarn", factor=16.0, beta_fast=4.0, truncate=False, mscale=2.0, mscale_all_dim=0.5, **TRAINED),
     ),
     "mistral": ("Mistral", WINDOW),
+    "ministral": ("Ministral", {**WINDOW, "head_dim": 24, "layer_types": ["full_attention", *[SLIDING] * 3]}),
+    "ministral3": (
+        "Ministral3",
+        rope("yarn", factor=16.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1, **TRAINED)
+        | {"head_dim": 32},
+    ),
     "qwen2": ("Qwen2", UPPER_WINDOWS),
     "qwen3": ("Qwen3", {**UPPER_WINDOWS, "head_dim": 32, "attention_bias": False}),
     "gemma2": ("Gemma2", {**GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
@@ -55,7 +62,43 @@ FAMILIES = {
 }
 
 
+AXES = rope("default", mrope_section=[2, 3, 3])
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+# By the wrapper's `model_type`, which comes first in the name.
+MULTIMODAL = {
+    "gemma3": FAMILIES["gemma3"],
+    "idefics3": FAMILIES["llama"],
+    "internvl": FAMILIES["qwen3"],
+    "llava": FAMILIES["llama"],
+    "llava olmo2": ("Olmo2", {}),
+    "llava_next": FAMILIES["mistral"],
+    "llava_onevision": FAMILIES["qwen2"],
+    "mistral3": ("Ministral3", FAMILIES["ministral3"][1] | {"tie_word_embeddings": True}),
+    "mistral3 small": ("Mistral", {"sliding_window": None, "head_dim": 32}),
+    "qwen2_vl": ("Qwen2VLText", AXES),
+    "qwen2_5_vl": ("Qwen2_5_VLText", AXES),
+    "qwen3_vl": ("Qwen3VLText", AXES | {"head_dim": 16}),
+    "qwen3_vl_moe": ("Qwen3VLMoeText", AXES | EXPERTS),
+    "smolvlm": FAMILIES["llama"],
+}
+TOWER = {"hidden_size": 16, "embed_dim": 16, "intermediate_size": 16, "out_hidden_size": 64}
+TOWER |= {"num_hidden_layers": 1, "depth": 1, "num_attention_heads": 2, "num_heads": 2}
+
+
+def _config(name, settings):
+    return tiny_config(getattr(transformers, f"{name}Config"), **copy.deepcopy(settings))
+
+
 def family_model(folder, family, **changes):
     name, settings = FAMILIES[family]
-    config = tiny_config(getattr(transformers, f"{name}Config"), **copy.deepcopy(settings | changes))
-    return save(random_model(config), folder)
+    return save(random_model(_config(name, settings | changes)), folder)
+
+
+def multimodal_model(folder, name):
+    text = _config(*MULTIMODAL[name]).to_dict()
+    kind = transformers.CONFIG_MAPPING[name.split()[0]]
+    tower = kind().vision_config.to_dict()
+    tower |= {key: value for key, value in TOWER.items() if key in tower}
+    tied = text.get("tie_word_embeddings", False)
+    config = kind(text_config=text, vision_config=tower, tie_word_embeddings=tied)
+    return save(random_model(config, kind=transformers.AutoModelForImageTextToText), folder)

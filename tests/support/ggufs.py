@@ -17,7 +17,8 @@ from engines.formats.gguf.model import GgufModel
 from tests.support.shards import Folder
 
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-INTERLEAVED = ("llama", "smollm3", "granite", "granitemoe")
+ARCHITECTURES |= {"ministral3": "mistral3"}
+INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 MODULES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -56,7 +57,7 @@ KEYS = {
 }
 
 
-def write_gguf(folder, path, types="F32", metadata=None, tensors=None, **options):
+def write_gguf(folder, path, types="F32", metadata=None, tensors=None, architecture=None, **options):
     """`types` is the matrices' type (F32, F16, BF16, Q8_0 or Q4_0), or a function from GGUF's name to it.
 
     `metadata` and `tensors` replace keys and tensors by GGUF's names; a None removes one. `options` go to
@@ -64,7 +65,7 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, **options
     Settings that the converter drops, such as Mistral's window, are written too.
     """
     folder, config = Path(folder), AutoConfig.from_pretrained(folder)
-    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    architecture = architecture or ARCHITECTURES.get(config.model_type, config.model_type)
     rope_keys, rope_tensors = _rope(config)
     keys = {f"{architecture}.{key}": value for key, value in (_settings(config) | rope_keys).items()}
     keys |= _tokenizer(folder, config.vocab_size)
@@ -149,6 +150,8 @@ def _settings(config):
         ]
         keys["attn_logit_softcapping"] = config.attn_logit_softcapping or 0.0
         keys["final_logit_softcapping"] = config.final_logit_softcapping or 0.0
+    if config.model_type == "ministral3":
+        keys["attention.temperature_scale"] = config.rope_parameters["llama_4_scaling_beta"]
     if config.model_type == "smollm3":
         keys["attention.rope_pattern"] = [bool(flag) for flag in config.no_rope_layers]
     return keys
@@ -166,7 +169,10 @@ def _rope(config):
         keys |= {"scaling.type": kind, "scaling.factor": float(rope["factor"])}
     if kind == "yarn":
         keys["scaling.original_context_length"] = original
-        keys["scaling.yarn_attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
+        if config.model_type == "ministral3":
+            keys["scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        else:
+            keys["scaling.yarn_attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
         keys |= {f"scaling.yarn_{name}": rope.get(name) for name in ("beta_fast", "beta_slow", "truncate")}
     if kind == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, rotated, 2) / rotated)

@@ -69,9 +69,9 @@ def tiny_config(kind=LlamaConfig, **settings):
     return kind(**defaults | settings)
 
 
-def random_model(config, seed=0):
+def random_model(config, seed=0, kind=AutoModelForCausalLM):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide a mistake
             parameter += 0.2 * torch.randn_like(parameter)

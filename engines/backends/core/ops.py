@@ -215,9 +215,12 @@ class CoreOps:
                 span.position, span.count, pairs, rotary.scale, rotary.frequencies_for(span), own
             )
             row += span.count
+        query_scales = rotary.query_scales(batch)
 
         def rope(qkv: Array) -> Array:
             kernel(core, rows, width, rotated_heads, dim, pairs, rotation, qkv)
+            if query_scales is not None:
+                qkv[:, : heads.queries * dim] *= query_scales
             return qkv
 
         return rope

@@ -224,11 +224,15 @@ class TorchOps:
         angles = (positions[:, None] * frequencies)[:, None].to(self.device)  # [rows, 1, pairs]
         cos = angles.cos() * rotary.scale
         sin = angles.sin() * rotary.scale
+        scales = rotary.query_scales(batch)
+        query_scales = None if scales is None else torch.from_numpy(scales).to(self.device)
 
         def rope(qkv: Tensor) -> Tensor:
             rotated = qkv.unflatten(1, (-1, heads.dim))[:, : heads.queries + heads.kv, : 2 * angles.shape[2]]
             a, b = rotated.chunk(2, dim=2)
             rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+            if query_scales is not None:
+                qkv[:, : heads.queries * heads.dim].mul_(query_scales)
             return qkv
 
         return rope

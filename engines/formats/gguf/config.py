@@ -57,6 +57,8 @@ def make_config(
         config |= _granite(keys, config)
     if family.experts:
         config |= _experts(keys, family, config)
+    if family.vision:
+        keys.get("n_deepstack_layers")  # the layers to which an image's features are added
     for key in keys.unread():
         if key in NEUTRAL_VALUES:
             keys.require(key, *NEUTRAL_VALUES[key])
@@ -124,7 +126,7 @@ def _rope(
     rotated = keys.count("rope.dimension_count", head_dim, most=head_dim)
     if rotated % 2 or (rotated < head_dim and family.model_type != "phi3"):
         keys.refuse("rope.dimension_count")
-    rope = rope_parameters(keys, tensors, rotated, context)
+    rope = rope_parameters(keys, family, tensors, rotated, context)
     if family.model_type == "gemma3_text":
         local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000)}
         return {"rope_parameters": {FULL: rope, SLIDING: local}}

@@ -1,6 +1,6 @@
 """The architectures that can be read, and how each differs from Llama."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engines.errors import ModelError
 from engines.formats.gguf.metadata import Metadata
@@ -21,18 +21,22 @@ class GgufFamily:
     windowed: bool = False  # a sliding window, if there is one, is on every layer
     gemma: bool = False
     granite: bool = False
+    vision: bool = False  # it is the decoder of a vision model, whose RoPE has an axis for each of an image's
+    usual_theta: float | None = None  # only where converters leave RoPE's base out if it is this
 
 
 _ATTENTION = ("attention_bias",)
 _BOTH = ("attention_bias", "mlp_bias")
 MISTRAL = GgufFamily("mistral", "MistralForCausalLM", interleaved=True, windowed=True)
 MIXTRAL = GgufFamily("mixtral", "MixtralForCausalLM", interleaved=True, windowed=True, experts=True)
+MINISTRAL3 = GgufFamily("ministral3", "Ministral3ForCausalLM", interleaved=True, windowed=True)
 FAMILIES = {
-    "llama": GgufFamily("llama", "LlamaForCausalLM", interleaved=True, biases=_BOTH),
+    "llama": GgufFamily("llama", "LlamaForCausalLM", interleaved=True, biases=_BOTH, usual_theta=10_000),
+    "mistral3": MISTRAL,
     "qwen2": GgufFamily("qwen2", "Qwen2ForCausalLM", qkv_bias=True),
     "qwen3": GgufFamily("qwen3", "Qwen3ForCausalLM", biases=_ATTENTION, qk_norm=True),
     "qwen3moe": GgufFamily("qwen3_moe", "Qwen3MoeForCausalLM", biases=_ATTENTION, qk_norm=True, experts=True),
-    "gemma2": GgufFamily("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True),
+    "gemma2": GgufFamily("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True, usual_theta=10_000),
     "gemma3": GgufFamily("gemma3_text", "Gemma3ForCausalLM", biases=_ATTENTION, qk_norm=True, gemma=True),
     "phi3": GgufFamily("phi3", "Phi3ForCausalLM", fused=True, windowed=True),
     "smollm3": GgufFamily("smollm3", "SmolLM3ForCausalLM", interleaved=True, biases=_BOTH),
@@ -41,6 +45,8 @@ FAMILIES = {
         "granitemoe", "GraniteMoeForCausalLM", interleaved=True, biases=_ATTENTION, experts=True, granite=True
     ),
 }
+FAMILIES |= {f"{name}vl": replace(FAMILIES[name], vision=True) for name in ("qwen2", "qwen3")}
+FAMILIES["qwen3vlmoe"] = replace(FAMILIES["qwen3moe"], vision=True)
 
 
 def family_of(metadata: Metadata) -> GgufFamily:
@@ -57,4 +63,6 @@ def family_of(metadata: Metadata) -> GgufFamily:
         return MIXTRAL
     if architecture == "llama" and metadata.count("llama.attention.sliding_window", 0, least=0):
         return MISTRAL
+    if architecture == "mistral3" and metadata.text("mistral3.rope.scaling.type", "") == "yarn":
+        return MINISTRAL3
     return FAMILIES[architecture]

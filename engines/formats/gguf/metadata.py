@@ -91,6 +91,12 @@ class Metadata:
             return None
         return self.number(key, default)
 
+    def number_or_zero(self, key: str) -> float:
+        """Reads a key that must be there, though zero switches its setting off."""
+        if key not in self:
+            self.refuse(key)
+        return self.optional_number(key) or 0.0
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):

@@ -47,7 +47,8 @@ class GgufModel:
         ids = token_ids(header.metadata, self.config["vocab_size"])
         self.config |= {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
+    def rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
+        """Keeps nothing: opening a GGUF depends on none of its weights."""
         return self._tensors[name].rows(self._files, start, end)
 
     def raw_rows(self, name: str, start: int, end: int) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.errors import ModelError
+from engines.formats.gguf.families import MINISTRAL3, GgufFamily
 from engines.formats.gguf.metadata import Metadata
 
 FACTORS = "rope_freqs.weight"
@@ -14,7 +15,7 @@ TENSORS = (FACTORS, LONG, SHORT)
 
 
 def rope_parameters(
-    keys: Metadata, tensors: Mapping[str, list[float]], dimensions: int, context: int
+    keys: Metadata, family: GgufFamily, tensors: Mapping[str, list[float]], dimensions: int, context: int
 ) -> dict[str, Any]:
     """Returns the settings in transformers 5's form, with one more type: "factors" divides each frequency."""
     for name, factors in tensors.items():
@@ -32,13 +33,17 @@ def rope_parameters(
         )
     elif kind == "linear":
         scaling = {"rope_type": "linear", "factor": factor}
+    elif kind == "yarn" and family is MINISTRAL3:
+        scaling = _ministral3_yarn(keys)
     elif kind == "yarn":
-        scaling = _yarn(keys, factor, original)
+        scaling = _yarn(keys, factor)
     else:
         keys.refuse("rope.scaling.type")
+    if family.vision:
+        keys.get("rope.dimension_sections")  # a text token has the same position on each axis
     if "attention_factor" not in scaling:
         keys.require("rope.scaling.attn_factor", 1)
-    return scaling | {"rope_theta": keys.number("rope.freq_base", 10_000)}
+    return scaling | {"rope_theta": keys.number("rope.freq_base", family.usual_theta)}
 
 
 def _from_tensors(
@@ -60,8 +65,7 @@ def _from_tensors(
     }
 
 
-def _yarn(keys: Metadata, factor: float, original: int) -> dict[str, Any]:
-    keys.require("rope.scaling.yarn_ext_factor", 1, -1)
+def _yarn(keys: Metadata, factor: float) -> dict[str, Any]:
     keys.require("rope.scaling.yarn_log_multiplier", 0)
     usual = 1 + 0.1 * math.log(max(factor, 1))
     attention = keys.number("rope.scaling.yarn_attn_factor", usual)
@@ -69,11 +73,26 @@ def _yarn(keys: Metadata, factor: float, original: int) -> dict[str, Any]:
     # second is set to cancel the usual value, and neither transformers nor llama.cpp applies it.
     if math.isclose(attention * usual, 1, rel_tol=1e-6):
         attention = usual
+    return _yarn_frequencies(keys) | {
+        "attention_factor": attention * keys.number("rope.scaling.attn_factor", 1)
+    }
+
+
+def _ministral3_yarn(keys: Metadata) -> dict[str, Any]:
+    """No converter stores `mscale`. It is 1 in Mistral's models, and llama.cpp takes it to be."""
+    return _yarn_frequencies(keys) | {
+        "mscale": 1.0,
+        "mscale_all_dim": keys.number_or_zero("rope.scaling.yarn_log_multiplier"),
+        "llama_4_scaling_beta": keys.number_or_zero("attention.temperature_scale"),
+    }
+
+
+def _yarn_frequencies(keys: Metadata) -> dict[str, Any]:
+    keys.require("rope.scaling.yarn_ext_factor", 1, -1)
     return {
         "rope_type": "yarn",
-        "factor": factor,
-        "original_max_position_embeddings": original,
-        "attention_factor": attention * keys.number("rope.scaling.attn_factor", 1),
+        "factor": keys.number("rope.scaling.factor"),
+        "original_max_position_embeddings": keys.count("rope.scaling.original_context_length"),
         "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1),
         "truncate": keys.flag("rope.scaling.yarn_truncate", True),

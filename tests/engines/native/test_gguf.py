@@ -16,7 +16,7 @@ from tests.support.shards import Folder, Ring, convert_whole, load_shard, random
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
-INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed")
+INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed", "ministral")
 NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
 
 

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig
 
 from engines.errors import ModelError
+from tests.support.families import family_model
 from tests.support.ggufs import checkpoint_tensors, open_gguf, reference_of, write_gguf
 from tests.support.models import random_model, save, tiny_config
 
@@ -84,6 +85,33 @@ def test_gemmas_unstored_settings_follow_from_its_depth(case, layers, period, tm
     assert config["query_pre_attn_scalar"] == 16 // 4
     full = [layer for layer, kind in enumerate(config["layer_types"]) if kind == "full_attention"]
     assert full == list(range(period - 1, layers, period))
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("qwen3", "qwen3.rope.freq_base"),
+        ("gemma3", "gemma3.rope.freq_base"),
+        ("mixtral", "llama.rope.freq_base"),
+        ("ministral3", "mistral3.rope.freq_base"),
+        ("ministral3", "mistral3.rope.scaling.factor"),
+        ("ministral3", "mistral3.rope.scaling.original_context_length"),
+        ("ministral3", "mistral3.rope.scaling.yarn_log_multiplier"),
+        ("ministral3", "mistral3.attention.temperature_scale"),
+    ],
+)
+def test_a_missing_rope_key_is_never_guessed(tmp_path, family, key):
+    source = family_model(tmp_path / "source", family, use_sliding_window=False)
+    with pytest.raises(ModelError, match=f"has no {key}"):
+        open_gguf(write_gguf(source, tmp_path / "model.gguf", metadata={key: None}))
+
+
+@pytest.mark.parametrize(("case", "architecture"), [("qwen2", "qwen2vl"), ("qwen3moe", "qwen3vlmoe")])
+def test_a_vision_models_decoder_is_its_text_family(tmp_path, case, architecture):
+    expected = convert(original(case), tmp_path).config
+    keys = {f"{architecture}.rope.dimension_sections": [2, 3, 3, 0], f"{architecture}.n_deepstack_layers": 3}
+    path = write_gguf(tmp_path / "source", tmp_path / "model.gguf", metadata=keys, architecture=architecture)
+    assert open_gguf(path).config == expected
 
 
 def test_numbers_are_those_of_config_json(write):

@@ -1,0 +1,71 @@
+"""A mixture of gated experts, in place of an MLP."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from engines.adapters.sites import LayerSites
+from engines.backends.ops import Linear, Mixture, Value
+from engines.backends.sizes import CORE, scratch_bytes
+from engines.native.blocks import Block
+from engines.native.expert_layouts import expert_stacks
+from engines.native.forward_pass import ForwardPass
+from engines.native.loader import PartLoader, PartWeights
+from engines.native.parts import Parts
+from engines.offload.mixture import CachedMixture
+from engines.offload.sizes import ExpertBytes
+from engines.precision import Precision
+
+
+@dataclass(frozen=True, slots=True)
+class MixtureMlp:
+    router: Linear[Value]
+    experts: Callable[[Value, Value], Value]
+
+    def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
+        logits = self.router(forward.ops.to_f32(x))
+        y = self.experts(x, logits)
+        return y if add is None else forward.ops.add(y, add)
+
+
+@dataclass(frozen=True)
+class MixtureSpec:
+    width: int
+    mixture: Mixture
+
+    @property
+    def activations(self) -> int:
+        return self.mixture.chosen * (2 * self.width + 3 * self.mixture.mlp_width)
+
+    def expert_bytes(self, weights: PartWeights, backend: str) -> ExpertBytes:
+        count = self.mixture.experts
+        stacks = [weights["gate_up.0"], weights["down.0"]]
+        # The C core reads a matrix in place, so its size there is the stored size.
+        scratch = max(
+            scratch_bytes(stack.size(CORE) // count, stack.outputs * stack.inputs // count, backend)
+            for stack in stacks
+        )
+        each = sum(stack.size(backend) for stack in stacks) // count
+        return ExpertBytes(each=each, count=count, chosen=self.mixture.chosen, scratch=scratch)
+
+    def lora_sites(self) -> LayerSites:
+        return {}
+
+    def weights(self, layer: Parts) -> PartWeights:
+        parts = layer.under("mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe")
+        router = next((name for name in ("router.layer", "router") if parts.has(f"{name}.weight")), "gate")
+        # A router is small, and a rounding error in it changes which experts run.
+        weights = parts.at(Precision.F32).linear("router", [(router, self.mixture.experts)], self.width)
+        return weights | expert_stacks(parts, self.mixture, self.width)
+
+    def load(self, loader: PartLoader) -> MixtureMlp:
+        router = loader.linear("router")
+        return MixtureMlp(router, loader.experts(self.mixture, router))
+
+
+def chain_prefetching(mlps: Iterable[Block]) -> None:
+    """Has each of a shard's offloaded mixtures prefetch the experts of the next."""
+    experts = [mlp.experts for mlp in mlps if isinstance(mlp, MixtureMlp)]
+    cached = [each for each in experts if isinstance(each, CachedMixture)]
+    for mixture, following in itertools.pairwise(cached):
+        mixture.following = following
