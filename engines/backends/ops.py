@@ -19,6 +19,7 @@ from engines.buffers import HiddenStates
 from engines.formats.matrix import Matrix
 
 Floats = NDArray[np.float32]
+MAX_SIGMOID_EXPERTS = 1024  # the C core's limit
 V = TypeVar("V")  # a backend's type of value
 
 
@@ -36,10 +37,23 @@ class Heads:
     scale: float
     window: int = 0  # positions that a query sees, its own included; 0 for all
     cap: float = 0  # scores go through cap * tanh(score / cap); 0 for none
+    keys_are_values: bool = False  # as in latent attention. Neither a row nor the cache then has values.
+    borrows_kv: bool = False  # a row is only queries, and another layer writes the cache
+
+    @property
+    def kv_vectors(self) -> int:
+        """How many vectors the cache holds for each position and KV head."""
+        return 1 if self.keys_are_values else 2
+
+    @property
+    def rotated(self) -> int:
+        """How many of a row's first heads are queries or keys."""
+        return self.queries if self.borrows_kv else self.queries + self.kv
 
     @property
     def qkv_width(self) -> int:
-        return (self.queries + 2 * self.kv) * self.dim
+        stored = 0 if self.borrows_kv else self.kv_vectors * self.kv
+        return (self.queries + stored) * self.dim
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,14 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), with gate <= limit and |up| <= limit."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
 class Mixture:
     """The shape of a mixture of experts. Each row goes through the `chosen` that the router scores highest."""
 
@@ -84,6 +106,36 @@ class Mixture:
     chosen: int
     mlp_width: int
     normalize: bool  # the chosen ones' weights sum to 1
+    sigmoid: bool = False  # an expert's score is the sigmoid of its logit, not a softmax over all
+    # With `sigmoid`, experts come only from the `chosen_groups` groups whose two best have the largest sum.
+    groups: int = 1
+    chosen_groups: int = 1
+    gelu: bool = False  # in place of SiLU
+    clamp: Clamp | None = None  # likewise
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertVectors:
+    """The small weights that some mixtures have beside their matrices."""
+
+    choice_bias: Floats | None = (
+        None  # [experts]; adds to a sigmoid's score for the choice, not for the weight
+    )
+    scales: Floats | None = None  # [experts]; multiplies the weights, after they are normalized
+    gate_up_bias: Floats | None = None  # [experts, 2 * mlp_width]
+    down_bias: Floats | None = None  # [experts, width]
+
+
+NO_VECTORS = ExpertVectors()
+
+
+class Attend(Protocol[V]):
+    def __call__(self, qkv: V, cache: V, sinks: V | None = None, /) -> V:
+        """Stores the batch's keys and values in a layer's cache, and gives [rows, queries * dim].
+
+        `sinks` is a score for each query head that joins its softmax and has no value. A page number outside
+        the cache is a ValueError.
+        """
 
 
 class Linear(Protocol[V]):
@@ -125,6 +177,15 @@ class Ops(Protocol[V]):
     def expert_linear(self, matrix: Matrix) -> Linear[V]:
         """Like `linear`, for an expert in a cache. Unless the backend reads in place, it makes a copy."""
 
+    def head_linear(self, matrix: Matrix, heads: int, outputs: int) -> Callable[[V], V]:
+        """The function multiplies each of a row's heads by its own matrix of the stack, of `outputs` rows."""
+
+    def constant(self, values: Floats) -> V:
+        """Loads a vector as one row of f32."""
+
+    def columns(self, indices: NDArray[np.integer]) -> Callable[[V], V]:
+        """The function gives those columns, in that order."""
+
     def bias(self, values: Floats) -> Callable[[V], V]:
         """The function adds the values to each row. Its argument is used up."""
 
@@ -133,7 +194,9 @@ class Ops(Protocol[V]):
     def head_norms(self, weights: Floats, epsilon: float) -> Callable[[V], V]:
         """The function norms a row's first heads, one for each row of `weights`. Its argument is used up."""
 
-    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Callable[[V, V], V]:
+    def experts(
+        self, mixture: Mixture, gate_up: Matrix, down: Matrix, vectors: ExpertVectors = NO_VECTORS
+    ) -> Callable[[V, V], V]:
         """Each matrix is a stack of all the experts'.
 
         The function takes x and the router's logits, which are used up. It computes only the chosen experts,
@@ -159,6 +222,9 @@ class Ops(Protocol[V]):
     def gate(self, gate_up: V, gelu: bool) -> V:
         """Returns activation(gate) * up, with tanh's GELU or else SiLU."""
 
+    def clamped_gate(self, gate_up: V, clamp: Clamp) -> V:
+        """`gate_up` is used up."""
+
     def soft_cap(self, x: V, cap: float) -> V:
         """Returns cap * tanh(x / cap). `x` is used up."""
 
@@ -170,15 +236,13 @@ class Ops(Protocol[V]):
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[V], V]:
         """The function rotates the queries and keys of `qkv`, which is used up, and scales the queries."""
 
-    def attention(self, heads: Heads, batch: Batch) -> Callable[[V, V], V]:
-        """The function takes `qkv` and a layer's cache, and gives [rows, queries * dim].
-
-        It stores the batch's keys and values first. A page number outside the cache is a ValueError.
-        """
+    def attention(self, heads: Heads, batch: Batch) -> Attend[V]: ...
 
     # The first and last steps of `experts`, with the same bits, for a caller that runs one expert at a time.
 
-    def route(self, mixture: Mixture, logits: V) -> tuple[NDArray[np.integer], V]:
+    def route(
+        self, mixture: Mixture, logits: V, vectors: ExpertVectors = NO_VECTORS
+    ) -> tuple[NDArray[np.integer], V]:
         """Downloads each row's experts, and returns them with their weights. Both are [rows, chosen]."""
 
     def mix(self, outputs: V, weights: V) -> V:

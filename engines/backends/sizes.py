@@ -43,7 +43,7 @@ def padded_dim(heads: Heads) -> int:
 
 def kv_token_bytes(heads: Heads, exact: bool) -> int:
     """Returns the bytes of one position's keys and values in one layer. No backend takes more."""
-    return 2 * heads.kv * padded_dim(heads) * (4 if exact else 2)
+    return heads.kv_vectors * heads.kv * padded_dim(heads) * (4 if exact else 2)
 
 
 def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: str) -> int:
@@ -52,6 +52,11 @@ def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: st
         return 0
     gathered = 2 * max(GATHER_TOKENS, context) * kv_token_bytes(heads, exact)
     return gathered + 12 * SCORE_PAIRS * heads.queries
+
+
+def head_linear_scratch_bytes(weights: int, backend: str) -> int:
+    """Returns the working space of `Ops.head_linear`, where torch unpacks all of the stack for each call."""
+    return 0 if reads_in_place(backend) else 12 * weights
 
 
 def scratch_bytes(stored: int, weights: int, backend: str) -> int:

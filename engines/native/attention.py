@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engines.adapters.sites import LayerSites, Site
-from engines.backends.ops import Heads, Ops, Rotary, Value
+from engines.backends.ops import Attend, Heads, Ops, Rotary, Value
 from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes
 from engines.batch import PAGE_TOKENS, Batch
 from engines.native.blocks import MixerCost, StateKind
@@ -13,7 +13,6 @@ from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts
 
 Rope = Callable[[Value], Value]
-Attend = Callable[[Value, Value], Value]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +103,6 @@ class AttentionSpec:
             head_norms = loader.head_norms("head_norms", self.heads.queries, self.heads.kv)
         return Attention(self, loader.projection("qkv"), head_norms, loader.projection("attention_out"))
 
-    def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend]:
+    def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend[Value]]:
         rope = ops.rope(self.heads, self.rotary, batch) if self.rotary else None
         return rope, ops.attention(self.heads, batch)

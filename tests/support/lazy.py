@@ -12,6 +12,8 @@ LOADERS = {
     "embedding": None,
     "linear": None,
     "expert_linear": None,
+    "head_linear": None,
+    "columns": None,
     "bias": 0,
     "rms_norm": None,
     "head_norms": 0,
@@ -30,6 +32,8 @@ STEPS = {
     "concat_rows": None,
     "concat_columns": None,
     "gate": None,
+    "clamped_gate": 0,
+    "constant": None,
     "soft_cap": 0,
     "mix": None,
     "add_low_ranks": 1,
@@ -70,8 +74,8 @@ class LazyOps:
     def download_floats(self, x):
         return self._oracle.download_floats(self._computed(x))
 
-    def route(self, mixture, logits):
-        choices, weights = self._oracle.route(mixture, self._computed(logits))
+    def route(self, mixture, logits, vectors):
+        choices, weights = self._oracle.route(mixture, self._computed(logits), vectors)
         return choices, self._record(lambda: weights, None)
 
     def _record(self, function, used_up, *arguments):

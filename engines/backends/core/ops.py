@@ -18,7 +18,17 @@ from numpy.typing import NDArray
 
 from engines.backends.core.low_rank import pack_shares, pack_updates
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares
-from engines.backends.ops import Floats, Heads, Linear, Mixture, Rotary
+from engines.backends.ops import (
+    NO_VECTORS,
+    Attend,
+    Clamp,
+    ExpertVectors,
+    Floats,
+    Heads,
+    Linear,
+    Mixture,
+    Rotary,
+)
 from engines.backends.sizes import CORE, padded_dim
 from engines.batch import PAGE_TOKENS, Batch
 from engines.buffers import HiddenStates
@@ -29,7 +39,7 @@ from engines.precision import FORMATS, Precision
 
 Array = NDArray[Any]
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 F32 = np.dtype(np.float32)
 SPAN = struct.Struct("4i")  # a `Span` of core.h
 
@@ -49,6 +59,13 @@ def instruction_sets(library: Any = _library) -> list[str]:
 def _stored(matrix: Matrix) -> tuple[int, memoryview]:
     """Returns the matrix's format and blocks as C takes them. The blocks are not copied."""
     return FORMATS.index(matrix.precision), matrix.blocks.numpy().data
+
+
+def _router(mixture: Mixture, vectors: ExpertVectors) -> tuple[object, ...]:
+    """Returns the arguments that make a `Router` of core.h."""
+    shape = (mixture.experts, mixture.chosen, mixture.normalize, mixture.sigmoid)
+    rows = (None if each is None else each[None] for each in (vectors.choice_bias, vectors.scales))
+    return (*shape, mixture.groups, mixture.chosen_groups, *rows)
 
 
 class CoreLinear(Protocol):
@@ -113,6 +130,26 @@ class CoreOps:
     def expert_linear(self, matrix: Matrix) -> Linear[Array]:
         return self.linear(matrix)
 
+    def head_linear(self, matrix: Matrix, heads: int, outputs: int) -> Callable[[Array], Array]:
+        form, blocks = _stored(matrix)
+        inputs = matrix.inputs
+
+        def linear(x: Array) -> Array:
+            rows = len(x)
+            by_head = np.ascontiguousarray(x.reshape(rows, heads, inputs).swapaxes(0, 1)).reshape(-1, inputs)
+            out = np.empty((heads * rows, outputs), F32)
+            self._c.stacked_linear(self._core, form, heads, rows, outputs, inputs, blocks, by_head, out)
+            by_row = np.ascontiguousarray(out.reshape(heads, rows, outputs).swapaxes(0, 1))
+            return by_row.reshape(rows, heads * outputs)
+
+        return linear
+
+    def constant(self, values: Floats) -> Array:
+        return values[None]
+
+    def columns(self, indices: NDArray[np.integer]) -> Callable[[Array], Array]:
+        return lambda x: x.take(indices, axis=1)
+
     def bias(self, values: Floats) -> Callable[[Array], Array]:
         return lambda x: np.add(x, values, out=x)
 
@@ -141,7 +178,9 @@ class CoreOps:
 
         return norm
 
-    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Callable[[Array, Array], Array]:
+    def experts(
+        self, mixture: Mixture, gate_up: Matrix, down: Matrix, vectors: ExpertVectors = NO_VECTORS
+    ) -> Callable[[Array, Array], Array]:
         width = gate_up.inputs
         # Each of these raises unless the shapes agree.
         gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)
@@ -149,12 +188,15 @@ class CoreOps:
         if down.inputs != mixture.mlp_width or not 0 < mixture.chosen <= mixture.experts:
             raise ValueError(f"the matrices don't make {mixture}")
         forms, stacks = zip(_stored(gate_up), _stored(down), strict=True)
-        shape = (width, mixture.mlp_width, mixture.experts, mixture.chosen, mixture.normalize)
+        clamp = mixture.clamp or Clamp(limit=0, alpha=0)
+        shape = (*forms, width, mixture.mlp_width, mixture.gelu, clamp.limit, clamp.alpha)
+        weights = (*stacks, vectors.gate_up_bias, vectors.down_bias)
+        kernel = functools.partial(self._c.experts, self._core, *_router(mixture, vectors), *shape, *weights)
 
         def experts(x: Array, logits: Array) -> Array:
             rows = len(x)
             out = np.empty((rows, width), F32)
-            self._c.experts(self._core, *forms, rows, *shape, *stacks, x, logits, out)
+            kernel(rows, x, logits, out)
             return out
 
         return experts
@@ -186,6 +228,15 @@ class CoreOps:
         self._c.gate(self._core, rows, width, gelu, gate_up, out)
         return out
 
+    def clamped_gate(self, gate_up: Array, clamp: Clamp) -> Array:
+        """Takes the steps of `clamp_gates` in experts.c, for the same bits."""
+        gate, up = np.split(gate_up, 2, axis=1)
+        limit = np.float32(clamp.limit)
+        alpha = np.float32(clamp.alpha)
+        gate[:] = np.minimum(gate, limit) * alpha
+        up[:] = (np.clip(up, -limit, limit) + np.float32(1)) / alpha
+        return self.gate(gate_up, gelu=False)
+
     def soft_cap(self, x: Array, cap: float) -> Array:
         rows, width = x.shape
         self._c.soft_cap(self._core, rows, width, cap, x)
@@ -197,14 +248,14 @@ class CoreOps:
                 f"head_dim {heads.dim} is over the C kernels' {MAX_HEAD_DIM}; try --kernels torch"
             )
         dtype = torch.float32 if exact else torch.float16
-        return zeros((pages, heads.kv, 2, PAGE_TOKENS * padded_dim(heads)), dtype).numpy()
+        return zeros((pages, heads.kv, heads.kv_vectors, PAGE_TOKENS * padded_dim(heads)), dtype).numpy()
 
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[Array], Array]:
         kernel = self._c.rope
         core = self._core
         rows = batch.rows
         width = heads.qkv_width
-        rotated_heads = heads.queries + heads.kv
+        rotated_heads = heads.rotated
         dim = heads.dim
         pairs = len(rotary.frequencies)
         rotation = np.empty((rows, 2 * pairs), F32)
@@ -225,7 +276,7 @@ class CoreOps:
 
         return rope
 
-    def attention(self, heads: Heads, batch: Batch) -> Callable[[Array, Array], Array]:
+    def attention(self, heads: Heads, batch: Batch) -> Attend[Array]:
         packed = []
         tables = []
         rows = 0
@@ -238,23 +289,26 @@ class CoreOps:
         spans = b"".join(packed)
         pages = b"".join(tables)  # a copy, which can't change once C has checked it
         shape = (rows, len(packed), heads.queries, heads.kv, heads.dim, heads.window, heads.scale, heads.cap)
-        kernel = functools.partial(self._c.attend, self._core, *shape)
+        kernel = functools.partial(
+            self._c.attend, self._core, *shape, heads.keys_are_values, heads.borrows_kv
+        )
         out_shape = (rows, heads.queries * heads.dim)
 
-        def attend(qkv: Array, cache: Array) -> Array:
+        def attend(qkv: Array, cache: Array, sinks: Array | None = None) -> Array:
             out = np.empty(out_shape, F32)
             half = cache.itemsize == 2
-            kernel(half, spans, pages, cache, qkv, out)
+            kernel(half, sinks, spans, pages, cache, qkv, out)
             return out
 
         return attend
 
-    def route(self, mixture: Mixture, logits: Array) -> tuple[NDArray[np.integer], Array]:
+    def route(
+        self, mixture: Mixture, logits: Array, vectors: ExpertVectors = NO_VECTORS
+    ) -> tuple[NDArray[np.integer], Array]:
         rows = len(logits)
         choices = np.empty((rows, mixture.chosen), np.int32)
         weights = np.empty((rows, mixture.chosen), F32)
-        shape = (rows, mixture.experts, mixture.chosen, mixture.normalize)
-        self._c.route(self._core, *shape, logits.copy(), choices, weights)
+        self._c.route(self._core, *_router(mixture, vectors), rows, logits.copy(), choices, weights)
         return choices, weights
 
     def mix(self, outputs: Array, weights: Array) -> Array:

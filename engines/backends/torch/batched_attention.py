@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engines.backends.ops import Heads
+from engines.backends.ops import Attend, Heads
 from engines.backends.sizes import GATHER_TOKENS, SCORE_PAIRS
-from engines.backends.torch.ops import Attend, cache_rows, page_check, visible
+from engines.backends.torch.ops import cache_rows, page_check, softmax_with_sinks, visible
 from engines.batch import Batch
 
 
@@ -72,25 +72,36 @@ def _group(pieces: list[_Piece]) -> list[list[_Piece]]:
     return groups
 
 
-def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Attend:
+def _weights(heads: Heads, q: Tensor, keys: Tensor, mask: Tensor, sinks: Tensor | None) -> Tensor:
+    scores = (q @ keys.mT).float()
+    scores = (scores * (heads.scale / heads.cap)).tanh() * heads.cap if heads.cap else scores * heads.scale
+    if sinks is not None:
+        rows = q.shape[2] * heads.kv // heads.queries
+        sinks = sinks.view(heads.kv, -1, 1).repeat(1, rows, 1)
+    return softmax_with_sinks(scores.masked_fill(~mask, -torch.inf), sinks).to(q.dtype)
+
+
+def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Attend[Tensor]:
     sharing = heads.queries // heads.kv
     check_pages = page_check(batch)
     buckets = [_Bucket(group, heads, device) for group in _group(_pieces(batch, heads.window))]
     written = torch.from_numpy(np.concatenate([cache_rows(s)[s.position :] for s in batch.spans])).to(device)
 
-    def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+    def attend(qkv: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         check_pages(cache)
         split = qkv.unflatten(1, (-1, heads.dim))
-        cache[written] = split[:, heads.queries :].unflatten(1, (2, -1)).to(cache.dtype)
+        if not heads.borrows_kv:
+            cache[written] = split[:, heads.queries :].unflatten(1, (-1, heads.kv)).to(cache.dtype)
         queries = split[:, : heads.queries].unflatten(1, (heads.kv, sharing))
         out = qkv.new_empty(len(qkv), heads.queries * heads.dim)
         for bucket in buckets:
             # The heads that share a KV head go in as more rows of it, so KV is never repeated.
             q = queries[bucket.rows].transpose(1, 2).flatten(2, 3)  # [pieces, kv, rows * sharing, dim]
-            keys, values = cache[bucket.places].to(qkv.dtype).permute(2, 0, 3, 1, 4)
-            if heads.cap:  # the fused kernel has no soft cap
-                scores = ((q @ keys.mT).float() * (heads.scale / heads.cap)).tanh() * heads.cap
-                mixed = scores.masked_fill(~bucket.mask, -torch.inf).softmax(dim=3).to(q.dtype) @ values
+            stored = cache[bucket.places].to(qkv.dtype).permute(2, 0, 3, 1, 4)
+            keys = stored[0]
+            values = stored[-1]
+            if heads.cap or sinks is not None:  # the fused kernel has neither
+                mixed = _weights(heads, q, keys, bucket.mask, sinks) @ values
             else:
                 mixed = scaled_dot_product_attention(q, keys, values, bucket.mask, scale=heads.scale)
             padded = mixed.unflatten(2, (-1, sharing)).transpose(1, 2).reshape(-1, out.shape[1])

@@ -7,14 +7,15 @@ the plain operation's result on this device, for the shape at hand.
 import functools
 import logging
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engines.backends.ops import Heads, Linear
+from engines.backends.ops import Attend, Heads, Linear
 from engines.backends.torch.batched_attention import batched_attention
-from engines.backends.torch.ops import Attend, TorchOps
+from engines.backends.torch.ops import TorchOps
 from engines.backends.torch.packed_linear import packed_linear
 from engines.batch import Batch, Span
 from engines.formats.matrix import Matrix
@@ -53,8 +54,8 @@ class DeviceOps(TorchOps):
             self._plain_attention.add(heads)
         return super().new_cache(heads, pages, exact)
 
-    def attention(self, heads: Heads, batch: Batch) -> Attend:
-        if heads not in self._plain_attention:
+    def attention(self, heads: Heads, batch: Batch) -> Attend[Tensor]:
+        if replace(heads, borrows_kv=False) not in self._plain_attention:
             return batched_attention(heads, batch, self.device)
         return super().attention(heads, batch)
 

@@ -10,16 +10,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares, lora_dtype
-from engines.backends.ops import Floats, Heads, Linear, Mixture, Rotary
-from engines.backends.routing import run_by_expert
+from engines.backends.ops import (
+    NO_VECTORS,
+    Attend,
+    Clamp,
+    ExpertVectors,
+    Floats,
+    Heads,
+    Linear,
+    Mixture,
+    Rotary,
+)
+from engines.backends.routing import ExpertRunner
 from engines.backends.sizes import TORCH
 from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.batch import PAGE_TOKENS, Batch, Span
 from engines.buffers import HiddenStates
 from engines.formats.matrix import DENSE_DTYPES, Matrix
 from engines.precision import KQuant
-
-Attend = Callable[[Tensor, Tensor], Tensor]
 
 
 def cache_rows(span: Span) -> NDArray[np.int64]:
@@ -46,6 +54,20 @@ def visible(heads: Heads, positions: Tensor, length: int) -> Tensor:
     """Says whether a query at each of `positions` sees each position, as [..., length]."""
     back = positions[..., None] - torch.arange(length, device=positions.device)
     return (back >= 0) & (back < (heads.window or length))
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Takes a softmax over the last dimension. `sinks` broadcast as one more score, whose share is dropped."""
+    if sinks is None:
+        return scores.softmax(dim=-1)
+    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1).softmax(dim=-1)[..., :-1]
+
+
+def _within_best_groups(merits: Tensor, mixture: Mixture) -> Tensor:
+    grouped = merits.view(len(merits), mixture.groups, -1)
+    best = grouped.topk(2, dim=2).values.sum(dim=2).topk(mixture.chosen_groups, dim=1).indices
+    ruled_out = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter_(1, best, False)
+    return grouped.masked_fill(ruled_out[:, :, None], -torch.inf).flatten(1)
 
 
 def plus(y: Tensor, add: Tensor | None) -> Tensor:
@@ -89,7 +111,7 @@ class TorchOps:
 
     def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
         dtype = torch.float16 if self._dtype is torch.float32 else self._dtype
-        shape = (pages * PAGE_TOKENS, 2, heads.kv, heads.dim)
+        shape = (pages * PAGE_TOKENS, heads.kv_vectors, heads.kv, heads.dim)
         return torch.empty(shape, dtype=torch.float32 if exact else dtype, device=self.device)
 
     def linear(self, matrix: Matrix) -> Linear[Tensor]:
@@ -122,6 +144,24 @@ class TorchOps:
 
         return linear
 
+    def head_linear(self, matrix: Matrix, heads: int, outputs: int) -> Callable[[Tensor], Tensor]:
+        """Unpacks the stack for each call. A product for each head would cost more in launches."""
+        loaded = replace(matrix, blocks=matrix.blocks.to(self.device, copy=True))
+        rows = torch.arange(matrix.outputs, device=self.device).view(heads, -1)[:, :outputs].flatten()
+
+        def linear(x: Tensor) -> Tensor:
+            weights = loaded.rows(rows).to(x.dtype).reshape(heads, outputs, -1)
+            return torch.einsum("rhi,hoi->rho", x.unflatten(1, (heads, -1)), weights).flatten(1)
+
+        return linear
+
+    def constant(self, values: Floats) -> Tensor:
+        return torch.tensor(values, device=self.device)[None]
+
+    def columns(self, indices: NDArray[np.integer]) -> Callable[[Tensor], Tensor]:
+        loaded = torch.tensor(indices, device=self.device)
+        return lambda x: x.index_select(1, loaded)
+
     def bias(self, values: Floats) -> Callable[[Tensor], Tensor]:
         loaded = torch.tensor(values, device=self.device)
         return lambda x: x.add_(loaded)
@@ -135,7 +175,7 @@ class TorchOps:
         count, dim = weights.shape
 
         def norm(qkv: Tensor) -> Tensor:
-            heads = qkv.unflatten(1, (-1, dim))[:, :count]
+            heads = qkv[:, : count * dim].unflatten(1, (count, dim))
             heads.copy_(functional.rms_norm(heads.float(), [dim], None, epsilon) * loaded)
             return qkv
 
@@ -165,24 +205,41 @@ class TorchOps:
         gate, up = gate_up.chunk(2, dim=1)
         return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
 
+    def clamped_gate(self, gate_up: Tensor, clamp: Clamp) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        gate = gate.clamp(max=clamp.limit)
+        return gate * (gate * clamp.alpha).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)
+
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh() * cap
 
-    def experts(self, mixture: Mixture, gate_up: Matrix, down: Matrix) -> Callable[[Tensor, Tensor], Tensor]:
+    def experts(
+        self, mixture: Mixture, gate_up: Matrix, down: Matrix, vectors: ExpertVectors = NO_VECTORS
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         gate_ups = [self.linear(matrix) for matrix in gate_up.unstack(mixture.experts, 2 * mixture.mlp_width)]
         downs = [self.linear(matrix) for matrix in down.unstack(mixture.experts, gate_up.inputs)]
+        runner = ExpertRunner(self, mixture, vectors)
 
         def experts(x: Tensor, logits: Tensor) -> Tensor:
-            choices, weights = self.route(mixture, logits)
-            outputs = run_by_expert(self, x, choices, lambda expert: (gate_ups[expert], downs[expert]))
+            choices, weights = self.route(mixture, logits, vectors)
+            outputs = runner.run(x, choices, lambda expert: (gate_ups[expert], downs[expert]))
             return self.mix(outputs, weights)
 
         return experts
 
-    def route(self, mixture: Mixture, logits: Tensor) -> tuple[NDArray[np.integer], Tensor]:
-        weights, choices = logits.float().softmax(dim=1).topk(mixture.chosen, dim=1)
+    def route(
+        self, mixture: Mixture, logits: Tensor, vectors: ExpertVectors = NO_VECTORS
+    ) -> tuple[NDArray[np.integer], Tensor]:
+        scores = logits.float().sigmoid() if mixture.sigmoid else logits.float().softmax(dim=1)
+        merits = scores if vectors.choice_bias is None else scores + self.constant(vectors.choice_bias)
+        if mixture.chosen_groups < mixture.groups:
+            merits = _within_best_groups(merits, mixture)
+        choices = merits.topk(mixture.chosen, dim=1).indices
+        weights = scores.gather(1, choices)
         if mixture.normalize:
-            weights = weights / weights.sum(dim=1, keepdim=True)
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)  # every sigmoid may be 0
+        if vectors.scales is not None:
+            weights = weights * self.constant(vectors.scales)[0, choices]
         return choices.cpu().numpy(), weights
 
     def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
@@ -228,7 +285,7 @@ class TorchOps:
         query_scales = None if scales is None else torch.from_numpy(scales).to(self.device)
 
         def rope(qkv: Tensor) -> Tensor:
-            rotated = qkv.unflatten(1, (-1, heads.dim))[:, : heads.queries + heads.kv, : 2 * angles.shape[2]]
+            rotated = qkv.unflatten(1, (-1, heads.dim))[:, : heads.rotated, : 2 * angles.shape[2]]
             a, b = rotated.chunk(2, dim=2)
             rotated.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
             if query_scales is not None:
@@ -237,23 +294,28 @@ class TorchOps:
 
         return rope
 
-    def attention(self, heads: Heads, batch: Batch) -> Attend:
+    def attention(self, heads: Heads, batch: Batch) -> Attend[Tensor]:
         check_pages = page_check(batch)
         places = [torch.from_numpy(cache_rows(span)).to(self.device) for span in batch.spans]
 
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
+        def attend(qkv: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
             check_pages(cache)
+            by_head = None if sinks is None else sinks.view(heads.kv, -1, 1, 1)
             outs = []
             pieces = qkv.unflatten(1, (-1, heads.dim)).split([span.count for span in batch.spans])
             for span, rows, piece in zip(batch.spans, places, pieces, strict=True):
-                cache[rows[span.position :]] = piece[:, heads.queries :].unflatten(1, (2, -1)).to(cache.dtype)
-                keys, values = cache[rows].float().unbind(1)  # each [length, kv, dim]
+                if not heads.borrows_kv:
+                    own = piece[:, heads.queries :].unflatten(1, (-1, heads.kv))
+                    cache[rows[span.position :]] = own.to(cache.dtype)
+                stored = cache[rows].float()
+                keys = stored[:, 0]  # [length, kv, dim]
+                values = stored[:, -1]
                 queries = piece[:, : heads.queries].float().unflatten(1, (heads.kv, -1))
                 scores = torch.einsum("rkgd,lkd->kgrl", queries, keys) * heads.scale
                 if heads.cap:
                     scores = self.soft_cap(scores, heads.cap)
                 seen = visible(heads, torch.arange(span.position, span.end, device=self.device), span.end)
-                weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=3)
+                weights = softmax_with_sinks(scores.masked_fill(~seen, -torch.inf), by_head)
                 outs.append(torch.einsum("kgrl,lkd->rkgd", weights, values).flatten(1))
             return torch.cat(outs).to(qkv.dtype)
 

@@ -17,7 +17,7 @@ INLINE int padded_dim(const Attention *a) { return ceil_div(a->head_dim, LANES) 
 
 // One KV head's keys, and then its values, in the sequence's `index`th page.
 INLINE char *page_of(const Attention *a, const Span *span, int index, int kv_head) {
-    const size_t bytes = (size_t)2 * PAGE_TOKENS * padded_dim(a) * (a->half ? 2 : 4);
+    const size_t bytes = (size_t)kv_vectors(a) * PAGE_TOKENS * padded_dim(a) * (a->half ? 2 : 4);
     return (char *)a->cache + ((size_t)a->pages[span->first_page + index] * a->kv_heads + kv_head) * bytes;
 }
 
@@ -29,9 +29,9 @@ static void store_kv(const Attention *a, const Span *span, int kv_head) {
     const int dim = padded_dim(a);
     for (int row = 0; row < span->rows; row++) {
         const int position = span->position + row, lane = position % PAGE_TOKENS;
-        const size_t first_head = (size_t)(span->first_row + row) * (a->heads + 2 * a->kv_heads);
+        const size_t first_head = (size_t)(span->first_row + row) * row_heads(a);
         const float *key = a->qkv + (first_head + a->heads + kv_head) * a->head_dim;
-        const float *value = key + a->kv_heads * a->head_dim;
+        const float *value = a->keys_are_values ? key : key + a->kv_heads * a->head_dim;
         char *page = page_of(a, span, position / PAGE_TOKENS, kv_head);
         for (int d = 0; d < dim; d += LANES) {
             const vec k = v_load_some(key + d, a->head_dim - d), v = v_load_some(value + d, a->head_dim - d);
@@ -39,12 +39,12 @@ static void store_kv(const Attention *a, const Span *span, int kv_head) {
             if (a->half) {
                 uint16_t keys[LANES];
                 v_store_f16(keys, v_clamp(k, -65504, 65504));
-                v_store_f16((uint16_t *)page + value_at, v_clamp(v, -65504, 65504));
+                if (!a->keys_are_values) v_store_f16((uint16_t *)page + value_at, v_clamp(v, -65504, 65504));
                 for (int i = 0; i < LANES; i++) ((uint16_t *)page)[key_at + i * PAGE_TOKENS] = keys[i];
             } else {
                 float keys[LANES];
                 v_store(keys, k);
-                v_store((float *)page + value_at, v);
+                if (!a->keys_are_values) v_store((float *)page + value_at, v);
                 for (int i = 0; i < LANES; i++) ((float *)page)[key_at + i * PAGE_TOKENS] = keys[i];
             }
         }
@@ -54,7 +54,9 @@ static void store_kv(const Attention *a, const Span *span, int kv_head) {
 typedef struct {
     const char *pages[RUN_PAGES];
     const char *next[RUN_PAGES];  // the pages to fetch while these are used
+    const char *values[RUN_PAGES];  // [PAGE_TOKENS][dim] of each
     int first, dim;
+    int fetch_from;  // where a page's values start in it, or 0 if it has only keys
     float cap;
 } Run;
 
@@ -111,10 +113,10 @@ INLINE void mix_vecs(int half, int count, int vecs, Query *queries, const Run *r
     UNROLL for (int i = 0; i < count; i++) UNROLL for (int v = 0; v < vecs; v++)
         sums[i][v] = v_load(queries[i].out + d + v * LANES);
     for (unsigned t = from; t < (unsigned)to; t++) {
-        const int page = t / PAGE_TOKENS, at = (PAGE_TOKENS + t % PAGE_TOKENS) * run->dim + d;
+        const int page = t / PAGE_TOKENS, at = t % PAGE_TOKENS * run->dim + d;
         UNROLL for (int v = 0; v < vecs; v++) {
-            const vec values = load_kv(half, run->pages[page], at + v * LANES);
-            if (!half || v % 2 == 0) fetch_kv(half, run, page, at + v * LANES);
+            const vec values = load_kv(half, run->values[page], at + v * LANES);
+            if (!half || v % 2 == 0) fetch_kv(half, run, page, run->fetch_from + at + v * LANES);
             UNROLL for (int i = 0; i < count; i++) sums[i][v] = v_fma(values, v_set(queries[i].weights[t]), sums[i][v]);
         }
     }
@@ -150,15 +152,48 @@ INLINE void attend_run(int half, int count, Query *queries, const Run *run) {
     }
 }
 
-INLINE void attend_runs(int half, const Attention *a, const Span *span, int kv_head, Query *queries, int count) {
+// Lays a page's keys out as values. Four perfect shuffles transpose a tile of 16 by 16, in loops that vectorize.
+#define TRANSPOSE_KEYS(name, type)                                                           \
+    NOINLINE void name(const type *keys, type *values, int dim) {                            \
+        enum { TILE = LANES * PAGE_TOKENS };                                                 \
+        for (int d = 0; d < dim; d += LANES) {                                               \
+            type tiles[2][TILE];                                                             \
+            memcpy(tiles[0], keys + d * PAGE_TOKENS, sizeof tiles[0]);                       \
+            UNROLL for (int round = 0; round < 4; round++) {                                 \
+                for (int i = 0; i < TILE / 2; i++) {                                         \
+                    tiles[(round + 1) % 2][2 * i] = tiles[round % 2][i];                     \
+                    tiles[(round + 1) % 2][2 * i + 1] = tiles[round % 2][TILE / 2 + i];      \
+                }                                                                            \
+            }                                                                                \
+            for (int t = 0; t < PAGE_TOKENS; t++)                                            \
+                memcpy(values + t * dim + d, tiles[0] + t * LANES, LANES * sizeof *values);  \
+        }                                                                                    \
+    }
+TRANSPOSE_KEYS(transpose_halves, uint16_t)
+TRANSPOSE_KEYS(transpose_floats, float)
+
+// Finds the values of the run's `p`th page. With `room`, they are its keys, and are copied there.
+INLINE const char *values_of(int half, const Run *run, int p, char *room) {
+    const size_t bytes = (size_t)PAGE_TOKENS * run->dim * (half ? 2 : 4);
+    if (!room) return run->pages[p] + bytes;
+    char *values = room + p * bytes;
+    if (half) transpose_halves((const uint16_t *)run->pages[p], (uint16_t *)values, run->dim);
+    else transpose_floats((const float *)run->pages[p], (float *)values, run->dim);
+    return values;
+}
+
+INLINE void attend_runs(int half, const Attention *a, const Span *span, int kv_head, Query *queries, int count,
+                        char *room) {
     const int length = queries[count - 1].end, last_page = (length - 1) / PAGE_TOKENS;
     const int first_page = queries[0].start / RUN_TOKENS * RUN_PAGES;
     Run run = {.first = first_page * PAGE_TOKENS, .dim = padded_dim(a), .cap = a->cap};
+    run.fetch_from = room ? 0 : PAGE_TOKENS * run.dim;
     for (; run.first < length; run.first += RUN_TOKENS) {
         const int last_run = run.first + RUN_TOKENS >= length;
         for (int p = 0; p < RUN_PAGES; p++) {
             const int page = run.first / PAGE_TOKENS + p;
             run.pages[p] = page_of(a, span, min_int(page, last_page), kv_head);
+            run.values[p] = values_of(half, &run, p, room);
             run.next[p] = last_run ? page_of(a, span, min_int(first_page + p, last_page), min_int(kv_head + 1, a->kv_heads - 1))
                                    : page_of(a, span, min_int(page + RUN_PAGES, last_page), kv_head);
         }
@@ -170,6 +205,17 @@ INLINE void attend_runs(int half, const Attention *a, const Span *span, int kv_h
     }
 }
 
+NOINLINE void attend_in(const Attention *a, const Span *span, int kv_head, Query *queries, int count, char *room) {
+    if (a->half) attend_runs(1, a, span, kv_head, queries, count, room);
+    else attend_runs(0, a, span, kv_head, queries, count, room);
+}
+
+// It is a function of its own so that only latent attention takes this much of the stack.
+NOINLINE void attend_to_keys(const Attention *a, const Span *span, int kv_head, Query *queries, int count) {
+    union { float floats[RUN_TOKENS * MAX_HEAD_DIM]; uint16_t halves[RUN_TOKENS * MAX_HEAD_DIM]; } room;
+    attend_in(a, span, kv_head, queries, count, (char *)&room);
+}
+
 static void attend(const Attention *a, const Span *span, int kv_head, int first_query) {
     const int sharing = a->heads / a->kv_heads, count = min_int(ITEM_QUERIES, span->rows * sharing - first_query);
     Query queries[ITEM_QUERIES];
@@ -177,19 +223,20 @@ static void attend(const Attention *a, const Span *span, int kv_head, int first_
     for (int i = 0; i < count; i++) {
         const int row = (first_query + i) / sharing, head = kv_head * sharing + (first_query + i) % sharing;
         const size_t batch_row = span->first_row + row;
-        const float *q = a->qkv + (batch_row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+        const float *q = a->qkv + (batch_row * row_heads(a) + head) * a->head_dim;
         for (int d = 0; d < a->head_dim; d += LANES) {
             v_store(queries[i].q + d, v_mul(v_load_some(q + d, a->head_dim - d), v_set(a->scale)));
             v_store(queries[i].out + d, v_set(0));
         }
         v_store(queries[i].total, v_set(0));
-        queries[i].largest = -INFINITY;
+        queries[i].largest = a->sinks ? a->sinks[head] : -INFINITY;
+        if (a->sinks) queries[i].total[0] = 1;
         queries[i].end = span->position + row + 1;
         queries[i].start = a->window && queries[i].end > a->window ? queries[i].end - a->window : 0;
         outs[i] = a->out + (batch_row * a->heads + head) * a->head_dim;
     }
-    if (a->half) attend_runs(1, a, span, kv_head, queries, count);
-    else attend_runs(0, a, span, kv_head, queries, count);
+    if (a->keys_are_values) attend_to_keys(a, span, kv_head, queries, count);
+    else attend_in(a, span, kv_head, queries, count, NULL);
     for (int i = 0; i < count; i++) {
         const vec total = v_set(v_sum(v_load(queries[i].total)));
         for (int d = 0; d < a->head_dim; d += LANES)

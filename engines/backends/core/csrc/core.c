@@ -176,7 +176,7 @@ double core_attention_work(const Attention *a) {
 }
 
 size_t core_page_bytes(const Attention *a) {
-    return (size_t)a->kv_heads * 2 * PAGE_TOKENS * ceil_div(a->head_dim, LANES) * LANES * (a->half ? 2 : 4);
+    return (size_t)a->kv_heads * kv_vectors(a) * PAGE_TOKENS * ceil_div(a->head_dim, LANES) * LANES * (a->half ? 2 : 4);
 }
 
 void core_attend(Core *core, const Attention *a) {
@@ -184,7 +184,7 @@ void core_attend(Core *core, const Attention *a) {
     int items = 0;
     for (int s = 0; s < a->span_count; s++) items += a->kv_heads * items_per_kv_head(a, &a->spans[s]);
     const double work = core_attention_work(a);
-    run_items(core, work, store_item, &job, a->span_count * a->kv_heads);
+    if (!a->borrows_kv) run_items(core, work, store_item, &job, a->span_count * a->kv_heads);
     run_items(core, work, attend_item, &job, items);
 }
 

@@ -13,7 +13,8 @@ enum {
     PANEL = 32,        // output rows stored, and computed, together
     GROUP = 32,        // inputs that share a scale
     PAGE_TOKENS = 16,  // positions in a KV page
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 576,  // latent attention's
+    MAX_SIGMOID_EXPERTS = 1024,
 };
 
 // A matrix is [panels][groups] blocks of PANEL x GROUP weights. In the K formats, each run of
@@ -42,7 +43,7 @@ static inline int min_int(int a, int b) { return a < b ? a : b; }
 typedef struct { int32_t first_row, rows, position, first_page; } Span;
 
 typedef struct {
-    const float *qkv;  // [rows][heads + 2 * kv_heads][head_dim]
+    const float *qkv;  // [rows][row_heads][head_dim]: the queries, the keys and the values
     void *cache;       // [page][kv_head]{keys [padded dim][PAGE_TOKENS], values [PAGE_TOKENS][padded dim]}
     const Span *spans;
     const int32_t *pages;  // every span's page numbers, end to end
@@ -52,7 +53,24 @@ typedef struct {
     int window;  // positions that a query sees, its own included; 0 for all
     float scale;
     float cap;  // scores go through cap * tanh(score / cap); 0 for none
+    int keys_are_values;  // neither the rows nor the cache have values of their own
+    int borrows_kv;       // the rows are queries alone: another layer has written the cache
+    const float *sinks;   // [heads], or NULL: a score that joins each softmax and has no value
 } Attention;
+
+static inline int kv_vectors(const Attention *a) { return a->keys_are_values ? 1 : 2; }
+static inline int row_heads(const Attention *a) { return a->heads + (a->borrows_kv ? 0 : kv_vectors(a) * a->kv_heads); }
+
+// How a row's experts are chosen and weighted, from the router's logits.
+typedef struct {
+    int experts, chosen;
+    int normalize;  // the chosen ones' weights sum to 1, before `scales`
+    int sigmoid;    // each expert's score is its own sigmoid, not a softmax over all
+    // Experts come only from the `chosen_groups` groups whose two best have the largest sum.
+    int groups, chosen_groups;
+    const float *choice_bias;  // [experts], or NULL: with `sigmoid`, it adds to the choice but not to the weight
+    const float *scales;       // [experts], or NULL
+} Router;
 
 typedef struct {
     const uint8_t *gate_up, *down;  // each a stack of all the experts' matrices
@@ -60,8 +78,11 @@ typedef struct {
     float *logits;                  // [rows][experts], from the router; they are used up
     float *out;                     // [rows][width]
     Format gate_up_format, down_format;
-    int rows, width, mlp_width, experts, chosen;
-    int normalize;  // the chosen ones' weights sum to 1
+    int rows, width, mlp_width;
+    Router router;
+    int gelu;
+    float limit, alpha;  // of gpt-oss's clamped activation; 0 for none
+    const float *gate_up_bias, *down_bias;  // [experts][outputs], or NULL
 } Experts;
 
 // One adapter's update to one linear layer, in one block of memory. Each patch is some of the outputs,
@@ -101,9 +122,11 @@ void core_rope(Core *core, float *x, const float *rotation, int rows, int width,
 int core_experts(Core *core, const Experts *experts);
 // Its first and last steps, with the same bits, for a caller that runs the experts one at a time.
 // `choices` and `weights` are [rows][chosen], and `outputs` is [rows][chosen][width].
-void core_route(Core *core, float *logits, int32_t *choices, float *weights, int rows, int experts, int chosen,
-                int normalize);
+void core_route(Core *core, const Router *router, float *logits, int32_t *choices, float *weights, int rows);
 void core_mix(Core *core, const float *outputs, const float *weights, float *out, int rows, int chosen, int width);
+// out[count][rows][outputs] = x[count][rows][inputs], each by its own matrix of a stack. Nonzero: out of memory.
+int core_stacked_linear(Core *core, Format format, const uint8_t *weights, const float *x, float *out, int count,
+                        int rows, int inputs, int outputs);
 // out[row] += share * scale * B @ A @ x[row], for each term in turn. Nonzero: out of memory.
 int core_low_rank(Core *core, const float *x, float *out, const Term *terms, int count);
 // Stores the batch's keys and values in their pages, then attends causally.

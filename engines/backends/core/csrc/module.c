@@ -7,7 +7,7 @@
 #include "core.h"
 
 enum {
-    MAX_ARRAYS = 6,
+    MAX_ARRAYS = 9,
     MAX_SIZE = 1 << 28,  // of a dimension, so that products of sizes can't overflow
     // Letting go of the GIL wakes any thread that waits for it, which costs more than this many multiply-adds.
     LONG_WORK = 1 << 18,
@@ -203,37 +203,69 @@ FUNCTION(rope) {
     COMPUTE((double)rows * width * ELEMENT_WORK, core_rope(core, x, rotation, rows, width, heads, head_dim, pairs));
 }
 
+static Router take_router(Call *call) {
+    Router r;
+    r.experts = take_size(call);
+    r.chosen = take_up_to(call, r.experts);
+    r.normalize = take_flag(call);
+    r.sigmoid = take_flag(call);
+    r.groups = take_size(call);
+    r.chosen_groups = take_up_to(call, r.groups);
+    require(call, r.experts > 0, "there are no experts");
+    require(call, r.groups > 0 && r.experts % r.groups == 0, "the experts don't make equal groups");
+    require(call, r.sigmoid ? r.experts <= MAX_SIGMOID_EXPERTS : r.groups == 1, "that routing is not implemented");
+    r.choice_bias = take_floats_or_none(call, 1, r.experts);
+    r.scales = take_floats_or_none(call, 1, r.experts);
+    return r;
+}
+
 FUNCTION(experts) {
     Core *core = take_core(call);
     Experts e;
+    e.router = take_router(call);
     e.gate_up_format = take_format(call);
     e.down_format = take_format(call);
-    e.rows = take_size(call);
     e.width = take_size(call);
     e.mlp_width = take_size(call);
-    e.experts = take_size(call);
-    e.chosen = take_up_to(call, e.experts);
-    e.normalize = take_flag(call);
-    e.gate_up = take_blocks(call, READ, e.gate_up_format, e.experts, 2 * e.mlp_width, e.width);
-    e.down = take_blocks(call, READ, e.down_format, e.experts, e.width, e.mlp_width);
+    e.gelu = take_flag(call);
+    e.limit = take_float(call);
+    e.alpha = take_float(call);
+    e.gate_up = take_blocks(call, READ, e.gate_up_format, e.router.experts, 2 * e.mlp_width, e.width);
+    e.down = take_blocks(call, READ, e.down_format, e.router.experts, e.width, e.mlp_width);
+    e.gate_up_bias = take_floats_or_none(call, e.router.experts, 2 * e.mlp_width);
+    e.down_bias = take_floats_or_none(call, e.router.experts, e.width);
+    e.rows = take_size(call);
     e.x = take_floats(call, READ, e.rows, e.width);
-    e.logits = take_floats(call, WRITE, e.rows, e.experts);
+    e.logits = take_floats(call, WRITE, e.rows, e.router.experts);
     e.out = take_floats(call, WRITE, e.rows, e.width);
     int failed = 0;
-    COMPUTE(3.0 * e.rows * e.chosen * e.width * e.mlp_width, failed = core_experts(core, &e));
+    COMPUTE(3.0 * e.rows * e.router.chosen * e.width * e.mlp_width, failed = core_experts(core, &e));
     if (failed) out_of_memory(call);
 }
 
 FUNCTION(route) {
     Core *core = take_core(call);
-    const int rows = take_size(call), experts = take_size(call);
-    const int chosen = take_up_to(call, experts), normalize = take_flag(call);
-    require(call, experts > 0, "there are no experts");
-    float *logits = take_floats(call, WRITE, rows, experts);
-    int32_t *choices = take_bytes(call, WRITE, sizeof *choices * rows * chosen);
-    float *weights = take_floats(call, WRITE, rows, chosen);
-    COMPUTE((double)rows * experts * chosen * ELEMENT_WORK,
-            core_route(core, logits, choices, weights, rows, experts, chosen, normalize));
+    const Router router = take_router(call);
+    const int rows = take_size(call);
+    float *logits = take_floats(call, WRITE, rows, router.experts);
+    int32_t *choices = take_bytes(call, WRITE, sizeof *choices * rows * router.chosen);
+    float *weights = take_floats(call, WRITE, rows, router.chosen);
+    COMPUTE((double)rows * router.experts * router.chosen * ELEMENT_WORK,
+            core_route(core, &router, logits, choices, weights, rows));
+}
+
+FUNCTION(stacked_linear) {
+    Core *core = take_core(call);
+    const Format format = take_format(call);
+    const int count = take_size(call), rows = take_size(call), outputs = take_size(call), inputs = take_size(call);
+    require(call, (int64_t)count * rows <= MAX_SIZE, "a number is out of range");
+    const uint8_t *weights = take_blocks(call, READ, format, count, outputs, inputs);
+    const float *x = take_floats(call, READ, (Py_ssize_t)count * rows, inputs);
+    float *out = take_floats(call, WRITE, (Py_ssize_t)count * rows, outputs);
+    int failed = 0;
+    COMPUTE((double)count * rows * inputs * outputs,
+            failed = core_stacked_linear(core, format, weights, x, out, count, rows, inputs, outputs));
+    if (failed) out_of_memory(call);
 }
 
 FUNCTION(mix) {
@@ -304,11 +336,14 @@ FUNCTION(attend) {
     a.window = take_up_to(call, INT32_MAX);
     a.scale = take_float(call);
     a.cap = take_float(call);
+    a.keys_are_values = take_flag(call);
+    a.borrows_kv = take_flag(call);
     a.half = take_flag(call);
+    a.sinks = take_floats_or_none(call, 1, a.heads);
     require(call, a.head_dim && a.kv_heads && a.heads && a.heads % a.kv_heads == 0, "the heads are malformed");
     a.spans = take_bytes(call, READ, a.span_count * sizeof *a.spans);
     const Py_buffer *pages = take_view(call, READ), *cache = take_view(call, WRITE);
-    a.qkv = take_floats(call, READ, rows, (Py_ssize_t)(a.heads + 2 * a.kv_heads) * a.head_dim);
+    a.qkv = take_floats(call, READ, rows, (Py_ssize_t)row_heads(&a) * a.head_dim);
     a.out = take_floats(call, WRITE, rows, (Py_ssize_t)a.heads * a.head_dim);
     if (call->failed) return;
     a.pages = pages->buf;
@@ -351,6 +386,7 @@ static PyMethodDef methods[] = {
     {"instruction_set", py_instruction_set, METH_VARARGS, NULL},
     {"open", py_open, METH_VARARGS, NULL},
     METHOD(embed), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap), METHOD(rotation), METHOD(rope),
+    METHOD(stacked_linear),
     METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend), METHOD(low_rank), METHOD(quantize),
     {NULL, NULL, 0, NULL},
 };
