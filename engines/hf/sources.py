@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
 )
 
 from engines.conversion.source import checkpoint_source
+from engines.conversion.views import mxfp4_source
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint, expect
 from engines.hf.architecture import Architecture, refusing
@@ -27,9 +28,6 @@ from engines.hf.architecture import Architecture, refusing
 Reader = Callable[[int], Iterator[Tensor]]
 Shape = tuple[int, ...]
 
-MXFP4_GROUP = 32
-MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of a nibble's low three bits; the fourth is its sign
-MXFP4_EXPONENT_BIAS = 127
 WRAPPER_PREFIXES = {"model.language_model.": "model.", "model.text_model.": "model.", "language_model.": ""}
 
 
@@ -52,7 +50,7 @@ def find_readers(architecture: Architecture, model: Any, checkpoint: Checkpoint)
             pattern = None
         packed = name.removesuffix("_blocks")
         if architecture.mxfp4 and packed != name and packed in shapes:
-            readers[packed] = _mxfp4(checkpoint, stored.removesuffix("_blocks"), shapes[packed])
+            readers[packed] = mxfp4_source(checkpoint, stored.removesuffix("_blocks"), shapes[packed]).read
         elif name in shapes and pattern is None:
             readers[name] = checkpoint_source(checkpoint, stored, shapes[name]).read
         elif name in shapes and pattern is not None:
@@ -134,25 +132,3 @@ def _converted(
                 f"{target} has shape {list(shape)}, but the model's settings imply {list(shapes[target])}"
             )
     return {target: functools.partial(read, target) for target in made}
-
-
-def _mxfp4(checkpoint: Checkpoint, name: str, shape: Shape) -> Reader:
-    """Decodes experts that are stored by output, as pairs of 4-bit floats with a power of two for each group."""
-    experts, inputs, outputs = shape
-    groups = (experts, outputs, inputs // MXFP4_GROUP)
-    for suffix, expected in (("_blocks", (*groups, MXFP4_GROUP // 2)), ("_scales", groups)):
-        entry = checkpoint.entries.get(name + suffix)
-        if entry is None or entry.dtype != "U8" or entry.shape != expected or inputs % MXFP4_GROUP:
-            raise ModelError(f"MXFP4 needs {name}{suffix} as U8 of shape {list(expected)}")
-
-    def read(step: int) -> Iterator[Tensor]:
-        values = torch.tensor([*MXFP4_MAGNITUDES, *(-value for value in MXFP4_MAGNITUDES)])
-        pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, low nibble first
-        for at in range(0, experts, step):
-            end = min(at + step, experts)
-            blocks = checkpoint.rows(f"{name}_blocks", at, end)
-            exponents = checkpoint.rows(f"{name}_scales", at, end).float() - MXFP4_EXPONENT_BIAS
-            weights = torch.embedding(pairs, blocks.int()).flatten(3).mul_(exponents.exp2()[..., None])
-            yield weights.flatten(2).mT
-
-    return read

@@ -20,6 +20,7 @@ class Attention:
     spec: "AttentionSpec"
     qkv: Projection
     head_norms: Norm | None
+    sinks: Value | None
     output: Projection
 
     def __call__(self, x: Value, cache: Value, forward: ForwardPass) -> Value:
@@ -29,7 +30,7 @@ class Attention:
             qkv = self.head_norms(qkv)
         if rope:
             qkv = rope(qkv)
-        return attend(qkv, cache)  # [rows, heads * head_dim]
+        return attend(qkv, cache, self.sinks)  # [rows, heads * head_dim]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class AttentionSpec:
     head_norms: bool
     qkv_bias: bool
     output_bias: bool
+    sinks: bool
 
     @property
     def state_kind(self) -> StateKind:
@@ -95,13 +97,18 @@ class AttentionSpec:
         weights |= parts.linear("attention_out", [("o_proj", self.width)], queries, self.output_bias)
         if self.head_norms:
             weights["head_norms"] = parts.vector(("q_norm.weight", dim), ("k_norm.weight", dim))
+        if self.sinks:
+            weights["sinks"] = parts.vector(("sinks", self.heads.queries))
         return weights
 
     def load(self, loader: PartLoader) -> Attention:
         head_norms = None
         if self.head_norms:
             head_norms = loader.head_norms("head_norms", self.heads.queries, self.heads.kv)
-        return Attention(self, loader.projection("qkv"), head_norms, loader.projection("attention_out"))
+        sinks = loader.ops.constant(loader.floats("sinks")) if self.sinks else None
+        return Attention(
+            self, loader.projection("qkv"), head_norms, sinks, loader.projection("attention_out")
+        )
 
     def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend[Value]]:
         rope = ops.rope(self.heads, self.rotary, batch) if self.rotary else None

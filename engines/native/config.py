@@ -54,6 +54,9 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     width = settings.count("hidden_size")
     embedding_scale = math.sqrt(width) if family.scales_embedding else 1
     dtype = values.get("dtype") or values.get("torch_dtype")
+    own_precision = Precision.BF16 if dtype in ("bfloat16", "float16") else Precision.F32
+    if ConfigJson(top.get("quantization_config", {}), "quantization_config").get("quant_method") == "mxfp4":
+        own_precision = Precision.Q8  # its levels are unevenly spaced, so q4 would round them a second time
     return DecoderConfig(
         family=family,
         layers=read_layers(family, settings),
@@ -66,5 +69,5 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
         embedding_scale=family.multiplier(settings, "embedding_multiplier", embedding_scale),
         logit_divisor=family.multiplier(settings, "logits_scaling"),
         logit_cap=family.cap(settings, "final_logit_softcapping"),
-        own_precision=Precision.BF16 if dtype in ("bfloat16", "float16") else Precision.F32,
+        own_precision=own_precision,
     )

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from engines.backends.ops import Mixture
+from engines.conversion.source import WeightSource
+from engines.conversion.views import deinterleaved, mxfp4_source
 from engines.conversion.weight import Weight
 from engines.native.parts import Parts
 
@@ -13,6 +15,8 @@ _STACK_NAMES = (
 
 
 def expert_stacks(parts: Parts, mixture: Mixture, width: int) -> dict[str, Weight]:
+    if mixture.clamp:
+        return _gpt_oss(parts, mixture, width)
     names = next((names for names in _STACK_NAMES if parts.has(names[0])), None)
     gate_up, down = _stacked(parts, names, mixture, width) if names else _one_by_one(parts, mixture, width)
     return {"gate_up.0": gate_up, "down.0": down}
@@ -42,3 +46,29 @@ def _stacked(parts: Parts, names: tuple[str, str], mixture: Mixture, width: int)
         return replace(parts.matrix([[parts.source(name, *shape)]]), transposed=transposed)
 
     return stack(gate_up), stack(down)
+
+
+def _gpt_oss(parts: Parts, mixture: Mixture, width: int) -> dict[str, Weight]:
+    """Its safetensors hold the experts by input, with gate and up interleaved. A GGUF has undone both."""
+    count = mixture.experts
+    mlp = mixture.mlp_width
+    experts = parts.under("experts")
+
+    def stack(name: str, *shape: int) -> WeightSource:
+        if experts.has(f"{name}_blocks"):
+            return mxfp4_source(experts.checkpoint, experts.prefix + name, shape)
+        return experts.source(name, *shape)
+
+    def by_input(source: WeightSource) -> Weight:
+        return replace(parts.matrix([[source]]), transposed=True)
+
+    if experts.has("gate_proj_bias"):
+        gate_up, down = _one_by_one(parts, mixture, width)
+        biases = {name: experts.source(f"{name}_proj_bias", count, mlp) for name in ("gate", "up")}
+    else:
+        gate_up = by_input(deinterleaved(stack("gate_up_proj", count, width, 2 * mlp)))
+        down = by_input(stack("down_proj", count, mlp, width))
+        biases = {"gate_up": deinterleaved(experts.source("gate_up_proj_bias", count, 2 * mlp))}
+    biases["down"] = experts.source("down_proj_bias", count, width)
+    weights = {f"expert_{name}_bias": Weight(((source,),)) for name, source in biases.items()}
+    return weights | {"gate_up.0": gate_up, "down.0": down}

@@ -48,6 +48,8 @@ class Family:
     multipliers: bool = False  # config.json scales the embedding, the scores, the residuals and the logits
     experts: bool = False  # MLPs are mixtures, unless config.json lists them as dense
     always_normalizes: bool = False  # the chosen experts' weights sum to 1, whatever `norm_topk_prob` says
+    sinks: bool = False  # each head's softmax has one more score, which is learned and has no value
+    clamped_experts: bool = False  # they have biases and a clamped activation
     query_growth: bool = False  # queries grow with each trained length that their position has passed
     # Release 70dc826 runs its safetensors on the transformers engine, with other parts and other state.
     was_on_transformers: bool = False
@@ -115,6 +117,26 @@ _SMOLLM3 = _QWEN | {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_GPT_OSS = {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    },
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "sliding_window_pattern": 2,
+    "attention_bias": True,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7,
+    "swiglu_alpha": 1.702,
+}
 _GEMMA_FEATURES = Family(
     slides=_in_pattern,
     query_scalar=True,
@@ -147,4 +169,13 @@ FAMILIES = {
     "smollm3": Family(_SMOLLM3, _without_rope, skips_rope=_without_rope),
     "granite": Family(_LLAMA, multipliers=True),
     "granitemoe": Family(_LLAMA | _EXPERTS, multipliers=True, experts=True),
+    "gpt_oss": Family(
+        _GPT_OSS,
+        _in_pattern,
+        experts=True,
+        always_normalizes=True,
+        sinks=True,
+        clamped_experts=True,
+        was_on_transformers=True,
+    ),
 }

@@ -1,8 +1,9 @@
 """Reads each layer's mixer and MLP from config.json."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from engines.backends.ops import Heads, Mixture, Rotary
+from engines.backends.ops import Clamp, Heads, Mixture, Rotary
 from engines.errors import Declined, ModelError
 from engines.formats.config_json import ConfigJson
 from engines.native.attention import AttentionSpec
@@ -67,6 +68,7 @@ def _attention(family: Family, settings: ConfigJson, kind: str, layer: int) -> A
         head_norms=family.head_norms,
         qkv_bias=bias or family.qkv_bias,
         output_bias=bias,
+        sinks=family.sinks,
     )
 
 
@@ -105,7 +107,7 @@ def _mlp(family: Family, settings: ConfigJson, layer: int) -> MlpSpec:
     width = settings.count("hidden_size")
     mixture = _mixture(family, settings, layer) if family.experts else None
     dense = GatedMlpSpec(width, settings.count("intermediate_size"), family.gelu, settings.flag("mlp_bias"))
-    return MixtureSpec(width, mixture) if mixture else dense
+    return MixtureSpec(width, mixture, biased=family.clamped_experts) if mixture else dense
 
 
 def _mixture(family: Family, settings: ConfigJson, layer: int) -> Mixture | None:
@@ -119,4 +121,7 @@ def _mixture(family: Family, settings: ConfigJson, layer: int) -> Mixture | None
     if chosen > experts:
         raise ModelError(f"config.json: num_experts_per_tok is {chosen}, but there are {experts} experts")
     width = settings.count("moe_intermediate_size", settings.count("intermediate_size"))
-    return Mixture(experts, chosen, width, settings.flag("norm_topk_prob") or family.always_normalizes)
+    mixture = Mixture(experts, chosen, width, settings.flag("norm_topk_prob") or family.always_normalizes)
+    if family.clamped_experts:
+        return replace(mixture, clamp=Clamp(settings.number("swiglu_limit"), settings.number("swiglu_alpha")))
+    return mixture

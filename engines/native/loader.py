@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from engines.backends.ops import Floats, Linear, Mixture, Ops, Value
+import numpy as np
+
+from engines.backends.ops import ExpertVectors, Floats, Linear, Mixture, Ops, Value
 from engines.conversion.weight import Weight
 from engines.formats.matrix import Matrix
 from engines.interface import MappedPart, Part, layer_index
@@ -25,6 +27,10 @@ class PartLoader:
     norm_offset: float
     expert_cache: ExpertCache | None
 
+    def floats(self, name: str) -> Floats:
+        values: Floats = self.part[name].numpy()
+        return values
+
     def norm(self, name: str) -> Norm:
         return self.ops.rms_norm(self._norm_weight(name), self.norm_epsilon)
 
@@ -42,7 +48,7 @@ class PartLoader:
         """Loads a matrix with its bias. Where a GGUF mixes types in one, it is stored in pieces."""
         ops = self.ops
         pieces = [ops.linear(self.matrix(key)) for key in self.weights if key.startswith(f"{name}.")]
-        bias = ops.bias(self.part[f"{name}_bias"].numpy()) if f"{name}_bias" in self.weights else None
+        bias = ops.bias(self.floats(f"{name}_bias")) if f"{name}_bias" in self.weights else None
         if bias is None and len(pieces) == 1:
             return pieces[0]
 
@@ -57,16 +63,24 @@ class PartLoader:
     def projection(self, name: str) -> Projection:
         return Projection(self.linear(name), (layer_index(self.name), name))
 
-    def experts(self, mixture: Mixture, router: Linear[Value]) -> Callable[[Value, Value], Value]:
+    def experts(
+        self, mixture: Mixture, router: Callable[[Value], Value], vectors: ExpertVectors
+    ) -> Callable[[Value, Value], Value]:
         gate_up = self.matrix("gate_up.0")
         down = self.matrix("down.0")
         if self.expert_cache is None:
-            return self.ops.experts(mixture, gate_up, down)
+            return self.ops.experts(mixture, gate_up, down, vectors)
         mapped = isinstance(self.part, MappedPart)
         return CachedMixture(
-            self.expert_cache, self.ops, mixture, router=router, gate_up=gate_up, down=down, mapped=mapped
+            self.expert_cache,
+            self.ops,
+            mixture,
+            router=router,
+            gate_up=gate_up,
+            down=down,
+            mapped=mapped,
+            vectors=vectors,
         )
 
     def _norm_weight(self, name: str) -> Floats:
-        weight: Floats = self.part[name].numpy() + self.norm_offset
-        return weight
+        return self.floats(name) + np.float32(self.norm_offset)

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from engines.adapters.sites import LayerSites
-from engines.backends.ops import Linear, Mixture, Value
+from engines.backends.ops import NO_VECTORS, ExpertVectors, Linear, Mixture, Value
 from engines.backends.sizes import CORE, scratch_bytes
 from engines.native.blocks import Block
 from engines.native.expert_layouts import expert_stacks
@@ -32,6 +34,7 @@ class MixtureMlp:
 class MixtureSpec:
     width: int
     mixture: Mixture
+    biased: bool = False  # the router and the experts have biases
 
     @property
     def activations(self) -> int:
@@ -52,15 +55,25 @@ class MixtureSpec:
         return {}
 
     def weights(self, layer: Parts) -> PartWeights:
-        parts = layer.under("mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe")
+        parts = layer.under(
+            "mlp" if layer.has("mlp.gate.weight") or layer.has("mlp.router.weight") else "block_sparse_moe"
+        )
         router = next((name for name in ("router.layer", "router") if parts.has(f"{name}.weight")), "gate")
         # A router is small, and a rounding error in it changes which experts run.
-        weights = parts.at(Precision.F32).linear("router", [(router, self.mixture.experts)], self.width)
+        exact = parts.at(Precision.F32)
+        weights = exact.linear("router", [(router, self.mixture.experts)], self.width, self.biased)
         return weights | expert_stacks(parts, self.mixture, self.width)
 
     def load(self, loader: PartLoader) -> MixtureMlp:
         router = loader.linear("router")
-        return MixtureMlp(router, loader.experts(self.mixture, router))
+        return MixtureMlp(router, loader.experts(self.mixture, router, self._vectors(loader)))
+
+    def _vectors(self, loader: PartLoader) -> ExpertVectors:
+        if not self.biased:
+            return NO_VECTORS
+        names = ["gate_up"] if "expert_gate_up_bias" in loader.weights else ["gate", "up"]
+        gate_up_bias = np.concatenate([loader.floats(f"expert_{name}_bias") for name in names], axis=1)
+        return ExpertVectors(gate_up_bias=gate_up_bias, down_bias=loader.floats("expert_down_bias"))
 
 
 def chain_prefetching(mlps: Iterable[Block]) -> None:

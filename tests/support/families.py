@@ -58,8 +58,20 @@ FAMILIES = {
         "Qwen3Moe",
         {"num_experts": 9, "moe_intermediate_size": 32, "mlp_only_layers": [1], "norm_topk_prob": True},
     ),
+    "gpt_oss": (
+        "GptOss",
+        rope("yarn", factor=32.0, truncate=False, **TRAINED)
+        | {
+            **WINDOW,
+            "head_dim": 24,
+            "num_local_experts": 6,
+            "intermediate_size": 64,
+            "initializer_range": 0.1,
+        },
+    ),
     "granitemoe": ("GraniteMoe", {**GRANITE, "intermediate_size": 40}),
 }
+FAMILIES["gpt_oss clamped"] = ("GptOss", FAMILIES["gpt_oss"][1] | {"swiglu_limit": 0.8, "swiglu_alpha": 1.2})
 
 
 AXES = rope("default", mrope_section=[2, 3, 3])

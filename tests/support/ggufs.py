@@ -68,7 +68,13 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, architect
     architecture = architecture or ARCHITECTURES.get(config.model_type, config.model_type)
     rope_keys, rope_tensors = _rope(config)
     keys = {f"{architecture}.{key}": value for key, value in (_settings(config) | rope_keys).items()}
-    keys |= _tokenizer(folder, config.vocab_size)
+    weights = _weights(folder, config, architecture) | rope_tensors | (tensors or {})
+    return write_file(folder, path, architecture, keys, weights, types, metadata, **options)
+
+
+def write_file(folder, path, architecture, keys, weights, types, metadata, **options):
+    """Writes those keys and tensors, with the folder's tokenizer."""
+    keys = keys | _tokenizer(folder, AutoConfig.from_pretrained(folder).vocab_size)
     if isinstance(types, str):
         keys["general.file_type"] = int(
             gguf.LlamaFileType["ALL_F32" if types == "F32" else f"MOSTLY_{types}"]
@@ -81,7 +87,7 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, architect
         elif value is not None:
             writer.kv_data[0].pop(key, None)
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, values in (_weights(folder, config, architecture) | rope_tensors | (tensors or {})).items():
+    for name, values in weights.items():
         if values is not None:
             kind = _type_of(name, values, types)
             writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
@@ -112,7 +118,7 @@ def checkpoint_tensors(folder):
 
 
 def _type_of(name, values, types):
-    if values.ndim == 1 or "ffn_gate_inp" in name:
+    if values.ndim == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
         return gguf.GGMLQuantizationType.F32
     kind = gguf.GGMLQuantizationType[types if isinstance(types, str) else types(name)]
     return gguf.GGMLQuantizationType.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind

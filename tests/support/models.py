@@ -72,9 +72,13 @@ def tiny_config(kind=LlamaConfig, **settings):
 def random_model(config, seed=0, kind=AutoModelForCausalLM):
     torch.manual_seed(seed)
     model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide a mistake
+    # Norms start at one and biases at zero, which would hide a mistake.
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith("_bias"):
             parameter += 0.2 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.randn_like(buffer)
     return model
 
 

@@ -98,6 +98,10 @@ def _window(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> di
     layers = config["num_hidden_layers"]
     gemma2 = family.model_type == "gemma2"
     window = keys.count("attention.sliding_window", 4096 if gemma2 else 0, least=0)
+    if family.gpt_oss:
+        sliding = _pattern(keys, "attention.sliding_window_pattern", layers, 2)
+        types = [SLIDING if slides else FULL for slides in sliding]
+        return {"sliding_window": keys.count("attention.sliding_window"), "layer_types": types}
     if family.gemma:
         sliding = _pattern(keys, "attention.sliding_window_pattern", layers, 2 if gemma2 else 6)
         types = [SLIDING if window and slides else FULL for slides in sliding]

@@ -21,6 +21,8 @@ class GgufFamily:
     windowed: bool = False  # a sliding window, if there is one, is on every layer
     gemma: bool = False
     granite: bool = False
+    gpt_oss: bool = False
+    mlp_norm: str = "ffn_norm"  # the name of the norm before the MLP
     vision: bool = False  # it is the decoder of a vision model, whose RoPE has an axis for each of an image's
     usual_theta: float | None = None  # only where converters leave RoPE's base out if it is this
 
@@ -43,6 +45,14 @@ FAMILIES = {
     "granite": GgufFamily("granite", "GraniteForCausalLM", interleaved=True, biases=_BOTH, granite=True),
     "granitemoe": GgufFamily(
         "granitemoe", "GraniteMoeForCausalLM", interleaved=True, biases=_ATTENTION, experts=True, granite=True
+    ),
+    "gpt-oss": GgufFamily(
+        "gpt_oss",
+        "GptOssForCausalLM",
+        biases=_ATTENTION,
+        experts=True,
+        gpt_oss=True,
+        mlp_norm="post_attention_norm",
     ),
 }
 FAMILIES |= {f"{name}vl": replace(FAMILIES[name], vision=True) for name in ("qwen2", "qwen3")}

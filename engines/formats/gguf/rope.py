@@ -25,6 +25,8 @@ def rope_parameters(
     old_factor = keys.optional_number("rope.scale_linear")
     factor = keys.optional_number("rope.scaling.factor", old_factor) or 1.0
     original = keys.count("rope.scaling.original_context_length", 0, least=0) or context
+    if family.gpt_oss and kind != "yarn":
+        keys.refuse("rope.scaling.type")
     if kind == "none" or (kind in ("linear", "longrope") and factor == 1):
         scaling = _from_tensors(keys, tensors, original, context, kind == "longrope")
     elif tensors:
@@ -39,6 +41,8 @@ def rope_parameters(
         scaling = _yarn(keys, factor)
     else:
         keys.refuse("rope.scaling.type")
+    if family.gpt_oss:  # it doesn't truncate, which the converters of its first files had no key for
+        scaling["truncate"] = keys.flag("rope.scaling.yarn_truncate", False)
     if family.vision:
         keys.get("rope.dimension_sections")  # a text token has the same position on each axis
     if "attention_factor" not in scaling:

@@ -7,20 +7,26 @@ import pytest
 import torch
 
 from engines.backends.devices import open_backend
+from engines.errors import ModelError
 from engines.precision import AS_STORED, KQuant, Precision
 from engines.select import open_model
 from tests.support.families import FAMILIES, family_model
+from tests.support.gguf_layouts import has_own_writer, write_family_gguf
 from tests.support.ggufs import open_gguf, reference_of, write_gguf
-from tests.support.models import VOCAB, tiny_llama
+from tests.support.models import VOCAB, reference, tiny_llama
 from tests.support.shards import Folder, Ring, convert_whole, load_shard, random_ggml
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
-INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed", "ministral")
+INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed", "ministral", "gpt_oss clamped")
 NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
 
 
 def run(path, precision=AS_STORED):
+    return our_logits(path, precision), reference_of(open_gguf(path))(torch.tensor([TOKENS])).logits[0]
+
+
+def our_logits(path, precision):
     engine = open_model("model", Folder(path.parent)).engine
     ring = Ring(
         load_shard(
@@ -31,9 +37,13 @@ def run(path, precision=AS_STORED):
             8,
             open_backend("cpu", 1),
         )
-        for layers in (range(1), range(1, engine.layers))
+        for layers in (
+            [range(engine.layers)]
+            if engine.capabilities.unsplittable
+            else [range(1), range(1, engine.layers)]
+        )
     )
-    return ring.logits(TOKENS, 40), reference_of(open_gguf(path))(torch.tensor([TOKENS])).logits[0]
+    return ring.logits(TOKENS, 40)
 
 
 @pytest.fixture
@@ -42,11 +52,42 @@ def path(tmp_path):
     return tmp_path / "gguf/model.gguf"
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in INEXPRESSIBLE])
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in INEXPRESSIBLE and not has_own_writer(name)]
+)
 def test_each_family(tmp_path, path, family):
     changes = {"use_sliding_window": False, "sliding_window": None} if family in NO_WINDOW else {}
     ours, theirs = run(write_gguf(family_model(tmp_path / "model", family, **changes), path), Precision.F32)
     torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in INEXPRESSIBLE and has_own_writer(name)]
+)
+def test_a_family_whose_tensors_the_converter_rearranges(tmp_path, path, family):
+    folder = family_model(tmp_path / "model", family)
+    expected = reference(folder)(torch.tensor([TOKENS])).logits[0]
+    ours = our_logits(write_family_gguf(folder, path), Precision.F32)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    assert not open_model("model", Folder(path.parent)).engine.capabilities.replaces_transformers
+    errors = (our_logits(write_family_gguf(folder, path, "Q8_0"), AS_STORED) - expected).norm(dim=1)
+    assert (
+        errors.median() < 0.15 * expected.norm(dim=1).median()
+    )  # rounding sends a few tokens to other experts
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("gpt_oss", "gpt-oss.rope.scaling.type"),
+        ("gpt_oss", "gpt-oss.rope.freq_base"),
+        ("gpt_oss", "gpt-oss.attention.sliding_window"),
+    ],
+)
+def test_a_missing_key_is_never_guessed(tmp_path, path, family, key):
+    write_family_gguf(family_model(tmp_path / "model", family), path, metadata={key: None})
+    with pytest.raises(ModelError, match=f"has no {key}"):
+        open_gguf(path)
 
 
 def test_a_mixture_of_types_within_one_fused_matrix(tiny, path):

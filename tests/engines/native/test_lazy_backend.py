@@ -36,7 +36,16 @@ def answer(ring, mix=()):
 
 @pytest.mark.parametrize(
     "family",
-    ["llama odd sizes", "qwen2", "gemma2", "gemma3", "granitemoe", "qwen3_moe mixed", "phi3 longrope"],
+    [
+        "llama odd sizes",
+        "qwen2",
+        "gemma2",
+        "gemma3",
+        "granitemoe",
+        "qwen3_moe mixed",
+        "phi3 longrope",
+        "gpt_oss",
+    ],
 )
 def test_it_gives_the_oracles_logits(tmp_path, family):
     model = Model(family_model(tmp_path, family), Precision.F32)

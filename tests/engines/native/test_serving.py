@@ -5,16 +5,17 @@ import random
 import pytest
 import torch
 
+from engines.offload.cache import ExpertCache
 from engines.precision import Precision
 from tests.support.families import family_model
 from tests.support.models import VOCAB
-from tests.support.shards import Model, core_backend, oracle_backend, span
+from tests.support.shards import Model, Ring, core_backend, load_shard, oracle_backend, span
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=90)
 PAGES = [5, 1, 7, 2, 9, 3]
 
 
-@pytest.fixture(scope="module", params=["ministral", "ministral3"])
+@pytest.fixture(scope="module", params=["ministral", "ministral3", "gpt_oss clamped"])
 def folder(request, tmp_path_factory):
     return family_model(tmp_path_factory.mktemp("model"), request.param)
 
@@ -57,3 +58,14 @@ def test_the_footprint_is_what_is_stored_and_allocated(folder, precision):
         on_core = model.engine.new_state(index, precision, 5, core_backend())
         on_torch = model.engine.new_state(index, precision, 5, oracle_backend())
         assert 5 * layer.page == getattr(on_core, "nbytes", 0) >= getattr(on_torch, "nbytes", 0)
+
+
+def test_experts_behind_a_small_cache_give_the_same_bits(folder):
+    model = Model(folder, Precision.Q4)
+    footprint = model.engine.footprint(Precision.Q4, 128, "core")
+    cache = ExpertCache(footprint.least_cache)
+    shard = load_shard(
+        model.engine, range(model.engine.layers), model.part, Precision.Q4, 8, core_backend(), cache
+    )
+    assert torch.equal(Ring([shard]).logits(TOKENS, chunk=40), model.ring(core_backend()).logits(TOKENS))
+    assert bool(cache.misses) == any(layer.experts for layer in footprint.layers)

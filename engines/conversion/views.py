@@ -1,0 +1,50 @@
+"""Sources whose values a checkpoint holds in another form or order."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from engines.conversion.source import WeightSource
+from engines.errors import ModelError
+from engines.formats.checkpoint import Checkpoint
+
+MXFP4_GROUP = 32
+MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of a nibble's low three bits; the fourth is its sign
+MXFP4_EXPONENT_BIAS = 127
+
+
+def mxfp4_source(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> WeightSource:
+    """Decodes experts to [experts, inputs, outputs].
+
+    They are stored by output, as pairs of 4-bit floats with a power of two for each group.
+    """
+    experts, inputs, outputs = shape
+    groups = (experts, outputs, inputs // MXFP4_GROUP)
+    for suffix, expected in (("_blocks", (*groups, MXFP4_GROUP // 2)), ("_scales", groups)):
+        entry = checkpoint.entries.get(name + suffix)
+        if entry is None or entry.dtype != "U8" or entry.shape != expected or inputs % MXFP4_GROUP:
+            raise ModelError(f"MXFP4 needs {name}{suffix} as U8 of shape {list(expected)}")
+
+    def read(step: int) -> Iterator[Tensor]:
+        values = torch.tensor([*MXFP4_MAGNITUDES, *(-value for value in MXFP4_MAGNITUDES)])
+        pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, low nibble first
+        for at in range(0, experts, step):
+            end = min(at + step, experts)
+            blocks = checkpoint.rows(f"{name}_blocks", at, end)
+            exponents = checkpoint.rows(f"{name}_scales", at, end).float() - MXFP4_EXPONENT_BIAS
+            weights = torch.embedding(pairs, blocks.int()).flatten(3).mul_(exponents.exp2()[..., None])
+            yield weights.flatten(2).mT
+
+    return WeightSource(f"{name}_blocks", shape, read, checkpoint.entries[f"{name}_blocks"].file)
+
+
+def deinterleaved(source: WeightSource) -> WeightSource:
+    """Puts the even indices of the last dimension before the odd ones."""
+
+    def read(step: int) -> Iterator[Tensor]:
+        for rows in source.read(step):
+            yield torch.cat([rows[..., ::2], rows[..., 1::2]], dim=-1)
+
+    return replace(source, read=read)
