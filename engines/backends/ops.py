@@ -19,8 +19,11 @@ from engines.buffers import HiddenStates
 from engines.formats.matrix import Matrix
 
 Floats = NDArray[np.float32]
-MAX_SIGMOID_EXPERTS = 1024  # the C core's limit
 V = TypeVar("V")  # a backend's type of value
+
+# The C core's limits.
+MAX_HEAD_DIM = 576
+MAX_SIGMOID_EXPERTS = 1024
 
 
 class Value:

@@ -13,6 +13,7 @@ from engines.formats.checkpoint import Checkpoint
 MXFP4_GROUP = 32
 MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of a nibble's low three bits; the fourth is its sign
 MXFP4_EXPONENT_BIAS = 127
+_HEADS_AT_ONCE = 32  # one alone is too small for a request to the hub
 
 
 def mxfp4_source(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> WeightSource:
@@ -48,3 +49,15 @@ def deinterleaved(source: WeightSource) -> WeightSource:
             yield torch.cat([rows[..., ::2], rows[..., 1::2]], dim=-1)
 
     return replace(source, read=read)
+
+
+def head_slices(source: WeightSource, heads: int, within: slice) -> WeightSource:
+    """Makes a stack from a matrix whose rows are by head, with the same slice of each head's rows."""
+    rows, inputs = source.shape
+    each = rows // heads
+
+    def read(step: int) -> Iterator[Tensor]:
+        for some in source.read(_HEADS_AT_ONCE * step * each):
+            yield from some.view(-1, each, inputs)[:, within].split(step)
+
+    return replace(source, shape=(heads, len(range(each)[within]), inputs), read=read)

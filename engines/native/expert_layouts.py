@@ -59,15 +59,12 @@ def _gpt_oss(parts: Parts, mixture: Mixture, width: int) -> dict[str, Weight]:
             return mxfp4_source(experts.checkpoint, experts.prefix + name, shape)
         return experts.source(name, *shape)
 
-    def by_input(source: WeightSource) -> Weight:
-        return replace(parts.matrix([[source]]), transposed=True)
-
     if experts.has("gate_proj_bias"):
         gate_up, down = _one_by_one(parts, mixture, width)
         biases = {name: experts.source(f"{name}_proj_bias", count, mlp) for name in ("gate", "up")}
     else:
-        gate_up = by_input(deinterleaved(stack("gate_up_proj", count, width, 2 * mlp)))
-        down = by_input(stack("down_proj", count, mlp, width))
+        gate_up = parts.derived(deinterleaved(stack("gate_up_proj", count, width, 2 * mlp)), transposed=True)
+        down = parts.derived(stack("down_proj", count, mlp, width), transposed=True)
         biases = {"gate_up": deinterleaved(experts.source("gate_up_proj_bias", count, 2 * mlp))}
     biases["down"] = experts.source("down_proj_bias", count, width)
     weights = {f"expert_{name}_bias": Weight(((source,),)) for name, source in biases.items()}

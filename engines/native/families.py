@@ -50,6 +50,12 @@ class Family:
     always_normalizes: bool = False  # the chosen experts' weights sum to 1, whatever `norm_topk_prob` says
     sinks: bool = False  # each head's softmax has one more score, which is learned and has no value
     clamped_experts: bool = False  # they have biases and a clamped activation
+    latent_attention: bool = False
+    optional_head_norms: bool = False  # `use_qk_norm` says whether it has them
+    no_output_bias: bool = False  # `attention_bias` is only for queries, keys and values
+    sigmoid_experts: bool = (
+        False  # routed by sigmoid and by group, beside shared ones, after dense first layers
+    )
     query_growth: bool = False  # queries grow with each trained length that their position has passed
     # Release 70dc826 runs its safetensors on the transformers engine, with other parts and other state.
     was_on_transformers: bool = False
@@ -137,6 +143,44 @@ _GPT_OSS = {
     "swiglu_limit": 7,
     "swiglu_alpha": 1.702,
 }
+_GLM4_MOE = _LLAMA | {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+_GLM4_MOE_LITE = _GLM4_MOE | {
+    "max_position_embeddings": 202_752,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 1.8,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "rope_interleave": True,
+}
+_DEEPSEEK_V3 = _GLM4_MOE_LITE | {
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+_DEEPSEEK_FEATURES = Family(
+    latent_attention=True, experts=True, sigmoid_experts=True, was_on_transformers=True
+)
 _GEMMA_FEATURES = Family(
     slides=_in_pattern,
     query_scalar=True,
@@ -169,6 +213,16 @@ FAMILIES = {
     "smollm3": Family(_SMOLLM3, _without_rope, skips_rope=_without_rope),
     "granite": Family(_LLAMA, multipliers=True),
     "granitemoe": Family(_LLAMA | _EXPERTS, multipliers=True, experts=True),
+    "deepseek_v3": replace(_DEEPSEEK_FEATURES, defaults=_DEEPSEEK_V3),
+    "glm4_moe_lite": replace(_DEEPSEEK_FEATURES, defaults=_GLM4_MOE_LITE),
+    "glm4_moe": Family(
+        _GLM4_MOE | {"partial_rotary_factor": 0.5},
+        optional_head_norms=True,
+        no_output_bias=True,
+        experts=True,
+        sigmoid_experts=True,
+        was_on_transformers=True,
+    ),
     "gpt_oss": Family(
         _GPT_OSS,
         _in_pattern,

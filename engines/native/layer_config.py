@@ -1,18 +1,18 @@
 """Reads each layer's mixer and MLP from config.json."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
-from engines.backends.ops import Clamp, Heads, Mixture, Rotary
+from engines.backends.ops import MAX_HEAD_DIM, Heads, Rotary
 from engines.errors import Declined, ModelError
 from engines.formats.config_json import ConfigJson
 from engines.native.attention import AttentionSpec
-from engines.native.blocks import MixerSpec, MlpSpec
+from engines.native.blocks import MixerSpec
 from engines.native.families import Family
+from engines.native.latent import LatentAttentionSpec
 from engines.native.layer import LayerSpec
-from engines.native.mixture import MixtureSpec
-from engines.native.mlp import GatedMlpSpec
-from engines.native.rotary import read_rotary, with_query_growth
+from engines.native.mlp_config import read_mlp
+from engines.native.rotary import read_rotary, with_query_growth, yarn_score_gain
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -26,7 +26,7 @@ def read_layers(family: Family, settings: ConfigJson) -> tuple[LayerSpec, ...]:
         LayerSpec(
             width=settings.count("hidden_size"),
             mixer=mixer,
-            mlp=_mlp(family, settings, index),
+            mlp=read_mlp(family, settings, index),
             post_norms=family.post_norms,
             residual_scale=family.multiplier(settings, "residual_multiplier"),
             is_last=index == len(kinds) - 1,
@@ -48,6 +48,8 @@ def _attention_kinds(family: Family, settings: ConfigJson) -> list[str]:
 
 
 def _mixers(family: Family, settings: ConfigJson, kinds: list[str]) -> list[MixerSpec]:
+    if family.latent_attention:
+        return [_latent_attention(family, settings)] * len(kinds)
     specs = [_attention(family, settings, kind, index) for index, kind in enumerate(kinds)]
     return _one_of_each(specs)
 
@@ -65,10 +67,32 @@ def _attention(family: Family, settings: ConfigJson, kind: str, layer: int) -> A
         width=settings.count("hidden_size"),
         heads=heads,
         rotary=None if family.skips_rope(settings, layer) else _rotary(family, settings, heads.dim, kind),
-        head_norms=family.head_norms,
+        head_norms=family.head_norms or (family.optional_head_norms and settings.flag("use_qk_norm")),
         qkv_bias=bias or family.qkv_bias,
-        output_bias=bias,
+        output_bias=bias and not family.no_output_bias,
         sinks=family.sinks,
+    )
+
+
+def _latent_attention(family: Family, settings: ConfigJson) -> LatentAttentionSpec:
+    settings.require("attention_bias", False)
+    unrotated = settings.count("qk_nope_head_dim")
+    rotated = settings.count("qk_rope_head_dim")
+    latent = settings.count("kv_lora_rank")
+    if rotated + latent > MAX_HEAD_DIM:
+        raise Declined(f"config.json: kv_lora_rank and qk_rope_head_dim add up to over {MAX_HEAD_DIM}")
+    rotary = _rotary(family, settings, rotated, FULL)
+    return LatentAttentionSpec(
+        width=settings.count("hidden_size"),
+        queries=settings.count("num_attention_heads"),
+        query_rank=settings.count("q_lora_rank", 0, least=0),
+        latent=latent,
+        unrotated=unrotated,
+        rotated=rotated,
+        value_dim=settings.count("v_head_dim"),
+        scale=(unrotated + rotated) ** -0.5 * yarn_score_gain(_rope_values(settings)),
+        rotary=rotary,
+        interleaved=settings.flag("rope_interleave"),
     )
 
 
@@ -91,8 +115,12 @@ def _heads(family: Family, settings: ConfigJson, kind: str) -> Heads:
     )
 
 
+def _rope_values(settings: ConfigJson) -> Any:
+    return settings.get("rope_scaling") or settings.get("rope_parameters")
+
+
 def _rotary(family: Family, settings: ConfigJson, dim: int, kind: str) -> Rotary:
-    values = settings.get("rope_scaling") or settings.get("rope_parameters")
+    values = _rope_values(settings)
     theta = settings.number("rope_theta")
     by_kind = isinstance(values, dict) and (FULL in values or SLIDING in values)
     if kind == SLIDING and settings.get("rope_local_base_freq"):  # Gemma 3 stretches only its full layers
@@ -101,27 +129,3 @@ def _rotary(family: Family, settings: ConfigJson, dim: int, kind: str) -> Rotary
     values = values.get(kind) if by_kind else values
     rotary = read_rotary(values, settings, dim, theta)
     return with_query_growth(rotary, values) if family.query_growth else rotary
-
-
-def _mlp(family: Family, settings: ConfigJson, layer: int) -> MlpSpec:
-    width = settings.count("hidden_size")
-    mixture = _mixture(family, settings, layer) if family.experts else None
-    dense = GatedMlpSpec(width, settings.count("intermediate_size"), family.gelu, settings.flag("mlp_bias"))
-    return MixtureSpec(width, mixture, biased=family.clamped_experts) if mixture else dense
-
-
-def _mixture(family: Family, settings: ConfigJson, layer: int) -> Mixture | None:
-    dense = settings.get("mlp_only_layers", [])
-    if not isinstance(dense, list):
-        raise ModelError("config.json: mlp_only_layers must be a list")
-    if layer in dense or (layer + 1) % settings.count("decoder_sparse_step", 1):
-        return None
-    experts = settings.count("num_experts" if settings.get("num_experts") else "num_local_experts")
-    chosen = settings.count("num_experts_per_tok")
-    if chosen > experts:
-        raise ModelError(f"config.json: num_experts_per_tok is {chosen}, but there are {experts} experts")
-    width = settings.count("moe_intermediate_size", settings.count("intermediate_size"))
-    mixture = Mixture(experts, chosen, width, settings.flag("norm_topk_prob") or family.always_normalizes)
-    if family.clamped_experts:
-        return replace(mixture, clamp=Clamp(settings.number("swiglu_limit"), settings.number("swiglu_alpha")))
-    return mixture

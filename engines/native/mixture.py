@@ -13,6 +13,7 @@ from engines.native.blocks import Block
 from engines.native.expert_layouts import expert_stacks
 from engines.native.forward_pass import ForwardPass
 from engines.native.loader import PartLoader, PartWeights
+from engines.native.mlp import GatedMlp, GatedMlpSpec
 from engines.native.parts import Parts
 from engines.offload.mixture import CachedMixture
 from engines.offload.sizes import ExpertBytes
@@ -23,10 +24,13 @@ from engines.precision import Precision
 class MixtureMlp:
     router: Linear[Value]
     experts: Callable[[Value, Value], Value]
+    shared: GatedMlp | None
 
     def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
         logits = self.router(forward.ops.to_f32(x))
         y = self.experts(x, logits)
+        if self.shared:
+            y = self.shared(x, forward, y)
         return y if add is None else forward.ops.add(y, add)
 
 
@@ -35,10 +39,13 @@ class MixtureSpec:
     width: int
     mixture: Mixture
     biased: bool = False  # the router and the experts have biases
+    scale: float = 1  # of the routed experts' weights
+    shared: GatedMlpSpec | None = None  # the experts that every row goes through
 
     @property
     def activations(self) -> int:
-        return self.mixture.chosen * (2 * self.width + 3 * self.mixture.mlp_width)
+        routed = self.mixture.chosen * (2 * self.width + 3 * self.mixture.mlp_width)
+        return routed + (self.shared.activations if self.shared else 0)
 
     def expert_bytes(self, weights: PartWeights, backend: str) -> ExpertBytes:
         count = self.mixture.experts
@@ -52,7 +59,7 @@ class MixtureSpec:
         return ExpertBytes(each=each, count=count, chosen=self.mixture.chosen, scratch=scratch)
 
     def lora_sites(self) -> LayerSites:
-        return {}
+        return self.shared.lora_sites() if self.shared else {}
 
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under(
@@ -62,13 +69,21 @@ class MixtureSpec:
         # A router is small, and a rounding error in it changes which experts run.
         exact = parts.at(Precision.F32)
         weights = exact.linear("router", [(router, self.mixture.experts)], self.width, self.biased)
+        if self.mixture.sigmoid:
+            weights["choice_bias"] = parts.vector(("gate.e_score_correction_bias", self.mixture.experts))
+        if self.shared:
+            weights |= self.shared.weights(layer)
         return weights | expert_stacks(parts, self.mixture, self.width)
 
     def load(self, loader: PartLoader) -> MixtureMlp:
         router = loader.linear("router")
-        return MixtureMlp(router, loader.experts(self.mixture, router, self._vectors(loader)))
+        experts = loader.experts(self.mixture, router, self._vectors(loader))
+        return MixtureMlp(router, experts, self.shared.load(loader) if self.shared else None)
 
     def _vectors(self, loader: PartLoader) -> ExpertVectors:
+        if self.mixture.sigmoid:
+            scales = np.full(self.mixture.experts, self.scale, np.float32)
+            return ExpertVectors(choice_bias=loader.floats("choice_bias"), scales=scales)
         if not self.biased:
             return NO_VECTORS
         names = ["gate_up"] if "expert_gate_up_bias" in loader.weights else ["gate", "up"]

@@ -27,6 +27,8 @@ class GatedMlpSpec:
     mlp_width: int
     gelu: bool
     bias: bool = False
+    module: str = "mlp"  # in the checkpoint
+    prefix: str = ""  # of its stored names, where experts have the plain ones
 
     @property
     def activations(self) -> int:
@@ -39,22 +41,30 @@ class GatedMlpSpec:
         half = self.mlp_width
 
         def within_gate_up(first: int, outputs: int) -> Site:
-            return Site("gate_up", first=first, outputs=outputs, inputs=self.width, width=2 * half)
+            return Site(
+                f"{self.prefix}gate_up", first=first, outputs=outputs, inputs=self.width, width=2 * half
+            )
 
         return {
-            "mlp.gate_proj": within_gate_up(0, half),
-            "mlp.up_proj": within_gate_up(half, half),
-            "mlp.gate_up_proj": within_gate_up(0, 2 * half),
-            "mlp.down_proj": Site("down", first=0, outputs=self.width, inputs=half, width=self.width),
+            f"{self.module}.gate_proj": within_gate_up(0, half),
+            f"{self.module}.up_proj": within_gate_up(half, half),
+            f"{self.module}.gate_up_proj": within_gate_up(0, 2 * half),
+            f"{self.module}.down_proj": Site(
+                f"{self.prefix}down", first=0, outputs=self.width, inputs=half, width=self.width
+            ),
         }
 
     def weights(self, layer: Parts) -> PartWeights:
-        parts = layer.under("mlp")
+        parts = layer.under(self.module)
         modules = [("gate_proj", self.mlp_width), ("up_proj", self.mlp_width)]
         if parts.has("gate_up_proj.weight"):
             modules = [("gate_up_proj", 2 * self.mlp_width)]
-        weights = parts.linear("gate_up", modules, self.width, self.bias)
-        return weights | parts.linear("down", [("down_proj", self.width)], self.mlp_width, self.bias)
+        weights = parts.linear(f"{self.prefix}gate_up", modules, self.width, self.bias)
+        return weights | parts.linear(
+            f"{self.prefix}down", [("down_proj", self.width)], self.mlp_width, self.bias
+        )
 
     def load(self, loader: PartLoader) -> GatedMlp:
-        return GatedMlp(loader.projection("gate_up"), loader.projection("down"), self.gelu)
+        return GatedMlp(
+            loader.projection(f"{self.prefix}gate_up"), loader.projection(f"{self.prefix}down"), self.gelu
+        )

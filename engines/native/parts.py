@@ -77,6 +77,12 @@ class Parts:
             groups = [[self._raw(source) for source in sources] for sources in groups]
         return Weight(tuple(map(tuple, groups)), form, verbatim=verbatim)
 
+    def derived(self, source: WeightSource, transposed: bool = False) -> Weight:
+        """Makes a stack from rearranged values. A GGUF's quantized blocks can't be kept then, and become q8."""
+        form = self.precision if isinstance(self.precision, Precision) else _HELD_AS.get(self._dtype(source))
+        held = form if form in (Precision.F32, Precision.BF16) or form is self.precision else Precision.Q8
+        return Weight(((source,),), held, transposed=transposed)
+
     def _dtype(self, source: WeightSource) -> str:
         return self.checkpoint.entries[source.name].dtype
 

@@ -62,6 +62,19 @@ def with_query_growth(rotary: Rotary, values: Any) -> Rotary:
     return replace(rotary, query_growth=growth, growth_period=rope.count("original_max_position_embeddings"))
 
 
+def yarn_score_gain(values: Any) -> float:
+    """Returns what latent attention multiplies its scores by. RoPE's own scale reaches only the rotated part."""
+    rope = ConfigJson(values or {})
+    strength = rope.number("mscale_all_dim", 0)
+    if not strength or rope.get("rope_type", rope.get("type", "default")) == "default":
+        return 1
+    return _gain(rope.number("factor"), strength) ** 2
+
+
+def _gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(1, factor))
+
+
 def _ramp(value: float, low: float, high: float) -> float:
     return 0.0 if value <= low else 1.0 if value >= high else (value - low) / (high - low)
 
@@ -77,9 +90,6 @@ def _yarn(rope: ConfigJson, plain: tuple[float, ...], theta: float, trained: int
     def pair_that_turns(times: float) -> float:
         return len(plain) * math.log(trained / (times * math.tau)) / math.log(max(theta, 2))
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(1, factor))
-
     low = pair_that_turns(rope.number("beta_fast", 32))
     high = pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
@@ -88,5 +98,6 @@ def _yarn(rope: ConfigJson, plain: tuple[float, ...], theta: float, trained: int
     shares = [_ramp(pair, max(low, 0), min(high, 2 * len(plain) - 1)) for pair in range(len(plain))]
     own = rope.number("mscale", 0)
     overall = rope.number("mscale_all_dim", 0)
-    scale = rope.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
+    gain = _gain(factor, own) / _gain(factor, overall) if own and overall else _gain(factor, 1)
+    scale = rope.number("attention_factor", gain)
     return Rotary(_blend(plain, shares, factor), scale)

@@ -24,6 +24,16 @@ GRANITE = {
 }
 FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0]}
 
+ROUTED = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "initializer_range": 0.1,
+}
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_rope_head_dim": 8}
+LATENT |= {"qk_nope_head_dim": 32, "v_head_dim": 24}
+DEEPSEEK = ROUTED | LATENT | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 2}
+
 FAMILIES = {
     "llama": ("Llama", {}),
     "llama tied": ("Llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -58,6 +68,21 @@ FAMILIES = {
         "Qwen3Moe",
         {"num_experts": 9, "moe_intermediate_size": 32, "mlp_only_layers": [1], "norm_topk_prob": True},
     ),
+    "glm4_moe": (
+        "Glm4Moe",
+        ROUTED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    ),
+    "glm4_moe air": ("Glm4Moe", ROUTED | {"head_dim": 32, "attention_bias": True}),
+    "glm4_moe_lite": ("Glm4MoeLite", ROUTED | LATENT | rope("default")),
+    "deepseek_v3": (
+        "DeepseekV3",
+        DEEPSEEK | rope("yarn", factor=16.0, mscale=1.0, mscale_all_dim=1.0, **TRAINED),
+    ),
+    "deepseek_v3 plain queries": (
+        "DeepseekV3",
+        DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    "deepseek_v3 halves": ("DeepseekV3", DEEPSEEK | {"rope_interleave": False, "kv_lora_rank": 20}),
     "gpt_oss": (
         "GptOss",
         rope("yarn", factor=32.0, truncate=False, **TRAINED)

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, get_tensor_name_map
 
 from tests.support.ggufs import write_file
@@ -73,6 +74,55 @@ def _gpt_oss_tensors(name, values, config):
     return {f"{experts}.{piece}_proj.weight": each.swapaxes(1, 2) for piece, each in pieces.items()}
 
 
+def _routing_keys(config):
+    return {
+        "expert_count": config.n_routed_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "expert_shared_count": config.n_shared_experts,
+        "expert_group_count": config.n_group,
+        "expert_group_used_count": config.topk_group,
+        "expert_weights_scale": config.routed_scaling_factor,
+        "expert_weights_norm": config.norm_topk_prob or None,
+        "leading_dense_block_count": getattr(config, "first_k_dense_replace", 1),
+    }
+
+
+def _glm_keys(config):
+    return _routing_keys(config) | {"expert_gating_func": 2, "rope.dimension_count": config.head_dim // 2}
+
+
+def _deepseek_keys(config):
+    strength = config.rope_parameters.get("mscale_all_dim")
+    return _routing_keys(config) | {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": config.q_lora_rank,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "rope.dimension_count": config.qk_rope_head_dim,
+        "rope.scaling.yarn_log_multiplier": strength and 0.1 * strength,
+    }
+
+
+def _deepseek_tensors(name, values, config):
+    if name.endswith("experts.gate_up_proj"):
+        halves = zip(("gate", "up"), np.split(values, 2, axis=1), strict=True)
+        return {name.replace("gate_up_proj", f"{half}_proj.weight"): each for half, each in halves}
+    if name.endswith("kv_b_proj.weight"):
+        by_head = values.reshape(config.num_attention_heads, -1, config.kv_lora_rank)
+        keys, values = np.split(by_head, [config.qk_nope_head_dim], axis=1)
+        return {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): values}
+    return {
+        re.sub("down_proj$", "down_proj.weight", name).replace("correction_bias", "correction.bias"): values
+    }
+
+
 WRITERS = {
+    "deepseek_v3": (MODEL_ARCH.DEEPSEEK2, _deepseek_keys, _deepseek_tensors),
+    "glm4_moe": (MODEL_ARCH.GLM4_MOE, _glm_keys, _deepseek_tensors),
+    "glm4_moe_lite": (MODEL_ARCH.DEEPSEEK2, _deepseek_keys, _deepseek_tensors),
     "gpt_oss": (MODEL_ARCH.GPT_OSS, _gpt_oss_keys, _gpt_oss_tensors),
 }

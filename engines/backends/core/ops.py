@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from engines.backends.core.low_rank import pack_shares, pack_updates
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares
 from engines.backends.ops import (
+    MAX_HEAD_DIM,
     NO_VECTORS,
     Attend,
     Clamp,
@@ -39,7 +40,6 @@ from engines.precision import FORMATS, Precision
 
 Array = NDArray[Any]
 
-MAX_HEAD_DIM = 576
 F32 = np.dtype(np.float32)
 SPAN = struct.Struct("4i")  # a `Span` of core.h
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.errors import ModelError
+from engines.formats.gguf.deepseek import latent_attention, sigmoid_routing
 from engines.formats.gguf.families import GgufFamily
 from engines.formats.gguf.header import Header
 from engines.formats.gguf.metadata import Metadata
@@ -14,6 +15,7 @@ MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 16  # in all layers together
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+PARTLY_ROTATED = ("phi3", "glm4_moe")
 # Any key of the architecture that is neither read nor listed here is refused, since it may change the maths.
 NEUTRAL_VALUES: dict[str, tuple[float, ...]] = {
     "attention.causal": (True,),
@@ -50,13 +52,17 @@ def make_config(
 ) -> dict[str, Any]:
     keys = header.metadata.under(header.metadata.text("general.architecture"))
     config = _sizes(keys, header, family)
+    if family.latent:
+        config |= latent_attention(keys)
+    elif family.sigmoid_experts:
+        config["use_qk_norm"] = "blk.0.attn_q_norm.weight" in header.tensors
     config |= _window(keys, family, config)
     config |= _rope(keys, family, config, rope_tensors)
     config |= _gemma(keys, family, config) if family.gemma else {"hidden_act": "silu"}
     if family.granite:
         config |= _granite(keys, config)
     if family.experts:
-        config |= _experts(keys, family, config)
+        config |= _experts(keys, header, family, config)
     if family.vision:
         keys.get("n_deepstack_layers")  # the layers to which an image's features are added
     for key in keys.unread():
@@ -76,7 +82,11 @@ def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]
     head_dim = keys.count("attention.key_length", max(width // heads, 1))
     if head_dim % 2:
         raise ModelError(f"the GGUF file's heads have {head_dim} dimensions, which RoPE can't pair")
-    keys.require("attention.value_length", head_dim)
+    if not family.latent:
+        keys.require("attention.value_length", head_dim)
+    blocks = keys.count("block_count", most=MAX_LAYERS)
+    # The last blocks may predict further tokens, and are left unread.
+    unread = keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1) if family.sigmoid_experts else 0
     biased = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_down.bias"}
     return {
         "model_type": family.model_type,
@@ -84,7 +94,7 @@ def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]
         "vocab_size": embedding.shape[0],
         "hidden_size": width,
         "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count", most=MAX_LAYERS),
+        "num_hidden_layers": blocks - unread,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.count("attention.head_count_kv", heads),
         "head_dim": head_dim,
@@ -127,15 +137,16 @@ def _rope(
 ) -> dict[str, Any]:
     head_dim = config["head_dim"]
     context = config["max_position_embeddings"]
-    rotated = keys.count("rope.dimension_count", head_dim, most=head_dim)
-    if rotated % 2 or (rotated < head_dim and family.model_type != "phi3"):
+    usual = None if family.sigmoid_experts else head_dim
+    rotated = keys.count("rope.dimension_count", usual, most=head_dim)
+    if rotated % 2 or (rotated < head_dim and family.model_type not in PARTLY_ROTATED):
         keys.refuse("rope.dimension_count")
     rope = rope_parameters(keys, family, tensors, rotated, context)
     if family.model_type == "gemma3_text":
         local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000)}
         return {"rope_parameters": {FULL: rope, SLIDING: local}}
     keys.require("rope.freq_base_swa", rope["rope_theta"])
-    if family.model_type == "phi3":
+    if family.model_type in PARTLY_ROTATED:
         share = rotated / head_dim
         if int(head_dim * share) < rotated:
             share = math.nextafter(share, 1)
@@ -180,9 +191,11 @@ def _granite(keys: Metadata, config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _experts(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
+def _experts(keys: Metadata, header: Header, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
     count = keys.count("expert_count", most=MAX_EXPERTS // config["num_hidden_layers"])
     used = keys.count("expert_used_count", most=count)
+    if family.sigmoid_experts:
+        return {"n_routed_experts": count, "num_experts_per_tok": used} | sigmoid_routing(keys, header)
     if family.model_type != "qwen3_moe":
         return {"num_local_experts": count, "num_experts_per_tok": used}
     return {

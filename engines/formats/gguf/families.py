@@ -21,6 +21,8 @@ class GgufFamily:
     windowed: bool = False  # a sliding window, if there is one, is on every layer
     gemma: bool = False
     granite: bool = False
+    sigmoid_experts: bool = False
+    latent: bool = False
     gpt_oss: bool = False
     mlp_norm: str = "ffn_norm"  # the name of the norm before the MLP
     vision: bool = False  # it is the decoder of a vision model, whose RoPE has an axis for each of an image's
@@ -45,6 +47,17 @@ FAMILIES = {
     "granite": GgufFamily("granite", "GraniteForCausalLM", interleaved=True, biases=_BOTH, granite=True),
     "granitemoe": GgufFamily(
         "granitemoe", "GraniteMoeForCausalLM", interleaved=True, biases=_ATTENTION, experts=True, granite=True
+    ),
+    "glm4moe": GgufFamily(
+        "glm4_moe",
+        "Glm4MoeForCausalLM",
+        biases=_ATTENTION,
+        experts=True,
+        sigmoid_experts=True,
+        mlp_norm="post_attention_norm",
+    ),
+    "deepseek2": GgufFamily(
+        "deepseek_v3", "DeepseekV3ForCausalLM", experts=True, sigmoid_experts=True, latent=True
     ),
     "gpt-oss": GgufFamily(
         "gpt_oss",

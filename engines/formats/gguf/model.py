@@ -33,13 +33,19 @@ class GgufModel:
         self._files = files
         self._metadata = header.metadata
         self._family = family_of(header.metadata)
-        weights = {name: entry for name, entry in header.tensors.items() if name not in rope.TENSORS}
         factors = {
             name: _read_factors(files, name, header.tensors[name])
             for name in rope.TENSORS
             if name in header.tensors
         }
         self.config: dict[str, Any] = make_config(header, self._family, factors)
+        blocks = header.metadata.under(header.metadata.text("general.architecture")).count("block_count")
+        unread = tuple(f"blk.{index}." for index in range(self.config["num_hidden_layers"], blocks))
+        weights = {
+            name: entry
+            for name, entry in header.tensors.items()
+            if name not in rope.TENSORS and not name.startswith(unread)
+        }
         self._tensors = name_tensors(weights, self._family, self.config)
         self.entries = {name: tensor.entry for name, tensor in self._tensors.items()}
         self.file_type = _file_type(header)

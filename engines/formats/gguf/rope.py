@@ -37,6 +37,8 @@ def rope_parameters(
         scaling = {"rope_type": "linear", "factor": factor}
     elif kind == "yarn" and family is MINISTRAL3:
         scaling = _ministral3_yarn(keys)
+    elif kind == "yarn" and family.latent:
+        scaling = _deepseek_yarn(keys)
     elif kind == "yarn":
         scaling = _yarn(keys, factor)
     else:
@@ -89,6 +91,12 @@ def _ministral3_yarn(keys: Metadata) -> dict[str, Any]:
         "mscale_all_dim": keys.number_or_zero("rope.scaling.yarn_log_multiplier"),
         "llama_4_scaling_beta": keys.number_or_zero("attention.temperature_scale"),
     }
+
+
+def _deepseek_yarn(keys: Metadata) -> dict[str, Any]:
+    """Converters store a tenth of `mscale_all_dim`, and llama.cpp takes `mscale` to equal it."""
+    strength = 10 * keys.number_or_zero("rope.scaling.yarn_log_multiplier")
+    return _yarn_frequencies(keys) | {"mscale": strength, "mscale_all_dim": strength}
 
 
 def _yarn_frequencies(keys: Metadata) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tiny, change, name
 HARMLESS = {
     "attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache",
     "output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "bos_token_id", "eos_token_id",
-    "dtype", "pad_token_id", "transformers_version", "_sliding_window_pattern", "no_rope_layer_interval",
+    "dtype", "num_nextn_predict_layers", "qk_head_dim",
+    "pad_token_id", "transformers_version", "_sliding_window_pattern", "no_rope_layer_interval",
 }  # fmt: skip
 
 
@@ -53,4 +54,5 @@ def test_every_setting_that_transformers_saves_is_read_or_harmless(tmp_path, mon
 
     monkeypatch.setattr(ConfigJson, "get", get)
     read_config(values)
-    assert values.keys() - read - HARMLESS == set()
+    implied = {"head_dim", "num_key_value_heads"} if "kv_lora_rank" in values else set()
+    assert values.keys() - read - HARMLESS - implied == set()

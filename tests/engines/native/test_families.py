@@ -47,6 +47,10 @@ def test_keys_that_a_config_leaves_out_have_transformers_defaults(tmp_path, fami
         "num_local",
         "num_experts",
         "window",
+        "rank",
+        "n_routed",
+        "first_k_dense",
+        "group",
         "token",
     )
 

@@ -18,7 +18,7 @@ from tests.support.shards import Folder, Ring, convert_whole, load_shard, random
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
-INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed", "ministral", "gpt_oss clamped")
+INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed", "ministral", "gpt_oss clamped", "deepseek_v3 halves")
 NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
 
 
@@ -81,6 +81,8 @@ def test_a_family_whose_tensors_the_converter_rearranges(tmp_path, path, family)
     [
         ("gpt_oss", "gpt-oss.rope.scaling.type"),
         ("gpt_oss", "gpt-oss.rope.freq_base"),
+        ("glm4_moe", "glm4moe.rope.dimension_count"),
+        ("deepseek_v3", "deepseek2.rope.scaling.yarn_log_multiplier"),
         ("gpt_oss", "gpt-oss.attention.sliding_window"),
     ],
 )
@@ -88,6 +90,37 @@ def test_a_missing_key_is_never_guessed(tmp_path, path, family, key):
     write_family_gguf(family_model(tmp_path / "model", family), path, metadata={key: None})
     with pytest.raises(ModelError, match=f"has no {key}"):
         open_gguf(path)
+
+
+@pytest.mark.parametrize("types", ["F32", "Q8_0"])
+def test_an_older_deepseek_file_with_one_matrix_for_keys_and_values(tmp_path, path, types):
+    folder = family_model(tmp_path / "model", "deepseek_v3")
+    model = reference(folder)
+    tensors = {f"blk.{index}.attn_{kind}_b.weight": None for index in range(4) for kind in "kv"}
+    for index, layer in enumerate(model.model.layers):
+        tensors[f"blk.{index}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.numpy()
+    lengths = {"key_length": 40, "value_length": 24, "key_length_mla": None, "value_length_mla": None}
+    keys = {f"deepseek2.attention.{key}": value for key, value in lengths.items()}
+    write_family_gguf(folder, path, lambda name: types if "kv_b" in name else "F32", keys, tensors)
+    precision = Precision.F32 if types == "F32" else AS_STORED
+    errors = (our_logits(path, precision) - model(torch.tensor([TOKENS])).logits[0]).abs()
+    assert errors.max() < 1e-4 if types == "F32" else errors.median() < 0.02
+
+
+def test_blocks_that_predict_further_tokens_are_left_unread(tmp_path, path):
+    folder = family_model(tmp_path / "model", "glm4_moe")
+    expected = our_logits(write_family_gguf(folder, path), Precision.F32)
+    keys = {"glm4moe.block_count": 5, "glm4moe.nextn_predict_layers": 1}
+    write_family_gguf(
+        folder, path, metadata=keys, tensors={"blk.4.nextn.enorm.weight": torch.ones(64).numpy()}
+    )
+    assert torch.equal(our_logits(path, Precision.F32), expected)
+
+
+def test_deepseek_v2s_softmax_routing_is_refused(tmp_path, path):
+    folder = family_model(tmp_path / "model", "deepseek_v3")
+    with pytest.raises(ModelError, match="expert_gating_func = 1 is not implemented"):
+        open_gguf(write_family_gguf(folder, path, metadata={"deepseek2.expert_gating_func": 1}))
 
 
 def test_a_mixture_of_types_within_one_fused_matrix(tiny, path):

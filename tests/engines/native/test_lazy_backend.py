@@ -45,6 +45,7 @@ def answer(ring, mix=()):
         "qwen3_moe mixed",
         "phi3 longrope",
         "gpt_oss",
+        "deepseek_v3",
     ],
 )
 def test_it_gives_the_oracles_logits(tmp_path, family):

@@ -15,7 +15,9 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=90)
 PAGES = [5, 1, 7, 2, 9, 3]
 
 
-@pytest.fixture(scope="module", params=["ministral", "ministral3", "gpt_oss clamped"])
+@pytest.fixture(
+    scope="module", params=["ministral", "ministral3", "gpt_oss clamped", "glm4_moe", "deepseek_v3"]
+)
 def folder(request, tmp_path_factory):
     return family_model(tmp_path_factory.mktemp("model"), request.param)
 
@@ -69,3 +71,9 @@ def test_experts_behind_a_small_cache_give_the_same_bits(folder):
     )
     assert torch.equal(Ring([shard]).logits(TOKENS, chunk=40), model.ring(core_backend()).logits(TOKENS))
     assert bool(cache.misses) == any(layer.experts for layer in footprint.layers)
+
+
+def test_latent_attention_keeps_only_the_latent_and_the_rotated_key(tmp_path):
+    folder = family_model(tmp_path, "glm4_moe_lite", kv_lora_rank=512, qk_rope_head_dim=64)
+    layers = Model(folder, Precision.Q4).engine.footprint(Precision.Q4, 128, "core").layers
+    assert {layer.page for layer in layers} == {16 * (512 + 64) * 2}
