@@ -1,6 +1,6 @@
 """Which sequences a batch's rows belong to, and where their KV lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +60,10 @@ class Batch:
             end += span.count
             rows.extend(range(end - span.logit_rows, end))
         return rows
+
+    def of_logit_rows(self) -> "Batch":
+        spans = (span for span in self.spans if span.logit_rows)
+        return Batch(tuple(replace(s, position=s.end - s.logit_rows, count=s.logit_rows) for s in spans))
 
     def check(self, page_count: int) -> None:
         """Raises ValueError for a malformed span, which a peer may have sent.

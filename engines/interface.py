@@ -151,7 +151,10 @@ class Engine(Protocol):
         """
 
     def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> object:
-        """Allocates that layer's KV pages or other state. It returns None if the shard keeps it by slot."""
+        """Allocates that layer's KV pages or other state.
+
+        It returns None if the shard keeps it by slot, or if the layer reads another's.
+        """
 
     def shard(
         self,

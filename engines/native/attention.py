@@ -1,4 +1,4 @@
-"""Grouped-query attention, the mixer of every family so far."""
+"""Grouped-query attention, the mixer of most families."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +44,8 @@ class AttentionSpec:
     qkv_bias: bool
     output_bias: bool
     sinks: bool
+    value_norms: bool  # values are normed too, with no weight
+    values_from_keys: bool  # one matrix makes both. It is stored twice.
 
     @property
     def state_kind(self) -> StateKind:
@@ -60,7 +62,7 @@ class AttentionSpec:
     def cost(self, context: int, exact: bool, backend: str) -> MixerCost:
         """A windowed layer costs as much as any other: it still holds the KV that has left its window."""
         return MixerCost(
-            page=PAGE_TOKENS * kv_token_bytes(self.heads, exact),
+            page=0 if self.heads.borrows_kv else PAGE_TOKENS * kv_token_bytes(self.heads, exact),
             state=0,
             scratch=attention_scratch_bytes(self.heads, context, exact, backend),
         )
@@ -68,43 +70,40 @@ class AttentionSpec:
     def lora_sites(self) -> LayerSites:
         fused = self.heads.qkv_width
         queries = self.heads.queries * self.heads.dim
-        keys = self.heads.kv * self.heads.dim
-
-        def within_qkv(first: int, outputs: int) -> Site:
-            return Site("qkv", first=first, outputs=outputs, inputs=self.width, width=fused)
-
-        output = Site("attention_out", first=0, outputs=self.width, inputs=queries, width=self.width)
-        return {
-            "self_attn.q_proj": within_qkv(0, queries),
-            "self_attn.k_proj": within_qkv(queries, keys),
-            "self_attn.v_proj": within_qkv(queries + keys, keys),
-            "self_attn.qkv_proj": within_qkv(0, fused),  # some checkpoints, like Phi-3's, are fused already
-            "self_attn.o_proj": output,
+        sites = {
+            # Some checkpoints, like Phi-3's, are fused already.
+            "self_attn.qkv_proj": Site("qkv", first=0, outputs=fused, inputs=self.width, width=fused),
+            "self_attn.o_proj": Site(
+                "attention_out", first=0, outputs=self.width, inputs=queries, width=self.width
+            ),
         }
+        first = 0
+        for module, outputs in self._qkv_modules():
+            sites[f"self_attn.{module}"] = Site("qkv", first, outputs, inputs=self.width, width=fused)
+            first += outputs
+        if self.values_from_keys:  # an update would have to reach both copies
+            sites.pop("self_attn.k_proj", None)
+        return sites
 
-    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value:
-        return ops.new_cache(self.heads, pages, exact)
+    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value | None:
+        return None if self.heads.borrows_kv else ops.new_cache(self.heads, pages, exact)
 
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under("self_attn")
-        dim = self.heads.dim
-        queries = self.heads.queries * dim
-        keys = self.heads.kv * dim
-        modules = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
-        if parts.has("qkv_proj.weight"):
-            modules = [("qkv_proj", self.heads.qkv_width)]
+        heads = self.heads
+        modules = [("qkv_proj", heads.qkv_width)] if parts.has("qkv_proj.weight") else self._qkv_modules()
+        queries = heads.queries * heads.dim
         weights = parts.linear("qkv", modules, self.width, self.qkv_bias)
         weights |= parts.linear("attention_out", [("o_proj", self.width)], queries, self.output_bias)
         if self.head_norms:
-            weights["head_norms"] = parts.vector(("q_norm.weight", dim), ("k_norm.weight", dim))
+            normed = ["q_norm"] if heads.borrows_kv else ["q_norm", "k_norm"]
+            weights["head_norms"] = parts.vector(*((f"{name}.weight", heads.dim) for name in normed))
         if self.sinks:
-            weights["sinks"] = parts.vector(("sinks", self.heads.queries))
+            weights["sinks"] = parts.vector(("sinks", heads.queries))
         return weights
 
     def load(self, loader: PartLoader) -> Attention:
-        head_norms = None
-        if self.head_norms:
-            head_norms = loader.head_norms("head_norms", self.heads.queries, self.heads.kv)
+        head_norms = self._load_head_norms(loader) if self.head_norms else None
         sinks = loader.ops.constant(loader.floats("sinks")) if self.sinks else None
         return Attention(
             self, loader.projection("qkv"), head_norms, sinks, loader.projection("attention_out")
@@ -113,3 +112,16 @@ class AttentionSpec:
     def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend[Value]]:
         rope = ops.rope(self.heads, self.rotary, batch) if self.rotary else None
         return rope, ops.attention(self.heads, batch)
+
+    def _qkv_modules(self) -> list[tuple[str, int]]:
+        queries = ("q_proj", self.heads.queries * self.heads.dim)
+        if self.heads.borrows_kv:
+            return [queries]
+        keys = self.heads.kv * self.heads.dim
+        return [queries, ("k_proj", keys), ("k_proj" if self.values_from_keys else "v_proj", keys)]
+
+    def _load_head_norms(self, loader: PartLoader) -> Norm:
+        heads = self.heads
+        if heads.borrows_kv:
+            return loader.head_norms("head_norms", [heads.queries])
+        return loader.head_norms("head_norms", [heads.queries, heads.kv], heads.kv if self.value_norms else 0)

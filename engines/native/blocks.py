@@ -65,7 +65,8 @@ class MixerSpec(Protocol):
 
     def lora_sites(self) -> LayerSites: ...
 
-    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value: ...
+    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value | None:
+        """Returns None if it reads another layer's."""
 
     def weights(self, layer: Parts) -> PartWeights: ...
 

@@ -12,6 +12,7 @@ from engines.formats.config_json import ConfigJson
 from engines.native.families import Family
 from engines.native.layer import LayerSpec
 from engines.native.layer_config import read_layers
+from engines.native.layer_inputs import LayerInputSpec
 from engines.native.wrappers import find_decoder
 from engines.precision import Precision
 
@@ -31,6 +32,17 @@ class DecoderConfig:
     logit_cap: float  # 0 for none
     own_precision: Precision
 
+    @property
+    def layer_inputs(self) -> LayerInputSpec | None:
+        return self.layers[0].inputs
+
+    @property
+    def unsplittable(self) -> str:
+        """Why all the layers must be on one device, or an empty string."""
+        if any(layer.state_owner != index for index, layer in enumerate(self.layers)):
+            return "its layers share state"
+        return "each of its layers reads the tokens" if self.layer_inputs else ""
+
     @functools.cached_property
     def lora_sites(self) -> list[LayerSites]:
         """Where an adapter's modules lie, in each layer."""
@@ -47,9 +59,10 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     else:
         settings.require("hidden_act", "silu", "swish")
     settings.require("rope_interleaved", False)
-    settings.require("use_bidirectional_attention", False)
+    settings.require("use_bidirectional_attention", False, "vision")
     settings.require("is_causal", True)
-    settings.require("per_layer_config", {})
+    if not family.uneven_heads:
+        settings.require("per_layer_config", {})
 
     width = settings.count("hidden_size")
     embedding_scale = math.sqrt(width) if family.scales_embedding else 1

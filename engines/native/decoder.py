@@ -34,8 +34,14 @@ class Decoder:
         batch.check(self.pages)
         h = self._first_rows(inputs, batch.rows)
         forward = ForwardPass(self.ops, batch, self.adapters)
+        if self.head and self.head.layer_inputs:
+            if isinstance(inputs, HiddenStates):
+                raise ValueError("this model's layers need the tokens, not hidden states")
+            forward.layer_inputs = self.head.layer_inputs(inputs, h, self.ops)
         for index, layer in self.layers.items():
             h = layer(h, self.states[index], forward)  # [rows, width]
+            if not forward.batch.spans:  # all state is written, and no row needs logits
+                break
         return self.ops.download(h)
 
     def logits(self, hidden: HiddenStates) -> Floats:

@@ -52,6 +52,7 @@ class NativeEngine:
         recompute_after = max(layer.mixer.recompute_after for layer in config.layers)
         self.capabilities = Capabilities(
             recompute_after=recompute_after,
+            unsplittable=config.unsplittable,
             lora=True,
             replaces_transformers=config.family.was_on_transformers and not isinstance(checkpoint, GgufModel),
         )
@@ -126,6 +127,8 @@ class NativeEngine:
         backend: Backend,
         expert_cache: ExpertCache | None = None,
     ) -> Shard:
+        if self.capabilities.unsplittable and layers != range(self.layers):
+            raise ValueError(f"the model can't be split: {self.capabilities.unsplittable}")
         exact = precision is Precision.F32
         loaded: dict[int, DecoderLayer] = {index: parts[layer_part(index)] for index in layers}
         chain_prefetching(layer.mlp for layer in loaded.values())
@@ -135,7 +138,7 @@ class NativeEngine:
             exact=exact,
             pages=pages,
             layers=loaded,
-            states={index: states[index] for index in layers},
+            states={index: states[self._config.layers[index].state_owner] for index in layers},
             head=parts[HEAD_PART] if layers.start == 0 else None,
             adapters=LoraSet(self._config.lora_sites, backend.ops, exact),
         )

@@ -27,7 +27,8 @@ def _one_by_one(parts: Parts, mixture: Mixture, width: int) -> tuple[Weight, Wei
     gate, up, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
     mlp = mixture.mlp_width
     experts = [parts.under(f"experts.{expert}") for expert in range(mixture.experts)]
-    gate_ups = [[each.source(f"{name}.weight", mlp, width) for name in (gate, up)] for each in experts]
+    rows = {"gate_up_proj": 2 * mlp} if experts[0].has("gate_up_proj.weight") else {gate: mlp, up: mlp}
+    gate_ups = [[each.source(f"{name}.weight", rows[name], width) for name in rows] for each in experts]
     downs = [[each.source(f"{down}.weight", width, mlp)] for each in experts]
     return parts.matrix(gate_ups), parts.matrix(downs)
 

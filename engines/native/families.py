@@ -56,6 +56,13 @@ class Family:
     sigmoid_experts: bool = (
         False  # routed by sigmoid and by group, beside shared ones, after dense first layers
     )
+    unscaled_scores: bool = False
+    value_norms: bool = False  # values are normed head by head, with no weight
+    uneven_heads: bool = False  # full layers have heads of their own size, and the last layer is one of them
+    shares_kv: bool = False  # the last `num_kv_shared_layers` read the KV of earlier ones
+    layer_inputs: bool = False  # config.json may give each layer an embedding of the token
+    scales_layers: bool = False  # a weight multiplies each layer's output
+    parallel_experts: bool = False  # config.json may put a mixture beside each MLP
     query_growth: bool = False  # queries grow with each trained length that their position has passed
     # Release 70dc826 runs its safetensors on the transformers engine, with other parts and other state.
     was_on_transformers: bool = False
@@ -190,6 +197,36 @@ _GEMMA_FEATURES = Family(
     scales_embedding=True,
     soft_caps=True,
 )
+_GEMMA4 = _GEMMA | {
+    "vocab_size": 262_144,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,
+    "global_head_dim": 512,
+    "rope_parameters": {
+        "sliding_attention": {"rope_theta": 10_000},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1_000_000,
+        },
+    },
+}
+_GEMMA4_FEATURES = Family(
+    slides=_in_pattern,
+    head_norms=True,
+    post_norms=True,
+    gelu=True,
+    scales_embedding=True,
+    soft_caps=True,
+    always_normalizes=True,
+    unscaled_scores=True,
+    value_norms=True,
+    uneven_heads=True,
+    shares_kv=True,
+    scales_layers=True,
+    was_on_transformers=True,
+)
 
 FAMILIES = {
     "llama": Family(_LLAMA | _SIZES_OF_7B | {"intermediate_size": 11_008}),
@@ -209,6 +246,15 @@ FAMILIES = {
     ),
     "gemma2": replace(_GEMMA_FEATURES, defaults=_GEMMA2),
     "gemma3_text": replace(_GEMMA_FEATURES, defaults=_GEMMA3, head_norms=True),
+    "gemma4_text": replace(
+        _GEMMA4_FEATURES,
+        defaults=_GEMMA4 | {"hidden_size_per_layer_input": 256},
+        layer_inputs=True,
+        parallel_experts=True,
+    ),
+    "gemma4_unified_text": replace(
+        _GEMMA4_FEATURES, defaults=_GEMMA4 | {"max_position_embeddings": 262_144, "sliding_window": 1024}
+    ),
     "phi3": Family(_LLAMA | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _always),
     "smollm3": Family(_SMOLLM3, _without_rope, skips_rope=_without_rope),
     "granite": Family(_LLAMA, multipliers=True),

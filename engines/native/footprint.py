@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from engines.interface import LOGIT_ROWS, Footprint, LayerFootprint
 from engines.native.config import DecoderConfig
+from engines.native.layer_inputs import TABLE
 from engines.native.loader import PartWeights
 
 
@@ -32,18 +33,19 @@ def footprint_of(
                 experts=experts.total,
             )
         )
-        activations = rows * (4 * config.width + layer.mixer.activations + layer.mlp.activations)
+        activations = rows * layer.activations
         # The activations as f32, and as much again for the allocator and for frames in flight.
         working = max(working, 8 * activations + mixer.scratch)
         least_cache = max(least_cache, experts.least_cache)
 
     head_bytes = _bytes(head, backend)
-    unread_table = head["embedding.0"].size(backend) if "output.0" in head else 0
+    tables = [TABLE, "embedding.0"] if "output.0" in head else [TABLE]
+    unread_tables = sum(head[name].size(backend) for name in tables if name in head)
     logits = 4 * min(rows, LOGIT_ROWS) * config.vocab_size
     return Footprint(
         layers=tuple(footprints),
         head=head_bytes,
-        head_read=head_bytes - unread_table,
+        head_read=head_bytes - unread_tables,
         working=working + logits,
         least_cache=least_cache,
     )

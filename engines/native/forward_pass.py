@@ -16,6 +16,7 @@ class ForwardPass:
         self.ops = ops
         self.batch = batch
         self.lora = adapters.for_rows([(span.mix, span.count) for span in batch.spans])
+        self.layer_inputs: Value | None = None  # see layer_inputs.py
         self._adapters = adapters
         self._prepared: dict[object, Any] = {}
 
@@ -31,8 +32,13 @@ class ForwardPass:
         spans = self.batch.spans
         if all(span.logit_rows == span.count for span in spans):
             return None
+        kept = self.batch.logit_row_indices()
+        self.batch = self.batch.of_logit_rows()
         self.lora = self._adapters.for_rows([(span.mix, span.logit_rows) for span in spans])
-        return self.batch.logit_row_indices()
+        self._prepared.clear()
+        if kept and self.layer_inputs is not None:
+            self.layer_inputs = self.ops.take_rows(self.layer_inputs, kept)
+        return kept
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from engines.backends.ops import Linear, Value
 from engines.native.config import DecoderConfig
+from engines.native.layer_inputs import LayerInputs
 from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts
 from engines.native.vocabulary import VocabularyTensors
@@ -15,6 +16,7 @@ class DecoderHead:
     embed: Callable[[Sequence[int]], Value]
     norm: Norm
     output: Linear[Value]
+    layer_inputs: LayerInputs | None
 
 
 def head_weights(config: DecoderConfig, decoder: Parts, vocabulary: VocabularyTensors) -> PartWeights:
@@ -24,6 +26,8 @@ def head_weights(config: DecoderConfig, decoder: Parts, vocabulary: VocabularyTe
     weights["embedding.0"] = tables.matrix([[tables.source(vocabulary.embedding, *shape)]])
     if not vocabulary.tied:
         weights["output.0"] = tables.matrix([[tables.source(vocabulary.output, *shape)]])
+    if config.layer_inputs:
+        weights |= config.layer_inputs.head_weights(decoder)
     return weights
 
 
@@ -32,4 +36,5 @@ def load_head(config: DecoderConfig, loader: PartLoader, exact: bool) -> Decoder
         embed=loader.ops.embedding(loader.matrix("embedding.0"), config.embedding_scale, exact),
         norm=loader.norm("norm"),
         output=loader.linear("output" if "output.0" in loader.weights else "embedding"),
+        layer_inputs=config.layer_inputs.load_head(loader, exact) if config.layer_inputs else None,
     )

@@ -1,6 +1,7 @@
 """Reads each layer's mixer and MLP from config.json."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from engines.backends.ops import MAX_HEAD_DIM, Heads, Rotary
@@ -11,6 +12,7 @@ from engines.native.blocks import MixerSpec
 from engines.native.families import Family
 from engines.native.latent import LatentAttentionSpec
 from engines.native.layer import LayerSpec
+from engines.native.layer_inputs import LayerInputSpec
 from engines.native.mlp_config import read_mlp
 from engines.native.rotary import read_rotary, with_query_growth, yarn_score_gain
 
@@ -21,15 +23,20 @@ MAX_LAYERS = 4096
 
 def read_layers(family: Family, settings: ConfigJson) -> tuple[LayerSpec, ...]:
     kinds = _attention_kinds(family, settings)
-    mixers = _mixers(family, settings, kinds)
+    owners = _state_owners(family, settings, kinds)
+    mixers = _mixers(family, settings, kinds, owners)
+    inputs = _layer_inputs(settings) if family.layer_inputs else None
     return tuple(
         LayerSpec(
             width=settings.count("hidden_size"),
             mixer=mixer,
-            mlp=read_mlp(family, settings, index),
+            mlp=read_mlp(family, settings, index, borrows_kv=owners[index] != index),
             post_norms=family.post_norms,
             residual_scale=family.multiplier(settings, "residual_multiplier"),
-            is_last=index == len(kinds) - 1,
+            scales_output=family.scales_layers,
+            inputs=inputs,
+            state_owner=owners[index],
+            writes_last=index == max(owners),
         )
         for index, mixer in enumerate(mixers)
     )
@@ -44,13 +51,50 @@ def _attention_kinds(family: Family, settings: ConfigJson) -> list[str]:
     unknown = [kind for kind in kinds if kind not in (FULL, SLIDING)]
     if unknown:
         raise Declined(f"config.json: layer_types has {unknown[0]!r}, which is not implemented")
-    return kinds
+    return [*kinds[:-1], FULL] if family.uneven_heads else kinds
 
 
-def _mixers(family: Family, settings: ConfigJson, kinds: list[str]) -> list[MixerSpec]:
+def _state_owners(family: Family, settings: ConfigJson, kinds: list[str]) -> list[int]:
+    """Says whose KV each layer reads. One that has none reads that of the last layer of its kind that has."""
+    shared = settings.count("num_kv_shared_layers", 0, least=0) if family.shares_kv else 0
+    owning = max(0, len(kinds) - shared)
+    last_of_kind = {kind: index for index, kind in enumerate(kinds[:owning])}
+    if not last_of_kind.keys() >= set(kinds):
+        raise ModelError(f"config.json: num_kv_shared_layers = {shared} leaves some layers no KV to read")
+    return [index if index < owning else last_of_kind[kind] for index, kind in enumerate(kinds)]
+
+
+def _layer_inputs(settings: ConfigJson) -> LayerInputSpec | None:
+    each = settings.count("hidden_size_per_layer_input", 0, least=0)
+    tokens = settings.count("vocab_size_per_layer_input", 262_144, least=0)
+    if not each:
+        return None
+    if tokens < settings.count("vocab_size"):
+        raise Declined("config.json: vocab_size_per_layer_input is less than vocab_size")
+    return LayerInputSpec(settings.count("hidden_size"), settings.count("num_hidden_layers"), each, tokens)
+
+
+def _with_own_heads(settings: ConfigJson, kind: str, layer: int) -> ConfigJson:
+    """Applies what config.json says of this layer's heads, or else what it says of all full layers'."""
+    own = {"head_dim": settings.get("global_head_dim")} if kind == FULL else {}
+    if own and settings.flag("attention_k_eq_v") and settings.get("num_global_key_value_heads"):
+        own["num_key_value_heads"] = settings.get("num_global_key_value_heads")
+    if settings.get("per_layer_config") is not None:
+        listed = ConfigJson(settings.get("per_layer_config"), "config.json: per_layer_config").values
+        found = next(
+            (value for key, value in listed.items() if key.lstrip("0") == str(layer).lstrip("0")), {}
+        )
+        own = dict(ConfigJson(found, "config.json: an entry of per_layer_config").values)
+    unknown = own.keys() - {"head_dim", "num_key_value_heads"}
+    if unknown:
+        raise Declined(f"config.json: {min(unknown)} in per_layer_config is not implemented")
+    return ConfigJson({**settings.values, **own})
+
+
+def _mixers(family: Family, settings: ConfigJson, kinds: list[str], owners: list[int]) -> list[MixerSpec]:
     if family.latent_attention:
         return [_latent_attention(family, settings)] * len(kinds)
-    specs = [_attention(family, settings, kind, index) for index, kind in enumerate(kinds)]
+    specs = [_attention(family, settings, kind, index, owners[index]) for index, kind in enumerate(kinds)]
     return _one_of_each(specs)
 
 
@@ -60,8 +104,10 @@ def _one_of_each(specs: Sequence[MixerSpec]) -> list[MixerSpec]:
     return [first.setdefault(spec, spec) for spec in specs]
 
 
-def _attention(family: Family, settings: ConfigJson, kind: str, layer: int) -> AttentionSpec:
-    heads = _heads(family, settings, kind)
+def _attention(family: Family, settings: ConfigJson, kind: str, layer: int, owner: int) -> AttentionSpec:
+    if family.uneven_heads:
+        settings = _with_own_heads(settings, kind, owner)
+    heads = replace(_heads(family, settings, kind), borrows_kv=owner != layer)
     bias = settings.flag("attention_bias")
     return AttentionSpec(
         width=settings.count("hidden_size"),
@@ -71,6 +117,8 @@ def _attention(family: Family, settings: ConfigJson, kind: str, layer: int) -> A
         qkv_bias=bias or family.qkv_bias,
         output_bias=bias and not family.no_output_bias,
         sinks=family.sinks,
+        value_norms=family.value_norms,
+        values_from_keys=family.uneven_heads and kind == FULL and settings.flag("attention_k_eq_v"),
     )
 
 
@@ -109,7 +157,9 @@ def _heads(family: Family, settings: ConfigJson, kind: str) -> Heads:
         queries,
         kv,
         dim,
-        scale=family.multiplier(settings, "attention_multiplier", scalar**-0.5),
+        scale=family.multiplier(
+            settings, "attention_multiplier", 1 if family.unscaled_scores else scalar**-0.5
+        ),
         window=window if slides else 0,
         cap=family.cap(settings, "attn_logit_softcapping"),
     )

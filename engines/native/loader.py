@@ -1,6 +1,6 @@
 """Puts a stored part's weights on a device, each as the function that applies it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,10 +34,11 @@ class PartLoader:
     def norm(self, name: str) -> Norm:
         return self.ops.rms_norm(self._norm_weight(name), self.norm_epsilon)
 
-    def head_norms(self, name: str, queries: int, keys: int) -> Norm:
-        """Loads a stored weight for queries and one for keys, as the norm of that many heads of each."""
-        weights = self._norm_weight(name).reshape(2, -1).repeat([queries, keys], axis=0)
-        return self.ops.head_norms(weights, self.norm_epsilon)
+    def head_norms(self, name: str, counts: Sequence[int], unweighted: int = 0) -> Norm:
+        """Loads a stored weight for each count, as the norm of that many heads. `unweighted` more heads follow."""
+        weights = self._norm_weight(name).reshape(len(counts), -1).repeat(counts, axis=0)
+        ones = np.ones((unweighted, weights.shape[1]), np.float32)
+        return self.ops.head_norms(np.concatenate([weights, ones]), self.norm_epsilon)
 
     def matrix(self, key: str) -> Matrix:
         weight = self.weights[key]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engines.adapters.sites import LayerSites
-from engines.backends.ops import NO_VECTORS, ExpertVectors, Linear, Mixture, Value
+from engines.backends.ops import NO_VECTORS, ExpertVectors, Mixture, Value
 from engines.backends.sizes import CORE, scratch_bytes
 from engines.native.blocks import Block
 from engines.native.expert_layouts import expert_stacks
@@ -21,9 +21,13 @@ from engines.precision import Precision
 
 
 @dataclass(frozen=True, slots=True)
-class MixtureMlp:
-    router: Linear[Value]
+class RoutedMlp:
+    router: Callable[[Value], Value]
     experts: Callable[[Value, Value], Value]
+
+
+@dataclass(frozen=True, slots=True)
+class MixtureMlp(RoutedMlp):
     shared: GatedMlp | None
 
     def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
@@ -93,7 +97,7 @@ class MixtureSpec:
 
 def chain_prefetching(mlps: Iterable[Block]) -> None:
     """Has each of a shard's offloaded mixtures prefetch the experts of the next."""
-    experts = [mlp.experts for mlp in mlps if isinstance(mlp, MixtureMlp)]
+    experts = [mlp.experts for mlp in mlps if isinstance(mlp, RoutedMlp)]
     cached = [each for each in experts if isinstance(each, CachedMixture)]
     for mixture, following in itertools.pairwise(cached):
         mixture.following = following

@@ -9,11 +9,17 @@ from engines.native.blocks import MlpSpec
 from engines.native.families import Family
 from engines.native.mixture import MixtureSpec
 from engines.native.mlp import GatedMlpSpec
+from engines.native.parallel_mlp import ParallelMlpSpec
 
 
-def read_mlp(family: Family, settings: ConfigJson, layer: int) -> MlpSpec:
+def read_mlp(family: Family, settings: ConfigJson, layer: int, borrows_kv: bool) -> MlpSpec:
     width = settings.count("hidden_size")
     dense = GatedMlpSpec(width, settings.count("intermediate_size"), family.gelu, settings.flag("mlp_bias"))
+    if family.shares_kv and settings.flag("use_double_wide_mlp") and borrows_kv:
+        dense = replace(dense, mlp_width=2 * dense.mlp_width)
+    if family.parallel_experts and settings.flag("enable_moe_block"):
+        routed = MixtureSpec(width, _mixture(family, settings, "num_experts", "top_k_experts"))
+        return ParallelMlpSpec(replace(dense, prefix="dense_"), routed)
     if not family.experts or _is_dense(family, settings, layer):
         return dense
     if family.sigmoid_experts:

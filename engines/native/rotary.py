@@ -12,6 +12,8 @@ from engines.formats.config_json import ConfigJson
 def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> Rotary:
     """Reads the RoPE settings in `values`. Older models keep some of them beside the others, in `model`."""
     rope = ConfigJson(values or {}, "config.json: the RoPE settings")
+    if rope.get("rope_type") == "proportional":
+        return _proportional(rope, head_dim, rope.number("rope_theta", theta))
     dim = int(head_dim * rope.number("partial_rotary_factor", model.number("partial_rotary_factor", 1)))
     if dim % 2 or not 0 < dim <= head_dim:
         raise ModelError(f"config.json: RoPE can't rotate {dim} of a head's {head_dim} dimensions")
@@ -69,6 +71,14 @@ def yarn_score_gain(values: Any) -> float:
     if not strength or rope.get("rope_type", rope.get("type", "default")) == "default":
         return 1
     return _gain(rope.number("factor"), strength) ** 2
+
+
+def _proportional(rope: ConfigJson, head_dim: int, theta: float) -> Rotary:
+    """Pairs up all of a head's dimensions, but turns only the fastest pairs."""
+    turning = int(rope.number("partial_rotary_factor", 1) * head_dim // 2)
+    factor = rope.number("factor", 1)
+    pairs = range(head_dim // 2)
+    return Rotary(tuple(theta ** (-2 * pair / head_dim) / factor if pair < turning else 0 for pair in pairs))
 
 
 def _gain(factor: float, strength: float) -> float:

@@ -18,6 +18,8 @@ class Wrapper:
 
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", tied=True),
+    "gemma4": Wrapper("gemma4_text", tied=True),
+    "gemma4_unified": Wrapper("gemma4_unified_text", tied=True),
     "idefics3": Wrapper("llama", names_decoder=True),
     "internvl": Wrapper("qwen2", names_decoder=True, tied=True),
     "llava": Wrapper("llama", names_decoder=True),

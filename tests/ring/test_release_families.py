@@ -1,7 +1,5 @@
 """Models that the last release computes otherwise: a family that has become native, and an untied head."""
 
-import json
-
 import pytest
 
 from tests.ring.test_release import PROMPT, post, text, wait_for_model, write_identity
@@ -88,4 +86,4 @@ def test_a_ring_never_mixes_the_two_engines(cluster, release, tmp_path, coordina
     post(new, "/cluster/unload", {"model": "before"})
     assert answer(new, "before") == right_answer(before)
     assert [stage["node"] for stage in wait_for_model(new, "before", 1)["stages"]] == [coordinator]
-    assert "needs a newer Ringlet" in json.dumps(new.status())
+    assert ("needs a newer Ringlet" in new.log) == (coordinator == "old")

@@ -4,7 +4,7 @@ import copy
 
 import transformers
 
-from tests.support.models import random_model, save, tiny_config
+from tests.support.models import VOCAB, random_model, save, tiny_config
 
 
 def rope(kind, **settings):
@@ -33,6 +33,15 @@ ROUTED = {
 LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_rope_head_dim": 8}
 LATENT |= {"qk_nope_head_dim": 32, "v_head_dim": 24}
 DEEPSEEK = ROUTED | LATENT | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 2}
+GEMMA4 = WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 4.0, "pad_token_id": 0}
+GEMMA4 |= {
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, SLIDING, "full_attention"] * 2,
+    "initializer_range": 0.05,
+}
+LARGE_GEMMA4 = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SMALL_GEMMA4 = GEMMA4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
 
 FAMILIES = {
     "llama": ("Llama", {}),
@@ -58,6 +67,11 @@ FAMILIES = {
     "qwen3": ("Qwen3", {**UPPER_WINDOWS, "head_dim": 32, "attention_bias": False}),
     "gemma2": ("Gemma2", {**GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("Gemma3Text", {**GEMMA, "num_hidden_layers": 7}),
+    "gemma4": ("Gemma4Text", SMALL_GEMMA4 | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}),
+    "gemma4 inputs alone": ("Gemma4Text", SMALL_GEMMA4),
+    "gemma4 large": ("Gemma4Text", LARGE_GEMMA4 | {"hidden_size_per_layer_input": 0}),
+    "gemma4 moe": ("Gemma4Text", LARGE_GEMMA4 | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("Gemma4UnifiedText", LARGE_GEMMA4),
     "phi3": ("Phi3", WINDOW),
     "phi3 longrope": ("Phi3", {**TRAINED, **rope("longrope", partial_rotary_factor=0.75, **FACTORS)}),
     "smollm3": ("SmolLM3", {**WINDOW, "use_sliding_window": True, "no_rope_layer_interval": 2}),
@@ -104,6 +118,8 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 
 # By the wrapper's `model_type`, which comes first in the name.
 MULTIMODAL = {
     "gemma3": FAMILIES["gemma3"],
+    "gemma4": FAMILIES["gemma4"],
+    "gemma4_unified": FAMILIES["gemma4_unified"],
     "idefics3": FAMILIES["llama"],
     "internvl": FAMILIES["qwen3"],
     "llava": FAMILIES["llama"],
@@ -134,8 +150,9 @@ def family_model(folder, family, **changes):
 def multimodal_model(folder, name):
     text = _config(*MULTIMODAL[name]).to_dict()
     kind = transformers.CONFIG_MAPPING[name.split()[0]]
-    tower = kind().vision_config.to_dict()
-    tower |= {key: value for key, value in TOWER.items() if key in tower}
+    tower = kind().vision_config  # Gemma 4 may do without
+    if tower:
+        tower = {key: TOWER.get(key, value) for key, value in tower.to_dict().items()}
     tied = text.get("tie_word_embeddings", False)
     config = kind(text_config=text, vision_config=tower, tie_word_embeddings=tied)
     return save(random_model(config, kind=transformers.AutoModelForImageTextToText), folder)

@@ -120,7 +120,36 @@ def _deepseek_tensors(name, values, config):
     }
 
 
+def _gemma4_keys(config):
+    layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+    doubled = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
+    dims = {"": layers[-1].head_dim, "_swa": layers[0].head_dim}
+    names = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return {name + suffix: dim for name in names for suffix, dim in dims.items()} | {
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "feed_forward_length": [config.intermediate_size * (2 if each else 1) for each in doubled],
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "rope.freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+        "expert_count": config.num_experts,
+        "expert_used_count": config.top_k_experts,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+    }
+
+
+def _gemma4_tensors(name, values, config):
+    if name == "model.norm.weight":
+        pairs = config.per_layer_config[config.num_hidden_layers - 1].head_dim // 2
+        return {name: values, "rope_freqs.weight": np.where(np.arange(pairs) < pairs // 4, 1, 1e30)}
+    name = re.sub(r"model\.layers(.+)router\.scale", r"blk\1ffn_gate_inp.scale", name)
+    name = re.sub(r"model\.layers(.+)router\.per_expert_scale", r"blk\1ffn_down_exps.scale", name)
+    return {name if name.endswith((".weight", ".scale")) else f"{name}.weight": values}
+
+
 WRITERS = {
+    "gemma4": (MODEL_ARCH.GEMMA4, _gemma4_keys, _gemma4_tensors),
     "deepseek_v3": (MODEL_ARCH.DEEPSEEK2, _deepseek_keys, _deepseek_tensors),
     "glm4_moe": (MODEL_ARCH.GLM4_MOE, _glm_keys, _deepseek_tensors),
     "glm4_moe_lite": (MODEL_ARCH.DEEPSEEK2, _deepseek_keys, _deepseek_tensors),

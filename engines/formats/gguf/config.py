@@ -7,6 +7,7 @@ from typing import Any
 from engines.errors import ModelError
 from engines.formats.gguf.deepseek import latent_attention, sigmoid_routing
 from engines.formats.gguf.families import GgufFamily
+from engines.formats.gguf.gemma4 import gemma4_settings
 from engines.formats.gguf.header import Header
 from engines.formats.gguf.metadata import Metadata
 from engines.formats.gguf.rope import rope_parameters
@@ -56,9 +57,12 @@ def make_config(
         config |= latent_attention(keys)
     elif family.sigmoid_experts:
         config["use_qk_norm"] = "blk.0.attn_q_norm.weight" in header.tensors
-    config |= _window(keys, family, config)
-    config |= _rope(keys, family, config, rope_tensors)
-    config |= _gemma(keys, family, config) if family.gemma else {"hidden_act": "silu"}
+    if family.gemma4:
+        config |= gemma4_settings(keys, header, config, rope_tensors)
+    else:
+        config |= _window(keys, family, config)
+        config |= _rope(keys, family, config, rope_tensors)
+        config |= _gemma(keys, family, config) if family.gemma else {"hidden_act": "silu"}
     if family.granite:
         config |= _granite(keys, config)
     if family.experts:
@@ -87,16 +91,20 @@ def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]
     blocks = keys.count("block_count", most=MAX_LAYERS)
     # The last blocks may predict further tokens, and are left unread.
     unread = keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1) if family.sigmoid_experts else 0
+
+    def of_first_layer(key: str, default: int | None = None) -> int:
+        return keys.counts(key, blocks, default)[0] if family.gemma4 else keys.count(key, default)
+
     biased = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_down.bias"}
     return {
         "model_type": family.model_type,
         "architectures": [family.class_name],
         "vocab_size": embedding.shape[0],
         "hidden_size": width,
-        "intermediate_size": keys.count("feed_forward_length"),
+        "intermediate_size": of_first_layer("feed_forward_length"),
         "num_hidden_layers": blocks - unread,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "num_key_value_heads": of_first_layer("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": keys.count("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),

@@ -20,6 +20,7 @@ class GgufFamily:
     experts: bool = False
     windowed: bool = False  # a sliding window, if there is one, is on every layer
     gemma: bool = False
+    gemma4: bool = False  # its norms are stored as they are used, unlike those of `gemma`
     granite: bool = False
     sigmoid_experts: bool = False
     latent: bool = False
@@ -42,6 +43,7 @@ FAMILIES = {
     "qwen3moe": GgufFamily("qwen3_moe", "Qwen3MoeForCausalLM", biases=_ATTENTION, qk_norm=True, experts=True),
     "gemma2": GgufFamily("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True, usual_theta=10_000),
     "gemma3": GgufFamily("gemma3_text", "Gemma3ForCausalLM", biases=_ATTENTION, qk_norm=True, gemma=True),
+    "gemma4": GgufFamily("gemma4_text", "Gemma4ForCausalLM", qk_norm=True, gemma4=True),
     "phi3": GgufFamily("phi3", "Phi3ForCausalLM", fused=True, windowed=True),
     "smollm3": GgufFamily("smollm3", "SmolLM3ForCausalLM", interleaved=True, biases=_BOTH),
     "granite": GgufFamily("granite", "GraniteForCausalLM", interleaved=True, biases=_BOTH, granite=True),

@@ -24,6 +24,12 @@ def expected_tensors(
     yield ExpectedTensor("output_norm.weight", "model.norm.weight", (width,))
     if not config["tie_word_embeddings"]:
         yield ExpectedTensor("output.weight", "lm_head.weight", (vocab, width))
+    if config.get("hidden_size_per_layer_input"):
+        each = config["hidden_size_per_layer_input"]
+        total = each * config["num_hidden_layers"]
+        yield from _module("per_layer_token_embd", "model.embed_tokens_per_layer", vocab, total)
+        yield from _module("per_layer_model_proj", "model.per_layer_model_projection", total, width)
+        yield from _module("per_layer_proj_norm", "model.per_layer_projection_norm", each)
     for index in range(config["num_hidden_layers"]):
         for tensor in _layer(family, config, index, present):
             stored_name = f"blk.{index}.{tensor.stored_name}"
@@ -31,10 +37,21 @@ def expected_tensors(
             yield ExpectedTensor(stored_name, name, tensor.shape, tensor.head_rows)
 
 
+def unread_prefixes(config: Mapping[str, Any], blocks: int) -> tuple[str, ...]:
+    """Lists tensors that a file may have to no effect: whole blocks past the layers, and unused keys and values."""
+    layers = config["num_hidden_layers"]
+    borrowing = range(layers - config.get("num_kv_shared_layers", 0), layers)
+    unused = (f"blk.{index}.attn_{name}." for index in borrowing for name in ("k", "v", "k_norm"))
+    return (*unused, *(f"blk.{index}." for index in range(layers, blocks)))
+
+
 def _layer(
     family: GgufFamily, config: Mapping[str, Any], index: int, present: Container[str]
 ) -> Iterator[ExpectedTensor]:
     yield from _norms(family, config)
+    if family.gemma4:
+        yield from _gemma4_layer(family, config, index)
+        return
     if family.latent:
         yield from _latent_attention(config, by_head=f"blk.{index}.attn_k_b.weight" in present)
     else:
@@ -56,7 +73,7 @@ def _module(
 def _norms(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[ExpectedTensor]:
     width = config["hidden_size"]
     yield from _module("attn_norm", "input_layernorm", width)
-    if family.gemma:
+    if family.gemma or family.gemma4:
         yield from _module("post_attention_norm", "post_attention_layernorm", width)
         yield from _module("ffn_norm", "pre_feedforward_layernorm", width)
         yield from _module("post_ffw_norm", "post_feedforward_layernorm", width)
@@ -140,3 +157,33 @@ def _experts(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[Expected
             yield from _module(f"ffn_{name}_shexp", f"mlp.shared_experts.{name}_proj", rows, inputs)
     if family.sigmoid_experts:
         yield ExpectedTensor("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (count,))
+
+
+def _gemma4_layer(family: GgufFamily, config: Mapping[str, Any], index: int) -> Iterator[ExpectedTensor]:
+    width = config["hidden_size"]
+    own = {**config, **config["per_layer_config"][str(index)]}
+    absent: tuple[str, ...] = ()
+    if config["attention_k_eq_v"] and config["layer_types"][index] == "full_attention":
+        absent = ("attn_v",)
+    if index >= config["num_hidden_layers"] - config["num_kv_shared_layers"]:
+        absent = ("attn_k", "attn_v")
+        own["intermediate_size"] *= 2 if config["use_double_wide_mlp"] else 1
+    yield from (tensor for tensor in _attention(family, own) if not tensor.stored_name.startswith(absent))
+    yield from _mlp(family, own)
+    yield ExpectedTensor("layer_output_scale.weight", "layer_scalar", (1,))
+    each = config["hidden_size_per_layer_input"]
+    if each:
+        yield from _module("inp_gate", "per_layer_input_gate", each, width)
+        yield from _module("proj", "per_layer_projection", width, each)
+        yield from _module("post_norm", "post_per_layer_input_norm", width)
+    if config.get("enable_moe_block"):
+        count = config["num_experts"]
+        inner = config["moe_intermediate_size"]
+        yield from _module("ffn_gate_inp", "router.proj", count, width)
+        yield ExpectedTensor("ffn_gate_inp.scale", "router.scale", (width,))
+        yield ExpectedTensor("ffn_down_exps.scale", "router.per_expert_scale", (count,))
+        yield from _module("ffn_gate_up_exps", "experts.{}.gate_up_proj", count, 2 * inner, width)
+        yield from _module("ffn_down_exps", "experts.{}.down_proj", count, width, inner)
+        yield from _module("post_ffw_norm_1", "post_feedforward_layernorm_1", width)
+        yield from _module("pre_ffw_norm_2", "pre_feedforward_layernorm_2", width)
+        yield from _module("post_ffw_norm_2", "post_feedforward_layernorm_2", width)

@@ -78,6 +78,15 @@ class Metadata:
             self.refuse(key, f"must be a whole number from {least} to {most}")
         return value
 
+    def counts(self, key: str, layers: int, default: int | None = None) -> list[int]:
+        """Reads a number for each layer. The file lists them, or gives one for all."""
+        if not isinstance(self.get(key), np.ndarray):
+            return [self.count(key, default)] * layers
+        values = self.numbers(key, layers)
+        if not all(type(value) is int and 0 < value < 2**31 for value in values):
+            self.refuse(key, "must be a list of whole numbers from 1 up")
+        return [int(value) for value in values]
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if not isinstance(value, int | float) or not 1e-30 < value < 1e30:

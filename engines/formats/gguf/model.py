@@ -14,6 +14,7 @@ from engines.formats.gguf import rope
 from engines.formats.gguf.config import make_config
 from engines.formats.gguf.families import family_of
 from engines.formats.gguf.header import READ_AHEAD, Header, read_header
+from engines.formats.gguf.layout import unread_prefixes
 from engines.formats.gguf.tensors import name_tensors
 from engines.formats.gguf.text_files import text_files, token_ids
 
@@ -40,7 +41,7 @@ class GgufModel:
         }
         self.config: dict[str, Any] = make_config(header, self._family, factors)
         blocks = header.metadata.under(header.metadata.text("general.architecture")).count("block_count")
-        unread = tuple(f"blk.{index}." for index in range(self.config["num_hidden_layers"], blocks))
+        unread = unread_prefixes(self.config, blocks)
         weights = {
             name: entry
             for name, entry in header.tensors.items()

@@ -55,4 +55,5 @@ def test_every_setting_that_transformers_saves_is_read_or_harmless(tmp_path, mon
     monkeypatch.setattr(ConfigJson, "get", get)
     read_config(values)
     implied = {"head_dim", "num_key_value_heads"} if "kv_lora_rank" in values else set()
-    assert values.keys() - read - HARMLESS - implied == set()
+    given = {key for key, value in values.items() if value is not None}
+    assert given - read - HARMLESS - implied == set()

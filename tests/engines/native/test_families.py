@@ -1,5 +1,6 @@
 """A tiny random model of each family, split over three stages, against transformers."""
 
+import contextlib
 import random
 
 import pytest
@@ -20,9 +21,10 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=100)  # past every window and 
 def assert_gives(folder, expected, tokens=TOKENS):
     model = Model(folder, Precision.F32)
     assert model.engine.name == "native"
+    cuts = [] if model.engine.capabilities.unsplittable else [1, 3]
     for backend in (open_backend("cpu", 1), oracle_backend(), open_backend("cpu", 1, "torch")):
         torch.testing.assert_close(
-            model.ring(backend, cuts=[1, 3]).logits(tokens, 23), expected, atol=3e-4, rtol=0
+            model.ring(backend, cuts=cuts).logits(tokens, 23), expected, atol=1e-4, rtol=0
         )
 
 
@@ -48,6 +50,10 @@ def test_keys_that_a_config_leaves_out_have_transformers_defaults(tmp_path, fami
         "num_experts",
         "window",
         "rank",
+        "per_layer_config",
+        "shared_layers",
+        "double_wide",
+        "k_eq_v",
         "n_routed",
         "first_k_dense",
         "group",
@@ -55,7 +61,8 @@ def test_keys_that_a_config_leaves_out_have_transformers_defaults(tmp_path, fami
     )
 
     def strip(config):
-        for key in [key for key in config if not any(word in key for word in kept)]:
+        uneven = ("layer_types",) if "per_layer_config" in config else ()  # the tensors' shapes follow it
+        for key in [key for key in config if not any(word in key for word in kept + uneven)]:
             del config[key]
 
     edit_config(family_model(tmp_path, family), strip)
@@ -96,6 +103,29 @@ def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
     edit_config(tmp_path, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
     assert_gives(tmp_path, expected)
     assert Model(tmp_path, Precision.F32).engine.own_precision is Precision.Q8
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("gemma4", "share state"), ("gemma4 inputs alone", "reads the tokens"), ("gemma4 moe", None)],
+)
+def test_gemma_4_splits_unless_its_layers_share_something(tmp_path, family, reason):
+    model = Model(family_model(tmp_path, family), Precision.F32)
+    with pytest.raises(ValueError, match=reason) if reason else contextlib.nullcontext():
+        assert len(model.ring(oracle_backend(), cuts=[2])) == 2
+
+
+def test_gemma_4_with_the_keys_that_it_was_published_with(tmp_path):
+    def publish(config):
+        del config["per_layer_config"]
+        config |= {
+            "global_head_dim": 32,
+            "num_global_key_value_heads": 1,
+            "use_bidirectional_attention": "vision",
+        }
+
+    edit_config(family_model(tmp_path, "gemma4 large"), publish)
+    assert_gives(tmp_path, reference(tmp_path)(torch.tensor([TOKENS])).logits[0])
 
 
 def test_experts_saved_as_one_stack(tmp_path):

@@ -18,7 +18,14 @@ from tests.support.shards import Folder, Ring, convert_whole, load_shard, random
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
-INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed", "ministral", "gpt_oss clamped", "deepseek_v3 halves")
+INEXPRESSIBLE = (
+    "llama dynamic",
+    "qwen3_moe mixed",
+    "ministral",
+    "gpt_oss clamped",
+    "deepseek_v3 halves",
+    "gemma4_unified",
+)
 NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
 
 
@@ -71,9 +78,8 @@ def test_a_family_whose_tensors_the_converter_rearranges(tmp_path, path, family)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
     assert not open_model("model", Folder(path.parent)).engine.capabilities.replaces_transformers
     errors = (our_logits(write_family_gguf(folder, path, "Q8_0"), AS_STORED) - expected).norm(dim=1)
-    assert (
-        errors.median() < 0.15 * expected.norm(dim=1).median()
-    )  # rounding sends a few tokens to other experts
+    # Rounding sends a few tokens to other experts.
+    assert errors.median() < 0.15 * expected.norm(dim=1).median()
 
 
 @pytest.mark.parametrize(
@@ -81,6 +87,8 @@ def test_a_family_whose_tensors_the_converter_rearranges(tmp_path, path, family)
     [
         ("gpt_oss", "gpt-oss.rope.scaling.type"),
         ("gpt_oss", "gpt-oss.rope.freq_base"),
+        ("gemma4", "gemma4.rope.freq_base"),
+        ("gemma4", "gemma4.rope.freq_base_swa"),
         ("glm4_moe", "glm4moe.rope.dimension_count"),
         ("deepseek_v3", "deepseek2.rope.scaling.yarn_log_multiplier"),
         ("gpt_oss", "gpt-oss.attention.sliding_window"),
@@ -115,6 +123,15 @@ def test_blocks_that_predict_further_tokens_are_left_unread(tmp_path, path):
         folder, path, metadata=keys, tensors={"blk.4.nextn.enorm.weight": torch.ones(64).numpy()}
     )
     assert torch.equal(our_logits(path, Precision.F32), expected)
+
+
+def test_gemma_4_needs_its_rope_tensor_and_may_have_unused_keys(tmp_path, path):
+    folder = family_model(tmp_path / "model", "gemma4")
+    entries = open_gguf(write_family_gguf(folder, path)).entries
+    unused = {"blk.5.attn_k.weight": torch.ones(64, 64).numpy()}
+    assert open_gguf(write_family_gguf(folder, path, tensors=unused)).entries.keys() == entries.keys()
+    with pytest.raises(ModelError, match="needs the tensor rope_freqs"):
+        open_gguf(write_family_gguf(folder, path, tensors={"rope_freqs.weight": None}))
 
 
 def test_deepseek_v2s_softmax_routing_is_refused(tmp_path, path):

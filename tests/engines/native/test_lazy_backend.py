@@ -46,6 +46,7 @@ def answer(ring, mix=()):
         "phi3 longrope",
         "gpt_oss",
         "deepseek_v3",
+        "gemma4 moe",
     ],
 )
 def test_it_gives_the_oracles_logits(tmp_path, family):

@@ -16,7 +16,8 @@ PAGES = [5, 1, 7, 2, 9, 3]
 
 
 @pytest.fixture(
-    scope="module", params=["ministral", "ministral3", "gpt_oss clamped", "glm4_moe", "deepseek_v3"]
+    scope="module",
+    params=["ministral", "ministral3", "gpt_oss clamped", "glm4_moe", "deepseek_v3", "gemma4", "gemma4 moe"],
 )
 def folder(request, tmp_path_factory):
     return family_model(tmp_path_factory.mktemp("model"), request.param)
