@@ -13,7 +13,7 @@ from engines.native.families import Family
 from engines.native.layer import LayerSpec
 from engines.native.layer_config import read_layers
 from engines.native.layer_inputs import LayerInputSpec
-from engines.native.wrappers import find_decoder
+from engines.native.wrappers import find_decoder, was_on_transformers
 from engines.precision import Precision
 
 
@@ -31,6 +31,7 @@ class DecoderConfig:
     logit_divisor: float
     logit_cap: float  # 0 for none
     own_precision: Precision
+    was_on_transformers: bool
 
     @property
     def layer_inputs(self) -> LayerInputSpec | None:
@@ -68,7 +69,7 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     embedding_scale = math.sqrt(width) if family.scales_embedding else 1
     dtype = values.get("dtype") or values.get("torch_dtype")
     own_precision = Precision.BF16 if dtype in ("bfloat16", "float16") else Precision.F32
-    if ConfigJson(top.get("quantization_config", {}), "quantization_config").get("quant_method") == "mxfp4":
+    if ConfigJson(top.get("quantization_config") or {}, "quantization_config").get("quant_method") == "mxfp4":
         own_precision = Precision.Q8  # its levels are unevenly spaced, so q4 would round them a second time
     return DecoderConfig(
         family=family,
@@ -83,4 +84,5 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
         logit_divisor=family.multiplier(settings, "logits_scaling"),
         logit_cap=family.cap(settings, "final_logit_softcapping"),
         own_precision=own_precision,
+        was_on_transformers=was_on_transformers(values),
     )

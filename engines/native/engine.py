@@ -54,7 +54,7 @@ class NativeEngine:
             recompute_after=recompute_after,
             unsplittable=config.unsplittable,
             lora=True,
-            replaces_transformers=config.family.was_on_transformers and not isinstance(checkpoint, GgufModel),
+            replaces_transformers=config.was_on_transformers and not isinstance(checkpoint, GgufModel),
         )
         self._vocabulary = find_vocabulary(config, checkpoint)
         self._weights = functools.cache(self._list_weights)

@@ -177,5 +177,7 @@ def _rotary(family: Family, settings: ConfigJson, dim: int, kind: str) -> Rotary
         values = values if by_kind else None
         theta = settings.number("rope_local_base_freq")
     values = values.get(kind) if by_kind else values
+    if isinstance(values, dict) and not family.uneven_heads and values.get("rope_type") == "proportional":
+        raise Declined("config.json: proportional RoPE is implemented only for Gemma 4")
     rotary = read_rotary(values, settings, dim, theta)
     return with_query_growth(rotary, values) if family.query_growth else rotary

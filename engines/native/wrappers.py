@@ -1,6 +1,8 @@
 """Finds the decoder's settings in config.json. A multimodal model's other towers are left unread."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from engines.errors import Declined
 from engines.formats.config_json import ConfigJson
@@ -14,12 +16,13 @@ class Wrapper:
     decoder: str  # its family
     names_decoder: bool = False  # `text_config` may give another family
     tied: bool = False  # the default of its own `tie_word_embeddings`
+    was_on_transformers: bool = False  # as in `Family`. That release refuses the others.
 
 
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", tied=True),
-    "gemma4": Wrapper("gemma4_text", tied=True),
-    "gemma4_unified": Wrapper("gemma4_unified_text", tied=True),
+    "gemma4": Wrapper("gemma4_text", tied=True, was_on_transformers=True),
+    "gemma4_unified": Wrapper("gemma4_unified_text", tied=True, was_on_transformers=True),
     "idefics3": Wrapper("llama", names_decoder=True),
     "internvl": Wrapper("qwen2", names_decoder=True, tied=True),
     "llava": Wrapper("llama", names_decoder=True),
@@ -47,3 +50,10 @@ def find_decoder(top: ConfigJson) -> tuple[Family, ConfigJson, Wrapper | None]:
         raise Declined(f"the native engine has no models of type {kind!r}")
     family = FAMILIES[kind]
     return family, ConfigJson({**family.defaults, **text.values}), wrapper
+
+
+def was_on_transformers(values: Mapping[str, Any]) -> bool:
+    """Says whether config.json is of a native model that release 70dc826 runs on the transformers engine."""
+    kind = str(values.get("model_type"))
+    known = WRAPPERS.get(kind) or FAMILIES.get(kind)
+    return known is not None and known.was_on_transformers

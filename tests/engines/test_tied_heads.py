@@ -9,11 +9,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engines.errors import ModelError
-from engines.formats.checkpoint import Safetensors
+from engines.formats.checkpoint import Safetensors, read_json
 from engines.hf.engine import HfEngine
 from engines.native.config import read_config
 from engines.native.engine import NativeEngine
 from engines.precision import Precision
+from engines.select import open_model
 from tests.support.families import family_model
 from tests.support.models import VOCAB, edit_config, reference, tiny_llama
 from tests.support.shards import Folder, Model, convert_whole, core_backend
@@ -126,3 +127,41 @@ def test_copies_that_differ_only_where_they_were_not_sampled_are_refused(tmp_pat
     edit_tensors(tiny_llama(tmp_path, vocab_size=2000, tie_word_embeddings=True), change_one_row)
     with pytest.raises(ModelError, match="set tie_word_embeddings to false"):
         Model(tmp_path, Precision.F32).part("head")
+
+
+class KeptOnly(Folder):
+    """A hub's files on a node that has gone offline: only reads that were kept can be made again."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.online = True
+        self._kept = set()
+
+    def read(self, name, offset, length, keep=False):
+        if not self.online and (name, offset, length) not in self._kept:
+            raise ModelError("the hub is out of reach")
+        if keep:
+            self._kept.add((name, offset, length))
+        return super().read(name, offset, length)
+
+
+def test_an_untied_head_is_known_again_without_the_hub(tmp_path):
+    files = KeptOnly(stored(tmp_path, "llama", "both", True))
+    open_model("model", files)
+    files.online = False
+    assert open_model("model", files).engine.stored_name("head") == "head-untied"
+
+
+def test_copies_that_can_not_be_compared_are_taken_as_tied_with_a_warning(tmp_path, caplog):
+    files = KeptOnly(stored(tmp_path, "llama", "two copies", True))
+    read_json(files, "config.json")
+    Safetensors(files)  # the release kept only these two
+    files.online = False
+    assert open_model("model", files).engine.stored_name("head") == "head"
+    assert "Taking lm_head.weight to equal the embedding" in caplog.text
+
+
+def test_weights_that_config_json_places_in_another_file_are_refused(tmp_path):
+    edit_config(tiny_llama(tmp_path), lambda config: config.update(transformers_weights="tuned.safetensors"))
+    with pytest.raises(ModelError, match="transformers_weights"):
+        open_model("model", Folder(tmp_path))

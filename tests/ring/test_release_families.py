@@ -84,6 +84,7 @@ def test_a_ring_never_mixes_the_two_engines(cluster, release, tmp_path, coordina
 
     # An older coordinator plans it afresh on both nodes, and the newer one refuses that.
     post(new, "/cluster/unload", {"model": "before"})
+    new.wait(lambda: all(each["model"] != "before" for each in new.status()["deployments"]), "the unload")
     assert answer(new, "before") == right_answer(before)
     assert [stage["node"] for stage in wait_for_model(new, "before", 1)["stages"]] == [coordinator]
     assert ("needs a newer Ringlet" in new.log) == (coordinator == "old")

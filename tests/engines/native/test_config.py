@@ -24,6 +24,7 @@ from tests.support.families import FAMILIES, family_model
         ({"num_key_value_heads": 3}, "key-value heads"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"mlp_bias": "no"}, "mlp_bias"),
+        ({"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
     ],

@@ -10,9 +10,10 @@ from transformers import AutoModelForImageTextToText
 from engines.errors import ModelError
 from engines.native.wrappers import WRAPPERS
 from engines.precision import Precision
+from engines.select import open_model
 from tests.support.families import MULTIMODAL, multimodal_model
 from tests.support.models import VOCAB, edit_config
-from tests.support.shards import Model, core_backend
+from tests.support.shards import Folder, Model, core_backend
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=70)
 
@@ -59,6 +60,13 @@ def test_qwen3_vls_experts_by_input_as_they_were_published(tmp_path):
         }
         save_file(turned, tmp_path / "model.safetensors")
         assert_gives(tmp_path, expected)
+
+
+@pytest.mark.parametrize(("name", "engine"), [("gemma4", "transformers"), ("mistral3", "native")])
+def test_only_what_the_release_ran_on_transformers_can_stay_there(tmp_path, name, engine):
+    files = Folder(multimodal_model(tmp_path, name))
+    assert open_model(name, files, on_transformers=True).engine.name == engine
+    assert open_model(name, files).engine.capabilities.replaces_transformers == (engine == "transformers")
 
 
 def test_a_model_whose_prompt_attends_both_ways_is_refused(tmp_path):
