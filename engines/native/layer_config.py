@@ -81,7 +81,7 @@ def _with_own_heads(settings: ConfigJson, kind: str, layer: int) -> ConfigJson:
         own["num_key_value_heads"] = settings.get("num_global_key_value_heads")
     if settings.get("per_layer_config") is not None:
         listed = ConfigJson(settings.get("per_layer_config"), "config.json: per_layer_config").values
-        found = next(
+        found: object = next(
             (value for key, value in listed.items() if key.lstrip("0") == str(layer).lstrip("0")), {}
         )
         own = dict(ConfigJson(found, "config.json: an entry of per_layer_config").values)
