@@ -4,33 +4,34 @@ import asyncio
 import contextlib
 import functools
 import socket
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-from aiohttp import web
 
 from cluster import __version__
 from cluster.adapters.loader import AdapterLoader
 from cluster.adapters.mirror import AdapterMirror
 from cluster.adapters.store import AdapterStore
-from cluster.api.app import build_app, running
+from cluster.api.app import build_app
 from cluster.api.auth import Auth
 from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
 from cluster.api.node.status import StatusRoutes
+from cluster.api.server import connection_limit, serving
+from cluster.budget.memory import bound_for
+from cluster.budget.work import RequestBudget
 from cluster.config.addresses import HTTP_PORT, PEER_PORT
 from cluster.config.home import Home
 from cluster.config.settings import Settings
 from cluster.control.adapter_flags import AdapterFlags
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
-from cluster.control.cleanup import delete_leftovers
+from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
+from cluster.control.default_model import DefaultModel
 from cluster.control.describer import ModelDescriber
-from cluster.control.model_flags import describe_flagged_models, publish_on_joining
+from cluster.control.model_flags import ModelFlags
 from cluster.control.prefetcher import LayerPrefetcher
 from cluster.control.snapshot import Snapshot
 from cluster.entry.dispatcher import Dispatcher
@@ -38,12 +39,17 @@ from cluster.entry.embedding import Embedder
 from cluster.entry.entry_node import EntryNode
 from cluster.entry.leases import AdapterLeases
 from cluster.entry.metrics import RequestMetrics
+from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
+from cluster.machine.crashes import reporting_crashes
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
-from cluster.machine.limits import usable_cores
+from cluster.machine.limits import host_memory, usable_cores
+from cluster.machine.rlimits import raise_file_limit, within_memory_limits
 from cluster.machine.speed import SpeedMonitor
+from cluster.machine.supervisor import Chore, Supervisor
+from cluster.machine.watchdog import Watchdog
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.peers.addresses import OwnAddresses, join
@@ -61,9 +67,9 @@ from cluster.protocol.node_api import NodeApi
 from cluster.ring.deployment import Deployment
 from cluster.ring.local_node import LocalNode
 from cluster.text.language_cache import LanguageCache
-from topology.state import Alias, Device, Model, NodeId, NodeState
+from topology.state import Alias, Device, NodeId, NodeState
 
-Chores = list[Coroutine[Any, Any, None]]
+Chores = dict[str, Chore]  # by what each does. One that fails is called again.
 
 
 @dataclass(frozen=True)
@@ -80,42 +86,51 @@ class Started:
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
     home = Home.at(settings.home)
-    files = _Files(home)
+    open_files = raise_file_limit()
+    budget = RequestBudget(bound_for(within_memory_limits(host_memory().total)))
+    files = _Files(home, budget)
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(budget.close)
+        stack.enter_context(reporting_crashes(home.cache))
         hardware = await _open_hardware(settings, home, stack)
         node_id, number = stack.enter_context(home.identity())
         startup = await _read_startup(settings, CatalogStore(home.data, number), files)
         ports = _Ports(settings, home, stack)
         # Entered before the servers, so that they stop first and add no task to a closed group.
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        tasks = await stack.enter_async_context(Supervisor())
 
         # Only these two reach from a lower floor to a higher one. Nothing calls them until all are built.
         def own_state() -> NodeState:
-            return _own_state(view, hardware, peers, ring, control, entry)
+            return _own_state(view, hardware, peers, ring, control, entry, tasks)
 
         def api_of(node: NodeId) -> NodeApi:
-            return ring.local_node if node == node_id else peers.mesh.api_of(node)
+            return ring.local_node if node == roster.id else peers.mesh.api_of(node)
 
         roster = Roster(node_id, settings.name or _default_name(number), renamable=not settings.name)
         view = _View(roster, Catalog(on_change=roster.announce), own_state, api_of)
-        peers = _PeersFloor(settings, view, files, ports, tasks)
-        entry = _EntryFloor(view, files)
+        peers = _PeersFloor(settings, view, files, ports, tasks, functools.partial(home.store_id, number))
+        entry = _EntryFloor(view, files, budget)
         ring = _RingFloor(view, files, hardware, entry.leases, tasks)
         control = _ControlFloor(view, files, startup, ring)
-        api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry)
+        api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget)
 
         control.fill_catalog(settings, ports.trust.fingerprint)
         await peers.start(ring.local_node)
-        runner = await stack.enter_async_context(running(api.app))
+        await stack.enter_async_context(serving(api.app, ports.http_socket, connection_limit(open_files)))
         # On the way out, last first: peers learn at once, and open streams end with an error while they can.
         stack.push_async_callback(ports.peer_server.stop, None)
         stack.callback(ring.local_node.close)
         stack.callback(entry.dispatcher.close)
 
-        chores = [*control.chores(), *hardware.chores(view.snapshot), *peers.chores()]
-        for chore in [*chores, entry.scorer.run(), api.dashboard.run()]:
-            tasks.create_task(chore)
-        await web.SockSite(runner, ports.http_socket, backlog=1024).start()
+        chores: Chores = {
+            **control.chores(),
+            **hardware.chores(view.snapshot, ring.local_node.review_devices),
+            **peers.chores(),
+            "Fitting the router": entry.scorer.run,
+            "Recording events": api.dashboard.run,
+        }
+        for name, chore in chores.items():
+            tasks.keep_running(name, chore)
 
         on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
         await asyncio.Future()
@@ -142,10 +157,10 @@ class _View:
 class _Files:
     """Models and adapters, from this node's disk, the hub or a peer."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, budget: RequestBudget) -> None:
         self.peer_client = PeerFileClient()
         self.repository = ModelRepository(home.cache, self.peer_client)
-        self.languages = LanguageCache(self.repository)
+        self.languages = LanguageCache(self.repository, budget)
         self.describer = ModelDescriber(self.repository, self.languages)
         self.adapter_store = AdapterStore(home.cache, self.repository, self.peer_client)
 
@@ -156,8 +171,13 @@ class _Hardware:
     monitors: Sequence[SpeedMonitor]
     machine: Machine
 
-    def chores(self, snapshot: Snapshot) -> Chores:
-        return [self.machine.watch(), *(monitor.run(snapshot) for monitor in self.monitors)]
+    def chores(self, snapshot: Snapshot, on_hang_or_return: Callable[[], None]) -> Chores:
+        chores: Chores = {"Watching the disk": self.machine.watch}
+        for worker, monitor in zip(self.workers, self.monitors, strict=True):
+            name = worker.device.name
+            chores[f"Measuring {name}"] = functools.partial(monitor.run, snapshot)
+            chores[f"Watching {name}"] = functools.partial(Watchdog(worker).run, on_hang_or_return)
+        return chores
 
 
 async def _open_hardware(settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> _Hardware:
@@ -175,15 +195,16 @@ class _Startup:
     """What the catalog starts with: the stored records, and those of the flags."""
 
     store: CatalogStore
-    flagged_models: Sequence[Model]
+    model_flags: ModelFlags
     adapter_flags: AdapterFlags
 
 
 async def _read_startup(settings: Settings, store: CatalogStore, files: _Files) -> _Startup:
     adapter_flags = AdapterFlags(settings, files.adapter_store, store)
-    models = await files.repository.run(describe_flagged_models, files.describer, settings, store.models)
-    await files.adapter_store.run(adapter_flags.describe, models)
-    return _Startup(store, models, adapter_flags)
+    model_flags = ModelFlags(settings, files.describer, files.repository, store)
+    await model_flags.describe()
+    await files.adapter_store.run(adapter_flags.describe, model_flags.models)
+    return _Startup(store, model_flags, adapter_flags)
 
 
 class _Ports:
@@ -208,7 +229,13 @@ class _Ports:
 
 class _PeersFloor:
     def __init__(
-        self, settings: Settings, view: _View, files: _Files, ports: _Ports, tasks: asyncio.TaskGroup
+        self,
+        settings: Settings,
+        view: _View,
+        files: _Files,
+        ports: _Ports,
+        tasks: Supervisor,
+        store_id: Callable[[NodeId], None],
     ) -> None:
         self._settings = settings
         self._view = view
@@ -225,6 +252,7 @@ class _PeersFloor:
             tasks=tasks,
             own_state=view.own_state,
             on_state=view.catalog.hear,
+            store_id=store_id,
         )
         self._discovery = Discovery(view.roster, ports.trust.fingerprint, self.own, self.mesh, self.problems)
 
@@ -238,10 +266,15 @@ class _PeersFloor:
         await self._ports.peer_server.start()
 
     def chores(self) -> Chores:
-        chores = [self.own.watch(), self._files.peer_client.watch(self._view.roster.changed)]
-        chores += [self.mesh.seek(host, port) for host, port in self._settings.peers]
+        changed = self._view.roster.changed
+        chores: Chores = {
+            "Watching its addresses": self.own.watch,
+            "Ending reads from lost peers": functools.partial(self._files.peer_client.watch, changed),
+        }
+        for host, port in self._settings.peers:
+            chores[f"Seeking {join(host, port)}"] = functools.partial(self.mesh.seek, host, port)
         if self._settings.mdns:
-            chores.append(self._discovery.run())
+            chores["Discovery"] = self._discovery.run
         return chores
 
     def warnings(self) -> list[str]:
@@ -249,7 +282,8 @@ class _PeersFloor:
 
 
 class _EntryFloor:
-    def __init__(self, view: _View, files: _Files) -> None:
+    def __init__(self, view: _View, files: _Files, budget: RequestBudget) -> None:
+        preprocessor = Preprocessor(budget)
         self.metrics = RequestMetrics()
         self.leases = AdapterLeases(view.roster, view.catalog, view.snapshot)
         self.dispatcher = Dispatcher(
@@ -265,6 +299,7 @@ class _EntryFloor:
             catalog=view.catalog,
             repository=files.repository,
             languages=files.languages,
+            preprocessor=preprocessor,
             dispatcher=self.dispatcher,
         )
         self.scorer = Scorer(
@@ -274,13 +309,15 @@ class _EntryFloor:
             embedder=self.embedder,
             describe=lambda name: files.repository.run(files.describer.describe, name),
         )
-        router = Router(view.catalog, files.languages, self.scorer)
-        self.node = EntryNode(view.roster, view.catalog, files.languages, self.dispatcher, router)
+        router = Router(view.catalog, files.languages, preprocessor, self.scorer)
+        self.node = EntryNode(
+            view.roster, view.catalog, files.languages, preprocessor, self.dispatcher, router
+        )
 
 
 class _RingFloor:
     def __init__(
-        self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: asyncio.TaskGroup
+        self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: Supervisor
     ) -> None:
         self.adapter_mirror = AdapterMirror(view.roster, files.adapter_store, leases.adapters_in_use)
         self.adapter_loader = AdapterLoader(
@@ -313,7 +350,7 @@ class _RingFloor:
         return tuple(replace(d, used=d.used + adapter_bytes(d.name)) for d in self.local_node.devices())
 
     def warnings(self) -> list[str]:
-        return [*self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]
+        return [*self.local_node.warnings(), *self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]
 
 
 class _ControlFloor:
@@ -340,24 +377,33 @@ class _ControlFloor:
     def fill_catalog(self, settings: Settings, fingerprint: str) -> None:
         catalog = self._view.catalog
         catalog.add_aliases(Alias(name, model) for name, model in settings.aliases)
-        self._startup.store.restore(catalog, fingerprint, self._startup.flagged_models)
+        self._startup.store.restore(catalog, fingerprint, self._startup.model_flags.models)
+        self._startup.model_flags.publish(catalog)
         self._startup.adapter_flags.publish(catalog)
 
     def chores(self) -> Chores:
         view = self._view
         store = self._startup.store
-        return [
-            self.coordinator.run(),
-            self.prefetcher.run(),
-            store.run(view.catalog, view.roster.changed),
-            publish_on_joining(self._startup.flagged_models, view.catalog, view.roster),
-            self._startup.adapter_flags.run(view.catalog, view.roster),
-            delete_leftovers(self._files.repository, self._files.languages, view.snapshot, store.models),
-            self._adapter_mirror.run(store.adapters),
-        ]
+        startup = self._startup
+        default_model = DefaultModel(view.catalog)
+        cleaner = LeftoverCleaner(self._files.repository, self._files.languages, view.snapshot, store.models)
+        return {
+            "Coordinating": self.coordinator.run,
+            "Fetching layers ahead": self.prefetcher.run,
+            "Saving the catalog": lambda: store.run(view.catalog, view.roster.changed),
+            "Publishing its models": lambda: startup.model_flags.run(view.catalog, view.roster),
+            "Choosing the default model": lambda: default_model.run(view.snapshot, view.roster.changed),
+            "Publishing its adapters": lambda: startup.adapter_flags.run(view.catalog, view.roster),
+            "Deleting unused weights": cleaner.run,
+            "Copying adapters": functools.partial(self._adapter_mirror.run, store.adapters),
+        }
 
     def warnings(self) -> list[str]:
-        return [*self.prefetcher.warnings(), *self._startup.adapter_flags.warnings()]
+        return [
+            *self.coordinator.warnings(),
+            *self.prefetcher.warnings(),
+            *self._startup.adapter_flags.warnings(),
+        ]
 
 
 class _ApiFloor:
@@ -371,6 +417,7 @@ class _ApiFloor:
         ring: _RingFloor,
         control: _ControlFloor,
         entry: _EntryFloor,
+        budget: RequestBudget,
     ) -> None:
         self.dashboard = Dashboard(view.snapshot, view.roster.changed)
         status = StatusRoutes(
@@ -405,6 +452,7 @@ class _ApiFloor:
             snapshot=view.snapshot,
             node_routes=[route for group in groups for route in group.routes()],
             auth=Auth(token, settings.api_key is not None, settings.cors_origins),
+            budget=budget,
         )
 
 
@@ -415,6 +463,7 @@ def _own_state(
     ring: _RingFloor,
     control: _ControlFloor,
     entry: _EntryFloor,
+    tasks: Supervisor,
 ) -> NodeState:
     """Gathers what this node tells its peers. It never awaits, so all the fields are of one moment."""
     return replace(
@@ -423,7 +472,7 @@ def _own_state(
         addresses=peers.own.addresses,
         models=view.catalog.model_records(),
         adapters=view.catalog.adapter_list.records(),
-        aliases=view.catalog.aliases(),
+        aliases=view.catalog.aliases_to_announce(view.roster.peers()),
         devices=ring.devices(),
         deployments=ring.local_node.deployments(),
         failures=ring.local_node.failures(),
@@ -439,5 +488,6 @@ def _own_state(
             *control.warnings(),
             *ring.warnings(),
             *peers.warnings(),
+            *tasks.warnings(),
         ),
     )

@@ -7,14 +7,17 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from cluster.budget.memory import RequestMemory
 from cluster.entry.entry_node import MAX_JOBS, EntryNode
+from cluster.entry.prompts import tokenize
 from cluster.entry.routing.router import Selection
-from cluster.protocol.errors import ContextExceeded, InvalidRequest
+from cluster.protocol.errors import Busy, ContextExceeded, InvalidRequest, TooLarge
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
-from cluster.protocol.job import MAX_WAITING, Alternative, Bias, Token
+from cluster.protocol.job import MAX_WAITING, Alternative, Biases, Token
 from cluster.protocol.request import Chat, Message, Options, Request
+from tests.support.budgets import PREPROCESSOR
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in
-from tests.support.models import END, START
+from tests.support.models import END, END_OF_TURN, START
 
 CONTEXT = 64
 CLOCK_CALL = '<tool_call>{"name": "clock", "arguments": {"a": "."}}</tool_call>'
@@ -33,7 +36,7 @@ class Script:
         self.reply, self.jobs, self.running, self.most = [*reply, END], [], 0, 0
         catalog = SimpleNamespace(find=lambda name: self.model)
         languages = SimpleNamespace(load=AsyncMock(return_value=language))
-        self.entry = EntryNode(None, catalog, languages, self, self)
+        self.entry = EntryNode(None, catalog, languages, PREPROCESSOR, self, self)
 
     async def choose(self, request):
         return Selection("model", "model")
@@ -98,9 +101,18 @@ async def test_settings_reach_the_job_and_a_grammar_keeps_its_stop_tokens(langua
     await script.events(replace(request, schema={"type": "object"}))
     free, bound = script.jobs
     assert (free.sampling.min_p, free.sampling.presence_penalty) == (0.1, 1)
-    assert (free.sampling.biases, free.stop_tokens, free.grammar) == ((Bias(5, -100),), (), "")
+    assert (free.sampling.biases, free.stop_tokens, free.grammar) == (Biases.of({5: -100}), (), "")
     assert END in bound.stop_tokens
     assert "%json" in bound.grammar
+
+
+async def test_a_models_own_sampling_and_end_of_turn_reach_the_job(language):
+    script = Script(replace(language, sampling=Options(top_k=1)))
+    await script.events(Request((Chat((QUESTION,)),), Options(seed=7, max_tokens=2)))
+    await script.events(Request(("a",), Options(temperature=1)))
+    chat, completion = script.jobs
+    assert (chat.sampling.top_k, END_OF_TURN in chat.stop_tokens) == (1, True)
+    assert (completion.sampling.top_k, END_OF_TURN in completion.stop_tokens) == (0, False)
 
 
 async def test_one_request_cannot_fill_the_heads_queue(language):
@@ -173,10 +185,33 @@ def test_a_plain_completion_is_never_parsed(language):
     assert joined(events_of(language, Request(("a",)), b"<think>Hm.</think>")) == ["<think>Hm.</think>"]
 
 
-async def test_a_huge_text_is_never_tokenized_whole(language, monkeypatch):
+def test_a_huge_text_is_never_tokenized_whole(language, monkeypatch):
     monkeypatch.setattr("cluster.text.tokenizer.PIECE_CHARACTERS", 100)
     monkeypatch.setattr("cluster.entry.prompts.MAX_TOKENIZED", 1000)
-    entry = Script(language).entry
-    assert len(await entry.tokenize("", "a" * 1000)) == 1000
+    assert len(tokenize("a" * 1000, language)) == 1000
     with pytest.raises(InvalidRequest, match="`text` has at least 1012 tokens"):
-        await entry.tokenize("", "a" * 2000)
+        tokenize("a" * 2000, language)
+
+
+async def test_a_full_bound_ends_an_answer_with_logprobs_and_no_other(language):
+    script = Script(language, reply=b"a" * 200)
+    script.model.context = 256
+    memory = RequestMemory(1 << 20)
+    with memory.reservation() as first, memory.reservation() as second, memory.reservation():
+        plain = await script.entry.answer(Request(("a",)))
+        scored = await script.entry.answer(Request(("a",), logprobs=1))
+        first.grow(1 << 19)
+        second.grow(memory.bound - memory.used)
+        assert [event async for event in plain.streams[0]][-1].completion_tokens == 201
+        with pytest.raises(Busy, match="1 MiB for requests"):
+            _ = [event async for event in scored.streams[0]]
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprobs": 20}])
+async def test_echoes_are_charged_before_any_job(language, fields):
+    script = Script(language)
+    with RequestMemory(1 << 20).reservation(), pytest.raises(TooLarge):
+        await script.entry.answer(
+            Request(("a" * 60,) * (1 if fields else 64), samples=16, echo=True, **fields)
+        )
+    assert not script.jobs
