@@ -47,11 +47,60 @@ class Family:
     soft_caps: bool = False  # config.json may cap the attention scores and the logits
     multipliers: bool = False  # config.json scales the embedding, the scores, the residuals and the logits
     experts: bool = False  # MLPs are mixtures, unless config.json lists them as dense
+    always_normalizes: bool = False  # the chosen experts' weights sum to 1, whatever `norm_topk_prob` says
+    sinks: bool = False  # each head's softmax has one more score, which is learned and has no value
+    clamped_experts: bool = False  # they have biases and a clamped activation
+    latent_attention: bool = False
+    optional_head_norms: bool = False  # `use_qk_norm` says whether it has them
+    no_output_bias: bool = False  # `attention_bias` is only for queries, keys and values
+    sigmoid_experts: bool = (
+        False  # routed by sigmoid and by group, beside shared ones, after dense first layers
+    )
+    unscaled_scores: bool = False
+    value_norms: bool = False  # values are normed head by head, with no weight
+    uneven_heads: bool = False  # full layers have heads of their own size, and the last layer is one of them
+    shares_kv: bool = False  # the last `num_kv_shared_layers` read the KV of earlier ones
+    layer_inputs: bool = False  # config.json may give each layer an embedding of the token
+    scales_layers: bool = False  # a weight multiplies each layer's output
+    parallel_experts: bool = False  # config.json may put a mixture beside each MLP
+    query_growth: bool = False  # queries grow with each trained length that their position has passed
+    # Release 70dc826 runs its safetensors on the transformers engine, with other parts and other state.
+    was_on_transformers: bool = False
+
+    def multiplier(self, settings: ConfigJson, key: str, otherwise: float = 1.0) -> float:
+        return settings.number(key, 1) if self.multipliers else otherwise
+
+    def cap(self, settings: ConfigJson, key: str) -> float:
+        return settings.number(key, 0) if self.soft_caps else 0
 
 
+# A multimodal model's config.json may leave out even the sizes.
+_SIZES_OF_7B = {"vocab_size": 32_000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _LLAMA = {"rms_norm_eps": 1e-6, "rope_theta": 10_000, "max_position_embeddings": 2048}
 _MISTRAL = _LLAMA | {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+_WINDOWED_MISTRAL = _MISTRAL | _SIZES_OF_7B | {"intermediate_size": 14_336, "sliding_window": 4096}
 _QWEN = _LLAMA | {"max_position_embeddings": 32_768, "use_sliding_window": False, "sliding_window": 4096}
+_MINISTRAL3 = _MISTRAL | {
+    "head_dim": 128,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1_000_000,
+        "factor": 16,
+        "original_max_position_embeddings": 16_384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+_QWEN2_VL = _QWEN | {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1_000_000,
+    "num_key_value_heads": 8,
+    "max_window_layers": 80,
+}
+_QWEN3_VL = _LLAMA | {"rope_theta": 500_000, "max_position_embeddings": 128_000}
 _GEMMA = _LLAMA | {
     "vocab_size": 256_000,
     "num_attention_heads": 8,
@@ -81,6 +130,64 @@ _SMOLLM3 = _QWEN | {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+_GPT_OSS = {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    },
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "sliding_window_pattern": 2,
+    "attention_bias": True,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7,
+    "swiglu_alpha": 1.702,
+}
+_GLM4_MOE = _LLAMA | {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+_GLM4_MOE_LITE = _GLM4_MOE | {
+    "max_position_embeddings": 202_752,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 1.8,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "rope_interleave": True,
+}
+_DEEPSEEK_V3 = _GLM4_MOE_LITE | {
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+_DEEPSEEK_FEATURES = Family(
+    latent_attention=True, experts=True, sigmoid_experts=True, was_on_transformers=True
+)
 _GEMMA_FEATURES = Family(
     slides=_in_pattern,
     query_scalar=True,
@@ -90,20 +197,85 @@ _GEMMA_FEATURES = Family(
     scales_embedding=True,
     soft_caps=True,
 )
+_GEMMA4 = _GEMMA | {
+    "vocab_size": 262_144,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,
+    "global_head_dim": 512,
+    "rope_parameters": {
+        "sliding_attention": {"rope_theta": 10_000},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1_000_000,
+        },
+    },
+}
+_GEMMA4_FEATURES = Family(
+    slides=_in_pattern,
+    head_norms=True,
+    post_norms=True,
+    gelu=True,
+    scales_embedding=True,
+    soft_caps=True,
+    always_normalizes=True,
+    unscaled_scores=True,
+    value_norms=True,
+    uneven_heads=True,
+    shares_kv=True,
+    scales_layers=True,
+    was_on_transformers=True,
+)
 
 FAMILIES = {
-    "llama": Family(_LLAMA),
-    "mistral": Family(_MISTRAL | {"sliding_window": 4096}, _always),
+    "llama": Family(_LLAMA | _SIZES_OF_7B | {"intermediate_size": 11_008}),
+    "mistral": Family(_WINDOWED_MISTRAL, _always),
+    "ministral": Family(_WINDOWED_MISTRAL, _always, was_on_transformers=True),
+    "ministral3": Family(_MINISTRAL3, _always, query_growth=True, was_on_transformers=True),
     "mixtral": Family(
         _MISTRAL | _EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000}, _always, experts=True
     ),
     "qwen2": Family(_QWEN, _upper_layers, qkv_bias=True),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _upper_layers, head_norms=True),
     "qwen3_moe": Family(_QWEN | {"num_experts_per_tok": 8}, _always, head_norms=True, experts=True),
+    "qwen2_vl_text": Family(_QWEN2_VL, _upper_layers, qkv_bias=True),
+    "qwen3_vl_text": Family(_QWEN3_VL | {"head_dim": 128}, head_norms=True),
+    "qwen3_vl_moe_text": Family(
+        _QWEN3_VL | {"num_experts_per_tok": 4}, head_norms=True, experts=True, always_normalizes=True
+    ),
     "gemma2": replace(_GEMMA_FEATURES, defaults=_GEMMA2),
     "gemma3_text": replace(_GEMMA_FEATURES, defaults=_GEMMA3, head_norms=True),
+    "gemma4_text": replace(
+        _GEMMA4_FEATURES,
+        defaults=_GEMMA4 | {"hidden_size_per_layer_input": 256},
+        layer_inputs=True,
+        parallel_experts=True,
+    ),
+    "gemma4_unified_text": replace(
+        _GEMMA4_FEATURES, defaults=_GEMMA4 | {"max_position_embeddings": 262_144, "sliding_window": 1024}
+    ),
     "phi3": Family(_LLAMA | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, _always),
     "smollm3": Family(_SMOLLM3, _without_rope, skips_rope=_without_rope),
     "granite": Family(_LLAMA, multipliers=True),
     "granitemoe": Family(_LLAMA | _EXPERTS, multipliers=True, experts=True),
+    "deepseek_v3": replace(_DEEPSEEK_FEATURES, defaults=_DEEPSEEK_V3),
+    "glm4_moe_lite": replace(_DEEPSEEK_FEATURES, defaults=_GLM4_MOE_LITE),
+    "glm4_moe": Family(
+        _GLM4_MOE | {"partial_rotary_factor": 0.5},
+        optional_head_norms=True,
+        no_output_bias=True,
+        experts=True,
+        sigmoid_experts=True,
+        was_on_transformers=True,
+    ),
+    "gpt_oss": Family(
+        _GPT_OSS,
+        _in_pattern,
+        experts=True,
+        always_normalizes=True,
+        sinks=True,
+        clamped_experts=True,
+        was_on_transformers=True,
+    ),
 }

@@ -17,7 +17,8 @@ from engines.formats.gguf.model import GgufModel
 from tests.support.shards import Folder
 
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-INTERLEAVED = ("llama", "smollm3", "granite", "granitemoe")
+ARCHITECTURES |= {"ministral3": "mistral3"}
+INTERLEAVED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 MODULES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -56,7 +57,7 @@ KEYS = {
 }
 
 
-def write_gguf(folder, path, types="F32", metadata=None, tensors=None, **options):
+def write_gguf(folder, path, types="F32", metadata=None, tensors=None, architecture=None, **options):
     """`types` is the matrices' type (F32, F16, BF16, Q8_0 or Q4_0), or a function from GGUF's name to it.
 
     `metadata` and `tensors` replace keys and tensors by GGUF's names; a None removes one. `options` go to
@@ -64,10 +65,16 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, **options
     Settings that the converter drops, such as Mistral's window, are written too.
     """
     folder, config = Path(folder), AutoConfig.from_pretrained(folder)
-    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    architecture = architecture or ARCHITECTURES.get(config.model_type, config.model_type)
     rope_keys, rope_tensors = _rope(config)
     keys = {f"{architecture}.{key}": value for key, value in (_settings(config) | rope_keys).items()}
-    keys |= _tokenizer(folder, config.vocab_size)
+    weights = _weights(folder, config, architecture) | rope_tensors | (tensors or {})
+    return write_file(folder, path, architecture, keys, weights, types, metadata, **options)
+
+
+def write_file(folder, path, architecture, keys, weights, types, metadata, **options):
+    """Writes those keys and tensors, with the folder's tokenizer."""
+    keys = keys | _tokenizer(folder, AutoConfig.from_pretrained(folder).vocab_size)
     if isinstance(types, str):
         keys["general.file_type"] = int(
             gguf.LlamaFileType["ALL_F32" if types == "F32" else f"MOSTLY_{types}"]
@@ -80,7 +87,7 @@ def write_gguf(folder, path, types="F32", metadata=None, tensors=None, **options
         elif value is not None:
             writer.kv_data[0].pop(key, None)
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, values in (_weights(folder, config, architecture) | rope_tensors | (tensors or {})).items():
+    for name, values in weights.items():
         if values is not None:
             kind = _type_of(name, values, types)
             writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
@@ -111,7 +118,7 @@ def checkpoint_tensors(folder):
 
 
 def _type_of(name, values, types):
-    if values.ndim == 1 or "ffn_gate_inp" in name:
+    if values.ndim == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
         return gguf.GGMLQuantizationType.F32
     kind = gguf.GGMLQuantizationType[types if isinstance(types, str) else types(name)]
     return gguf.GGMLQuantizationType.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
@@ -149,6 +156,8 @@ def _settings(config):
         ]
         keys["attn_logit_softcapping"] = config.attn_logit_softcapping or 0.0
         keys["final_logit_softcapping"] = config.final_logit_softcapping or 0.0
+    if config.model_type == "ministral3":
+        keys["attention.temperature_scale"] = config.rope_parameters["llama_4_scaling_beta"]
     if config.model_type == "smollm3":
         keys["attention.rope_pattern"] = [bool(flag) for flag in config.no_rope_layers]
     return keys
@@ -166,7 +175,10 @@ def _rope(config):
         keys |= {"scaling.type": kind, "scaling.factor": float(rope["factor"])}
     if kind == "yarn":
         keys["scaling.original_context_length"] = original
-        keys["scaling.yarn_attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
+        if config.model_type == "ministral3":
+            keys["scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        else:
+            keys["scaling.yarn_attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
         keys |= {f"scaling.yarn_{name}": rope.get(name) for name in ("beta_fast", "beta_slow", "truncate")}
     if kind == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, rotated, 2) / rotated)

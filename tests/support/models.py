@@ -69,12 +69,18 @@ def tiny_config(kind=LlamaConfig, **settings):
     return kind(**defaults | settings)
 
 
-def random_model(config, seed=0):
+def random_model(config, seed=0, kind=AutoModelForCausalLM):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide a mistake
+    model = kind.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    # Norms start at one and biases at zero, which would hide a mistake.
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith("_bias"):
             parameter += 0.2 * torch.randn_like(parameter)
+        if config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
+            parameter *= 0.15  # nothing else scales its scores, and so sharp a softmax magnifies any rounding
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.randn_like(buffer)
     return model
 
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from engines.errors import ModelError
+from engines.formats.gguf.deepseek import latent_attention, sigmoid_routing
 from engines.formats.gguf.families import GgufFamily
+from engines.formats.gguf.gemma4 import gemma4_settings
 from engines.formats.gguf.header import Header
 from engines.formats.gguf.metadata import Metadata
 from engines.formats.gguf.rope import rope_parameters
@@ -14,6 +16,7 @@ MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 16  # in all layers together
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+PARTLY_ROTATED = ("phi3", "glm4_moe")
 # Any key of the architecture that is neither read nor listed here is refused, since it may change the maths.
 NEUTRAL_VALUES: dict[str, tuple[float, ...]] = {
     "attention.causal": (True,),
@@ -50,13 +53,22 @@ def make_config(
 ) -> dict[str, Any]:
     keys = header.metadata.under(header.metadata.text("general.architecture"))
     config = _sizes(keys, header, family)
-    config |= _window(keys, family, config)
-    config |= _rope(keys, family, config, rope_tensors)
-    config |= _gemma(keys, family, config) if family.gemma else {"hidden_act": "silu"}
+    if family.latent:
+        config |= latent_attention(keys)
+    elif family.sigmoid_experts:
+        config["use_qk_norm"] = "blk.0.attn_q_norm.weight" in header.tensors
+    if family.gemma4:
+        config |= gemma4_settings(keys, header, config, rope_tensors)
+    else:
+        config |= _window(keys, family, config)
+        config |= _rope(keys, family, config, rope_tensors)
+        config |= _gemma(keys, family, config) if family.gemma else {"hidden_act": "silu"}
     if family.granite:
         config |= _granite(keys, config)
     if family.experts:
-        config |= _experts(keys, family, config)
+        config |= _experts(keys, header, family, config)
+    if family.vision:
+        keys.get("n_deepstack_layers")  # the layers to which an image's features are added
     for key in keys.unread():
         if key in NEUTRAL_VALUES:
             keys.require(key, *NEUTRAL_VALUES[key])
@@ -74,17 +86,25 @@ def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]
     head_dim = keys.count("attention.key_length", max(width // heads, 1))
     if head_dim % 2:
         raise ModelError(f"the GGUF file's heads have {head_dim} dimensions, which RoPE can't pair")
-    keys.require("attention.value_length", head_dim)
+    if not family.latent:
+        keys.require("attention.value_length", head_dim)
+    blocks = keys.count("block_count", most=MAX_LAYERS)
+    # The last blocks may predict further tokens, and are left unread.
+    unread = keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1) if family.sigmoid_experts else 0
+
+    def of_first_layer(key: str, default: int | None = None) -> int:
+        return keys.counts(key, blocks, default)[0] if family.gemma4 else keys.count(key, default)
+
     biased = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_down.bias"}
     return {
         "model_type": family.model_type,
         "architectures": [family.class_name],
         "vocab_size": embedding.shape[0],
         "hidden_size": width,
-        "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count", most=MAX_LAYERS),
+        "intermediate_size": of_first_layer("feed_forward_length"),
+        "num_hidden_layers": blocks - unread,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "num_key_value_heads": of_first_layer("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": keys.count("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
@@ -96,6 +116,10 @@ def _window(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> di
     layers = config["num_hidden_layers"]
     gemma2 = family.model_type == "gemma2"
     window = keys.count("attention.sliding_window", 4096 if gemma2 else 0, least=0)
+    if family.gpt_oss:
+        sliding = _pattern(keys, "attention.sliding_window_pattern", layers, 2)
+        types = [SLIDING if slides else FULL for slides in sliding]
+        return {"sliding_window": keys.count("attention.sliding_window"), "layer_types": types}
     if family.gemma:
         sliding = _pattern(keys, "attention.sliding_window_pattern", layers, 2 if gemma2 else 6)
         types = [SLIDING if window and slides else FULL for slides in sliding]
@@ -121,15 +145,16 @@ def _rope(
 ) -> dict[str, Any]:
     head_dim = config["head_dim"]
     context = config["max_position_embeddings"]
-    rotated = keys.count("rope.dimension_count", head_dim, most=head_dim)
-    if rotated % 2 or (rotated < head_dim and family.model_type != "phi3"):
+    usual = None if family.sigmoid_experts else head_dim
+    rotated = keys.count("rope.dimension_count", usual, most=head_dim)
+    if rotated % 2 or (rotated < head_dim and family.model_type not in PARTLY_ROTATED):
         keys.refuse("rope.dimension_count")
-    rope = rope_parameters(keys, tensors, rotated, context)
+    rope = rope_parameters(keys, family, tensors, rotated, context)
     if family.model_type == "gemma3_text":
         local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000)}
         return {"rope_parameters": {FULL: rope, SLIDING: local}}
     keys.require("rope.freq_base_swa", rope["rope_theta"])
-    if family.model_type == "phi3":
+    if family.model_type in PARTLY_ROTATED:
         share = rotated / head_dim
         if int(head_dim * share) < rotated:
             share = math.nextafter(share, 1)
@@ -174,9 +199,11 @@ def _granite(keys: Metadata, config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _experts(keys: Metadata, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
+def _experts(keys: Metadata, header: Header, family: GgufFamily, config: Mapping[str, Any]) -> dict[str, Any]:
     count = keys.count("expert_count", most=MAX_EXPERTS // config["num_hidden_layers"])
     used = keys.count("expert_used_count", most=count)
+    if family.sigmoid_experts:
+        return {"n_routed_experts": count, "num_experts_per_tok": used} | sigmoid_routing(keys, header)
     if family.model_type != "qwen3_moe":
         return {"num_local_experts": count, "num_experts_per_tok": used}
     return {

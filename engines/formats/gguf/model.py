@@ -14,6 +14,7 @@ from engines.formats.gguf import rope
 from engines.formats.gguf.config import make_config
 from engines.formats.gguf.families import family_of
 from engines.formats.gguf.header import READ_AHEAD, Header, read_header
+from engines.formats.gguf.layout import unread_prefixes
 from engines.formats.gguf.tensors import name_tensors
 from engines.formats.gguf.text_files import text_files, token_ids
 
@@ -33,13 +34,19 @@ class GgufModel:
         self._files = files
         self._metadata = header.metadata
         self._family = family_of(header.metadata)
-        weights = {name: entry for name, entry in header.tensors.items() if name not in rope.TENSORS}
         factors = {
             name: _read_factors(files, name, header.tensors[name])
             for name in rope.TENSORS
             if name in header.tensors
         }
         self.config: dict[str, Any] = make_config(header, self._family, factors)
+        blocks = header.metadata.under(header.metadata.text("general.architecture")).count("block_count")
+        unread = unread_prefixes(self.config, blocks)
+        weights = {
+            name: entry
+            for name, entry in header.tensors.items()
+            if name not in rope.TENSORS and not name.startswith(unread)
+        }
         self._tensors = name_tensors(weights, self._family, self.config)
         self.entries = {name: tensor.entry for name, tensor in self._tensors.items()}
         self.file_type = _file_type(header)
@@ -47,7 +54,8 @@ class GgufModel:
         ids = token_ids(header.metadata, self.config["vocab_size"])
         self.config |= {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
+    def rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
+        """Keeps nothing: opening a GGUF depends on none of its weights."""
         return self._tensors[name].rows(self._files, start, end)
 
     def raw_rows(self, name: str, start: int, end: int) -> Tensor:

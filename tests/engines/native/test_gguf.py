@@ -7,20 +7,33 @@ import pytest
 import torch
 
 from engines.backends.devices import open_backend
+from engines.errors import ModelError
 from engines.precision import AS_STORED, KQuant, Precision
 from engines.select import open_model
 from tests.support.families import FAMILIES, family_model
+from tests.support.gguf_layouts import has_own_writer, write_family_gguf
 from tests.support.ggufs import open_gguf, reference_of, write_gguf
-from tests.support.models import VOCAB, tiny_llama
+from tests.support.models import VOCAB, reference, tiny_llama
 from tests.support.shards import Folder, Ring, convert_whole, load_shard, random_ggml
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
-INEXPRESSIBLE = ("llama dynamic", "qwen3_moe mixed")
+INEXPRESSIBLE = (
+    "llama dynamic",
+    "qwen3_moe mixed",
+    "ministral",
+    "gpt_oss clamped",
+    "deepseek_v3 halves",
+    "gemma4_unified",
+)
 NO_WINDOW = {"qwen2", "qwen3", "smollm3"}
 
 
 def run(path, precision=AS_STORED):
+    return our_logits(path, precision), reference_of(open_gguf(path))(torch.tensor([TOKENS])).logits[0]
+
+
+def our_logits(path, precision):
     engine = open_model("model", Folder(path.parent)).engine
     ring = Ring(
         load_shard(
@@ -31,9 +44,13 @@ def run(path, precision=AS_STORED):
             8,
             open_backend("cpu", 1),
         )
-        for layers in (range(1), range(1, engine.layers))
+        for layers in (
+            [range(engine.layers)]
+            if engine.capabilities.unsplittable
+            else [range(1), range(1, engine.layers)]
+        )
     )
-    return ring.logits(TOKENS, 40), reference_of(open_gguf(path))(torch.tensor([TOKENS])).logits[0]
+    return ring.logits(TOKENS, 40)
 
 
 @pytest.fixture
@@ -42,11 +59,85 @@ def path(tmp_path):
     return tmp_path / "gguf/model.gguf"
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in INEXPRESSIBLE])
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in INEXPRESSIBLE and not has_own_writer(name)]
+)
 def test_each_family(tmp_path, path, family):
     changes = {"use_sliding_window": False, "sliding_window": None} if family in NO_WINDOW else {}
     ours, theirs = run(write_gguf(family_model(tmp_path / "model", family, **changes), path), Precision.F32)
     torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in INEXPRESSIBLE and has_own_writer(name)]
+)
+def test_a_family_whose_tensors_the_converter_rearranges(tmp_path, path, family):
+    folder = family_model(tmp_path / "model", family)
+    expected = reference(folder)(torch.tensor([TOKENS])).logits[0]
+    ours = our_logits(write_family_gguf(folder, path), Precision.F32)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    assert not open_model("model", Folder(path.parent)).engine.capabilities.replaces_transformers
+    errors = (our_logits(write_family_gguf(folder, path, "Q8_0"), AS_STORED) - expected).norm(dim=1)
+    # Rounding sends a few tokens to other experts.
+    assert errors.median() < 0.15 * expected.norm(dim=1).median()
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("gpt_oss", "gpt-oss.rope.scaling.type"),
+        ("gpt_oss", "gpt-oss.rope.freq_base"),
+        ("gemma4", "gemma4.rope.freq_base"),
+        ("gemma4", "gemma4.rope.freq_base_swa"),
+        ("glm4_moe", "glm4moe.rope.dimension_count"),
+        ("deepseek_v3", "deepseek2.rope.scaling.yarn_log_multiplier"),
+        ("gpt_oss", "gpt-oss.attention.sliding_window"),
+    ],
+)
+def test_a_missing_key_is_never_guessed(tmp_path, path, family, key):
+    write_family_gguf(family_model(tmp_path / "model", family), path, metadata={key: None})
+    with pytest.raises(ModelError, match=f"has no {key}"):
+        open_gguf(path)
+
+
+@pytest.mark.parametrize("types", ["F32", "Q8_0"])
+def test_an_older_deepseek_file_with_one_matrix_for_keys_and_values(tmp_path, path, types):
+    folder = family_model(tmp_path / "model", "deepseek_v3")
+    model = reference(folder)
+    tensors = {f"blk.{index}.attn_{kind}_b.weight": None for index in range(4) for kind in "kv"}
+    for index, layer in enumerate(model.model.layers):
+        tensors[f"blk.{index}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.numpy()
+    lengths = {"key_length": 40, "value_length": 24, "key_length_mla": None, "value_length_mla": None}
+    keys = {f"deepseek2.attention.{key}": value for key, value in lengths.items()}
+    write_family_gguf(folder, path, lambda name: types if "kv_b" in name else "F32", keys, tensors)
+    precision = Precision.F32 if types == "F32" else AS_STORED
+    errors = (our_logits(path, precision) - model(torch.tensor([TOKENS])).logits[0]).abs()
+    assert errors.max() < 1e-4 if types == "F32" else errors.median() < 0.02
+
+
+def test_blocks_that_predict_further_tokens_are_left_unread(tmp_path, path):
+    folder = family_model(tmp_path / "model", "glm4_moe")
+    expected = our_logits(write_family_gguf(folder, path), Precision.F32)
+    keys = {"glm4moe.block_count": 5, "glm4moe.nextn_predict_layers": 1}
+    write_family_gguf(
+        folder, path, metadata=keys, tensors={"blk.4.nextn.enorm.weight": torch.ones(64).numpy()}
+    )
+    assert torch.equal(our_logits(path, Precision.F32), expected)
+
+
+def test_gemma_4_needs_its_rope_tensor_and_may_have_unused_keys(tmp_path, path):
+    folder = family_model(tmp_path / "model", "gemma4")
+    entries = open_gguf(write_family_gguf(folder, path)).entries
+    unused = {"blk.5.attn_k.weight": torch.ones(64, 64).numpy()}
+    assert open_gguf(write_family_gguf(folder, path, tensors=unused)).entries.keys() == entries.keys()
+    with pytest.raises(ModelError, match="needs the tensor rope_freqs"):
+        open_gguf(write_family_gguf(folder, path, tensors={"rope_freqs.weight": None}))
+
+
+def test_deepseek_v2s_softmax_routing_is_refused(tmp_path, path):
+    folder = family_model(tmp_path / "model", "deepseek_v3")
+    with pytest.raises(ModelError, match="expert_gating_func = 1 is not implemented"):
+        open_gguf(write_family_gguf(folder, path, metadata={"deepseek2.expert_gating_func": 1}))
 
 
 def test_a_mixture_of_types_within_one_fused_matrix(tiny, path):
