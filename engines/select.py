@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from engines.errors import Declined, ModelError
-from engines.formats.checkpoint import Checkpoint, Safetensors
+from engines.formats.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors
 from engines.formats.files import Files, read_json
 from engines.formats.ggml import GGML_FORMATS
 from engines.formats.gguf.model import GgufModel
 from engines.interface import Engine
 from engines.native.config import read_config
 from engines.native.engine import NativeEngine
+from engines.native.wrappers import was_on_transformers
 from engines.sentence.engine import SentenceEngine, is_sentence_model
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,8 @@ class _GgufText:
         return bytearray(self._contents[name][offset : offset + length])
 
 
-def open_model(name: str, files: Files) -> Opened:
-    """Reads settings and headers, but no weights."""
+def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened:
+    """Reads settings and headers, but no weights. `on_transformers` is for `engine_for`."""
     if any(file.endswith(".gguf") for file in files.sizes):
         gguf = GgufModel(files)
         slow = {entry.dtype for entry in gguf.entries.values()} - {"F32", "F16", "BF16", *GGML_FORMATS}
@@ -65,15 +66,21 @@ def open_model(name: str, files: Files) -> Opened:
         raise ModelError("there is no config.json")
     config = read_json(files, "config.json")
     _refuse_quantized(name, config)
+    if config.get("transformers_weights", WEIGHTS) not in (None, WEIGHTS, INDEX):
+        raise ModelError(f"config.json: transformers_weights names another file than {WEIGHTS}")
     if is_sentence_model(config, files):
         return Opened(SentenceEngine(config, files), files, is_gguf=False)
-    return Opened(engine_for(config, Safetensors(files)), files, is_gguf=False)
+    return Opened(engine_for(config, Safetensors(files), on_transformers), files, is_gguf=False)
 
 
-def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint) -> Engine:
-    """Returns the native engine or, if that declines the model, the transformers engine."""
+def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint, on_transformers: bool = False) -> Engine:
+    """Returns the native engine or, if that declines the model, the transformers engine.
+
+    With `on_transformers`, a family that has become native runs where release 70dc826 runs it.
+    """
     try:
-        return NativeEngine(read_config(config), checkpoint)
+        if not (on_transformers and was_on_transformers(config)):
+            return NativeEngine(read_config(config), checkpoint)
     except Declined as declined:
         log.debug("Trying the transformers engine, since %s", declined)
     from engines.hf.engine import HfEngine  # importing transformers takes seconds

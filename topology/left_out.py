@@ -23,6 +23,8 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
         for failure in node.failures:
             if failure.model == model.name:
                 return f"it can't load the model: {failure.text.rstrip('.')}"
+        if not model.runs_on(node):
+            return "it needs a newer Ringlet for this model"
         if all(node.id != member.id for member in group):
             return "it lacks a link to one of the other nodes"
         if any(node.id in member.doubts for member in group):

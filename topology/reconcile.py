@@ -45,9 +45,10 @@ def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[De
     return sorted(found, key=lambda deployment: deployment.plan.id)
 
 
-def usable(nodes: Sequence[NodeState], model: str) -> list[NodeState]:
-    """The nodes that have not failed to load the model."""
-    return [node for node in nodes if all(failure.model != model for failure in node.failures)]
+def usable(nodes: Sequence[NodeState], model: Model) -> list[NodeState]:
+    """The nodes that have the model's engine, and have not failed to load it."""
+    able = [node for node in nodes if model.runs_on(node)]
+    return [node for node in able if all(failure.model != model.name for failure in node.failures)]
 
 
 def stocked(nodes: Sequence[NodeState], plan: Plan) -> bool:
@@ -75,7 +76,7 @@ def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> 
 
     There is none of the lesser kinds while other models hold the memory for a better one.
     """
-    nodes = usable(group, model.name)
+    nodes = usable(group, model)
     everything = offers(nodes, model.name)
     trusted = _trusted(group, nodes, previous)
     pools = [everything] if len(trusted) == len(nodes) else [offers(trusted, model.name), everything]
@@ -165,7 +166,7 @@ def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> 
     if fresh is None:
         return None
     if model.ask.placement == current.model.ask.placement:
-        offered = offers(usable(group, model.name), model.name)
+        offered = offers(usable(group, model), model.name)
         kept = replan_in_place(offered, as_planned_by(group, fresh.model), current)
         if kept:
             return Deploy(replace(kept, model=fresh.model), current)
@@ -221,7 +222,7 @@ def _make_room(group: Sequence[NodeState], model: Model) -> Retire | Unplaced:
 
     Only a request makes one model give way to another, and only an idle one gives way.
     """
-    nodes = usable(group, model.name)
+    nodes = usable(group, model)
     others = deployments(group)
     offloading = not _fits_instead_of(nodes, model, others)
     if not _fits_instead_of(nodes, model, others, offloading):
@@ -243,7 +244,10 @@ def _refusal(group: Sequence[NodeState], model: Model) -> str:
         for failure in node.failures
         if failure.model == model.name
     ]
-    offered = offers(usable(group, model.name), model.name, *_names(deployments(group)))
+    reasons += [
+        f"Node {node.name} needs a newer Ringlet for it." for node in group if not model.runs_on(node)
+    ]
+    offered = offers(usable(group, model), model.name, *_names(deployments(group)))
     settled = settle(offered, model)
     outcome = place_somehow(offered, settled)
     if isinstance(outcome, DoesNotFit) and (offered or not reasons):

@@ -15,6 +15,11 @@ PAGE_TOKENS = 16
 PROTOCOL = 2
 OLDEST_PROTOCOL = 1
 
+# Values of `Model.engine`. The second is the native engine, with a model that protocol 1 runs on the first.
+# It is said in that field because an older node passes on no newer one.
+TRANSFORMERS_ENGINE = "transformers"
+NEWLY_NATIVE_ENGINE = "native-2"
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
@@ -147,7 +152,12 @@ class Model:
     @property
     def weights(self) -> str:
         """The key of its stored weights."""
-        return f"{self.name} {self.revision} {self.precision}"
+        key = f"{self.name} {self.revision} {self.precision}"
+        return f"{key} {self.engine}" if self.engine == NEWLY_NATIVE_ENGINE else key
+
+    def runs_on(self, node: "NodeState") -> bool:
+        """Whether the node would compute it on the engine that this record names."""
+        return self.engine != NEWLY_NATIVE_ENGINE or node.protocol >= 2
 
     def serves_like(self, other: "Model") -> bool:
         """Whether a request that began on one of the two can go on with the other."""

@@ -53,7 +53,9 @@ def publish(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
 
 def with_layer_costs(old: Model, described: Model) -> Model:
     """Gives a record of protocol 1 the layers' own costs, from a new description of the same revision."""
-    if old.revision != described.revision or any(cost.layers for cost in old.costs):
+    if (old.revision, old.engine) != (described.revision, described.engine):
+        return old
+    if any(cost.layers for cost in old.costs):
         return old
     fresh = {(cost.precision, cost.backend): cost for cost in described.costs}
     costs = []

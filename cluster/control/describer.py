@@ -9,7 +9,7 @@ from cluster.text.language_cache import LanguageCache
 from engines.errors import ModelError
 from engines.precision import AS_STORED
 from topology.drafts import set_draft
-from topology.state import File, LoadOptions, Model
+from topology.state import NEWLY_NATIVE_ENGINE, TRANSFORMERS_ENGINE, File, LoadOptions, Model
 from topology.wanted import with_layer_costs
 
 
@@ -24,17 +24,30 @@ class ModelDescriber:
         self._languages = languages
 
     def describe(
-        self, text: str, context: int = 0, placement: str = "auto", known: dict[str, Model] | None = None
+        self,
+        text: str,
+        context: int = 0,
+        placement: str = "auto",
+        known: dict[str, Model] | None = None,
+        older_peers: bool = False,
     ) -> Model:
-        """Reads the model's small files and headers, but no weights."""
+        """Reads the model's small files and headers, but no weights.
+
+        A known revision keeps its engine. With `older_peers`, a new one gets the engine that protocol 1 has for it.
+        """
         try:
             found = locate(text, known or {}, self._repository.folder_revisions)
+            recorded = (known or {}).get(found.name)
+            if recorded and recorded.revision == found.revision and not recorded.removed:
+                wanted_engine = recorded.engine
+            else:
+                wanted_engine = TRANSFORMERS_ENGINE if older_peers else ""
             located = Model(
                 name=found.name,
                 folder=found.folder,
                 revision=found.revision,
                 files=tuple(File(name, size) for name, size in sorted(found.sizes.items())),
-                engine="",
+                engine=wanted_engine,
                 layers=0,
                 max_context=0,
                 own_precision="",
@@ -49,7 +62,7 @@ class ModelDescriber:
             raise ModelError(f"can't serve {text}: {error}") from None
         return replace(
             located,
-            engine=engine.name,
+            engine=NEWLY_NATIVE_ENGINE if engine.capabilities.replaces_transformers else engine.name,
             layers=engine.layers,
             max_context=engine.max_context,
             own_precision=AS_STORED if opened.is_gguf else engine.own_precision.value,

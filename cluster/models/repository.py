@@ -12,7 +12,7 @@ from cluster.models.store import PartCache, PartStore
 from cluster.models.weights import Weights
 from engines.interface import Engine
 from engines.select import Opened, open_model
-from topology.state import Model
+from topology.state import TRANSFORMERS_ENGINE, Model
 
 THREADS = 16  # they mostly wait, and a download must not hold up a model that is on disk
 
@@ -23,8 +23,8 @@ class _Revision:
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
         self.lock = threading.Lock()
-        self.weights: dict[str, Weights] = {}  # by precision
-        self.opened: Opened | None = None
+        self.weights: dict[str, Weights] = {}  # by `Model.weights`
+        self.opened: dict[bool, Opened] = {}  # by whether it is on the transformers engine
 
 
 class ModelRepository:
@@ -39,12 +39,19 @@ class ModelRepository:
         return self._revision(model).files
 
     def open(self, model: Model) -> Opened:
-        """Reads the model's configuration and headers, once for each revision."""
+        """Reads the model's configuration and headers, once for each revision.
+
+        A record of the transformers engine keeps that engine, and so its stored parts and its text.
+        """
         revision = self._revision(model)
+        on_transformers = model.engine == TRANSFORMERS_ENGINE
         with revision.lock:
-            if revision.opened is None:
-                revision.opened = open_model(model.name, revision.files)
-            return revision.opened
+            if on_transformers not in revision.opened:
+                opened = open_model(model.name, revision.files, on_transformers)
+                revision.opened[on_transformers] = opened
+                if not (on_transformers or opened.engine.capabilities.replaces_transformers):
+                    revision.opened[True] = opened  # there is only one engine for it
+            return revision.opened[on_transformers]
 
     def engine(self, model: Model) -> Engine:
         return self.open(model).engine
@@ -55,7 +62,7 @@ class ModelRepository:
         if not revision.weights:  # not before, so that a dry run never reads a whole folder
             revision.files.complete_revision()
         made = Weights(model, engine, revision.files, self.store(model), self._peers)
-        return revision.weights.setdefault(model.precision, made)
+        return revision.weights.setdefault(model.weights, made)
 
     def store(self, model: Model) -> PartStore:
         return self._cache.store(model.name, model.revision, model.precision)

@@ -26,28 +26,30 @@ class Weights:
         self._peers = peers
 
     def fetch(self, part: str) -> None:
-        self.store.fetch(part, self._origin())
+        self.store.fetch(self.engine.stored_name(part), self._origin(part))
 
     def read(self, part: str) -> Part:
-        return self.store.read_fetched(part, self._origin())
+        return self.store.read_fetched(self.engine.stored_name(part), self._origin(part))
 
     def stock(self) -> tuple[int, ...]:
         """Returns the layers that are in the store. Layer 0 counts only with the head."""
         return tuple(
             layer
             for layer in range(self.engine.layers)
-            if all(self.store.has(part) for part in shard_parts(range(layer, layer + 1)))
+            if all(
+                self.store.has(self.engine.stored_name(part)) for part in shard_parts(range(layer, layer + 1))
+            )
         )
 
-    def _origin(self) -> PartOrigin:
-        return PartOrigin(self._copies, self._convert)
+    def _origin(self, part: str) -> PartOrigin:
+        return PartOrigin(self._copies, functools.partial(self._convert, part))
 
-    def _copies(self, part: str) -> Copies:
+    def _copies(self, stored_name: str) -> Copies:
         """Asks peers unless the checkpoint is here. Their copy is smaller than its tensors, and spares the hub."""
         if self._peers is None or self._files.is_local:
             return ()
-        return self._peers.copies(self._parts, part)
+        return self._peers.copies(self._parts, stored_name)
 
-    def _convert(self, part: str) -> None:
+    def _convert(self, part: str, stored_name: str) -> None:
         convert = functools.partial(self.engine.convert, part, self.precision)
-        self.store.write_checked(part, convert, self._files.refusing_zeros(part))
+        self.store.write_checked(stored_name, convert, self._files.refusing_zeros(part))

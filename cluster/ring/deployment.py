@@ -182,6 +182,9 @@ class Deployment:
     async def _load(self, stage: Stage) -> LoraSet | None:
         """Loads what the stage's device lacks, and starts the stage. Returns the place for its adapters."""
         model = self.plan.model
+        for peer in self._roster.peers():  # an older coordinator knows no better than to plan such a ring
+            if peer.id in self.plan.nodes and not model.runs_on(peer):
+                raise NodeFault(f"it can't share {model.name} with {peer.name}, which needs a newer Ringlet")
         loaded = self._loaded[stage.index].shard
         log.info(
             "Loading layers %d-%d of %s:%s on %s (%d already there)",

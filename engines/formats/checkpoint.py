@@ -38,8 +38,11 @@ class Checkpoint(Protocol):
     @property
     def entries(self) -> Mapping[str, TensorInfo]: ...
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
-        """Returns the rows in the stored dtype or, from one of GGUF's quantized types, as f32."""
+    def rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
+        """Returns the rows in the stored dtype or, from one of GGUF's quantized types, as f32.
+
+        `keep` marks rows that opening the model depends on, which are stored with its headers.
+        """
 
     def raw_rows(self, name: str, start: int, end: int) -> Tensor:
         """Returns the rows as they are stored: uint8 [rows, bytes of a row]."""
@@ -97,16 +100,17 @@ class Safetensors:
             read = functools.partial(files.read, file, keep=True)
             self.entries |= read_header(file, files.sizes[file], read)[0]
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
+    def rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
         entry = self.entries[name]
         if entry.dtype not in DTYPES:
             raise ModelError(f"{name} is {entry.dtype}, which can't be read")
-        return self.raw_rows(name, start, end).view(DTYPES[entry.dtype]).view(end - start, *entry.shape[1:])
+        raw = self.raw_rows(name, start, end, keep)
+        return raw.view(DTYPES[entry.dtype]).view(end - start, *entry.shape[1:])
 
-    def raw_rows(self, name: str, start: int, end: int) -> Tensor:
+    def raw_rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
         entry = self.entries[name]
         row_bytes = entry.length // (entry.shape[0] if entry.shape else 1)
-        data = self._files.read(entry.file, entry.offset + start * row_bytes, (end - start) * row_bytes)
+        data = self._files.read(entry.file, entry.offset + start * row_bytes, (end - start) * row_bytes, keep)
         return torch.frombuffer(data, dtype=torch.uint8).view(end - start, row_bytes)
 
 

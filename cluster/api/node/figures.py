@@ -1,7 +1,7 @@
 """What the status and the list of models both say of a model."""
 
 from cluster.api.fields import Json
-from topology.state import Model
+from topology.state import NEWLY_NATIVE_ENGINE, Model
 
 
 def model_fields(model: Model) -> Json:
@@ -9,7 +9,7 @@ def model_fields(model: Model) -> Json:
         "model": model.name,
         "precision": model.precision or model.ask.precision or None,
         "context": model.context or model.ask.context or None,
-        "engine": model.engine,
+        "engine": "native" if model.engine == NEWLY_NATIVE_ENGINE else model.engine,
         "embeds": model.embeds,
         "draft": _draft_of(model),
     }

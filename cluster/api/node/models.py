@@ -115,9 +115,10 @@ class ModelRoutes:
                 model.ask, precision=precision or model.precision, context=body.context or model.ask.context
             )
             return replace(model, ask=ask, precision="", context=0, unloaded=False)
+        older_peers = any(node.protocol < 2 for node in self._snapshot())
         try:
             model = await self._repository.run(
-                self._describer.describe, body.model, body.context or 0, self._placement, known
+                self._describer.describe, body.model, body.context or 0, self._placement, known, older_peers
             )
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "model") from None

@@ -15,6 +15,9 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DEEPSEEK_WORDS = "|".join(
+    [r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES]
+)
 
 
 def _words(digits: str) -> str:
@@ -29,6 +32,7 @@ def _cased_words(digits: str, ending: str = "") -> str:
 @dataclass(frozen=True)
 class _Splitting:
     pattern: str | None = None  # GPT-2's if None
+    first_patterns: tuple[str, ...] = ()  # these split the text before it
     lone_digits: bool = False
     nfc: bool = False
     whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges would make
@@ -51,6 +55,8 @@ SPLITTINGS = {
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _Splitting(_cased_words(r"\p{N}"), whole_words=True, adds_bos=True),  # Mistral
     "gpt-4o": _Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),  # Phi-4-mini
+    "glm4": _Splitting(_LLAMA3.pattern, whole_words=True),
+    "deepseek-v3": _Splitting(_DEEPSEEK_WORDS, (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")),
 }
 
 
@@ -67,6 +73,7 @@ def byte_level(keys: Metadata, vocabulary: Vocabulary, family: GgufFamily) -> Sc
     steps: list[pre_tokenizers.PreTokenizer] = []
     if splitting.lone_digits:
         steps.append(pre_tokenizers.Digits(individual_digits=True))
+    steps += [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.first_patterns]
     if splitting.pattern:
         steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
@@ -75,10 +82,10 @@ def byte_level(keys: Metadata, vocabulary: Vocabulary, family: GgufFamily) -> Sc
     pipeline.decoder = decoders.ByteLevel()
     if splitting.nfc:
         pipeline.normalizer = normalizers.NFC()
-    return Scheme(pipeline, vocabulary.tokens, _merges(keys, vocabulary), splitting.adds_bos)
+    return Scheme(pipeline, vocabulary.tokens, listed_merges(keys, vocabulary), splitting.adds_bos)
 
 
-def _merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def listed_merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     if "merges" not in keys and len(vocabulary.of_type(TokenType.NORMAL)) <= 256:
         return []
     known = set(vocabulary.tokens)

@@ -5,6 +5,7 @@ import math
 from gguf import TokenType
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from engines.formats.gguf.byte_level import listed_merges
 from engines.formats.gguf.metadata import Metadata
 from engines.formats.gguf.vocabulary import Scheme, Vocabulary
 
@@ -34,7 +35,8 @@ def sentence_piece(keys: Metadata, vocabulary: Vocabulary) -> Scheme:
             tokens[number] = tokens[number].replace(SPACE, " ")
     pipeline.normalizer = normalizers.Sequence(encoding)
     pipeline.decoder = decoders.Sequence(decoding)
-    return Scheme(pipeline, tokens, _merges(keys, vocabulary), adds_bos=True)
+    merges = listed_merges(keys, vocabulary) if keys.text("model") == "gemma4" else _merges(keys, vocabulary)
+    return Scheme(pipeline, tokens, merges, adds_bos=True)
 
 
 def _merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:

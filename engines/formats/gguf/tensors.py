@@ -1,6 +1,6 @@
 """Gives a GGUF file's tensors Hugging Face's names, and reads them with Hugging Face's order and meaning."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from engines.errors import ModelError
 from engines.formats.checkpoint import TensorInfo
 from engines.formats.files import Files
 from engines.formats.gguf.families import GgufFamily
+from engines.formats.gguf.layout import expected_tensors
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTIZED = {kind.name for kind in gguf.GGMLQuantizationType if hasattr(gguf.quants, kind.name)} - {"BF16"}
@@ -54,19 +55,11 @@ class GgufTensor:
         return torch.from_numpy(gguf.quants.dequantize(raw.numpy(), kind))
 
 
-@dataclass(frozen=True)
-class _Expected:
-    stored_name: str
-    name: str  # with {} for an expert's number
-    shape: tuple[int, ...]
-    head_rows: int = 0
-
-
 def name_tensors(
     tensors: Mapping[str, TensorInfo], family: GgufFamily, config: Mapping[str, Any]
 ) -> dict[str, GgufTensor]:
     """Returns the tensors by Hugging Face's names. The file must have just those that the config implies."""
-    expected = {tensor.stored_name: tensor for tensor in _model(family, config)}
+    expected = {tensor.stored_name: tensor for tensor in expected_tensors(family, config, tensors)}
     unknown = tensors.keys() - expected.keys()
     if unknown:
         raise ModelError(f"the GGUF file's tensor {min(unknown)} is not implemented for {family.model_type}")
@@ -91,76 +84,3 @@ def name_tensors(
             part = replace(entry, shape=entry.shape[1:], offset=entry.offset + expert * length, length=length)
             named[tensor.name.format(expert)] = GgufTensor(part)
     return named
-
-
-def _model(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width = config["hidden_size"]
-    vocab = config["vocab_size"]
-    yield _Expected("token_embd.weight", "model.embed_tokens.weight", (vocab, width))
-    yield _Expected("output_norm.weight", "model.norm.weight", (width,))
-    if not config["tie_word_embeddings"]:
-        yield _Expected("output.weight", "lm_head.weight", (vocab, width))
-    layer = [*_norms(family, config), *_attention(family, config), *_mlp(family, config)]
-    for index in range(config["num_hidden_layers"]):
-        for tensor in layer:
-            stored_name = f"blk.{index}.{tensor.stored_name}"
-            name = f"model.layers.{index}.{tensor.name}"
-            yield _Expected(stored_name, name, tensor.shape, tensor.head_rows)
-
-
-def _module(
-    stored_name: str, name: str, *shape: int, bias: bool = False, head_rows: int = 0
-) -> Iterator[_Expected]:
-    yield _Expected(f"{stored_name}.weight", f"{name}.weight", shape, head_rows)
-    if bias:
-        yield _Expected(f"{stored_name}.bias", f"{name}.bias", shape[:1], head_rows)
-
-
-def _norms(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width = config["hidden_size"]
-    yield from _module("attn_norm", "input_layernorm", width)
-    if family.gemma:
-        yield from _module("post_attention_norm", "post_attention_layernorm", width)
-        yield from _module("ffn_norm", "pre_feedforward_layernorm", width)
-        yield from _module("post_ffw_norm", "post_feedforward_layernorm", width)
-    else:
-        yield from _module("ffn_norm", "post_attention_layernorm", width)
-
-
-def _attention(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width = config["hidden_size"]
-    dim = config["head_dim"]
-    bias = config.get("attention_bias", False)
-    queries = config["num_attention_heads"] * dim
-    keys = config["num_key_value_heads"] * dim
-    yield from _module("attn_output", "self_attn.o_proj", width, queries, bias=bias)
-    if family.fused:
-        yield from _module("attn_qkv", "self_attn.qkv_proj", queries + 2 * keys, width)
-        return
-    bias = bias or family.qkv_bias
-    head_rows = dim if family.interleaved else 0
-    yield from _module("attn_q", "self_attn.q_proj", queries, width, bias=bias, head_rows=head_rows)
-    yield from _module("attn_k", "self_attn.k_proj", keys, width, bias=bias, head_rows=head_rows)
-    yield from _module("attn_v", "self_attn.v_proj", keys, width, bias=bias)
-    if family.qk_norm:
-        yield from _module("attn_q_norm", "self_attn.q_norm", dim)
-        yield from _module("attn_k_norm", "self_attn.k_norm", dim)
-
-
-def _mlp(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[_Expected]:
-    width = config["hidden_size"]
-    bias = config.get("mlp_bias", False)
-    inner = config.get("moe_intermediate_size", config["intermediate_size"])
-    if family.experts:
-        count = config.get("num_experts") or config["num_local_experts"]
-        yield from _module("ffn_gate_inp", "mlp.gate", count, width)
-        yield from _module("ffn_gate_exps", "mlp.experts.{}.gate_proj", count, inner, width)
-        yield from _module("ffn_up_exps", "mlp.experts.{}.up_proj", count, inner, width)
-        yield from _module("ffn_down_exps", "mlp.experts.{}.down_proj", count, width, inner)
-        return
-    if family.fused:
-        yield from _module("ffn_up", "mlp.gate_up_proj", 2 * inner, width)
-    else:
-        yield from _module("ffn_gate", "mlp.gate_proj", inner, width, bias=bias)
-        yield from _module("ffn_up", "mlp.up_proj", inner, width, bias=bias)
-    yield from _module("ffn_down", "mlp.down_proj", width, inner, bias=bias)

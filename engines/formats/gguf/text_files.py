@@ -23,6 +23,12 @@ ENDS_OF_TURN = {
     "<|end|>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
+}
+# gpt-oss's <|end|> only ends one message of its turn, and Gemma 4 opens a tool's response once it has called.
+OWN_ENDS_OF_TURN = {
+    "gpt_oss": {"<|return|>", "<|call|>", "<|endoftext|>"},
+    "gemma4_text": {*ENDS_OF_TURN, "<|tool_response>"},
 }
 # llama.cpp's names under general.sampling, and transformers'
 SAMPLING = {
@@ -44,7 +50,7 @@ def token_ids(metadata: Metadata, count: int) -> dict[str, int]:
 def text_files(metadata: Metadata, family: GgufFamily, vocab_size: int) -> dict[str, bytes]:
     keys = metadata.under("tokenizer.ggml")
     kind = keys.text("model")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         keys.refuse("model")
     tokens = keys.texts("tokens")
     if not 0 < len(tokens) <= vocab_size:
@@ -58,7 +64,8 @@ def text_files(metadata: Metadata, family: GgufFamily, vocab_size: int) -> dict[
         ids = {role: n for role, n in usual.items() if n in vocabulary.of_type(TokenType.CONTROL)} | ids
     special = {*vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN)}
     added = special.union(vocabulary.of_type(TokenType.USER_DEFINED))
-    stops = {number for number in added if tokens[number] in ENDS_OF_TURN}
+    ends = OWN_ENDS_OF_TURN.get(family.model_type, ENDS_OF_TURN)
+    stops = {number for number in added if tokens[number] in ends}
     stops |= {ids[role] for role in ("eos", "eot", "eom") if role in ids}
     # Old files mark these as ordinary, though templates spell them out.
     special |= stops | ({ids["bos"]} if "bos" in ids else set())

@@ -35,7 +35,15 @@ typedef pthread_cond_t Condition;
 #define counter_get atomic_load
 #define counter_add atomic_fetch_add
 #define counter_swap(c, old, to) atomic_compare_exchange_weak(c, &(old), to)
-#define thread_start(t, main, argument) (pthread_create(t, NULL, main, argument) == 0)
+// Attention keeps about 300 KB on the stack, and musl gives a thread 128 KB.
+static int thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
+    pthread_attr_t attributes;
+    if (pthread_attr_init(&attributes)) return 0;
+    pthread_attr_setstacksize(&attributes, 1 << 20);
+    const int started = pthread_create(thread, &attributes, run, argument) == 0;
+    pthread_attr_destroy(&attributes);
+    return started;
+}
 #define thread_join(t) pthread_join(t, NULL)
 #define thread_yield() sched_yield()
 #define sync_open(m, c) (pthread_mutex_init(m, NULL), pthread_cond_init(c, NULL))
