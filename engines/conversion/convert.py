@@ -10,7 +10,7 @@ from engines.backends.quantize import to_blocks
 from engines.conversion.source import WeightSource
 from engines.conversion.weight import Weight
 from engines.errors import ModelError
-from engines.formats.ggml import from_ggml
+from engines.formats.ggml import from_ggml, has_finite_scales
 from engines.formats.matrix import GROUP, PANEL
 from engines.formats.pieces import Pieces
 from engines.precision import Format, Precision
@@ -40,7 +40,7 @@ def _blocks(weight: Weight, form: Format) -> Iterator[Tensor]:
         yield _transposed_blocks(weight, form)
     else:
         for sources in weight.groups:
-            for rows in _whole_panels(_joined_rows(sources, weight.verbatim)):
+            for rows in _whole_panels(_joined_rows(sources, form if weight.verbatim else None)):
                 yield from_ggml(form, rows) if weight.verbatim else to_blocks(Precision(form), rows)
 
 
@@ -61,11 +61,14 @@ def _transposed_blocks(weight: Weight, form: Format) -> Tensor:
     return blocks
 
 
-def _joined_rows(sources: Sequence[WeightSource], raw: bool) -> Iterator[Tensor]:
+def _joined_rows(sources: Sequence[WeightSource], raw_form: Format | None) -> Iterator[Tensor]:
+    """Yields the sources' rows as f32 or, if they are of a `raw_form`, as the file's bytes."""
     for source in sources:
         for some in _slices(source, multiple=PANEL):
             for rows in some.split(CONVERT_ROWS):
-                yield rows if raw else _checked(rows, source)
+                if raw_form and not has_finite_scales(raw_form, rows):
+                    raise _not_finite(source)
+                yield rows if raw_form else _checked(rows, source)
 
 
 def _slices(source: WeightSource, multiple: int) -> Iterator[Tensor]:
@@ -79,8 +82,12 @@ def _checked(values: Tensor, source: WeightSource, allows_infinity: bool = False
     values = values.float()
     total = values.sum()
     if total.isnan() or (total.isinf() and not allows_infinity):
-        raise ModelError(f"{source.name} holds values that are not finite: {source.file} is damaged")
+        raise _not_finite(source)
     return values
+
+
+def _not_finite(source: WeightSource) -> ModelError:
+    return ModelError(f"{source.name} holds values that are not finite: {source.file} is damaged")
 
 
 def _whole_panels(slices: Iterable[Tensor]) -> Iterator[Tensor]:

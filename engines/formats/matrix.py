@@ -1,42 +1,39 @@
 """The stored layout of a weight matrix: blocks of 32 outputs by 32 inputs (see docs/kernels.md)."""
 
+import functools
 from dataclasses import dataclass
 
+import gguf.quants
 import torch
 from torch import Tensor
 
-from engines.precision import Format, KQuant, Precision
+from engines.formats.layouts import (
+    GRID_BYTES,
+    GROUP,
+    LAYOUTS,
+    PANEL,
+    Scales,
+    groups_together,
+    level_table,
+)
+from engines.precision import Format, Precision
 
-PANEL = 32
-GROUP = 32
-SUPER_GROUPS = 8  # groups under one header, in the K formats
-SCALE_BYTES = 2 * PANEL
-BITS: dict[Format, int] = {
-    Precision.F32: 32,
-    Precision.BF16: 16,
-    Precision.Q8: 8,
-    Precision.Q4: 4,
-    KQuant.Q4_K: 4,
-    KQuant.Q5_K: 5,
-    KQuant.Q6_K: 6,
-}
+__all__ = ["DENSE_DTYPES", "GROUP", "PANEL", "Matrix", "blocks_shape", "dense_blocks", "quantized_blocks"]
+
 DENSE_DTYPES: dict[Format, torch.dtype] = {Precision.F32: torch.float32, Precision.BF16: torch.bfloat16}
-_BIASES: dict[Format, int] = {Precision.Q4: 8, KQuant.Q6_K: 32}  # added to a level to store it unsigned
-
-
-def _header_bytes(form: Format) -> int:
-    if not isinstance(form, KQuant):
-        return 0
-    return SCALE_BYTES if form is KQuant.Q6_K else 2 * SCALE_BYTES
+_POWERS_OF_TWO = torch.tensor([2.0 ** (byte - 128) for byte in range(256)], dtype=torch.float32, device="cpu")
 
 
 def blocks_shape(form: Format, outputs: int, inputs: int) -> tuple[int, int, int]:
-    """Returns [panels, blocks, bytes]. In a K format, a header and the blocks under it count as one."""
-    groups = SUPER_GROUPS if isinstance(form, KQuant) else 1
-    block = PANEL * GROUP * BITS[form] // 8
-    if form.quantized:
-        block += SCALE_BYTES
-    return -(-outputs // PANEL), -(-inputs // (groups * GROUP)), _header_bytes(form) + groups * block
+    """Returns [panels, blocks, bytes]. Where a format has super-groups, each counts as one block."""
+    groups = groups_together(form)
+    if form in DENSE_DTYPES:
+        size = PANEL * GROUP * DENSE_DTYPES[form].itemsize
+    elif form in GRID_BYTES:
+        size = PANEL * GRID_BYTES[form]
+    else:
+        size = LAYOUTS[form].header_bytes + groups * LAYOUTS[form].block_bytes
+    return -(-outputs // PANEL), -(-inputs // (groups * GROUP)), size
 
 
 def dense_blocks(precision: Precision, weights: Tensor) -> Tensor:
@@ -51,19 +48,29 @@ def _by_panel(values: Tensor) -> Tensor:
     return tiled.permute(0, 2, 3, 1, 4).contiguous().flatten(2).view(torch.uint8)
 
 
-def quantized_blocks(form: Format, levels: Tensor, scales: Tensor, headers: Tensor | None = None) -> Tensor:
-    """Makes blocks from int8 `levels` [rows, groups, GROUP], in whole panels, and f16 `scales` [rows, groups].
+def _pack(quads: Tensor, bits: int) -> Tensor:
+    """Packs the lowest bits of [rows, groups, 8, 4] into [rows, groups, bits, 4], the first quad lowest."""
+    fields = (quads & (1 << bits) - 1).unflatten(2, (bits, -1)).unbind(3)
+    return functools.reduce(torch.bitwise_or, (field << i * bits for i, field in enumerate(fields)))
 
-    A K format has int8 `scales` [rows, groups, 2], and f16 `headers` [rows, groups / 8, 1 or 2].
+
+def _unpack(packed: Tensor) -> Tensor:
+    """Undoes `_pack`."""
+    bits = packed.shape[2]
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
+    return (packed[:, :, :, None] >> shifts & (1 << bits) - 1).flatten(2, 3)
+
+
+def quantized_blocks(form: Format, levels: Tensor, scales: Tensor, headers: Tensor | None = None) -> Tensor:
+    """Makes blocks from int8 `levels` [rows, groups, GROUP], in whole panels. A table's levels are indexes.
+
+    `scales` are [rows, groups, sets] as they are stored, and f16 `headers` are [rows, groups / 8, 1 or 2].
     """
-    quads = (levels + _BIASES.get(form, 0)).view(torch.uint8).unflatten(2, (8, 4))
-    if form is not Precision.Q8:
-        planes = [quads[:, :, ::2] & 15 | quads[:, :, 1::2] << 4]
-        upper = BITS[form] - 4
-        if upper:
-            shifts = torch.arange(0, 8, upper, dtype=torch.uint8)[:, None]
-            planes.append(((quads >> 4).unflatten(2, (upper, -1)) << shifts).sum(dim=3, dtype=torch.uint8))
-        quads = torch.cat(planes, dim=2)
+    layout = LAYOUTS[form]
+    unsigned = (levels + layout.bias).view(torch.uint8).unflatten(2, (8, 4))
+    quads = _pack(unsigned, layout.low_bits)
+    if layout.upper_bits:
+        quads = torch.cat([quads, _pack(unsigned >> layout.low_bits, layout.upper_bits)], dim=2)
     blocks = torch.cat([_by_panel(scales.reshape(*levels.shape[:2], -1, 1)), _by_panel(quads)], dim=2)
     if headers is None:
         return blocks
@@ -85,7 +92,8 @@ class Matrix:
             or not self.blocks.is_contiguous()
         ):
             raise ValueError(f"expected blocks of shape {expected}, not {tuple(self.blocks.shape)}")
-        if isinstance(self.precision, KQuant) and self.inputs % (SUPER_GROUPS * GROUP):
+        groups = groups_together(self.precision)
+        if groups > 1 and self.inputs % (groups * GROUP):
             raise ValueError(f"{self.precision} can't hold rows of {self.inputs}")
 
     def unstack(self, count: int, outputs: int) -> list["Matrix"]:
@@ -95,11 +103,11 @@ class Matrix:
         ]
 
     def levels(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Returns those rows of a quantized matrix, as level * scale - minimum.
+        """Returns those rows of a matrix that has a `BlockLayout`, as level * scale - minimum.
 
-        Levels are int8 [rows, groups, GROUP], or half that wide for Q6_K. The others are f32 [rows, groups].
+        Levels are int8 [rows, parts of groups, inputs in each]. The others are f32 [rows, parts of groups].
         """
-        form = self.precision
+        layout = LAYOUTS[self.precision]
         panels = rows // PANEL
         within = rows % PANEL
 
@@ -108,28 +116,41 @@ class Matrix:
             picked: Tensor = data.view(dtype).unflatten(-1, (-1, PANEL, width))[panels, ..., within, :]
             return picked
 
-        header = _header_bytes(form)
-        blocks = self.blocks[:, :, header:].unflatten(2, (SUPER_GROUPS if header else 1, -1))
-        quads = own(blocks[..., SCALE_BYTES:], torch.uint8, 4).flatten(1, 2)  # [rows, groups, sets, 4]
-        if form is not Precision.Q8:
-            low = torch.stack([quads[:, :, :4] & 15, quads[:, :, :4] >> 4], dim=3).flatten(2, 3)
-            upper = BITS[form] - 4
-            if upper:
-                shifts = torch.arange(0, 8, upper, dtype=torch.uint8, device=quads.device)[:, None]
-                low |= (quads[:, :, 4:, None] >> shifts & (1 << upper) - 1).flatten(2, 3) << 4
-            quads = low
-        levels = quads.flatten(2).view(torch.int8) - _BIASES.get(form, 0)
-        if not header:
-            return levels, own(blocks[..., :SCALE_BYTES], torch.float16, 1).flatten(1).float(), None
-        common = own(self.blocks[:, :, None, :header], torch.float16, 1).float()
-        both = (common * own(blocks[..., :SCALE_BYTES], torch.int8, 1)).view(len(rows), -1, 2)
-        if form is KQuant.Q6_K:
-            return levels.view(len(rows), -1, GROUP // 2), both.flatten(1), None
-        return levels, both[:, :, 0], both[:, :, 1]
+        header = layout.header_bytes
+        blocks = self.blocks[:, :, header:].unflatten(2, (-1, layout.block_bytes))
+        packed = own(blocks[..., layout.scale_bytes :], torch.uint8, 4).flatten(1, 2)
+        quads = _unpack(packed[:, :, : layout.low_bits])
+        if layout.upper_bits:
+            quads |= _unpack(packed[:, :, layout.low_bits :]) << layout.low_bits
+        levels = quads.view(torch.int8).view(len(rows), -1, GROUP // layout.parts) - layout.bias
+        table = level_table(self.precision)
+        if table is not None:
+            levels = torch.from_numpy(table).to(levels.device)[levels.int()]
+
+        stored = blocks[..., : layout.scale_bytes]
+        if layout.scales is Scales.F16:
+            numbers = own(stored, torch.float16, 1).float()
+        elif layout.scales is Scales.EXPONENT:
+            numbers = _POWERS_OF_TWO.to(stored.device)[own(stored, torch.uint8, 1).int()]
+        elif layout.scales is Scales.BYTE:
+            numbers = own(stored, torch.int8, 1)
+        else:
+            both = own(stored, torch.uint8, 1)
+            numbers = torch.cat([both & 15, both >> 4], dim=3)
+        # [rows, blocks, groups in each, the scale and any minimum, parts]
+        numbers = numbers.flatten(3).unflatten(3, (-1, layout.parts))
+        if header:
+            numbers = numbers * own(self.blocks[:, :, None, :header], torch.float16, 1).float()
+        minimums = numbers[:, :, :, 1].flatten(1) if layout.minimums else None
+        return levels, numbers[:, :, :, 0].flatten(1), minimums
 
     def rows(self, rows: Tensor) -> Tensor:
         """Returns those rows' values, as f32 [rows, inputs]."""
-        if self.precision.quantized:
+        if self.precision in GRID_BYTES:
+            raw = self.blocks.unflatten(2, (PANEL, -1))[rows // PANEL, :, rows % PANEL].flatten(1)
+            kind = gguf.GGMLQuantizationType[self.precision]
+            values = torch.from_numpy(gguf.quants.dequantize(raw.cpu().numpy(), kind)).to(raw.device)
+        elif self.precision.quantized:
             levels, scales, minimums = self.levels(rows)
             values = levels * scales[:, :, None]
             if minimums is not None:

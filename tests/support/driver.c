@@ -43,6 +43,7 @@ int main(void) {
             for (int i = 6; i < call[1]; i += 2) core_low_rank(core, t[4], t[5], &(Term){t[i], t[i + 1]}, 1);
             break;
         case 14: core_quantize(core, (int)n[1], t[4], t[5], n[2] / PANEL, n[3] / GROUP); break;
+        case 15: core_set_table((int)n[0], t[2], n[1]); break;
         }
         for (int i = 0; i < call[1]; i++) {
             if (t[i]) fwrite(t[i], heads[i].bytes, 1, stdout);

@@ -27,6 +27,7 @@ FUNCTIONS = [
     "attend",
     "low_rank",
     "quantize",
+    "set_table",
 ]
 
 

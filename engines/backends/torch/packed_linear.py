@@ -11,8 +11,9 @@ from torch.nn.functional import pad
 from engines.backends.ops import Linear
 from engines.backends.quantize import to_blocks
 from engines.backends.torch.ops import plus
-from engines.formats.matrix import BITS, GROUP, Matrix
-from engines.precision import KQuant, Precision
+from engines.formats.layouts import fits_nibbles, has_whole_groups
+from engines.formats.matrix import GROUP, Matrix
+from engines.precision import Precision
 
 INNER_K_TILES = 2  # the kernel then takes inputs in multiples of 32
 
@@ -28,7 +29,7 @@ def _pack(nibbles: Tensor, device: torch.device) -> Tensor:
 def _planes(
     matrix: Matrix, rows: Tensor, device: torch.device, dtype: torch.dtype
 ) -> list[tuple[Tensor, Tensor]]:
-    if matrix.precision is KQuant.Q6_K:  # its groups of 16 are too small for the kernel
+    if not has_whole_groups(matrix.precision):  # the kernel takes neither groups of 16 nor a grid
         matrix = Matrix(Precision.Q8, len(rows), matrix.inputs, to_blocks(Precision.Q8, matrix.rows(rows)))
         rows = torch.arange(len(rows))
     stored, exact, minimums = matrix.levels(rows)
@@ -40,7 +41,7 @@ def _planes(
         planes = [(levels + 8, scales, floors)]
     else:
         planes = [(levels & 15, scales, 8 * scales + floors)]
-        if BITS[matrix.precision] > 4:
+        if not fits_nibbles(matrix.precision):
             planes.append(((levels >> 4) + 8, 16 * scales, torch.zeros_like(scales)))
     return [
         (

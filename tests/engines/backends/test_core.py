@@ -4,7 +4,6 @@ import random
 import sys
 import threading
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -16,11 +15,10 @@ from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.backends.torch.ops import TorchOps
 from engines.batch import Batch
 from engines.buffers import HiddenStates
-from engines.formats.ggml import GGML_FORMATS, from_ggml
 from engines.formats.matrix import Matrix
 from engines.precision import Precision
 from tests.support.emulated import Emulated
-from tests.support.shards import OnTensors, random_ggml, span
+from tests.support.shards import OnTensors, span
 
 TWIN = TorchOps(torch.device("cpu"))
 HEADS = [Heads(4, 4, 64, 0.125), Heads(9, 3, 16, 0.25), Heads(2, 1, 100, 0.1), Heads(6, 2, 8, 0.3)]
@@ -70,19 +68,6 @@ def test_linear(open_ops, precision, rows, outputs, inputs):
     linear = open_ops().linear(weights)
     torch.testing.assert_close(linear(x), expected, atol=1e-4, rtol=1e-5)
     assert torch.equal(linear(x, add), linear(x) + add)
-
-
-@pytest.mark.parametrize("name", GGML_FORMATS)
-def test_ggufs_types_keep_their_values(open_ops, name):
-    raw = random_ggml(name, 40, 512)
-    x = torch.randn(11, 512)
-    values = torch.from_numpy(gguf.dequantize(raw.numpy(), gguf.GGMLQuantizationType[name]))
-    weights = Matrix(GGML_FORMATS[name], 40, 512, from_ggml(GGML_FORMATS[name], raw))
-    assert torch.equal(weights.rows(torch.arange(40)), values)
-    assert torch.equal(open_ops().embedding(weights, 1, True)(range(40)), values)
-    y = open_ops(2).linear(weights)(x)
-    assert (y - as_8_bit(x) @ values.T).norm() < 1e-5 * y.norm()
-    assert torch.equal(y, torch.cat([open_ops().linear(weights)(row) for row in x.split(1)]))
 
 
 @pytest.mark.parametrize("normalize", [True, False])

@@ -15,7 +15,8 @@ from engines.batch import Batch
 from engines.formats.ggml import GGML_FORMATS, from_ggml
 from engines.formats.matrix import Matrix
 from engines.precision import Precision
-from tests.support.shards import random_ggml, span
+from tests.support.ggml_rows import random_ggml
+from tests.support.shards import span
 
 HEADS = Heads(6, 2, 32, 0.2)
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in accelerator_names() or ["gpu"]]

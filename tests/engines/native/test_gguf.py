@@ -1,18 +1,21 @@
 """GGUF files on the native engine, against transformers on the same values."""
 
+import itertools
 import random
 
-import gguf
 import pytest
 import torch
 
 from engines.backends.devices import open_backend
-from engines.precision import AS_STORED, KQuant, Precision
+from engines.errors import ModelError
+from engines.interface import shard_parts
+from engines.precision import AS_STORED, FIRST_TYPES, GgufType, Precision, storage_precision
 from engines.select import open_model
 from tests.support.families import FAMILIES, family_model
+from tests.support.ggml_rows import write_random_gguf
 from tests.support.ggufs import open_gguf, reference_of, write_gguf
 from tests.support.models import VOCAB, tiny_llama
-from tests.support.shards import Folder, Ring, convert_whole, load_shard, random_ggml
+from tests.support.shards import Folder, Ring, convert_whole, load_shard
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)
 # A GGUF has no way to say what these do.
@@ -56,30 +59,43 @@ def test_a_mixture_of_types_within_one_fused_matrix(tiny, path):
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
-@pytest.mark.parametrize("kind", [*KQuant, "Q5_0"])
-def test_a_type_runs_as_stored_or_with_a_notice(tmp_path, path, caplog, kind):
-    folder = tiny_llama(tmp_path / "model", hidden_size=256, intermediate_size=256, initializer_range=0.05)
-    write_gguf(folder, path)
-    reader = gguf.GGUFReader(path)
-    writer = gguf.GGUFWriter(tmp_path / "gguf/quantized", "llama")
-    for field in reader.fields.values():
-        if not field.name.startswith("GGUF.") and field.name != "general.architecture":
-            writer.add_key_value(
-                field.name, field.contents(), field.types[0], field.types[-1] if field.types[1:] else None
-            )
-    for tensor in reader.tensors:
-        if "ffn_down" in tensor.name or "attn_v" in tensor.name:
-            raw = random_ggml(
-                kind, *tensor.data.shape, scale=1e-5 if kind in KQuant.__members__ else 1e-3
-            ).numpy()
-            writer.add_tensor(tensor.name, raw, raw_dtype=gguf.GGMLQuantizationType[kind])
-        else:
-            writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    (tmp_path / "gguf/quantized").replace(path)
-    ours, theirs = run(path)
-    assert (ours - theirs).norm() < 0.02 * theirs.norm()
-    assert ("Q5_0, which have no kernel" in caplog.text) == (kind == "Q5_0")
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A mixture of experts whose rows are whole super-groups."""
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
+    return family_model(tmp_path_factory.mktemp("wide"), "mixtral", num_hidden_layers=2, **shape)
+
+
+@pytest.mark.parametrize("kind", GgufType)
+def test_a_type_is_planned_and_stored_within_a_tenth_of_the_file(wide, path, caplog, kind):
+    write_random_gguf(wide, path, lambda name: kind)
+    opened = open_model("model", Folder(path.parent))
+    precision = storage_precision(opened.kept_as[-1])
+    footprint = opened.engine.footprint(precision, 16, "core")
+    planned = footprint.head + sum(layer.weights for layer in footprint.layers)
+    assert planned == pytest.approx(path.stat().st_size, rel=0.1)
+    parts = [convert_whole(opened.engine, part, precision) for part in shard_parts(range(2))]
+    assert sum(tensor.nbytes for part in parts for tensor in part.values()) == planned
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("precision", [AS_STORED, FIRST_TYPES])
+def test_a_file_that_mixes_all_the_types(tmp_path, path, caplog, precision):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+    kinds = itertools.cycle([*GgufType, "TQ2_0"])
+    write_random_gguf(tiny_llama(tmp_path / "model", **shape), path, lambda name: next(kinds))
+    ours, theirs = run(path, precision)
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+    assert "of type TQ2_0, which have no kernel" in caplog.text
+
+
+def test_a_scale_that_is_no_number_is_refused(wide, path):
+    write_random_gguf(wide, path, lambda name: "Q5_0")
+    entry = open_gguf(path).entries["model.embed_tokens.weight"]
+    with path.open("r+b") as file:
+        file.seek(entry.offset)
+        file.write(b"\xff\xff")
+    with pytest.raises(
+        ModelError, match=r"embed_tokens\.weight holds values that are not finite: model\.gguf"
+    ):
+        run(path)

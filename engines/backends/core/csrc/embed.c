@@ -27,41 +27,45 @@ static void dense_group(Format format, const uint8_t *block, int lane, float *ou
     }
 }
 
-static int level_of(Format format, const uint8_t *levels, int lane, int input) {
-    const int quad = input / 4, at = 4 * lane + input % 4;
-    if (format == Q8) return (int8_t)levels[quad * 4 * PANEL + at];
-    const int nibble = levels[quad / 2 * 4 * PANEL + at] >> quad % 2 * 4 & 15;
-    if (format == Q4) return nibble - 8;
-    if (format == Q4_K) return nibble;
-    const int upper = levels[upper_start(format, quad) + at] >> upper_shift(format, quad) << 4 & upper_mask(format);
-    return (upper | nibble) - (format == Q6_K ? 32 : 0);
+// An output's scale for one part of a group or, with `minimum`, what that part subtracts.
+static float scale_of(Format format, const uint8_t *header, const uint8_t *block, int lane, int part, int minimum) {
+    const ScaleKind kind = LAYOUTS[format].scales;
+    if (kind == F16_SCALES) return load_f16(block, minimum * PANEL + lane);
+    if (kind == EXPONENT_SCALES) return ldexpf(1, block[lane] - 127);
+    const float common = load_f16(header, minimum * PANEL + lane);
+    if (kind == NIBBLE_SCALES) return common * (block[part * PANEL + lane] >> 4 * minimum & 15);
+    return common * (int8_t)block[(part + minimum) * PANEL + lane];
 }
 
-static void quantized_group(Format format, const uint8_t *header, const uint8_t *block, int lane, float *out) {
-    float scales[2], minimum = 0;  // a scale for each half of the group
-    if (format < Q4_K) {
-        scales[0] = scales[1] = load_f16(block, lane);
-    } else {
-        const float first = (int8_t)block[lane], second = (int8_t)block[PANEL + lane];
-        scales[0] = scales[1] = load_f16(header, lane) * first;
-        if (format == Q6_K) scales[1] = load_f16(header, lane) * second;
-        else minimum = load_f16(header, PANEL + lane) * second;
+static void quantized_group(Format stored, const uint8_t *header, const uint8_t *block, int lane, float *out) {
+    const Format format = computed_as(stored);
+    int16_t levels[GROUP];
+    for (int quad = 0; quad < GROUP / 4; quad++)
+        unpack_levels(format, block + scale_bytes(format) + 4 * lane, quad, 4, levels + 4 * quad);
+    const int width = GROUP / parts_of(format);
+    for (int part = 0; part < parts_of(format); part++) {
+        const float scale = scale_of(format, header, block, lane, part, 0) / (1 << LAYOUTS[stored].halvings);
+        const float minimum = LAYOUTS[format].minimums ? scale_of(format, header, block, lane, part, 1) : 0;
+        for (int i = part * width; i < (part + 1) * width; i++)
+            out[i] = (float)(levels[i] - LAYOUTS[format].bias) * scale - minimum;
     }
-    for (int i = 0; i < GROUP; i++)
-        out[i] = (float)level_of(format, block + SCALE_BYTES, lane, i) * scales[i / (GROUP / 2)] - minimum;
 }
 
 void core_embed(Format format, const uint8_t *weights, const int32_t *tokens, float *out, int rows, int inputs) {
     const int groups = ceil_div(inputs, GROUP);
+    const Format computed = computed_as(format);
+    uint8_t expanded[EXPANDED_BYTES];
     for (int row = 0; row < rows; row++, out += inputs) {
-        const uint8_t *block = weights + tokens[row] / PANEL * panel_bytes(format, groups), *header = block;
+        const uint8_t *panel = weights + tokens[row] / PANEL * panel_bytes(format, groups), *header = panel;
         const int lane = tokens[row] % PANEL;
-        for (int group = 0; group < groups; group++, block += block_bytes(format)) {
-            float values[GROUP];
+        for (int group = 0; group < groups; group++) {
             if (group % SUPER_GROUPS == 0) {
-                header = block;
-                block += header_bytes(format);
+                const uint8_t *stored = panel + panel_bytes(format, group);
+                if (is_grid(format)) expand_grid(format, stored, lane, lane + 1, expanded);
+                header = is_grid(format) ? expanded : stored;
             }
+            const uint8_t *block = header + header_bytes(computed) + group % SUPER_GROUPS * block_bytes(computed);
+            float values[GROUP];
             if (format < Q8) dense_group(format, block, lane, values);
             else quantized_group(format, header, block, lane, values);
             memcpy(out + group * GROUP, values, min_int(GROUP, inputs - group * GROUP) * sizeof(float));

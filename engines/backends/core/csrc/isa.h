@@ -4,6 +4,7 @@
 #define RINGLET_ISA_H
 
 #include "core.h"
+#include "tables.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define HAVE_X86 1
@@ -40,25 +41,50 @@
 
 enum { LANES = 16, CACHE_LINE = 64, ITEM_QUERIES = 32, STRIP_ROWS = 4 };
 
-// GROUP activations. An offset cancels the bias that unsigned weights carry.
+// GROUP activations. No format has both a bias and minimums.
 typedef struct {
     int8_t q[GROUP];
     float scale;
-    int32_t offset;
-    union {
-        int32_t second_offset;  // Q6_K scales each half of a group apart
-        float total;            // of the activations, for the minimums of Q4_K and Q5_K
+    union {  // for each part of the group
+        int32_t offsets[2];  // cancel the bias that unsigned levels carry
+        float totals[2];     // of the activations, by which the minimums are multiplied
     };
 } Activations;
 
-INLINE int parts_of(Format format) { return format == Q6_K ? 2 : 1; }
-INLINE int32_t offset_of(const Activations *x, int part) { return part ? x->second_offset : x->offset; }
+INLINE int parts_of(Format format) { return LAYOUTS[format].parts; }
 
-// Q5_K and Q6_K keep their upper bits after the nibbles. For the `quad`th four inputs, these give
-// where those bits' bytes start, and which bit of each is the lowest.
-INLINE int upper_start(Format format, int quad) { return NIBBLE_BYTES + (format == Q6_K ? quad / 4 * 4 * PANEL : 0); }
-INLINE int upper_shift(Format format, int quad) { return format == Q6_K ? quad % 4 * 2 : quad; }
-INLINE int upper_mask(Format format) { return format == Q6_K ? 0x30 : 0x10; }
+// Whether its levels may take any value of an i8. An instruction set adds its SIGNED_BIAS to those.
+INLINE int is_signed(Format format) { return format == Q8 || format == IQ4_NL || format == IQ4_XS; }
+
+// What a level carries once it is unpacked, and what cancels that in a part's sum.
+#define BIAS_OF(format) (is_signed(format) ? SIGNED_BIAS : LAYOUTS[format].bias)
+#define OFFSET_OF(format, x, part) (BIAS_OF(format) ? (x).offsets[part] : 0)
+
+// `count` levels of the `quad`th four inputs, with their format's bias: four for each output in turn.
+INLINE void unpack_levels(Format format, const uint8_t *restrict rows, int quad, int count, int16_t *restrict levels) {
+    const BlockLayout layout = LAYOUTS[format];
+    const BitField low = low_field(format, quad), upper = upper_field(format, quad);
+    if (format == Q8) {
+        for (int i = 0; i < count; i++) levels[i] = (int8_t)rows[low.start + i];
+        return;
+    }
+    // Multiplying by a power of two, and not shifting, lets a compiler keep to 16 bits.
+    const uint16_t low_factor = (uint16_t)(256 >> low.shift), upper_factor = (uint16_t)(256 >> upper.shift);
+    const uint16_t low_mask = (uint16_t)low.mask, upper_mask = (uint16_t)upper.mask, place = (uint16_t)(1 << layout.low_bits);
+    for (int i = 0; i < count; i++) levels[i] = (int16_t)((uint16_t)(rows[low.start + i] * low_factor) >> 8 & low_mask);
+    if (layout.upper_bits)
+        for (int i = 0; i < count; i++)
+            levels[i] |= (int16_t)(((uint16_t)(rows[upper.start + i] * upper_factor) >> 8 & upper_mask) * place);
+    if (layout.looked_up)
+        for (int i = 0; i < count; i++) levels[i] = (int16_t)(table_of(format)[levels[i]] + layout.bias);
+}
+
+// Without VNNI, x86 sums products two by two in 16 bits. This is how many quads such a sum can hold.
+INLINE int narrow_quads(Format format) {
+    const int bits = format == MXFP4 ? 5 : LAYOUTS[format].low_bits + LAYOUTS[format].upper_bits;
+    if (is_signed(format) || bits > 6) return 1;
+    return min_int(GROUP / 4 / parts_of(format), 128 >> bits);
+}
 
 // Memory to request while a tile computes: with each block, the first `wanted` of `step` more bytes.
 // An integer, because it runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
@@ -107,7 +133,7 @@ typedef struct {
     void (*add_strips)(const Strips *strips, int first_row, int end_row, int first_strip, int end_strip);
 } Isa;
 
-extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
+extern const Isa isa_avx512, isa_avx512bw, isa_avx2, isa_neon, isa_portable;
 
 const Isa *supported_isa(int rank);  // fastest first; then NULL
 

@@ -14,7 +14,7 @@
 
 #define ISA isa_avx2
 #define ISA_NAME "avx2"
-enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, Q8_BIAS = 0 };
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, SIGNED_BIAS = 0 };
 
 typedef struct { __m256 low, high; } vec;
 
@@ -27,6 +27,11 @@ INLINE __m256 load_bf16(const uint16_t *p) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)), 16));
 }
 INLINE __m256 load_i8(const int8_t *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p))); }
+INLINE __m256i load_u8(const uint8_t *p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)p)); }
+INLINE __m256 load_nibbles(const uint8_t *p, int high) {
+    return _mm256_cvtepi32_ps(high ? _mm256_srli_epi32(load_u8(p), 4) : _mm256_and_si256(load_u8(p), _mm256_set1_epi32(15)));
+}
+INLINE __m256 load_exponents(const uint8_t *p) { return _mm256_castsi256_ps(_mm256_slli_epi32(load_u8(p), 23)); }
 INLINE __m256 nearest(__m256 v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE __m256 pow2(__m256 n) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23));
@@ -41,6 +46,8 @@ INLINE vec v_load(const float *p) { return (vec){_mm256_loadu_ps(p), _mm256_load
 INLINE vec v_load_f16(const uint16_t *p) { return (vec){load_f16(p), load_f16(p + 8)}; }
 INLINE vec v_load_bf16(const uint16_t *p) { return (vec){load_bf16(p), load_bf16(p + 8)}; }
 INLINE vec v_load_i8(const int8_t *p) { return (vec){load_i8(p), load_i8(p + 8)}; }
+INLINE vec v_load_nibbles(const uint8_t *p, int high) { return (vec){load_nibbles(p, high), load_nibbles(p + 8, high)}; }
+INLINE vec v_load_exponents(const uint8_t *p) { return (vec){load_exponents(p), load_exponents(p + 8)}; }
 INLINE void v_store(float *p, vec v) { _mm256_storeu_ps(p, v.low), _mm256_storeu_ps(p + 8, v.high); }
 INLINE void v_store_f16(uint16_t *p, vec v) {
     _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(v.low, 0));
@@ -62,55 +69,60 @@ INLINE vec v_pow2(vec n) { return (vec){pow2(n.low), pow2(n.high)}; }
     }
 REDUCE(v_sum, add) REDUCE(v_largest, max)
 
-// The `quad`th four inputs of 8 rows: signed for Q8, and otherwise unsigned.
+// A field's bits, moved to start at bit `to` of each byte.
+INLINE __m256i load_field(const uint8_t *rows, BitField field, int to) {
+    const __m256i bytes = _mm256_loadu_si256((const __m256i *)(rows + field.start));
+    const __m256i moved = field.shift > to ? _mm256_srli_epi16(bytes, field.shift - to) : _mm256_slli_epi16(bytes, to - field.shift);
+    return _mm256_and_si256(moved, _mm256_set1_epi8((char)(field.mask << to)));
+}
+
+// The levels of the `quad`th four inputs of 8 rows.
 INLINE __m256i unpack(Format format, const uint8_t *rows, int quad) {
-    if (format == Q8) return _mm256_loadu_si256((const __m256i *)(rows + quad * 4 * PANEL));
-    const __m256i both = _mm256_loadu_si256((const __m256i *)(rows + quad / 2 * 4 * PANEL));
-    const __m256i low = _mm256_and_si256(quad % 2 ? _mm256_srli_epi16(both, 4) : both, _mm256_set1_epi8(15));
-    if (format < Q5_K) return low;
-    const __m256i bits = _mm256_loadu_si256((const __m256i *)(rows + upper_start(format, quad)));
-    const int shift = upper_shift(format, quad);
-    const __m256i moved = shift > 4 ? _mm256_srli_epi16(bits, shift - 4) : _mm256_slli_epi16(bits, 4 - shift);
-    return _mm256_or_si256(low, _mm256_and_si256(moved, _mm256_set1_epi8((char)upper_mask(format))));
+    const __m256i low = load_field(rows, low_field(format, quad), 0);
+    if (LAYOUTS[format].looked_up) {
+        const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table_of(format)));
+        return _mm256_shuffle_epi8(_mm256_add_epi8(table, _mm256_set1_epi8((char)BIAS_OF(format))), low);
+    }
+    if (!LAYOUTS[format].upper_bits) return low;
+    return _mm256_or_si256(low, load_field(rows, upper_field(format, quad), LAYOUTS[format].low_bits));
+}
+
+// The instruction takes one side unsigned, so a signed level's sign moves to its input.
+INLINE __m256i pair_products(Format format, __m256i w, __m256i inputs) {
+    if (is_signed(format)) return _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w));
+    return _mm256_maddubs_epi16(w, inputs);
 }
 
 INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
-// Four bits can be summed over a whole group in 16: 16 products of 15 x 127 fit. More must widen at
-// once. Q8 moves each weight's sign to its input, because the instruction takes one side unsigned.
-INLINE int stays_narrow(Format format) { return format == Q4 || format == Q4_K; }
-
-INLINE __m256i accumulate(Format format, __m256i dot, __m256i w, __m256i inputs) {
-    const __m256i pairs = format == Q8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w))
-                                       : _mm256_maddubs_epi16(w, inputs);
-    return stays_narrow(format) ? _mm256_add_epi16(dot, pairs) : _mm256_add_epi32(dot, widen(pairs));
-}
-
-INLINE __m256 finish(Format format, __m256i dot, int32_t offset) {
-    if (stays_narrow(format)) dot = widen(dot);
-    return _mm256_cvtepi32_ps(format == Q4 || format == Q6_K ? _mm256_add_epi32(dot, _mm256_set1_epi32(offset)) : dot);
-}
+INLINE __m256 finish(__m256i dot, int32_t offset) { return _mm256_cvtepi32_ps(_mm256_add_epi32(dot, _mm256_set1_epi32(offset))); }
 
 INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
                          vec out[][DOT_VECS]) {
-    const int count = GROUP / 4 / parts_of(format);
-    __m256i dots[QUANTIZED_ROWS][2];
-    UNROLL for (int m = 0; m < rows; m++) dots[m][0] = dots[m][1] = _mm256_setzero_si256();
+    const int count = GROUP / 4 / parts_of(format), run = narrow_quads(format);
+    __m256i dots[QUANTIZED_ROWS][2], pairs[QUANTIZED_ROWS][2];
+    UNROLL for (int m = 0; m < rows; m++) dots[m][0] = dots[m][1] = pairs[m][0] = pairs[m][1] = _mm256_setzero_si256();
     UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
-        const __m256i w0 = unpack(format, quads, quad), w1 = unpack(format, quads + 32, quad);
+        const __m256i w[2] = {unpack(format, quads, quad), unpack(format, quads + 32, quad)};
         UNROLL for (int m = 0; m < rows; m++) {
             int32_t four;
             memcpy(&four, x[m * groups].q + 4 * quad, 4);
             const __m256i inputs = _mm256_set1_epi32(four);
-            dots[m][0] = accumulate(format, dots[m][0], w0, inputs);
-            dots[m][1] = accumulate(format, dots[m][1], w1, inputs);
-            KEEP_IN_REGISTER(dots[m][0]);
-            KEEP_IN_REGISTER(dots[m][1]);
+            UNROLL for (int v = 0; v < 2; v++) {
+                pairs[m][v] = _mm256_add_epi16(pairs[m][v], pair_products(format, w[v], inputs));
+                if ((quad + 1) % run) {
+                    KEEP_IN_REGISTER(pairs[m][v]);
+                } else {
+                    dots[m][v] = _mm256_add_epi32(dots[m][v], widen(pairs[m][v]));
+                    pairs[m][v] = _mm256_setzero_si256();
+                    KEEP_IN_REGISTER(dots[m][v]);
+                }
+            }
         }
     }
     UNROLL for (int m = 0; m < rows; m++) {
-        const int32_t offset = offset_of(&x[m * groups], part);
-        out[m][0] = (vec){finish(format, dots[m][0], offset), finish(format, dots[m][1], offset)};
+        const int32_t offset = OFFSET_OF(format, x[m * groups], part);
+        out[m][0] = (vec){finish(dots[m][0], offset), finish(dots[m][1], offset)};
     }
 }
 

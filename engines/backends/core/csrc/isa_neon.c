@@ -14,7 +14,7 @@
 
 #define ISA isa_neon
 #define ISA_NAME "neon"
-enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, Q8_BIAS = 0 };
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 3, TILE_QUERIES = 2, TILE_VECS = 2, SIGNED_BIAS = 0 };
 
 typedef struct { float32x4_t part[4]; } vec;
 
@@ -36,6 +36,15 @@ INLINE vec v_load_i8(const int8_t *p) {
     const int16x8_t halves[2] = {vmovl_s8(vld1_s8(p)), vmovl_s8(vld1_s8(p + 8))};
     EACH_PART(vcvtq_f32_s32(vmovl_s16(i % 2 ? vget_high_s16(halves[i / 2]) : vget_low_s16(halves[i / 2]))));
 }
+INLINE uint32x4_t widen_part(uint8x16_t bytes, int i) {
+    const uint16x8_t half = vmovl_u8(i / 2 ? vget_high_u8(bytes) : vget_low_u8(bytes));
+    return vmovl_u16(i % 2 ? vget_high_u16(half) : vget_low_u16(half));
+}
+INLINE vec v_load_nibbles(const uint8_t *p, int high) {
+    const uint8x16_t nibbles = high ? vshrq_n_u8(vld1q_u8(p), 4) : vandq_u8(vld1q_u8(p), vdupq_n_u8(15));
+    EACH_PART(vcvtq_f32_u32(widen_part(nibbles, i)));
+}
+INLINE vec v_load_exponents(const uint8_t *p) { EACH_PART(vreinterpretq_f32_u32(vshlq_n_u32(widen_part(vld1q_u8(p), i), 23))); }
 INLINE void v_store(float *p, vec v) { UNROLL for (int i = 0; i < 4; i++) vst1q_f32(p + 4 * i, v.part[i]); }
 INLINE void v_store_f16(uint16_t *p, vec v) {
     UNROLL for (int i = 0; i < 4; i++) vst1_u16(p + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(v.part[i])));
@@ -62,15 +71,23 @@ INLINE float v_sum(vec v) {
     return vaddv_f32(vadd_f32(vget_low_f32(four), vget_high_f32(four)));
 }
 
-// The `quad`th four inputs of 4 rows.
+INLINE uint8x16_t low_bits(const uint8_t *rows, BitField field) {
+    const uint8x16_t bytes = vld1q_u8(rows + field.start);
+    const uint8x16_t moved = field.shift == 6 ? vshrq_n_u8(bytes, 6) : field.shift == 4 ? vshrq_n_u8(bytes, 4)
+                           : field.shift == 2 ? vshrq_n_u8(bytes, 2) : bytes;
+    return field.mask == 255 >> field.shift ? moved : vandq_u8(moved, vdupq_n_u8((uint8_t)field.mask));
+}
+
+// The levels of the `quad`th four inputs of 4 rows.
 INLINE int8x16_t unpack(Format format, const uint8_t *rows, int quad) {
-    if (format == Q8) return vreinterpretq_s8_u8(vld1q_u8(rows + quad * 4 * PANEL));
-    const uint8x16_t both = vld1q_u8(rows + quad / 2 * 4 * PANEL);
-    const uint8x16_t low = quad % 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15));
-    if (format < Q5_K) return vreinterpretq_s8_u8(low);
-    const uint8x16_t bits = vld1q_u8(rows + upper_start(format, quad));
-    const uint8x16_t moved = vshlq_u8(bits, vdupq_n_s8((int8_t)(4 - upper_shift(format, quad))));
-    return vreinterpretq_s8_u8(vbslq_u8(vdupq_n_u8((uint8_t)upper_mask(format)), moved, low));
+    const uint8x16_t low = low_bits(rows, low_field(format, quad));
+    if (LAYOUTS[format].looked_up)
+        return vqtbl1q_s8(vaddq_s8(vld1q_s8(table_of(format)), vdupq_n_s8((int8_t)BIAS_OF(format))), low);
+    if (!LAYOUTS[format].upper_bits) return vreinterpretq_s8_u8(low);
+    const BitField upper = upper_field(format, quad);
+    const int to = LAYOUTS[format].low_bits;
+    const uint8x16_t moved = vshlq_u8(vld1q_u8(rows + upper.start), vdupq_n_s8((int8_t)(to - upper.shift)));
+    return vreinterpretq_s8_u8(vbslq_u8(vdupq_n_u8((uint8_t)(upper.mask << to)), moved, low));
 }
 
 INLINE int32x4_t dot_quad(int32x4_t dot, int8x16_t w, int8x16_t inputs, int lane) {
@@ -83,7 +100,7 @@ INLINE void dot_products(Format format, const uint8_t *quads, int part, const Ac
     const int count = GROUP / 4 / parts_of(format);
     int32x4_t dots[QUANTIZED_ROWS][4];
     UNROLL for (int m = 0; m < rows; m++) UNROLL for (int i = 0; i < 4; i++)
-        dots[m][i] = vdupq_n_s32(offset_of(&x[m * groups], part));
+        dots[m][i] = vdupq_n_s32(OFFSET_OF(format, x[m * groups], part));
     UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
         UNROLL for (int i = 0; i < 4; i++) {
             const int8x16_t w = unpack(format, quads + 16 * i, quad);

@@ -6,7 +6,12 @@
 
 #define ISA isa_portable
 #define ISA_NAME "portable"
-enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, Q8_BIAS = 0 };
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, SIGNED_BIAS = 0 };
+
+// One copy of the quantized tile serves every format and number of rows: a copy for each takes minutes to compile.
+#define TILE_LINKAGE NOINLINE
+#undef UNROLL
+#define UNROLL
 
 typedef struct { float lane[LANES]; } vec;
 
@@ -56,6 +61,8 @@ INLINE vec v_load(const float *p) { EACH_LANE(p[i]); }
 INLINE vec v_load_f16(const uint16_t *p) { EACH_LANE(from_f16(p[i])); }
 INLINE vec v_load_bf16(const uint16_t *p) { EACH_LANE(from_bits((uint32_t)p[i] << 16)); }
 INLINE vec v_load_i8(const int8_t *p) { EACH_LANE(p[i]); }
+INLINE vec v_load_nibbles(const uint8_t *p, int high) { EACH_LANE(high ? p[i] >> 4 : p[i] & 15); }
+INLINE vec v_load_exponents(const uint8_t *p) { EACH_LANE(from_bits((uint32_t)p[i] << 23)); }
 INLINE void v_store(float *p, vec v) { memcpy(p, v.lane, sizeof v.lane); }
 INLINE void v_store_f16(uint16_t *p, vec v) { for (int i = 0; i < LANES; i++) p[i] = to_f16(v.lane[i]); }
 INLINE void v_store_i8(int8_t *p, vec v) {
@@ -80,29 +87,32 @@ INLINE float v_sum(vec v) {
     return v.lane[0];
 }
 
-// One of the `quad`th four inputs of a row.
-INLINE int16_t unpack(Format format, const uint8_t *byte, int quad) {
-    if (format == Q8) return (int8_t)byte[quad * 4 * PANEL];
-    const int low = byte[quad / 2 * 4 * PANEL] >> (quad % 2 * 4) & 15;
-    if (format < Q5_K) return (int16_t)low;
-    return (int16_t)(low | (byte[upper_start(format, quad)] >> upper_shift(format, quad) << 4 & upper_mask(format)));
+enum { QUAD_LEVELS = 4 * LANES };
+
+// These two are loops that a compiler can vectorize.
+NOINLINE void unpack(Format format, const uint8_t *restrict quads, int first, int count, int16_t (*restrict levels)[QUAD_LEVELS]) {
+    for (int q = 0; q < count; q++) unpack_levels(format, quads, first + q, QUAD_LEVELS, levels[q]);
 }
 
-// A lane's four bytes are summed apart until the end, which gives loops that a compiler can vectorize.
+// A lane's four products are summed apart until the end.
+NOINLINE void dot(int16_t (*restrict levels)[QUAD_LEVELS], const int8_t *x, int count, int32_t offset, float *restrict out) {
+    int32_t dots[QUAD_LEVELS] = {0};
+    for (int q = 0; q < count; q++, x += 4) {
+        const int16_t four[4] = {x[0], x[1], x[2], x[3]};
+        int16_t inputs[QUAD_LEVELS];
+        for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, four, sizeof four);
+        for (int i = 0; i < QUAD_LEVELS; i++) dots[i] += (int16_t)(levels[q][i] * inputs[i]);
+    }
+    for (int r = 0; r < LANES; r++) out[r] = (float)(offset + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
+}
+
 INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
                          vec out[][DOT_VECS]) {
     const int count = GROUP / 4 / parts_of(format);
-    for (int m = 0; m < rows; m++) {
-        const Activations *in = &x[m * groups];
-        int32_t dots[4 * LANES] = {0};
-        for (int quad = part * count; quad < (part + 1) * count; quad++) {
-            int8_t inputs[4 * LANES];
-            for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, in->q + 4 * quad, 4);
-            for (int i = 0; i < 4 * LANES; i++) dots[i] += (int16_t)(unpack(format, quads + i, quad) * inputs[i]);
-        }
-        for (int r = 0; r < LANES; r++)
-            out[m][0].lane[r] = (float)(offset_of(in, part) + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
-    }
+    int16_t levels[GROUP / 4][QUAD_LEVELS];
+    unpack(format, quads, part * count, count, levels);
+    for (int m = 0; m < rows; m++, x += groups)
+        dot(levels, x->q + 4 * part * count, count, OFFSET_OF(format, *x, part), out[m][0].lane);
 }
 
 #include "kernels.h"

@@ -1,7 +1,7 @@
 // The kernels, written once. An isa_*.c includes this after it has defined:
 //   vec and its v_* operations    LANES floats; v_sum adds lanes 8 apart, then 4, 2 and 1
 //   dot_products    exact sums over one part of a group, for DOT_VECS vectors of outputs by a few rows
-//   Q8_BIAS         what its unpacking adds to a Q8 level
+//   SIGNED_BIAS     what its unpacking adds to a signed level
 //   QUANTIZED_ROWS, DENSE_ROWS, TILE_QUERIES, TILE_VECS    tile shapes that fit its registers
 //   ISA and ISA_NAME
 #include <math.h>

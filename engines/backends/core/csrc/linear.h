@@ -3,11 +3,13 @@
 // A lane holds one output, and sums its inputs from first to last, so there is no horizontal sum.
 // A tile is one panel by a few rows of the batch.
 
-enum { MAX_TILE_ROWS = 8, STREAM_AHEAD = 4096 };
+enum { MAX_TILE_ROWS = 8, STREAM_AHEAD = 4096, GRID_ROWS = 64 };
 
 static void quantize_row(const Linear *l, int row) {
     const int groups = ceil_div(l->inputs, GROUP);
-    const int bias = l->format == Q4 ? 8 : l->format == Q6_K ? 32 : l->format == Q8 ? Q8_BIAS : 0;
+    const Format format = computed_as(l->format);
+    // Halving an input's scale is exact, and costs less than halving each output's.
+    const float halving = 1.0f / (1 << LAYOUTS[l->format].halvings);
     const float *x = l->x + (size_t)row * l->inputs;
     Activations *out = l->quantized + (size_t)row * groups;
     for (int at = 0; at < l->inputs; at += GROUP, out++) {
@@ -21,13 +23,11 @@ static void quantize_row(const Linear *l, int row) {
         v_store_i8(out->q + LANES, high);
         const float sum = v_sum(v_add(low, high));
         // Integers can't hold a NaN, so the scale carries it on.
-        out->scale = sum == sum ? largest / 127 : sum;
-        out->offset = sum == sum ? -bias * (int32_t)sum : 0;
-        if (l->format == Q6_K) {
-            out->second_offset = sum == sum ? -bias * (int32_t)v_sum(high) : 0;
-            out->offset -= out->second_offset;
-        } else {
-            out->total = out->scale * sum;
+        out->scale = sum == sum ? largest / 127 * halving : sum;
+        const float second = parts_of(format) == 2 ? v_sum(high) : 0, sums[2] = {sum - second, second};
+        for (int part = 0; part < 2; part++) {
+            if (LAYOUTS[format].minimums) out->totals[part] = out->scale * sums[part];
+            else out->offsets[part] = sum == sum ? -BIAS_OF(format) * (int32_t)sums[part] : 0;
         }
     }
 }
@@ -51,12 +51,14 @@ INLINE void dense_tile(Format format, const uint8_t *w, const float *x, int inpu
     }
 }
 
-// LANES outputs' scales. A K format's are the header's f16 times the block's own small integers.
-// Its second set holds Q6_K's scales for the second half of the group, or the others' minimums.
-INLINE vec scales_of(Format format, const uint8_t *header, const uint8_t *block, int first, int set) {
-    if (format < Q4_K) return v_load_f16((const uint16_t *)block + first);
-    const vec common = v_load_f16((const uint16_t *)header + (format == Q6_K ? 0 : set * PANEL) + first);
-    return v_mul(common, v_load_i8((const int8_t *)block + set * PANEL + first));
+// LANES outputs' scales for one part of a group or, with `minimums`, what that part subtracts.
+INLINE vec scales_of(Format format, const uint8_t *header, const uint8_t *block, int first, int part, int minimums) {
+    const ScaleKind kind = LAYOUTS[format].scales;
+    if (kind == F16_SCALES) return v_load_f16((const uint16_t *)block + minimums * PANEL + first);
+    if (kind == EXPONENT_SCALES) return v_load_exponents(block + first);
+    const vec common = v_load_f16((const uint16_t *)header + minimums * PANEL + first);
+    if (kind == NIBBLE_SCALES) return v_mul(common, v_load_nibbles(block + part * PANEL + first, minimums));
+    return v_mul(common, v_load_i8((const int8_t *)block + (part + minimums) * PANEL + first));
 }
 
 // Where the products of a whole panel fit the registers, its sums stay there too. Elsewhere they are
@@ -66,27 +68,33 @@ INLINE void add_product(vec *held, float *stored, vec a, vec b) {
     else v_store(stored, v_fma(a, b, v_load(stored)));
 }
 
-INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
-                           float out[][PANEL], Ahead *ahead) {
+#ifndef TILE_LINKAGE
+#define TILE_LINKAGE INLINE
+#endif
+
+// A panel's sums start at zero. EXPANDED is only one super-group of a panel, and adds to those in `out`.
+TILE_LINKAGE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
+                                 float out[][PANEL], Ahead *ahead) {
     const uint8_t *header = block;
     vec held[QUANTIZED_ROWS][DOT_VECS];
-    UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < DOT_VECS; v++) held[m][v] = v_set(0);
-    if (DOT_VECS == 1) memset(out, 0, rows * sizeof *out);
-    for (int g = 0; g < groups; g++, x++, block += block_bytes(format)) {
-        if (format >= Q4_K && g % SUPER_GROUPS == 0) header = block, block += header_bytes(format);
+    UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < DOT_VECS; v++)
+        held[m][v] = format == EXPANDED ? v_load(out[m] + v * LANES) : v_set(0);
+    if (DOT_VECS == 1 && format != EXPANDED) memset(out, 0, rows * sizeof *out);
+    for (int g = 0; g < (format == EXPANDED ? SUPER_GROUPS : groups); g++, x++, block += block_bytes(format)) {
+        if (has_header(format) && g % SUPER_GROUPS == 0) header = block, block += header_bytes(format);
         fetch_ahead(ahead);
         KEEP_LOOP for (int half = 0; half < 2; half += DOT_VECS) UNROLL for (int part = 0; part < parts_of(format); part++) {
             vec dots[QUANTIZED_ROWS][DOT_VECS];
-            dot_products(format, block + SCALE_BYTES + 4 * half * LANES, part, x, groups, rows, dots);
+            dot_products(format, block + scale_bytes(format) + 4 * half * LANES, part, x, groups, rows, dots);
             UNROLL for (int v = 0; v < DOT_VECS; v++) {
                 const int first = (half + v) * LANES;
-                const vec scales = scales_of(format, header, block, first, part);
+                const vec scales = scales_of(format, header, block, first, part, 0);
                 UNROLL for (int m = 0; m < rows; m++)
                     add_product(&held[m][v], out[m] + first, dots[m][v], v_mul(scales, v_set(x[m * groups].scale)));
-                if (format != Q4_K && format != Q5_K) continue;
-                const vec floors = v_sub(v_set(0), scales_of(format, header, block, first, 1));
+                if (!LAYOUTS[format].minimums) continue;
+                const vec floors = v_sub(v_set(0), scales_of(format, header, block, first, part, 1));
                 UNROLL for (int m = 0; m < rows; m++)
-                    add_product(&held[m][v], out[m] + first, floors, v_set(x[m * groups].total));
+                    add_product(&held[m][v], out[m] + first, floors, v_set(x[m * groups].totals[part]));
             }
         }
     }
@@ -116,13 +124,15 @@ typedef void (*Tile)(const Linear *l, const uint8_t *panel, size_t row, float ou
                                        Ahead *ahead) { tile(format, rows, l, panel, row, out, ahead); }
 #define LIST_TILE(format, rows) tile_##format##_##rows,
 
-EACH_TILE(DEFINE_TILE, F32) EACH_TILE(DEFINE_TILE, BF16) EACH_TILE(DEFINE_TILE, Q8) EACH_TILE(DEFINE_TILE, Q4)
-EACH_TILE(DEFINE_TILE, Q4_K) EACH_TILE(DEFINE_TILE, Q5_K) EACH_TILE(DEFINE_TILE, Q6_K)
+#define EACH_FORMAT(DO) \
+    DO(F32) DO(BF16) DO(Q8) DO(Q4) DO(Q4_1) DO(Q5_0) DO(Q5_1) DO(Q2_K) DO(Q3_K) DO(Q4_K) DO(Q5_K) DO(Q6_K) \
+    DO(IQ4_NL) DO(IQ4_XS) DO(MXFP4) DO(EXPANDED)
+#define DEFINE_TILES(format) EACH_TILE(DEFINE_TILE, format)
+#define LIST_TILES(format) [format] = {EACH_TILE(LIST_TILE, format)},
 
-static const Tile tiles[][MAX_TILE_ROWS] = {
-    {EACH_TILE(LIST_TILE, F32)}, {EACH_TILE(LIST_TILE, BF16)}, {EACH_TILE(LIST_TILE, Q8)}, {EACH_TILE(LIST_TILE, Q4)},
-    {EACH_TILE(LIST_TILE, Q4_K)}, {EACH_TILE(LIST_TILE, Q5_K)}, {EACH_TILE(LIST_TILE, Q6_K)},
-};
+EACH_FORMAT(DEFINE_TILES)
+
+static const Tile tiles[][MAX_TILE_ROWS] = {EACH_FORMAT(LIST_TILES)};
 
 INLINE void write_row(const Linear *l, const float *sums, size_t row, int first_output) {
     const int count = min_int(PANEL, l->outputs - first_output);
@@ -133,7 +143,32 @@ INLINE void write_row(const Linear *l, const float *sums, size_t row, int first_
     }
 }
 
+// A panel of a grid format by up to GRID_ROWS rows. Each super-group is expanded once for all of them.
+static void multiply_grid(const Linear *l, int panel, int first_row) {
+    const int groups = l->inputs / GROUP, rows = min_int(GRID_ROWS, l->rows - first_row);
+    const int step = (int)panel_bytes(l->format, SUPER_GROUPS);
+    const uint8_t *stored = l->weights + panel * panel_bytes(l->format, groups);
+    _Alignas(CACHE_LINE) uint8_t expanded[EXPANDED_BYTES];
+    _Alignas(CACHE_LINE) float sums[GRID_ROWS][PANEL];
+    memset(sums, 0, rows * sizeof *sums);
+    Linear rest = *l;  // its activations start at the super-group
+    for (int g = 0; g < groups; g += SUPER_GROUPS, stored += step, rest.quantized += SUPER_GROUPS) {
+        Ahead ahead = {(uintptr_t)stored + step, step / SUPER_GROUPS, step / SUPER_GROUPS};
+        expand_grid(l->format, stored, 0, PANEL, expanded);
+        for (int m = 0; m < rows; m += QUANTIZED_ROWS) {
+            tiles[EXPANDED][min_int(QUANTIZED_ROWS, rows - m) - 1](&rest, expanded, first_row + m, sums + m, &ahead);
+            ahead.wanted = 0;  // the first tile has asked for all of the next super-group
+        }
+    }
+    for (int m = 0; m < rows; m++) write_row(l, sums[m], first_row + m, panel * PANEL);
+}
+
 static void multiply(const Linear *l, int first_panel, int end_panel) {
+    if (is_grid(l->format)) {
+        for (int p = first_panel; p < end_panel; p++)
+            for (int row = 0; row < l->rows; row += GRID_ROWS) multiply_grid(l, p, row);
+        return;
+    }
     const int groups = ceil_div(l->inputs, GROUP);
     const size_t bytes = panel_bytes(l->format, groups);
     const int passes = ceil_div(l->rows, l->format == F32 || l->format == BF16 ? DENSE_ROWS : QUANTIZED_ROWS);
