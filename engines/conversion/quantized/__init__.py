@@ -1,0 +1,1 @@
+"""Reads safetensors checkpoints that another tool quantized: FP8, AWQ, GPTQ, MLX and compressed-tensors."""
