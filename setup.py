@@ -1,12 +1,26 @@
 """Builds the C core. Everything else about the package is in pyproject.toml."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CORE = Path("engines/backends/core/csrc")
+
+
+def in_parallel(compile_all: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """Has a compiler work on several files at once: each instruction set's takes it tens of seconds."""
+
+    def compile_each(sources: list[str], **options: Any) -> list[str]:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            objects = threads.map(lambda source: compile_all([source], **options), sources)
+            return [path for paths in objects for path in paths]
+
+    return compile_each
 
 
 class BuildCore(build_ext):
@@ -24,6 +38,7 @@ class BuildCore(build_ext):
                 "-pthread",
             ]
             ext.extra_link_args = ["-pthread", "-lm"]
+            self.compiler.compile = in_parallel(self.compiler.compile)
         try:
             super().build_extension(ext)
         except Exception:

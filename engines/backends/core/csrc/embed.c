@@ -39,15 +39,13 @@ static float scale_of(Format format, const uint8_t *header, const uint8_t *block
 
 static void quantized_group(Format stored, const uint8_t *header, const uint8_t *block, int lane, float *out) {
     const Format format = computed_as(stored);
-    int16_t levels[GROUP];
-    for (int quad = 0; quad < GROUP / 4; quad++)
-        unpack_levels(format, block + scale_bytes(format) + 4 * lane, quad, 4, levels + 4 * quad);
+    const uint8_t *levels = block + scale_bytes(format) + 4 * lane;
     const int width = GROUP / parts_of(format);
     for (int part = 0; part < parts_of(format); part++) {
         const float scale = scale_of(format, header, block, lane, part, 0) / (1 << LAYOUTS[stored].halvings);
         const float minimum = LAYOUTS[format].minimums ? scale_of(format, header, block, lane, part, 1) : 0;
         for (int i = part * width; i < (part + 1) * width; i++)
-            out[i] = (float)(levels[i] - LAYOUTS[format].bias) * scale - minimum;
+            out[i] = (float)(unpack_level(format, levels + i % 4, i / 4) - LAYOUTS[format].bias) * scale - minimum;
     }
 }
 

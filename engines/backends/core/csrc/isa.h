@@ -60,23 +60,15 @@ INLINE int is_signed(Format format) { return format == Q8 || format == IQ4_NL ||
 #define BIAS_OF(format) (is_signed(format) ? SIGNED_BIAS : LAYOUTS[format].bias)
 #define OFFSET_OF(format, x, part) (BIAS_OF(format) ? (x).offsets[part] : 0)
 
-// `count` levels of the `quad`th four inputs, with their format's bias: four for each output in turn.
-INLINE void unpack_levels(Format format, const uint8_t *restrict rows, int quad, int count, int16_t *restrict levels) {
-    const BlockLayout layout = LAYOUTS[format];
+// One level of the `quad`th four inputs, with its format's bias. `byte` is where the first quad has that level.
+INLINE int16_t unpack_level(Format format, const uint8_t *byte, int quad) {
+    const int low_bits = LAYOUTS[format].low_bits;
     const BitField low = low_field(format, quad), upper = upper_field(format, quad);
-    if (format == Q8) {
-        for (int i = 0; i < count; i++) levels[i] = (int8_t)rows[low.start + i];
-        return;
-    }
-    // Multiplying by a power of two, and not shifting, lets a compiler keep to 16 bits.
-    const uint16_t low_factor = (uint16_t)(256 >> low.shift), upper_factor = (uint16_t)(256 >> upper.shift);
-    const uint16_t low_mask = (uint16_t)low.mask, upper_mask = (uint16_t)upper.mask, place = (uint16_t)(1 << layout.low_bits);
-    for (int i = 0; i < count; i++) levels[i] = (int16_t)((uint16_t)(rows[low.start + i] * low_factor) >> 8 & low_mask);
-    if (layout.upper_bits)
-        for (int i = 0; i < count; i++)
-            levels[i] |= (int16_t)(((uint16_t)(rows[upper.start + i] * upper_factor) >> 8 & upper_mask) * place);
-    if (layout.looked_up)
-        for (int i = 0; i < count; i++) levels[i] = (int16_t)(table_of(format)[levels[i]] + layout.bias);
+    if (format == Q8) return (int8_t)byte[low.start];
+    const int bits = byte[low.start] >> low.shift & low.mask;
+    if (LAYOUTS[format].looked_up) return (int16_t)(table_of(format)[bits] + LAYOUTS[format].bias);
+    if (!LAYOUTS[format].upper_bits) return (int16_t)bits;
+    return (int16_t)(bits | (byte[upper.start] >> upper.shift & upper.mask) << low_bits);
 }
 
 // Without VNNI, x86 sums products two by two in 16 bits. This is how many quads such a sum can hold.

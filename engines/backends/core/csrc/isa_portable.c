@@ -6,12 +6,8 @@
 
 #define ISA isa_portable
 #define ISA_NAME "portable"
-enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, SIGNED_BIAS = 0 };
-
-// One copy of the quantized tile serves every format and number of rows: a copy for each takes minutes to compile.
-#define TILE_LINKAGE NOINLINE
-#undef UNROLL
-#define UNROLL
+// A quantized tile has one row: more would share little work, and take minutes to compile.
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 1, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, SIGNED_BIAS = 0 };
 
 typedef struct { float lane[LANES]; } vec;
 
@@ -43,10 +39,12 @@ INLINE uint32_t to_bits(float x) {
 // Adding 1.5 * 2^23 pushes the fraction out of a float, rounding to even. For |x| < 2^22.
 INLINE float nearest(float x) { return (x + 12582912.0f) - 12582912.0f; }
 
+// A subnormal is made by a subtraction, because arithmetic on subnormal floats is slow.
 INLINE float from_f16(uint16_t h) {
-    const uint32_t rest = (uint32_t)(h & 0x7fff) << 13;
-    const float size = rest >= 0x0f800000 ? from_bits(rest | 0x7f800000) : from_bits(rest) * 0x1p112f;
-    return from_bits(to_bits(size) | (uint32_t)(h & 0x8000) << 16);
+    const uint32_t rest = (uint32_t)(h & 0x7fff) << 13, exponent = rest >> 23;
+    const uint32_t subnormal = 0u - (exponent == 0), special = 0u - (exponent == 31);
+    const float size = from_bits(rest + (112u << 23) + (special & 112u << 23) + (subnormal & 1u << 23));
+    return from_bits(to_bits(size - from_bits(subnormal & 113u << 23)) | (uint32_t)(h & 0x8000) << 16);
 }
 
 static uint16_t to_f16(float x) {
@@ -87,32 +85,19 @@ INLINE float v_sum(vec v) {
     return v.lane[0];
 }
 
-enum { QUAD_LEVELS = 4 * LANES };
-
-// These two are loops that a compiler can vectorize.
-NOINLINE void unpack(Format format, const uint8_t *restrict quads, int first, int count, int16_t (*restrict levels)[QUAD_LEVELS]) {
-    for (int q = 0; q < count; q++) unpack_levels(format, quads, first + q, QUAD_LEVELS, levels[q]);
-}
-
-// A lane's four products are summed apart until the end.
-NOINLINE void dot(int16_t (*restrict levels)[QUAD_LEVELS], const int8_t *x, int count, int32_t offset, float *restrict out) {
-    int32_t dots[QUAD_LEVELS] = {0};
-    for (int q = 0; q < count; q++, x += 4) {
-        const int16_t four[4] = {x[0], x[1], x[2], x[3]};
-        int16_t inputs[QUAD_LEVELS];
-        for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, four, sizeof four);
-        for (int i = 0; i < QUAD_LEVELS; i++) dots[i] += (int16_t)(levels[q][i] * inputs[i]);
-    }
-    for (int r = 0; r < LANES; r++) out[r] = (float)(offset + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
-}
-
+// A lane's four bytes are summed apart until the end, which gives loops that a compiler can vectorize.
 INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
                          vec out[][DOT_VECS]) {
     const int count = GROUP / 4 / parts_of(format);
-    int16_t levels[GROUP / 4][QUAD_LEVELS];
-    unpack(format, quads, part * count, count, levels);
-    for (int m = 0; m < rows; m++, x += groups)
-        dot(levels, x->q + 4 * part * count, count, OFFSET_OF(format, *x, part), out[m][0].lane);
+    int32_t dots[4 * LANES] = {0};
+    UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
+        int8_t inputs[4 * LANES];
+        for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, x->q + 4 * quad, 4);
+        KEEP_LOOP for (int i = 0; i < 4 * LANES; i++) dots[i] += (int16_t)(unpack_level(format, quads + i, quad) * inputs[i]);
+    }
+    const int32_t offset = OFFSET_OF(format, *x, part);
+    for (int r = 0; r < LANES; r++)
+        out[0][0].lane[r] = (float)(offset + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
 }
 
 #include "kernels.h"

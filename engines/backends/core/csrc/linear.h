@@ -68,13 +68,9 @@ INLINE void add_product(vec *held, float *stored, vec a, vec b) {
     else v_store(stored, v_fma(a, b, v_load(stored)));
 }
 
-#ifndef TILE_LINKAGE
-#define TILE_LINKAGE INLINE
-#endif
-
 // A panel's sums start at zero. EXPANDED is only one super-group of a panel, and adds to those in `out`.
-TILE_LINKAGE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
-                                 float out[][PANEL], Ahead *ahead) {
+INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
+                           float out[][PANEL], Ahead *ahead) {
     const uint8_t *header = block;
     vec held[QUANTIZED_ROWS][DOT_VECS];
     UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < DOT_VECS; v++)
