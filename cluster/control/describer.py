@@ -28,7 +28,7 @@ class ModelDescriber:
     ) -> Model:
         """Reads the model's small files and headers, but no weights."""
         try:
-            found = locate(text, known or {})
+            found = locate(text, known or {}, self._repository.folder_revisions)
             located = Model(
                 name=found.name,
                 folder=found.folder,
@@ -65,6 +65,12 @@ class ModelDescriber:
             return with_layer_costs(model, replace(model, costs=costs_of(self._repository.open(model))))
         except (ModelError, OSError):
             return model
+
+    def with_template(self, model: Model, template: str) -> Model:
+        """Returns the model with that chat template in place of its own, or refuses the template."""
+        model = replace(model, ask=replace(model.ask, template=template))
+        self._languages.open(model)
+        return model
 
     def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:
         """Returns the model with the draft that `text` names, as `--draft` does."""

@@ -5,23 +5,31 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 
+from cluster.budget.memory import charge
 from cluster.control.catalog import Catalog
 from cluster.entry.answer import Answer
 from cluster.entry.dispatcher import Dispatcher
-from cluster.entry.prompts import check_tokens, prepare, tokenize
+from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import InvalidRequest, Unavailable
 from cluster.protocol.events import Answers, Event
-from cluster.protocol.job import Bias, Job, Sampling
+from cluster.protocol.job import Biases, Job, Sampling
 from cluster.protocol.request import Chat, Options, Request
 from cluster.text.language import Language
 from cluster.text.language_cache import LanguageCache
+from cluster.text.sampling import with_defaults
 from engines.capabilities import MAX_SLOTS
 from engines.errors import ModelError
 from topology.state import Model
 
 MAX_JOBS = MAX_SLOTS  # of one request, at once. More could only fill the head's queue.
+
+# What an answer takes of the requests' memory.
+JOB_TOKEN_BYTES = 32  # for each token of a running job's prompt
+ANSWER_TOKEN_BYTES = 200
+LOGPROB_BYTES = 500  # with its place in the reply
+CHARGED_TOKENS = 64  # at a time
 
 
 class EntryNode:
@@ -30,12 +38,14 @@ class EntryNode:
         roster: Roster,
         catalog: Catalog,
         languages: LanguageCache,
+        preprocessor: Preprocessor,
         dispatcher: Dispatcher,
         router: Router,
     ) -> None:
         self._roster = roster
         self._catalog = catalog
         self._languages = languages
+        self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self._router = router
 
@@ -48,17 +58,15 @@ class EntryNode:
                 f"{found.name} is a sentence model, which writes no text; use it with /v1/embeddings", "model"
             )
         model, language = await self._open(selection.model)
-        given = (
-            request.options.over(selection.options)
-            .over(request.defaults)
-            .over(Options(seed=secrets.randbits(64)))
-        )
+        given = with_defaults(request.options.over(selection.options), language.sampling, request.defaults)
+        given = given.over(Options(seed=secrets.randbits(64)))
         settings = {name: value for name, value in vars(given).items() if value is not None}
         limit = settings.pop("max_tokens", model.context)
-        settings["biases"] = tuple(Bias(*bias) for bias in sorted(request.biases.items()))
-        prompts = await asyncio.to_thread(prepare, request, language, model.context, limit > 0)
+        prompts = await self._preprocessor.prepare(request, language, model.context, limit > 0)
+        settings["biases"] = Biases.of(request.biases)
         scores_prompt = request.echo and request.logprobs is not None
         job_slots = asyncio.Semaphore(MAX_JOBS)
+        charge(_jobs_bytes(request, [len(prompt.tokens) for prompt in prompts], scores_prompt))
         streams = []
         for prompt in prompts:
             # Only a stop token can follow a grammar's end.
@@ -67,7 +75,7 @@ class EntryNode:
                 job = Job(
                     tokens=prompt.tokens,
                     max_tokens=min(model.context - len(prompt.tokens), limit),
-                    stop_tokens=() if endless else language.tokenizer.stop_tokens,
+                    stop_tokens=() if endless else prompt.stop_tokens,
                     sampling=Sampling(**settings | {"seed": (settings["seed"] + sample) % 2**64}),
                     grammar=prompt.grammar,
                     logprobs=request.logprobs is not None,
@@ -82,12 +90,11 @@ class EntryNode:
     async def tokenize(self, model: str, prompt: Chat | str) -> tuple[int, ...]:
         """Tokenizes as `answer` would, except that an empty prompt or one beyond the context is no fault."""
         _, language = await self._open(model)
-        return await asyncio.to_thread(tokenize, prompt, language)
+        return await self._preprocessor.tokenize(prompt, language)
 
     async def decode(self, model: str, tokens: Sequence[int]) -> str:
         _, language = await self._open(model)
-        check_tokens(tokens, language, "tokens")
-        return await asyncio.to_thread(language.tokenizer.decode, tokens)
+        return await self._preprocessor.decode(tokens, language)
 
     async def template(self, model: str) -> str:
         """Returns the source of the model's chat template, or "" if it has none. It loads no weights."""
@@ -108,12 +115,24 @@ class EntryNode:
     async def _events(
         self, model: Model, job: Job, answer: Answer, job_slots: asyncio.Semaphore
     ) -> AsyncGenerator[Event, None]:
+        token_bytes = ANSWER_TOKEN_BYTES + (LOGPROB_BYTES * (1 + job.alternatives) if job.logprobs else 0)
         if job.max_tokens or job.score_from:
             async with job_slots, contextlib.aclosing(self._dispatcher.tokens(model, job)) as tokens:
                 async for token in tokens:
+                    if token.position % CHARGED_TOKENS == 0 and token.position >= len(job.tokens):
+                        charge(CHARGED_TOKENS * token_bytes)
                     for event in answer.add(token):
                         yield event
                     if answer.over:
                         break
         for event in answer.end():
             yield event
+
+
+def _jobs_bytes(request: Request, prompt_lengths: list[int], scores_prompt: bool) -> int:
+    """Estimates the memory of a request's jobs before their first token."""
+    lengths = sorted(prompt_lengths * request.samples, reverse=True)
+    size = JOB_TOKEN_BYTES * sum(lengths[:MAX_JOBS])
+    if scores_prompt:
+        size += LOGPROB_BYTES * (1 + (request.logprobs or 0)) * sum(lengths)
+    return size

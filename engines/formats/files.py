@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from engines.errors import ModelError
+from engines.formats.signatures import JSON, refuse_other_kinds
 
 
 class Files(Protocol):
@@ -18,7 +19,10 @@ class Files(Protocol):
 
 
 def read_file(files: Files, name: str) -> bytearray:
-    return files.read(name, 0, files.sizes[name], keep=True)
+    data = files.read(name, 0, files.sizes[name], keep=True)
+    if data or name.endswith(".json"):  # an empty template stands for none
+        refuse_other_kinds(name, data, JSON)
+    return data
 
 
 def parse_json(name: str, data: bytes | bytearray) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """Ollama's routes."""
 
-import asyncio
 import hashlib
 from typing import TypeVar
 
 from aiohttp import web
 
 from cluster import __version__
+from cluster.api.body import work_on_body
 from cluster.api.dialect import LINES, Route, get, post
-from cluster.api.encoding import dumps
+from cluster.api.encoding import dumps, large_json
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Json
 from cluster.api.listing import Listed, listing, look_up
@@ -58,12 +58,13 @@ class Ollama:
 
     async def _chat(self, request: web.Request, body: OllamaChatBody) -> web.StreamResponse:
         body = self._untagged(body)
-        return await self._answer(request, body, body.request(), OllamaChatReply)
+        return await self._answer(request, body, await work_on_body(body.request), OllamaChatReply)
 
     async def _generate(self, request: web.Request, body: GenerateBody) -> web.StreamResponse:
         body = self._untagged(body)
         templated = body.prompt and not body.raw and await self._template(self._look_up(body.target))
-        return await self._answer(request, body, body.request(bool(templated)), GenerateReply)
+        asked = await work_on_body(lambda: body.request(bool(templated)))
+        return await self._answer(request, body, asked, GenerateReply)
 
     async def _answer(
         self, request: web.Request, body: AnswerBody, asked: Request | None, reply: type[OllamaReply]
@@ -80,17 +81,16 @@ class Ollama:
 
     async def _embed(self, request: web.Request, body: EmbedBody) -> web.Response:
         if not body.input:
-            return web.json_response({"model": self._look_up(body.model).name, "embeddings": []})
-        found = await self._vectors(body.model, body.input, body.truncate, body.dimensions)
+            return web.json_response({"model": self._look_up(body.target).name, "embeddings": []})
+        found = await self._vectors(body.target, body.input, body.truncate, body.dimensions)
         cost = {"prompt_eval_count": found.tokens, "total_duration": nanoseconds(CURRENT.get().seconds)}
-        return await asyncio.to_thread(
-            web.json_response, {"model": found.model, "embeddings": found.vectors, **cost}
-        )
+        reply = {"model": found.model, "embeddings": found.vectors, **cost}
+        return await CURRENT.get().budget.in_thread(found.size, lambda: large_json(reply))
 
     async def _embed_one(self, request: web.Request, body: OldEmbedBody) -> web.Response:
         if not body.prompt:
             return web.json_response({"embedding": []})
-        found = await self._vectors(body.model, [body.prompt], truncate=True, dimensions=0)
+        found = await self._vectors(body.target, [body.prompt], truncate=True, dimensions=0)
         return web.json_response({"embedding": found.vectors[0]})
 
     async def _vectors(self, model: str, texts: list[str], truncate: bool, dimensions: int) -> Embeddings:
@@ -99,7 +99,7 @@ class Ollama:
         return found
 
     async def _show(self, request: web.Request, body: NameBody) -> web.Response:
-        listed = self._look_up(body.model)
+        listed = self._look_up(body.target)
         model = listed.model
         template = await self._template(listed)
         capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
@@ -122,7 +122,7 @@ class Ollama:
         )
 
     async def _pull(self, request: web.Request, body: NameBody) -> web.Response:
-        self._look_up(body.model)
+        self._look_up(body.target)
         return _one_line({"status": "success"})
 
     async def _tags(self, request: web.Request) -> web.Response:
