@@ -24,6 +24,11 @@ def in_parallel(compile_all: Callable[..., list[str]]) -> Callable[..., list[str
 
 
 class BuildCore(build_ext):
+    def build_extensions(self) -> None:
+        if self.compiler.compiler_type != "msvc":  # which sets itself up in its first call
+            self.compiler.compile = in_parallel(self.compiler.compile)
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         # Fusing a multiply and an add changes the result's bits, so only the source may ask for it.
         if self.compiler.compiler_type == "msvc":
@@ -38,7 +43,6 @@ class BuildCore(build_ext):
                 "-pthread",
             ]
             ext.extra_link_args = ["-pthread", "-lm"]
-            self.compiler.compile = in_parallel(self.compiler.compile)
         try:
             super().build_extension(ext)
         except Exception:
