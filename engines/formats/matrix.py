@@ -51,7 +51,8 @@ def _by_panel(values: Tensor) -> Tensor:
 def _pack(quads: Tensor, bits: int) -> Tensor:
     """Packs the lowest bits of [rows, groups, 8, 4] into [rows, groups, bits, 4], the first quad lowest."""
     fields = (quads & (1 << bits) - 1).unflatten(2, (bits, -1)).unbind(3)
-    return functools.reduce(torch.bitwise_or, (field << i * bits for i, field in enumerate(fields)))
+    packed: Tensor = functools.reduce(torch.bitwise_or, (field << i * bits for i, field in enumerate(fields)))
+    return packed
 
 
 def _unpack(packed: Tensor) -> Tensor:

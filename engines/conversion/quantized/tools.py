@@ -85,12 +85,13 @@ class _Held:
     """Tensors of which each run of a matrix's rows needs a part. They are read once, and kept until its last."""
 
     def __init__(self, checkpoint: Checkpoint, outputs: int, *names: str) -> None:
-        self._read = lambda: [_whole(checkpoint, name) for name in names]
+        self._checkpoint = checkpoint
+        self._names = names
         self._outputs = outputs
         self._tensors: list[Tensor] | None = None
 
     def for_rows_to(self, end: int) -> list[Tensor]:
-        tensors = self._tensors or self._read()
+        tensors = self._tensors or [_whole(self._checkpoint, name) for name in self._names]
         self._tensors = tensors if end < self._outputs else None
         return tensors
 
@@ -214,9 +215,11 @@ def _fp8_matrix(checkpoint: Checkpoint, name: str, block: object) -> QuantizedMa
     shape = scales_entry.shape if scales_entry else ()
     match block:
         case _ if shape in ((), (1,), (1, 1)):
-            height, width = outputs, inputs
+            height = outputs
+            width = inputs
         case _ if shape in ((outputs,), (outputs, 1)):
-            height, width = 1, inputs
+            height = 1
+            width = inputs
         case [int(height), int(width)] if height > 0 and width > 0:
             shape = (-(-outputs // height), -(-inputs // width))
         case _:
@@ -279,7 +282,7 @@ def _compressed_tensors(checkpoint: Checkpoint, settings: Settings) -> Matrices:
         raise UnreadSettings("a transform_config")
     groups = settings.get("config_groups")
     match list(groups.values()) if isinstance(groups, Mapping) else None:
-        case [{"weights": {**weights}}]:
+        case [{"weights": dict(weights)}]:
             _setting(weights, "type", "int" if layout == "pack-quantized" else "float")
         case _:
             raise UnreadSettings("other than one group of weights in config_groups")
