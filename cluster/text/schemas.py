@@ -1,7 +1,9 @@
 """Tools' parameters, which nothing has checked: reading them, and rewriting them for a template or a grammar."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -58,6 +60,27 @@ def _branches(schema: Any, root: Schema, followed: set[str], depth: int) -> Iter
             yield from _branches(branch, root, followed, depth + 1)
 
 
+@dataclass(frozen=True)
+class Members:
+    """An object's properties."""
+
+    schemas: dict[str, Any]
+    required: dict[str, None]
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.schemas, *self.required]))
+
+
+def object_behind(schema: Schema, root: Schema) -> Schema:
+    """Returns the schema that lists an object's properties, which may be behind a reference."""
+    return schema if "properties" in schema else {**schema, **next(_branches(schema, root, set(), 0), {})}
+
+
+def members_of(schema: Schema, root: Schema) -> Members:
+    found = object_behind(schema, root)
+    return Members(field(found, "properties", dict), required_of(found))
+
+
 def _path(reference: str) -> list[str]:
     return [step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:]]
 
@@ -67,8 +90,10 @@ def _target(reference: str, root: Schema) -> Any:
     value: Any = root
     for step in _path(reference):
         if isinstance(value, list):
-            value = {str(place): item for place, item in enumerate(value)}
-        value = value.get(step) if isinstance(value, dict) else None
+            is_index = re.fullmatch("0|[1-9][0-9]{0,8}", step) and int(step) < len(value)
+            value = value[int(step)] if is_index else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
     return value
 
 
