@@ -40,7 +40,8 @@ def test_the_releases_parts_serve_on_until_the_model_is_loaded_afresh(release, g
         new = cluster.start("node", "--model", gguf, "--memory", "256M")
         assert planned(wait_for_model(new, NAME, 1)) == memory
         assert texts(new, NAME) == answers
-        assert lasting_files(new.home) == before
+        assert lasting_files(new.home).items() >= before.items()
+        assert set(stored(new)) == {"gguf"}
 
         post(new, "/cluster/unload", {"model": NAME})
         assert post(new, "/cluster/load", {"model": str(gguf)})["precision"] == "gguf"
