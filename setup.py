@@ -1,7 +1,10 @@
 """Builds the C core and the sampler's passes. Everything else about the package is in pyproject.toml."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -9,7 +12,23 @@ from setuptools.command.build_ext import build_ext
 CORE = Path("engines/backends/core/csrc")
 
 
+def in_parallel(compile_all: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """Has a compiler work on several files at once: each instruction set's takes it tens of seconds."""
+
+    def compile_each(sources: list[str], **options: Any) -> list[str]:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            objects = threads.map(lambda source: compile_all([source], **options), sources)
+            return [path for paths in objects for path in paths]
+
+    return compile_each
+
+
 class BuildCore(build_ext):
+    def build_extensions(self) -> None:
+        if self.compiler.compiler_type != "msvc":  # which sets itself up in its first call
+            self.compiler.compile = in_parallel(self.compiler.compile)
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
         # Fusing a multiply and an add changes the result's bits, so only the source may ask for it.
         if self.compiler.compiler_type == "msvc":

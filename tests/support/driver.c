@@ -45,6 +45,7 @@ int main(void) {
             break;
         case 14: core_quantize(core, (int)n[1], t[4], t[5], n[2] / PANEL, n[3] / GROUP); break;
         case 15: core_stacked_linear(core, (int)n[1], t[6], t[7], t[8], n[2], n[3], n[5], n[4]); break;
+        case 16: core_set_table((int)n[0], t[2], n[1]); break;
         }
         for (int i = 0; i < call[1]; i++) {
             if (t[i]) fwrite(t[i], heads[i].bytes, 1, stdout);

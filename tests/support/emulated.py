@@ -28,6 +28,7 @@ FUNCTIONS = [
     "low_rank",
     "quantize",
     "stacked_linear",
+    "set_table",
 ]
 
 

@@ -6,7 +6,8 @@
 
 #define ISA isa_portable
 #define ISA_NAME "portable"
-enum { DOT_VECS = 1, QUANTIZED_ROWS = 4, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, Q8_BIAS = 0 };
+// A quantized tile has one row: more would share little work, and take minutes to compile.
+enum { DOT_VECS = 1, QUANTIZED_ROWS = 1, DENSE_ROWS = 2, TILE_QUERIES = 1, TILE_VECS = 1, SIGNED_BIAS = 0 };
 
 typedef struct { float lane[LANES]; } vec;
 
@@ -38,10 +39,12 @@ INLINE uint32_t to_bits(float x) {
 // Adding 1.5 * 2^23 pushes the fraction out of a float, rounding to even. For |x| < 2^22.
 INLINE float nearest(float x) { return (x + 12582912.0f) - 12582912.0f; }
 
+// A subnormal is made by a subtraction, because arithmetic on subnormal floats is slow.
 INLINE float from_f16(uint16_t h) {
-    const uint32_t rest = (uint32_t)(h & 0x7fff) << 13;
-    const float size = rest >= 0x0f800000 ? from_bits(rest | 0x7f800000) : from_bits(rest) * 0x1p112f;
-    return from_bits(to_bits(size) | (uint32_t)(h & 0x8000) << 16);
+    const uint32_t rest = (uint32_t)(h & 0x7fff) << 13, exponent = rest >> 23;
+    const uint32_t subnormal = 0u - (exponent == 0), special = 0u - (exponent == 31);
+    const float size = from_bits(rest + (112u << 23) + (special & 112u << 23) + (subnormal & 1u << 23));
+    return from_bits(to_bits(size - from_bits(subnormal & 113u << 23)) | (uint32_t)(h & 0x8000) << 16);
 }
 
 static uint16_t to_f16(float x) {
@@ -56,6 +59,8 @@ INLINE vec v_load(const float *p) { EACH_LANE(p[i]); }
 INLINE vec v_load_f16(const uint16_t *p) { EACH_LANE(from_f16(p[i])); }
 INLINE vec v_load_bf16(const uint16_t *p) { EACH_LANE(from_bits((uint32_t)p[i] << 16)); }
 INLINE vec v_load_i8(const int8_t *p) { EACH_LANE(p[i]); }
+INLINE vec v_load_nibbles(const uint8_t *p, int high) { EACH_LANE(high ? p[i] >> 4 : p[i] & 15); }
+INLINE vec v_load_exponents(const uint8_t *p) { EACH_LANE(from_bits((uint32_t)p[i] << 23)); }
 INLINE void v_store(float *p, vec v) { memcpy(p, v.lane, sizeof v.lane); }
 INLINE void v_store_f16(uint16_t *p, vec v) { for (int i = 0; i < LANES; i++) p[i] = to_f16(v.lane[i]); }
 INLINE void v_store_i8(int8_t *p, vec v) {
@@ -80,29 +85,19 @@ INLINE float v_sum(vec v) {
     return v.lane[0];
 }
 
-// One of the `quad`th four inputs of a row.
-INLINE int16_t unpack(Format format, const uint8_t *byte, int quad) {
-    if (format == Q8) return (int8_t)byte[quad * 4 * PANEL];
-    const int low = byte[quad / 2 * 4 * PANEL] >> (quad % 2 * 4) & 15;
-    if (format < Q5_K) return (int16_t)low;
-    return (int16_t)(low | (byte[upper_start(format, quad)] >> upper_shift(format, quad) << 4 & upper_mask(format)));
-}
-
 // A lane's four bytes are summed apart until the end, which gives loops that a compiler can vectorize.
 INLINE void dot_products(Format format, const uint8_t *quads, int part, const Activations *x, int groups, int rows,
                          vec out[][DOT_VECS]) {
     const int count = GROUP / 4 / parts_of(format);
-    for (int m = 0; m < rows; m++) {
-        const Activations *in = &x[m * groups];
-        int32_t dots[4 * LANES] = {0};
-        for (int quad = part * count; quad < (part + 1) * count; quad++) {
-            int8_t inputs[4 * LANES];
-            for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, in->q + 4 * quad, 4);
-            for (int i = 0; i < 4 * LANES; i++) dots[i] += (int16_t)(unpack(format, quads + i, quad) * inputs[i]);
-        }
-        for (int r = 0; r < LANES; r++)
-            out[m][0].lane[r] = (float)(offset_of(in, part) + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
+    int32_t dots[4 * LANES] = {0};
+    UNROLL for (int quad = part * count; quad < (part + 1) * count; quad++) {
+        int8_t inputs[4 * LANES];
+        for (int r = 0; r < LANES; r++) memcpy(inputs + 4 * r, x->q + 4 * quad, 4);
+        KEEP_LOOP for (int i = 0; i < 4 * LANES; i++) dots[i] += (int16_t)(unpack_level(format, quads + i, quad) * inputs[i]);
     }
+    const int32_t offset = OFFSET_OF(format, *x, part);
+    for (int r = 0; r < LANES; r++)
+        out[0][0].lane[r] = (float)(offset + dots[4 * r] + dots[4 * r + 1] + dots[4 * r + 2] + dots[4 * r + 3]);
 }
 
 #include "kernels.h"
