@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from engines.conversion.first_types import has_later_types
+from engines.conversion.quantized.checkpoint import QuantizedCheckpoint, quantization_of
+from engines.conversion.quantized.tools import TOOLS, UnreadSettings
 from engines.errors import Declined, ModelError
 from engines.formats.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors
 from engines.formats.files import Files, read_json
@@ -16,6 +19,7 @@ from engines.interface import Engine
 from engines.native.config import read_config
 from engines.native.engine import NativeEngine
 from engines.native.wrappers import was_on_transformers
+from engines.precision import AS_STORED, FIRST_TYPES
 from engines.sentence.engine import SentenceEngine, is_sentence_model
 
 log = logging.getLogger(__name__)
@@ -29,7 +33,8 @@ _QUANTIZED_SUFFIX = re.compile(
 class Opened:
     engine: Engine
     text: Files  # the tokenizer's and the chat template's
-    is_gguf: bool
+    # For a checkpoint that is quantized already, the precisions that keep it so. The first is its own.
+    kept_as: tuple[str, ...] = ()
 
 
 class _GgufText:
@@ -61,16 +66,19 @@ def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened
                 name,
                 ", ".join(sorted(slow)),
             )
-        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), is_gguf=True)
+        kept_as = (FIRST_TYPES, AS_STORED) if has_later_types(gguf) else (FIRST_TYPES,)
+        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), kept_as)
     if "config.json" not in files.sizes:
         raise ModelError("there is no config.json")
     config = read_json(files, "config.json")
-    _refuse_quantized(name, config)
     if config.get("transformers_weights", WEIGHTS) not in (None, WEIGHTS, INDEX):
         raise ModelError(f"config.json: transformers_weights names another file than {WEIGHTS}")
+    quantization = quantization_of(config)
+    if quantization and quantization[0] != "mxfp4":  # gpt-oss's own form, which its engine reads
+        return _open_quantized(name, config, files, *quantization)
     if is_sentence_model(config, files):
-        return Opened(SentenceEngine(config, files), files, is_gguf=False)
-    return Opened(engine_for(config, Safetensors(files), on_transformers), files, is_gguf=False)
+        return Opened(SentenceEngine(config, files), files)
+    return Opened(engine_for(config, Safetensors(files), on_transformers), files)
 
 
 def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint, on_transformers: bool = False) -> Engine:
@@ -88,17 +96,27 @@ def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint, on_transformer
     return HfEngine(config, checkpoint)
 
 
-def _refuse_quantized(name: str, config: Mapping[str, Any]) -> None:
-    settings = config.get("quantization_config") or config.get("quantization")
-    method = settings.get("quant_method", "another tool") if isinstance(settings, dict) else "another tool"
-    if not settings or method == "mxfp4":  # gpt-oss is published in no other form
-        return
+def _open_quantized(
+    name: str, config: Mapping[str, Any], files: Files, tool: str, settings: Mapping[str, Any]
+) -> Opened:
+    if tool not in TOOLS or is_sentence_model(config, files):
+        raise _refusal(name, config, f"{tool}, which Ringlet doesn't read")
+    try:
+        checkpoint = QuantizedCheckpoint(Safetensors(files), tool, settings)
+        return Opened(NativeEngine(read_config(config), checkpoint), files, (checkpoint.precision,))
+    except UnreadSettings as unread:
+        raise _refusal(name, config, f"{tool} and {unread}, which Ringlet doesn't read") from None
+    except Declined as declined:
+        raise _refusal(name, config, f"{tool}, which only the native engine reads, and {declined}") from None
+
+
+def _refusal(name: str, config: Mapping[str, Any], quantized_with: str) -> ModelError:
     recorded = str(config.get("_name_or_path", ""))
     original = _QUANTIZED_SUFFIX.sub(
         "", recorded if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", recorded) else name
     )
     instead = f", which is probably {original}" if original != name else ""
-    raise ModelError(
-        f"it was quantized with {method}, which Ringlet doesn't read. "
+    return ModelError(
+        f"it was quantized with {quantized_with}. "
         f"Use the original model{instead}, with :q4 after its name, or a GGUF of it"
     )

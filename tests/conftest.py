@@ -9,6 +9,7 @@ from engines.backends.devices import accelerator_names
 from tests.support import forked
 from tests.support.cluster import Cluster
 from tests.support.models import SMOL, hub_folder, tiny_llama
+from tests.support.release import NoHistory, build_release
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,7 +37,9 @@ def pytest_runtestloop():
 def pytest_collection_modifyitems(items):
     """For pytest-xdist: tests that share daemons or models go to one worker, and the slowest go first."""
     for item in items:
-        if "cluster" not in item.fixturenames:  # those start daemons of their own
+        if "release" in item.fixturenames:  # it takes a minute to build
+            item.add_marker(pytest.mark.xdist_group("release"))
+        elif "cluster" not in item.fixturenames:  # those start daemons of their own
             shares = item.path.parent if item.path.parent.name == "api" else item.path
             item.add_marker(pytest.mark.xdist_group(f"{shares.parent.name}.{shares.stem}"))
     items.sort(
@@ -69,6 +72,14 @@ def long_winded(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return hub_folder(SMOL)
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    try:
+        return build_release(tmp_path_factory.mktemp("release"))
+    except NoHistory as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture

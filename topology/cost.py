@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from topology.gguf_precisions import GGUF, shown_precision
 from topology.placement import Offer, Ring, layer_ranges, offers
 from topology.state import Model, NodeState, Plan
 
@@ -21,7 +22,7 @@ def rate(offer: Offer, model: Model) -> float:
     Only its name tells a GGUF's type, and the K types count as q4.
     """
     speed = offer.device.speed
-    kind = model.name.lower() if model.precision == "gguf" else model.precision
+    kind = model.name.lower() if shown_precision(model.precision) == GGUF else model.precision
     if "f16" in kind or "f32" in kind:
         return speed.dense
     return speed.q8 if "q8" in kind else speed.q4

@@ -1,4 +1,4 @@
-"""The two precisions at which a GGUF keeps its own types, and which nodes can hold each.
+"""The two precisions at which a GGUF keeps its own types.
 
 A precision is part of the key of stored parts, of peers' copies and of costs, so the two never mix.
 """
@@ -6,19 +6,12 @@ A precision is part of the key of stored parts, of peers' copies and of costs, s
 from collections.abc import Sequence
 from dataclasses import replace
 
-from topology.state import Model, NodeState
+from topology.state import COMPACT_GGUF, Model, NodeState
 
 # Types that protocol 1 has no kernel for are held as q8. It is every GGUF's `own_precision`, because a
 # coordinator of that protocol settles on that.
 GGUF = "gguf"
-# They keep their own size. Only a file that has such types has costs at this precision.
-COMPACT_GGUF = "gguf2"
 COMPACT_PROTOCOL = 2
-
-
-def can_hold(node: NodeState, model: Model) -> bool:
-    """Whether the node can read the model's parts."""
-    return node.protocol >= COMPACT_PROTOCOL or (model.precision or model.ask.precision) != COMPACT_GGUF
 
 
 def with_common_precisions(group: Sequence[NodeState], model: Model) -> Model:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, groupby
 
+from topology.gguf_precisions import with_common_precisions
 from topology.state import Cost, LayerCost, Model, NodeState, pages_for
 
 REAL_LAYERS_PROTOCOL = 2  # the first that plans by each layer's own cost
@@ -118,7 +119,7 @@ def as_planned_by(group: Sequence[NodeState], model: Model) -> Model:
     beside a node of protocol 1, every node plans as that one does.
     """
     if any(node.protocol < REAL_LAYERS_PROTOCOL for node in group):
-        return without_layers(model)
+        return without_layers(with_common_precisions(group, model))
     return model
 
 

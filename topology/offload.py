@@ -7,7 +7,7 @@ from dataclasses import replace
 from topology.backends import STORAGE_BACKEND
 from topology.layers import sizes_of
 from topology.placement import DoesNotFit, Offer, digest, fits, least_pages, main_offers, place, place_reduced
-from topology.state import Cost, Model, Plan, StagePlan
+from topology.state import COMPACT_GGUF, Cost, Model, Plan, StagePlan
 
 SHARES = 64  # the steps in which a cache's share of the experts is searched
 
@@ -111,7 +111,9 @@ def _resident_precision(offered: Sequence[Offer], model: Model) -> str | None:
     def weights(variant: Model) -> int:
         return sizes_of(variant, STORAGE_BACKEND).weights.total
 
-    variants = [replace(model, precision=precision) for precision in model.precisions]
+    variants = [
+        replace(model, precision=precision) for precision in model.precisions if precision != COMPACT_GGUF
+    ]
     for variant in sorted(variants, key=weights, reverse=True):
         if weights(variant) < weights(model) and fits(offered, variant):
             return variant.precision

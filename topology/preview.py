@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from topology.backends import STORAGE_BACKEND
+from topology.gguf_precisions import shown_precision
 from topology.layers import as_planned_by, sizes_of, with_costs_of
 from topology.offload import place_somehow
 from topology.placement import DoesNotFit, offers
@@ -21,7 +22,10 @@ class Preview:
 
 def previews(nodes: Sequence[NodeState], model: Model) -> list[Preview]:
     """A preview for each of the model's precisions. `nodes` are the coordinator's group."""
-    asks = [replace(model.ask, precision=precision) for precision in model.precisions]
+    open_choice = replace(model, precision="", ask=replace(model.ask, precision=""))
+    # A GGUF's compact precision comes last, and takes the place of the other that is shown by its name.
+    shown = {shown_precision(each): each for each in as_planned_by(nodes, open_choice).precisions}
+    asks = [replace(model.ask, precision=precision) for precision in shown.values()]
     return [_preview(nodes, replace(model, ask=ask)) for ask in asks]
 
 

@@ -46,7 +46,7 @@ def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[De
 
 
 def usable(nodes: Sequence[NodeState], model: Model) -> list[NodeState]:
-    """The nodes that have the model's engine, and have not failed to load it."""
+    """The nodes that can run the model, and have not failed to load it."""
     able = [node for node in nodes if model.runs_on(node)]
     return [node for node in able if all(failure.model != model.name for failure in node.failures)]
 

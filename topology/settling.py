@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from topology.auto import by_speed, choose
+from topology.gguf_precisions import kept_precision, shown_precision
 from topology.offload import has_experts, place_somehow
 from topology.placement import DoesNotFit, Offer, common_sizes, fits, main_offers
 from topology.sizes import show_bytes
@@ -21,7 +22,7 @@ def settle(offered: Sequence[Offer], model: Model) -> Model:
     if model.ask.precision:
         return _with_context(offered, replace(model, precision=model.ask.precision))
     if model.own_precision not in PRECISIONS:  # a GGUF stays as it is
-        return _with_context(offered, replace(model, precision=model.own_precision))
+        return _with_context(offered, replace(model, precision=kept_precision(model)))
     accelerators = [offer for offer in offered if offer.device.accelerator]
     own = _with_context(accelerators, replace(model, precision=model.own_precision))
     if fits(accelerators, own):
@@ -33,8 +34,8 @@ def explain(offered: Sequence[Offer], model: Model, refusal: DoesNotFit) -> str:
     """Puts a refusal from `place_somehow` into words, with what would fit."""
     even = ", even with its experts on disk" if has_experts(model) else ""
     text = (
-        f"{model.name}:{model.precision} with a context of {model.context} does not fit{even}: it needs "
-        f"{show_bytes(refusal.needed)} ({refusal.needed} bytes) and the cluster has "
+        f"{model.name}:{shown_precision(model.precision)} with a context of {model.context} "
+        f"does not fit{even}: it needs {show_bytes(refusal.needed)} ({refusal.needed} bytes) and the cluster has "
         f"{show_bytes(refusal.available)} ({refusal.available} bytes) free"
     )
     if model.unsplittable:

@@ -19,6 +19,9 @@ OLDEST_PROTOCOL = 1
 # It is said in that field because an older node passes on no newer one.
 TRANSFORMERS_ENGINE = "transformers"
 NEWLY_NATIVE_ENGINE = "native-2"
+# The precision at which every type of a GGUF keeps its own size. Only a file with a type that protocol 1 holds
+# as q8 has costs at it.
+COMPACT_GGUF = "gguf2"
 
 
 def pages_for(tokens: int) -> int:
@@ -156,8 +159,9 @@ class Model:
         return f"{key} {self.engine}" if self.engine == NEWLY_NATIVE_ENGINE else key
 
     def runs_on(self, node: "NodeState") -> bool:
-        """Whether the node would compute it on the engine that this record names."""
-        return self.engine != NEWLY_NATIVE_ENGINE or node.protocol >= 2
+        """Whether the node has the engine that this record names, and can read its parts."""
+        compact = (self.precision or self.ask.precision) == COMPACT_GGUF
+        return node.protocol >= 2 or not (compact or self.engine == NEWLY_NATIVE_ENGINE)
 
     def serves_like(self, other: "Model") -> bool:
         """Whether a request that began on one of the two can go on with the other."""

@@ -62,6 +62,8 @@ def with_layer_costs(old: Model, described: Model) -> Model:
     for cost in old.costs:
         source = fresh.get((cost.precision, cost.backend), cost)
         costs.append(replace(cost, layers=source.layers, order=source.order))
+    if not old.settled:  # it may have been refused only because a GGUF's types were held as q8
+        costs += [cost for cost in described.costs if cost.precision not in old.precisions]
     return replace(old, costs=tuple(costs))
 
 

@@ -158,7 +158,7 @@ class Settings:
     ] = None
     kernels: Annotated[
         str,
-        Flag("kernels", "For the CPU: avx512, avx2, neon, portable or torch.", metavar="KIND"),
+        Flag("kernels", "For the CPU: avx512, avx512bw, avx2, neon, portable or torch.", metavar="KIND"),
     ] = "auto"
     placement: Annotated[
         str,  # empty for what each model has, or else "auto"

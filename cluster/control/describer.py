@@ -7,7 +7,6 @@ from cluster.models.locate import locate
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
 from engines.errors import ModelError
-from engines.precision import AS_STORED
 from topology.drafts import set_draft
 from topology.state import NEWLY_NATIVE_ENGINE, TRANSFORMERS_ENGINE, File, LoadOptions, Model
 from topology.wanted import with_layer_costs
@@ -65,7 +64,7 @@ class ModelDescriber:
             engine=NEWLY_NATIVE_ENGINE if engine.capabilities.replaces_transformers else engine.name,
             layers=engine.layers,
             max_context=engine.max_context,
-            own_precision=AS_STORED if opened.is_gguf else engine.own_precision.value,
+            own_precision=opened.kept_as[0] if opened.kept_as else engine.own_precision.value,
             costs=costs_of(opened),
             ask=LoadOptions(found.precision, context, placement),
             unsplittable=engine.capabilities.unsplittable,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engines.capabilities import Capabilities
 from engines.interface import Footprint
-from engines.precision import AS_STORED, Precision, StoragePrecision
+from engines.precision import Precision, storage_precision
 from engines.select import Opened
 from topology.backends import FRAME_TOKENS
 from topology.layers import pack_layers
@@ -14,10 +14,9 @@ from topology.state import PAGE_TOKENS, Cost, LayerCost
 def costs_of(opened: Opened) -> tuple[Cost, ...]:
     """The model's cost at each precision that it can have, on each backend."""
     engine = opened.engine
-    precisions: list[StoragePrecision] = [*Precision, AS_STORED] if opened.is_gguf else [*Precision]
     return tuple(
-        cost_of(engine.footprint(precision, rows, backend), str(precision), backend, engine.capabilities)
-        for precision in precisions
+        cost_of(engine.footprint(storage_precision(name), rows, backend), name, backend, engine.capabilities)
+        for name in (*map(str, Precision), *opened.kept_as)
         for backend, rows in FRAME_TOKENS.items()
     )
 

@@ -6,7 +6,7 @@ from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PartSet, PeerFiles
 from cluster.models.store import Copies, PartOrigin, PartStore
 from engines.interface import Engine, Part, shard_parts
-from engines.precision import AS_STORED, Precision, StoragePrecision
+from engines.precision import storage_precision
 from topology.state import Model
 
 
@@ -18,9 +18,7 @@ class Weights:
     ) -> None:
         self.engine = engine
         self.store = store
-        self.precision: StoragePrecision = (
-            AS_STORED if model.precision == AS_STORED else Precision(model.precision)
-        )
+        self.precision = storage_precision(model.precision)
         self._parts = PartSet(model.revision, model.name, model.precision)
         self._files = files
         self._peers = peers

@@ -3,7 +3,8 @@
 import math
 
 from engines.backends.ops import Heads
-from engines.formats.matrix import BITS, GROUP, blocks_shape
+from engines.formats.layouts import fits_nibbles
+from engines.formats.matrix import GROUP, blocks_shape
 from engines.precision import Format
 
 CORE = "core"
@@ -33,7 +34,7 @@ def packed_bytes(form: Format, outputs: int, inputs: int) -> int:
 
     A plane has 16 bytes of nibbles, a 16-bit scale and a 16-bit zero for each group.
     """
-    planes = 1 if BITS[form] == 4 else 2
+    planes = 1 if fits_nibbles(form) else 2
     return planes * (outputs + -outputs % 32) * -(-inputs // GROUP) * (GROUP // 2 + 4)
 
 

@@ -25,8 +25,8 @@ class FirstTypesOnly:
             for name, entry in checkpoint.entries.items()
         }
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
-        return self._checkpoint.rows(name, start, end)
+    def rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
+        return self._checkpoint.rows(name, start, end, keep)
 
     def raw_rows(self, name: str, start: int, end: int) -> Tensor:
         return self._checkpoint.raw_rows(name, start, end)

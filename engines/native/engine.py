@@ -12,6 +12,8 @@ from engines.adapters.sites import layer_bytes
 from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
+from engines.conversion.first_types import FirstTypesOnly
+from engines.conversion.quantized.checkpoint import QuantizedCheckpoint
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.gguf.model import GgufModel
@@ -36,7 +38,7 @@ from engines.native.mixture import chain_prefetching
 from engines.native.parts import Parts
 from engines.native.vocabulary import check_copy, decoder_root, find_vocabulary
 from engines.offload.cache import ExpertCache
-from engines.precision import Precision, StoragePrecision
+from engines.precision import AS_STORED, FIRST_TYPES, Precision, StoragePrecision
 
 
 class NativeEngine:
@@ -50,11 +52,12 @@ class NativeEngine:
         self.vocab_size = config.vocab_size
         self.own_precision = config.own_precision
         recompute_after = max(layer.mixer.recompute_after for layer in config.layers)
+        native_only = isinstance(checkpoint, GgufModel | QuantizedCheckpoint)
         self.capabilities = Capabilities(
             recompute_after=recompute_after,
             unsplittable=config.unsplittable,
             lora=True,
-            replaces_transformers=config.was_on_transformers and not isinstance(checkpoint, GgufModel),
+            replaces_transformers=config.was_on_transformers and not native_only,
         )
         self._vocabulary = find_vocabulary(config, checkpoint)
         self._weights = functools.cache(self._list_weights)
@@ -143,8 +146,16 @@ class NativeEngine:
             adapters=LoraSet(self._config.lora_sites, backend.ops, exact),
         )
 
+    @functools.cached_property
+    def _first_types_only(self) -> Checkpoint:
+        return FirstTypesOnly(self._checkpoint)
+
     def _list_weights(self, part: str, precision: StoragePrecision) -> PartWeights:
-        decoder = Parts(self._checkpoint, precision, decoder_root(self._checkpoint))
+        root = decoder_root(self._checkpoint)
+        if precision == FIRST_TYPES:
+            decoder = Parts(self._first_types_only, AS_STORED, root)
+        else:
+            decoder = Parts(self._checkpoint, precision, root)
         if part == HEAD_PART:
             return head_weights(self._config, decoder, self._vocabulary)
         index = layer_index(part)

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from engines.backends.core.ops import instruction_sets
 from tests.support.adapters import random_adapter
 from tests.support.cluster import Cluster
 from tests.support.families import family_model
@@ -80,14 +81,6 @@ def wait_for_adapter(node, name):
         return any((adapter["name"], adapter["state"]) == (name, "ready") for adapter in adapters)
 
     node.wait(look, f"the adapter {name}")
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    try:
-        return build_release(tmp_path_factory.mktemp("release"))
-    except NoHistory as error:
-        pytest.skip(str(error))
 
 
 def test_a_commit_that_the_history_lacks_is_named(tmp_path):
@@ -269,7 +262,8 @@ def test_each_node_runs_its_own_code_and_its_own_c_core(ring, release):
 
     assert {name: maps_the_release(node) for name, node in ring.items()} == {"old": True, "new": False}
     kernels = {device["kernels"] for node in ring["new"].status()["nodes"] for device in node["devices"]}
-    assert len(kernels) == 1 and "torch" not in kernels
+    fastest = instruction_sets()[0]
+    assert kernels == {fastest, "avx2" if fastest == "avx512bw" else fastest}  # the release has no avx512bw
 
 
 def test_both_nodes_see_one_plan_and_no_problem(ring, roles):

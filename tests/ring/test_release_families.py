@@ -5,17 +5,8 @@ import pytest
 from tests.ring.test_release import PROMPT, post, text, wait_for_model, write_identity
 from tests.support.families import family_model
 from tests.support.models import edit_config, greedy, reference, text_of, tiny_llama
-from tests.support.release import NoHistory, build_release
 
 TOKENS = 20
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    try:
-        return build_release(tmp_path_factory.mktemp("release"))
-    except NoHistory as error:
-        pytest.skip(str(error))
 
 
 def answer(node, model):

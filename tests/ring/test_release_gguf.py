@@ -2,12 +2,10 @@
 
 import pytest
 
-from tests.ring.test_release import lasting_files, post, release, texts, wait_for_model, write_identity
+from tests.ring.test_release import lasting_files, post, texts, wait_for_model, write_identity
 from tests.support.cluster import Cluster
 from tests.support.ggml_rows import write_random_gguf
 from tests.support.models import tiny_llama
-
-__all__ = ["release"]
 
 NAME = "small"
 

@@ -4,7 +4,6 @@ import itertools
 import json
 from pathlib import Path
 
-import gguf
 import numpy as np
 import torch
 
@@ -113,16 +112,3 @@ class Ring(list):
         """Every position's, from the prompt in chunks."""
         pieces = [(at, tokens[at : at + chunk]) for at in range(0, len(tokens), chunk)]
         return torch.cat([self.run(piece, span(at, len(piece), length=len(tokens))) for at, piece in pieces])
-
-
-def random_ggml(name, rows, inputs, scale=1e-3):
-    """Rows of a GGUF type: random bytes, with sane f16 scales."""
-    size, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-    blocks = torch.randint(256, (rows, inputs // size, length), dtype=torch.uint8)
-    scales = (
-        blocks.view(torch.float16)[..., -1:]
-        if name == "Q6_K"
-        else blocks.view(torch.float16)[..., : 1 + (size > 32)]
-    )
-    scales.copy_(torch.randn(scales.shape) * scale)
-    return blocks.flatten(1)

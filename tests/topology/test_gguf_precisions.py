@@ -6,10 +6,11 @@ import pytest
 
 from engines.precision import AS_STORED, FIRST_TYPES
 from tests.support.states import model, nodes
-from topology.gguf_precisions import COMPACT_GGUF, GGUF
+from topology.gguf_precisions import GGUF
 from topology.left_out import left_out
 from topology.preview import previews
 from topology.reconcile import target
+from topology.state import COMPACT_GGUF
 from topology.wanted import publish
 
 
@@ -45,7 +46,7 @@ def test_an_older_node_is_left_out_of_a_model_that_is_compact_already():
     states = group(2, 1)
     plan = target(states, gguf(precision=COMPACT_GGUF, context=1024), None)
     assert plan.nodes == ["n0"]
-    assert left_out(states, states, plan) == {"n1": "its older version can't read the model's weights"}
+    assert left_out(states, states, plan) == {"n1": "it needs a newer Ringlet for this model"}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """What the status and the list of models both say of a model."""
 
 from cluster.api.fields import Json
+from topology.gguf_precisions import shown_precision
 from topology.state import NEWLY_NATIVE_ENGINE, Model
 
 
 def model_fields(model: Model) -> Json:
     return {
         "model": model.name,
-        "precision": model.precision or model.ask.precision or None,
+        "precision": shown_precision(model.precision or model.ask.precision) or None,
         "context": model.context or model.ask.context or None,
         "engine": "native" if model.engine == NEWLY_NATIVE_ENGINE else model.engine,
         "embeds": model.embeds,

@@ -20,6 +20,7 @@ from cluster.protocol.errors import InvalidRequest, Unavailable
 from engines.errors import ModelError
 from topology.cost import predict
 from topology.drafts import set_draft
+from topology.gguf_precisions import shown_precision
 from topology.layers import as_planned_by
 from topology.membership import group_of
 from topology.offload import place_somehow
@@ -172,7 +173,7 @@ def _state(model: Model, nodes: Sequence[NodeState]) -> str:
 
 def _option(preview: Preview, nodes: Sequence[NodeState], download: int) -> Json:
     option = {
-        "precision": preview.model.precision,
+        "precision": shown_precision(preview.model.precision),
         "context": preview.model.context,
         "download_bytes": download,
         "disk_bytes": disk_bytes(preview.model),

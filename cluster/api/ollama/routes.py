@@ -26,6 +26,7 @@ from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
 from cluster.protocol.request import Request
+from topology.gguf_precisions import shown_precision
 from topology.reconcile import deployments
 
 B = TypeVar("B", bound=AnswerBody)
@@ -182,5 +183,5 @@ def _details(listed: Listed) -> Json:
         "family": FAMILY,
         "families": [FAMILY],
         "parameter_size": "",
-        "quantization_level": (model.precision or model.ask.precision).upper(),
+        "quantization_level": shown_precision(model.precision or model.ask.precision).upper(),
     }

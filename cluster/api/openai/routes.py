@@ -19,6 +19,7 @@ from cluster.control.catalog import Catalog
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
 from cluster.protocol.errors import InvalidRequest
+from topology.gguf_precisions import shown_precision
 
 
 class OpenAI:
@@ -83,7 +84,7 @@ class OpenAI:
             "created": self._created,
             "owned_by": "ringlet",
             "parent": listed.parent or None,
-            "precision": listed.model.precision or None,
+            "precision": shown_precision(listed.model.precision) or None,
             "max_model_len": listed.model.context or None,
         }
 

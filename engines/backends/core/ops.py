@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from engines.backends.core.low_rank import pack_shares, pack_updates
+from engines.backends.core.tables import load_tables
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares
 from engines.backends.ops import (
     MAX_HEAD_DIM,
@@ -80,6 +81,7 @@ class CoreOps:
         self.instruction_set = instruction_set
         self._c = library
         self._core = library.open(instruction_set, threads)
+        load_tables(library)
 
     def upload(self, hidden: HiddenStates, exact: bool) -> Array:
         values: Array

@@ -26,8 +26,8 @@ from engines.backends.sizes import TORCH
 from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.batch import PAGE_TOKENS, Batch, Span
 from engines.buffers import HiddenStates
+from engines.formats.layouts import has_whole_groups
 from engines.formats.matrix import DENSE_DTYPES, Matrix
-from engines.precision import KQuant
 
 
 def cache_rows(span: Span) -> NDArray[np.int64]:
@@ -131,8 +131,9 @@ class TorchOps:
         return linear
 
     def expert_linear(self, matrix: Matrix) -> Linear[Tensor]:
-        # The device repacks it far faster than the host would. Only the host can requantize Q6_K.
-        device = "cpu" if matrix.precision is KQuant.Q6_K else self.device
+        # The device repacks it far faster than the host would. Only the host can requantize.
+        requantized = matrix.precision.quantized and not has_whole_groups(matrix.precision)
+        device = "cpu" if requantized else self.device
         return self.linear(replace(matrix, blocks=matrix.blocks.to(device, copy=True)))
 
     def _unpacking_linear(self, matrix: Matrix) -> Linear[Tensor]:

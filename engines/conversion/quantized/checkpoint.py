@@ -41,9 +41,9 @@ class QuantizedCheckpoint:
         )
         self.precision = tool + CONVERTED if converted else tool
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
+    def rows(self, name: str, start: int, end: int, keep: bool = False) -> Tensor:
         if name not in self._matrices:
-            return self._stored.rows(name, start, end)
+            return self._stored.rows(name, start, end, keep)
         return self._matrices[name].read(start, end).values()
 
     def raw_rows(self, name: str, start: int, end: int) -> Tensor:

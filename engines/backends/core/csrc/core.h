@@ -9,32 +9,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "formats.h"
+
 enum {
-    PANEL = 32,        // output rows stored, and computed, together
-    GROUP = 32,        // inputs that share a scale
     PAGE_TOKENS = 16,  // positions in a KV page
     MAX_HEAD_DIM = 576,  // latent attention's
     MAX_SIGMOID_EXPERTS = 1024,
 };
-
-// A matrix is [panels][groups] blocks of PANEL x GROUP weights. In the K formats, each run of
-// SUPER_GROUPS blocks has a header before it. docs/kernels.md draws them.
-typedef enum { F32, BF16, Q8, Q4, Q4_K, Q5_K, Q6_K } Format;
-enum { SUPER_GROUPS = 8, SCALE_BYTES = 2 * PANEL, NIBBLE_BYTES = PANEL * GROUP / 2 };
-
-static inline size_t block_bytes(Format format) {
-    const int bits = format == F32 ? 32 : format == BF16 ? 16 : format == Q8 ? 8 : format == Q6_K ? 6
-                   : format == Q5_K ? 5 : 4;
-    return (format >= Q8 ? SCALE_BYTES : 0) + PANEL * GROUP / 8 * bits;
-}
-
-static inline size_t header_bytes(Format format) {
-    return format == Q6_K ? SCALE_BYTES : format >= Q4_K ? 2 * SCALE_BYTES : 0;
-}
-
-static inline size_t panel_bytes(Format format, int groups) {
-    return groups * block_bytes(format) + groups / SUPER_GROUPS * header_bytes(format);
-}
 
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline int min_int(int a, int b) { return a < b ? a : b; }

@@ -40,9 +40,14 @@ static int has_avx2(void) {
     return has_bits(1, ECX, fma | xsave | f16c) && has_bits(7, EBX, avx2) && os_saves(0x06);
 }
 
+static int has_avx512bw(void) {
+    const uint32_t f = 1u << 16, dq = 1u << 17, bw = 1u << 30, vl = 1u << 31;
+    return has_avx2() && has_bits(7, EBX, f | dq | bw | vl) && os_saves(0xe6);
+}
+
 static int has_avx512(void) {
-    const uint32_t f = 1u << 16, dq = 1u << 17, bw = 1u << 30, vl = 1u << 31, vnni = 1u << 11;
-    return has_avx2() && has_bits(7, EBX, f | dq | bw | vl) && has_bits(7, ECX, vnni) && os_saves(0xe6);
+    const uint32_t vnni = 1u << 11;
+    return has_avx512bw() && has_bits(7, ECX, vnni);
 }
 
 static int is_zen4(void) {
@@ -67,6 +72,7 @@ const Isa *supported_isa(int rank) {
 #if defined(HAVE_X86)
     streams_unaided = is_zen4();
     if (has_avx512() && rank-- == 0) return &isa_avx512;
+    if (has_avx512bw() && rank-- == 0) return &isa_avx512bw;
     if (has_avx2() && rank-- == 0) return &isa_avx2;
 #elif defined(HAVE_NEON)
     if (has_dot_product() && rank-- == 0) return &isa_neon;

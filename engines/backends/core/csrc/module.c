@@ -54,7 +54,7 @@ static int take_up_to(Call *call, long most) {
 
 static int take_size(Call *call) { return take_up_to(call, MAX_SIZE); }
 static int take_flag(Call *call) { return take_up_to(call, 1); }
-static Format take_format(Call *call) { return (Format)take_up_to(call, Q6_K); }
+static Format take_format(Call *call) { return (Format)take_up_to(call, EXPANDED - 1); }
 
 static float take_float(Call *call) {
     PyObject *object = next_argument(call);
@@ -95,7 +95,7 @@ static const float *take_floats_or_none(Call *call, Py_ssize_t rows, Py_ssize_t 
 
 // A stack of `count` matrices.
 static uint8_t *take_blocks(Call *call, Access access, Format format, int count, int outputs, int inputs) {
-    require(call, format < Q4_K || inputs % (SUPER_GROUPS * GROUP) == 0, "a K format needs whole super-groups");
+    require(call, !has_super_groups(format) || inputs % (SUPER_GROUPS * GROUP) == 0, "expected whole super-groups");
     const size_t panels = (size_t)count * ceil_div(outputs, PANEL);
     return take_bytes(call, access, panels * panel_bytes(format, ceil_div(inputs, GROUP)));
 }
@@ -130,6 +130,14 @@ static PyObject *run_call(void (*body)(Call *), PyObject *const *arguments, Py_s
         statement;                                                                 \
         if (saved) PyEval_RestoreThread(saved);                                    \
     }
+
+FUNCTION(set_table) {
+    const Format format = take_format(call);
+    const int bytes = take_up_to(call, MAX_TABLE_BYTES);
+    require(call, LAYOUTS[format].looked_up || is_grid(format), "the format has no table");
+    const int8_t *table = take_bytes(call, READ, bytes);
+    if (!call->failed) core_set_table(format, table, bytes);
+}
 
 FUNCTION(embed) {
     const Format format = take_format(call);
@@ -385,6 +393,7 @@ static PyObject *py_open(PyObject *module, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"instruction_set", py_instruction_set, METH_VARARGS, NULL},
     {"open", py_open, METH_VARARGS, NULL},
+    METHOD(set_table),
     METHOD(embed), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap), METHOD(rotation), METHOD(rope),
     METHOD(stacked_linear),
     METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend), METHOD(low_rank), METHOD(quantize),
