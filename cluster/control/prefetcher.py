@@ -16,7 +16,7 @@ from topology.failover import Outlook, look_ahead
 from topology.membership import group_of
 from topology.preview import disk_bytes
 from topology.reconcile import deployments
-from topology.state import DeploymentStatus, NodeState, Plan, PlanId, StoredLayers
+from topology.state import DeploymentStatus, Model, NodeState, Plan, PlanId, StoredLayers
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,8 @@ class LayerPrefetcher:
 
     def warnings(self) -> list[str]:
         failures = self._failures.items()
-        return [f"It can't keep spare layers of {name}: {failure.text}." for name, failure in failures]
+        texts = [f"It can't keep spare layers of {name}: {failure.text}." for name, failure in failures]
+        return [*self._repository.warnings(), *texts]
 
     async def run(self) -> None:
         links: object = None
@@ -124,10 +125,26 @@ class LayerPrefetcher:
         if self._completed.get(name) is outlook or (failure and time.monotonic() <= failure.retry_at):
             return False
         needed, spare = outlook.layers_to_keep(self._roster.id)
-        fetched = await self._fetch_one(plan, needed, spare)
+        fetching = asyncio.create_task(self._fetch_one(plan, needed, spare))
+        try:
+            while not fetching.done():
+                await asyncio.wait([fetching], timeout=POLL_SECONDS)
+                if not fetching.done() and not self._is_loaded(plan.model):
+                    return False
+        finally:
+            fetching.cancel()
+        fetched = fetching.result()
         if not fetched and name not in self._failures:
             self._completed[name] = outlook
         return fetched
+
+    def _is_loaded(self, model: Model) -> bool:
+        """Says whether the cluster still wants that revision in memory."""
+        records = self._snapshot()[0].models
+        return any(
+            (record.name, record.revision) == (model.name, model.revision) and not record.unloaded
+            for record in records
+        )
 
     async def _fetch_one(self, plan: Plan, needed: list[int], spare: list[int]) -> bool:
         """Fetches one layer at most, since the cluster may change meanwhile, and says whether it did."""

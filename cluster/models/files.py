@@ -5,22 +5,22 @@ import functools
 import hashlib
 import os
 import threading
-import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from cluster.config.storage import replacing
+from cluster.models.calls import BlockingCall
 from cluster.models.folder import Folder, read_range
-from cluster.models.hub import HubFiles, Transient
+from cluster.models.hub import HubFiles
 from cluster.models.integrity import is_blank
 from cluster.models.links import WEIGHT_SUFFIXES
 from cluster.models.peer_files import PeerFiles
+from cluster.models.retries import Transient, retrying
 from cluster.models.revisions import FolderRevisions
 from engines.errors import ModelError
 from topology.state import Model
 
-RETRY_SECONDS = (0.5, 2, 8)
 CHECKSUM_BYTES = 4  # at the end of a kept file
 
 Read = Callable[[str, int, int, bool], bytearray]
@@ -31,6 +31,7 @@ class ModelFiles:
 
     def __init__(self, model: Model, kept: Path, peers: PeerFiles | None, revisions: FolderRevisions) -> None:
         self.sizes = {file.name: file.size for file in model.files}
+        self.call_for_peers = BlockingCall()  # all their reads share it, and nothing cancels it
         self._model = model
         self._kept = kept
         self._revisions = revisions
@@ -38,11 +39,14 @@ class ModelFiles:
         self._folders: dict[str, tuple[Folder, bool]] = {}  # as last seen, and whether it held the revision
         self._folder_fault = ""
         self._looking = threading.Lock()
-        self._hub = (
-            None if model.folder else HubFiles(model.name.partition(":")[0], model.revision, self.sizes)
-        )
-        self._own: list[Read] = [self._hub.read if self._hub else self._missing_folder]
-        self._remotes = list(self._own)
+        self._hub: HubFiles | None = None
+        self._remotes: list[Read] = [self._missing_folder]
+        self._remotes_for_peers: list[Read] = [self._missing_folder]
+        if not model.folder:
+            repo = model.name.partition(":")[0]
+            self._hub = HubFiles(repo, model.revision, self.sizes, headers=self, spool_folder=kept)
+            self._remotes = [self._hub.read_once]
+            self._remotes_for_peers = [self._hub.read_for_peer]
         if peers:
             self._remotes.append(functools.partial(peers.read, model))
 
@@ -67,24 +71,26 @@ class ModelFiles:
         return self._hub.refusing_zeros(part) if self._hub else contextlib.nullcontext()
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
-        return self._read(name, offset, length, keep, self._remotes, RETRY_SECONDS)
+        return self._read(name, offset, length, keep, self._remotes, retries=None)
 
     def read_for_peer(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
-        """Reads without asking another peer, and leaves any retries to the caller."""
-        return self._read(name, offset, length, keep, self._own, ())
+        """Reads without asking another peer, and leaves any retries to the caller. It does wait out a rate limit."""
+        remotes = self._remotes_for_peers
+        return self.call_for_peers.run(lambda: self._read(name, offset, length, keep, remotes, retries=0))
 
     def _read(
-        self, name: str, offset: int, length: int, keep: bool, remotes: list[Read], delays: Sequence[float]
+        self, name: str, offset: int, length: int, keep: bool, remotes: list[Read], retries: int | None
     ) -> bytearray:
+        download = functools.partial(_download, remotes, name, offset, length, keep)
         data = self._read_local(name, offset, length)
         if not keep:
-            return _download(remotes, delays, name, offset, length, keep) if data is None else data
+            return retrying(download, retries) if data is None else data
         path = self._kept / hashlib.sha256(f"{offset} {length} {name}".encode()).hexdigest()[:32]
         kept = _read_kept(path, length)
         if data is None:
             if kept is not None and not is_blank(name, offset, kept):
                 return kept
-            data = _download(remotes, delays, name, offset, length, keep)
+            data = retrying(download, retries)
         if data != kept and not is_blank(name, offset, data):
             with contextlib.suppress(OSError), replacing(path) as file:  # on a full disk it is only not kept
                 file.write(data + _checksum(data))
@@ -138,22 +144,19 @@ def _checksum(data: bytearray) -> bytes:
     return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)
 
 
-def _download(
-    remotes: list[Read], delays: Sequence[float], name: str, offset: int, length: int, keep: bool
-) -> bytearray:
+def _download(remotes: list[Read], name: str, offset: int, length: int, keep: bool) -> bytearray:
     """Tries each source in turn. The one that answers moves to the front, so a dead hub costs its timeout once."""
-    for delay in (*delays, None):
-        faults = []
-        for remote in list(remotes):
-            try:
-                data = remote(name, offset, length, keep)
-            except ModelError as error:
-                faults.append(error)
-            else:
-                remotes[:] = [remote, *(other for other in remotes if other is not remote)]
-                return data
-        if delay is None or not any(isinstance(fault, Transient) for fault in faults):
-            break
-        time.sleep(delay)
-    reasons = dict.fromkeys(str(fault) for fault in faults if str(fault))
-    raise ModelError("; ".join(reasons))
+    faults = []
+    for remote in list(remotes):
+        try:
+            data = remote(name, offset, length, keep)
+        except ModelError as error:
+            if isinstance(error, Transient) and error.is_worth_the_wait:
+                raise  # a peer most likely has the same address or token, and so the same limit
+            faults.append(error)
+        else:
+            remotes[:] = [remote, *(other for other in remotes if other is not remote)]
+            return data
+    message = "; ".join(dict.fromkeys(str(fault) for fault in faults if str(fault)))
+    retry_times = [fault.until for fault in faults if isinstance(fault, Transient)]
+    raise Transient(message, max(retry_times)) if retry_times else ModelError(message)

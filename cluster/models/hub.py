@@ -1,82 +1,63 @@
 """A model's files on the Hugging Face hub, at one revision."""
 
 import contextlib
+import functools
 import logging
-import os
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
 
 from cluster.models import integrity
+from cluster.models.hub_client import HubClient
 from cluster.models.links import may_follow
+from cluster.models.ranges import TensorGroups
+from cluster.models.retries import retrying
+from cluster.models.spools import PartSpools, PeerSpools, SpoolMaker, rechunk
 from engines.errors import ModelError
+from engines.formats.files import Files
 
 log = logging.getLogger(__name__)
 
-LOOKUP_SECONDS = 10
+LOOKUP_RETRIES = 2  # a user waits for it, and may simply be offline
 MOSTLY_ZEROS = 0.95  # a layer that passes its input through has zeros in under half of its weights
-CHECK_BLOCKS = 16  # downloaded at a time, to check a whole file
-
-# The hub client reads its variables as it makes a request, and a bad one fails in any of these ways.
-_FAILURES = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError, OverflowError)
-_VARIABLES = re.compile(
-    r"(?i:(all|https?|no)_proxy)|SSL_CERT_(FILE|DIR)|HF_(ENDPOINT|TOKEN|HUB_DOWNLOAD_TIMEOUT)"
-)
 
 Choose = Callable[[list[str]], list[str]]  # which of a repository's files make the model
+Listing = tuple[str, dict[str, int]]  # a revision, and the chosen files' sizes
 
 
-class Transient(ModelError):
-    """A failure after which it is worth asking again."""
+def look_up(repo: str, choose: Choose, known: Listing | None = None) -> Listing:
+    """Returns the repository's current listing.
+
+    If the hub fails, a `known` listing or the hub client's cache stands in at once. Without those it is asked again.
+    """
+    client = HubClient(repo)
+    stand_in = functools.cache(lambda: known or look_up_cached(repo, choose))
+
+    def attempt() -> Listing:
+        try:
+            return _list(client, repo, choose)
+        except ModelError:
+            listing = stand_in()
+            if listing is None:
+                raise
+            return listing
+
+    return retrying(attempt, LOOKUP_RETRIES)
 
 
-def _is_transient(status: int) -> bool:
-    return status in (408, 429) or (status >= 500 and status != 501)
+def _list(client: HubClient, repo: str, choose: Choose) -> Listing:
+    info = client.model_info()
+    if not info.sha:
+        raise ModelError(f"the hub at {constants.ENDPOINT} gave no revision for {repo}")
+    sizes = {file.rfilename: file.size for file in info.siblings or ()}  # some mirrors give none
+    return info.sha, {name: sizes[name] or client.size(info.sha, name) for name in choose(sorted(sizes))}
 
 
-def _explain(repo: str, error: Exception) -> ModelError:
-    if isinstance(error, errors.GatedRepoError):
-        return ModelError(f"{repo} is gated: accept its terms on the hub, and set HF_TOKEN on this node")
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return ModelError(
-            f"the hub has no model {repo} (HTTP {error.response.status_code}); "
-            "check the name or, if it is private or gated, set HF_TOKEN on this node"
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return ModelError(f"{repo} is not on this machine, and HF_HUB_OFFLINE is set")
-    if isinstance(error, httpx.LocalProtocolError | UnicodeError):  # its own message would quote the token
-        return ModelError(
-            f"can't download {repo}: HF_TOKEN or HF_ENDPOINT has a character that can't be sent"
-        )
-    reason = re.sub(r"//[^/\s]*@", "//", str(error)) or type(error).__name__  # without a proxy's password
-    message = f"can't download {repo}: {reason}"
-    variables = sorted(filter(_VARIABLES.fullmatch, os.environ))
-    if variables and not isinstance(error, errors.HfHubHTTPError):
-        message += f" (this node has set {', '.join(variables)})"
-    return Transient(message) if isinstance(error, httpx.TransportError) else ModelError(message)
-
-
-def look_up(repo: str, choose: Choose) -> tuple[str, dict[str, int]]:
-    """Returns the repository's current revision, and the chosen files' sizes."""
-    try:
-        info = HfApi().model_info(repo, files_metadata=True, timeout=LOOKUP_SECONDS)
-        if not info.sha:
-            raise ModelError(f"the hub at {constants.ENDPOINT} gave no revision for {repo}")
-        sizes = {file.rfilename: file.size for file in info.siblings or ()}
-        return info.sha, {name: sizes[name] or _size(repo, info.sha, name) for name in choose(sorted(sizes))}
-    except errors.HFValidationError:
-        raise ModelError(f"{repo!r} is neither a folder nor a name like org/repo") from None
-    except _FAILURES as error:
-        raise _explain(repo, error) from None
-
-
-def look_up_cached(repo: str, choose: Choose) -> tuple[str, dict[str, int]] | None:
+def look_up_cached(repo: str, choose: Choose) -> Listing | None:
     """Returns what `look_up` does, but from the hub client's own cache."""
     try:
         root = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
@@ -86,29 +67,36 @@ def look_up_cached(repo: str, choose: Choose) -> tuple[str, dict[str, int]] | No
         }
         names = [name for name in choose(sorted(paths)) if may_follow(snapshot, name)]
         return snapshot.name, {name: paths[name].stat().st_size for name in names}
-    except (OSError, ValueError):
+    except (OSError, ValueError, ModelError):
         return None
 
 
-def _size(repo: str, revision: str, name: str) -> int:
-    """Asks for one file's size, since some mirrors list files without them."""
-    url = hf_hub_url(repo, name, revision=revision)
-    return get_hf_file_metadata(url, timeout=LOOKUP_SECONDS).size or 0
-
-
 @dataclass
-class _Tally:
-    """The bytes of weights that were downloaded for one part."""
+class _PartDownload:
+    """The weights that one thread downloads for one part."""
 
-    total: int = 0
-    zeros: int = 0  # in answers of nothing else, from a file that was not checked whole
+    spools: PartSpools
+    total: int = 0  # bytes
+    zeros: int = 0  # in reads of nothing else, from a file that was not checked whole
 
 
 class HubFiles:
-    def __init__(self, repo: str, revision: str, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        repo: str,
+        revision: str,
+        sizes: Mapping[str, int],
+        headers: Files | None = None,
+        spool_folder: Path | None = None,
+    ) -> None:
+        """`headers` are the same files, if something stores their headers. Without a folder, spools are in memory."""
         self._repo = repo
         self._revision = revision
         self.sizes = sizes
+        self._client = HubClient(repo)
+        self._spool_maker = SpoolMaker(TensorGroups(headers or self), self._stream, spool_folder)
+        self._peer_spools = PeerSpools(self._spool_maker)
+        self._kept: dict[tuple[str, int, int], bytearray] = {}
         self._hashes: dict[str, str] = {}  # empty if the hub gives none
         self._true_zeros: dict[str, set[int]] = {}  # the blocks of zeros in files that were checked whole
         self._checking = threading.Lock()
@@ -126,8 +114,51 @@ class HubFiles:
         return None
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
+        """Reads with retries, for a caller that has no other source, and nowhere to store what it should `keep`."""
+        attempt = functools.partial(self.read_once, name, offset, length, keep)
+        if not keep:
+            return retrying(attempt)
+        if (name, offset, length) not in self._kept:
+            self._kept[name, offset, length] = retrying(attempt)
+        return self._kept[name, offset, length].copy()
+
+    def read_once(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
         """Downloads a range, and checks it as far as the file's hash and its own values allow."""
-        data = self._download(name, offset, length)
+        part: _PartDownload | None = getattr(self._this_thread, "part", None)
+        data = self._read(name, offset, length, keep, part.spools if part else None)
+        if part:
+            part.total += length
+            if name not in self._true_zeros and integrity.is_zeros(data):
+                part.zeros += length
+        return data
+
+    def read_for_peer(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
+        return self._read(name, offset, length, keep, self._peer_spools)
+
+    @contextlib.contextmanager
+    def refusing_zeros(self, part: str) -> Iterator[None]:
+        """Raises ModelError after the block if this thread got next to nothing but zeros that no hash vouches for.
+
+        The block is the making of one part, so its reads are served from spools, which end with it.
+        """
+        download = _PartDownload(PartSpools(self._spool_maker))
+        self._this_thread.part = download
+        try:
+            yield
+        finally:
+            del self._this_thread.part
+            download.spools.close()
+        if download.zeros > MOSTLY_ZEROS * download.total:
+            raise integrity.damaged_download(self._repo, f"the weights of {part} are zeros")
+
+    def _read(
+        self, name: str, offset: int, length: int, keep: bool, spools: PartSpools | PeerSpools | None
+    ) -> bytearray:
+        data = spools.read(name, offset, length) if spools and not keep else None
+        if data is None:
+            data = bytearray()
+            for chunk in self._stream(name, offset, offset + length):
+                data += chunk
         size = self.sizes[name]
         if length == size and self._hash(name):
             if not integrity.has_hash([data], size, self._hash(name)):
@@ -137,23 +168,7 @@ class HubFiles:
                 raise integrity.damaged_download(name, "it has zeros in place of its text or header")
         else:
             self._confirm_zeros(name, integrity.zero_blocks(data, offset, size))
-        tally = getattr(self._this_thread, "tally", _Tally())
-        tally.total += length
-        if name not in self._true_zeros and integrity.is_zeros(data):
-            tally.zeros += length
         return data
-
-    @contextlib.contextmanager
-    def refusing_zeros(self, part: str) -> Iterator[None]:
-        """Raises ModelError after the block if this thread got next to nothing but zeros that no hash vouches for."""
-        tally = _Tally()
-        self._this_thread.tally = tally
-        try:
-            yield
-        finally:
-            del self._this_thread.tally
-        if tally.zeros > MOSTLY_ZEROS * tally.total:
-            raise integrity.damaged_download(self._repo, f"the weights of {part} are zeros")
 
     def _confirm_zeros(self, name: str, blocks: set[int]) -> None:
         """Raises ModelError unless the file really has those blocks of zeros, as some sound checkpoints do.
@@ -163,13 +178,12 @@ class HubFiles:
         if not blocks or not self._hash(name):
             return
         size = self.sizes[name]
-        step = CHECK_BLOCKS * integrity.block_bytes(size)
+        block = integrity.block_bytes(size)
         found: set[int] = set()
 
         def pieces() -> Iterator[bytearray]:
-            for offset in range(0, size, step):
-                data = self._download(name, offset, min(step, size - offset))
-                found.update(integrity.zero_blocks(data, offset, size))
+            for index, data in enumerate(rechunk(self._stream(name, 0, size), block)):
+                found.update(integrity.zero_blocks(data, index * block, size))
                 yield data
 
         with self._checking:
@@ -182,53 +196,9 @@ class HubFiles:
             raise integrity.damaged_download(name, "it came with zeros in place of some weights")
 
     def _hash(self, name: str) -> str:
-        """Asks for the file's hash once. Some mirrors send it only in answer to HEAD."""
         if name not in self._hashes:
-            url = hf_hub_url(self._repo, name, revision=self._revision)
-            try:
-                etag = get_hf_file_metadata(url, timeout=LOOKUP_SECONDS).etag
-            except errors.HfHubHTTPError as error:
-                if _is_transient(error.response.status_code):
-                    raise Transient(
-                        f"the hub answered HTTP {error.response.status_code} for {name}"
-                    ) from None
-                etag = None  # a mirror that doesn't answer HEAD
-            except _FAILURES as error:
-                raise _explain(self._repo, error) from None
-            self._hashes[name] = integrity.hash_in(etag or "")
+            self._hashes[name] = integrity.hash_in(self._client.etag(self._revision, name))
         return self._hashes[name]
 
-    def _download(self, name: str, offset: int, length: int) -> bytearray:
-        data = bytearray()
-        while len(data) < length:
-            had = len(data)
-            try:
-                self._fetch(name, offset + had, offset + length, data)
-            except _FAILURES as error:
-                if len(data) == had:  # an answer that brought some bytes is simply continued
-                    raise _explain(self._repo, error) from None
-            if len(data) == had:
-                raise Transient(f"the hub's answer for {name} was empty")
-        return data
-
-    def _fetch(self, name: str, start: int, end: int, data: bytearray) -> None:
-        size = self.sizes[name]
-        whole = start == 0 and end == size
-        headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
-        url = hf_hub_url(self._repo, name, revision=self._revision)
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-        ) as response:
-            if _is_transient(response.status_code):
-                raise Transient(f"the hub answered HTTP {response.status_code} for {name}")
-            hf_raise_for_status(response)
-            ranged = response.headers.get("Content-Range") == f"bytes {start}-{end - 1}/{size}"
-            if not (response.status_code == 206 and ranged) and not (response.status_code == 200 and whole):
-                raise ModelError(
-                    f"the hub did not send the bytes of {name} that were asked for; does it serve ranges?"
-                )
-            for chunk in response.iter_bytes():
-                start += len(chunk)
-                if start > end:
-                    raise ModelError(f"the hub sent more of {name} than was asked for")
-                data += chunk
+    def _stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
+        return self._client.stream(self._revision, name, self.sizes[name], start, end)

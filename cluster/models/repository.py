@@ -1,12 +1,14 @@
 """Opens models on this node. Its methods block on the disk or the network: call them through `run`."""
 
+import asyncio
 import shutil
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PeerFiles
+from cluster.models.retries import wait_warnings
 from cluster.models.revisions import FolderRevisions
 from cluster.models.store import PartCache, PartStore
 from cluster.models.weights import Weights
@@ -15,6 +17,7 @@ from engines.select import Opened, open_model
 from topology.state import Model
 
 THREADS = 16  # they mostly wait, and a download must not hold up a model that is on disk
+PARTS_AT_ONCE = 2  # so that one part downloads while another is converted
 
 
 class _Revision:
@@ -59,6 +62,31 @@ class ModelRepository:
 
     def store(self, model: Model) -> PartStore:
         return self._cache.store(model.name, model.revision, model.precision)
+
+    async def fetch(self, model: Model, parts: Sequence[str], on_fetched: Callable[[int], None]) -> None:
+        """Stores the parts, and tells `on_fetched` how many are done. A failure stops the other downloads."""
+        weights = await self.run(self.weights, model)
+        waiting = iter(parts)
+        done = 0
+
+        async def fetch_in_turn() -> None:
+            nonlocal done
+            for part in waiting:
+                await self.run(weights.fetch, part)
+                done += 1
+                on_fetched(done)
+
+        at_once = 1 if await self.run(lambda: self.files(model).is_local) else PARTS_AT_ONCE
+        tasks = [asyncio.create_task(fetch_in_turn()) for _ in range(at_once)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def warnings(self) -> list[str]:
+        for_peers = [revision.files.call_for_peers for revision in list(self._revisions.values())]
+        return wait_warnings([*self._cache.calls, *for_peers])
 
     def stored_bytes(self, name: str) -> int:
         return sum(path.stat().st_size for path in self._cache.folder(name).rglob("*.safetensors"))

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, ParamSpec, TypeVar
 
 from cluster.config.storage import free_bytes, replacing, sweep
+from cluster.models.calls import BlockingCall, current_call
 from engines.errors import ModelError
 from engines.formats.part_file import FORMAT, DamagedPart, PartTensors, map_part, write_part
 from engines.interface import MappedPart, Part
@@ -106,7 +107,9 @@ class PartStore:
         for pieces in copies:
             with contextlib.suppress(ModelError):  # the peer lacks it or is lost, or its copy is damaged
                 with self._writing(part) as file:
-                    file.writelines(pieces)
+                    for piece in pieces:
+                        current_call().check()
+                        file.write(piece)
                 self.read(part)
                 return True
         return False
@@ -131,12 +134,19 @@ class PartCache:
         self._threads = ThreadPoolExecutor(threads, kind)
         self._lock = threading.Lock()
         self._stores: weakref.WeakValueDictionary[Path, PartStore] = weakref.WeakValueDictionary()
+        self.calls: set[BlockingCall] = set()  # those that `run` awaits
         sweep(self._root)
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Calls a function that blocks on the disk or the network."""
-        call = functools.partial(function, *args, **kwargs)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+        """Calls a function that blocks on the disk or the network. Cancelling this stops its downloads."""
+        call = BlockingCall()
+        bound = functools.partial(function, *args, **kwargs)
+        self.calls.add(call)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, call.run, bound)
+        finally:
+            call.cancelled.set()
+            self.calls.remove(call)
 
     def folder(self, *names: str) -> Path:
         """Returns the path of those nested names. Each becomes one folder, which no other name becomes."""

@@ -215,7 +215,7 @@ def test_a_slow_download_shows_progress_and_nobody_is_declared_dead(cluster, tin
             cluster.start(n, join=n == "b" and "a", environment=hub.environment(tmp_path / n)) for n in "ab"
         ]
         nodes[0].wait(lambda: nodes[0].alive() == ["a", "b"], "both nodes")
-        held = Safetensors(Folder(tiny)).entries["model.layers.3.mlp.down_proj.weight"].offset  # read last
+        held = Safetensors(Folder(tiny)).entries["model.layers.3.input_layernorm.weight"].offset  # its first
         release = threading.Event()
         hub.fault = lambda name, start: None if start != held or release.wait(30) else 404
         loading = threads.submit(load, nodes[0], REPO)

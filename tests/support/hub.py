@@ -6,6 +6,7 @@ import json
 import mmap
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 REPO = "test/tiny"
@@ -13,9 +14,14 @@ REVISION = "1234567890" * 4
 
 
 class Hub(ThreadingHTTPServer):
-    """`fault(name, start)` may give a status to answer with, or `cut`, `whole`, `long`, `zeros` or `flip`."""
+    """`fault(name, start)` spoils the answer to a range, and `lookup_fault()` that to a look-up.
+
+    Either may give a status, a status and headers, or `trickle`. The first may also give `cut`, `whole`, `long`,
+    `zeros`, `flip`, `slow`, or a range of the file to send as zeros.
+    """
 
     daemon_threads = True
+    request_queue_size = 64
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -24,6 +30,10 @@ class Hub(ThreadingHTTPServer):
         self.sent = []  # (caller's token, file, start, length)
         self.requests = 0
         self.fault = lambda name, start: None
+        self.lookup_fault = lambda: None
+        self.delay = 0  # seconds before each answer
+        self.headers = {}  # of every answer
+        self.dripping = set()  # the answers that are trickling out
         self.lists_sizes = True
         self.gives_hashes = True
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -62,27 +72,51 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, body=b"", length=None, **headers):
+    def reply(self, status, body=b"", length=None, drip=0, **headers):
         self.send_response(status)
         for name, value in {
             "Content_Length": length or len(body),
             "X_Repo_Commit": REVISION,
+            **self.server.headers,
             **headers,
         }.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        if self.command == "GET":
+        if drip:
+            self.send_slowly(body, drip)
+        elif self.command == "GET":
             self.wfile.write(body)
+
+    def send_slowly(self, body, step):
+        self.server.dripping.add(self)
+        try:
+            for start in range(0, min(len(body), 2000 * step), step):
+                self.wfile.write(body[start : start + step])
+                time.sleep(0.02)
+        finally:
+            self.server.dripping.remove(self)
+
+    def refuse(self, status, headers=None):
+        self.reply(status, X_Error_Code="GatedRepo" if status == 401 else "Other", **headers or {})
 
     def do_GET(self):
         hub = self.server
         hub.requests += 1
+        time.sleep(hub.delay)
         if self.path.partition("?")[0] == f"/api/models/{REPO}":
             files = [
                 {"rfilename": file.name, "size": file.stat().st_size if hub.lists_sizes else None}
                 for file in hub.folder.iterdir()
             ]
-            return self.reply(200, json.dumps({"id": REPO, "sha": REVISION, "siblings": files}).encode())
+            listing = json.dumps({"id": REPO, "sha": REVISION, "siblings": files}).encode()
+            match hub.lookup_fault():
+                case int(status):
+                    return self.refuse(status)
+                case (status, headers):
+                    return self.refuse(status, headers)
+                case "trickle":
+                    return self.reply(200, listing, drip=1)
+            return self.reply(200, listing)
         name = self.path.removeprefix(f"/{REPO}/resolve/{REVISION}/")
         if "/" in name or not (hub.folder / name).is_file():
             return self.reply(404, X_Error_Code="RepoNotFound")
@@ -94,7 +128,13 @@ class _Handler(BaseHTTPRequestHandler):
         body, where = data[start : last + 1], f"bytes {start}-{last}/{len(data)}"
         match hub.fault(name, start):
             case int(status):
-                return self.reply(status, X_Error_Code="GatedRepo" if status == 401 else "Other")
+                return self.refuse(status)
+            case range(start=first, stop=stop):
+                body = data[start:first] + bytes(stop - first) + data[stop : last + 1]
+            case (status, headers):
+                return self.refuse(status, headers)
+            case "trickle" | "slow" as pace:
+                return self.reply(206, body, drip=1 if pace == "trickle" else 64, Content_Range=where)
             case "whole":
                 return self.reply(200, data)
             case "long":

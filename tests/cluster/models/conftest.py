@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
-from cluster.models import files
+from cluster.models import retries
 from tests.support.hub import Hub
 
 
@@ -13,5 +13,5 @@ def hub(tiny, tmp_path, monkeypatch):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
+        monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0))
         yield server

@@ -40,8 +40,8 @@ def test_weights_of_zeros_are_never_kept(hub, tiny, tmp_path, gives_hashes, part
 
 def test_one_matrix_of_zeros_is_caught_by_the_files_hash(hub, tiny, tmp_path):
     source = weights(tmp_path, REPO)
-    offset = Safetensors(Folder(tiny)).entries["model.layers.1.mlp.down_proj.weight"].offset
-    hub.fault = lambda name, start: "zeros" if start == offset else None
+    entry = Safetensors(Folder(tiny)).entries["model.layers.1.mlp.down_proj.weight"]
+    hub.fault = lambda name, start: range(entry.offset, entry.offset + entry.length) if start else None
     with pytest.raises(ModelError, match="zeros in place of some weights"):
         source.read("layer-1")
     assert source.stock() == ()
