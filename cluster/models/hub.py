@@ -114,9 +114,9 @@ class HubFiles:
         return None
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
-        """Reads with retries, for a caller that has no other source, and nowhere to store what it should `keep`."""
+        """Reads with retries, for a caller that has no other source. What is read outside a part is read once."""
         attempt = functools.partial(self.read_once, name, offset, length, keep)
-        if not keep:
+        if not keep and hasattr(self._this_thread, "part"):
             return retrying(attempt)
         if (name, offset, length) not in self._kept:
             self._kept[name, offset, length] = retrying(attempt)
