@@ -61,7 +61,8 @@ class AdapterLoader:
 
     def warnings(self) -> list[str]:
         faults = {adapter_name(status.adapter): status.fault for status in self.statuses() if status.fault}
-        return [f"It can't hold the adapter {name}: {fault}." for name, fault in faults.items()]
+        texts = [f"It can't hold the adapter {name}: {fault}." for name, fault in faults.items()]
+        return [*self._store.warnings(), *texts]
 
     def unreserved_bytes(self, device: str) -> int:
         """Returns what adapters take of a device beyond the plans' own reservations."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cluster.config.paths import typed_path
 from cluster.models.folder import HASH_BYTES, Folder, read_range
-from cluster.models.hub import HubFiles, look_up, look_up_cached
+from cluster.models.hub import HubFiles, look_up
 from engines.adapters.peft import FILES, PICKLED
 from engines.errors import ModelError
 from topology.state import Adapter
@@ -68,13 +68,7 @@ def find_source(text: str) -> AdapterSource:
         raise ModelError("that is a file; name the folder that holds adapter_config.json")
     if path.is_absolute() or text.startswith((".", "~")):
         raise ModelError("there is no such folder on this node")
-    try:
-        return HubSource(text, *look_up(text, _choose))
-    except ModelError:
-        cached = look_up_cached(text, _choose)
-        if cached:
-            return HubSource(text, *cached)
-        raise
+    return HubSource(text, *look_up(text, _choose))
 
 
 def recorded_source(adapter: Adapter) -> AdapterSource:

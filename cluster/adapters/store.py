@@ -7,6 +7,7 @@ from pathlib import Path
 from cluster.adapters.source import AdapterSource, find_source, recorded_source
 from cluster.models.peer_files import PartSet, PeerFiles
 from cluster.models.repository import ModelRepository
+from cluster.models.retries import wait_warnings
 from cluster.models.store import PartCache, PartOrigin, PartStore
 from engines.adapters.names import same_base
 from engines.adapters.peft import Peft
@@ -28,6 +29,7 @@ class AdapterStore:
         self._repository = repository
         self._peers = peers
         self.run = self._cache.run
+        self.warnings = functools.partial(wait_warnings, self._cache.calls)
 
     def describe(self, name: str, text: str, base: Model) -> Adapter:
         """Checks the adapter against its base, and stores all of it: its source is not needed again."""

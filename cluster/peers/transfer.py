@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import grpc
 
 from cluster.models.folder import read_range
-from cluster.models.hub import Transient
 from cluster.models.peer_files import PartSet
 from cluster.models.repository import ModelRepository
+from cluster.models.retries import Transient
 from cluster.models.store import Copies, PartStore
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.ringlet_pb2_grpc import NodeStub

@@ -59,9 +59,11 @@ class LoadedShard:
     async def load(self, repository: ModelRepository, weights: Weights) -> Shard:
         """Loads a part at a time, so that a cancelled load stops soon and other models' frames run in between."""
         missing = [name for name in shard_parts(self.layers) if name not in self._parts]
-        for done, name in enumerate(missing, 1):
-            await repository.run(weights.fetch, name)
+
+        def on_fetched(done: int) -> None:
             self.progress = done / (len(missing) + 1)
+
+        await repository.fetch(self.model, missing, on_fetched)
         try:
             for name in missing:
                 await self._load_part(repository, weights, name)

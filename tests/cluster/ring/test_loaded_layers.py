@@ -34,10 +34,11 @@ class Device:
     async def run(self, function, *arguments):
         return function(*arguments)
 
-    def fetch(self, name):
+    async def fetch(self, model, parts, on_fetched):
         pass
 
-    read = fetch
+    def read(self, name):
+        pass
 
     def load_part(self, name, *_):
         self.threads.add(threading.current_thread().name)
