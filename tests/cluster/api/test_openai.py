@@ -263,3 +263,12 @@ def test_langchain(served, use_responses_api):
 
 def test_a_configured_origin_needs_no_token(served):
     assert served.call("/v1/models", headers={"Origin": "https://chat.example"})[0] == 200
+
+
+def test_a_special_token_that_a_bias_forces_can_be_a_stop_string(served):
+    reply = served.complete("hi", 9, model="tiny", logit_bias={"256": 100}, stop="<s>")
+    assert (reply.choices[0].finish_reason, reply.choices[0].text, reply.usage.completion_tokens) == (
+        "stop",
+        "",
+        1,
+    )
