@@ -4,6 +4,7 @@ from benchmarks.common import CORES
 from cluster.models.weights import Weights
 from engines.backends.devices import open_backend
 from engines.interface import Shard, shard_parts
+from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 
 
@@ -16,5 +17,5 @@ def whole_model(weights: Weights, pages: int, expert_cache: ExpertCache | None =
         name: engine.load_part(name, weights.read(name), precision, backend, expert_cache)
         for name in shard_parts(layers)
     }
-    states = {layer: engine.new_state(layer, precision, pages, backend) for layer in layers}
+    states = {layer: engine.new_state(layer, precision, KvPools(pages), backend) for layer in layers}
     return engine.shard(layers, parts, states, precision, pages, backend, expert_cache)

@@ -1,6 +1,7 @@
 """Which sequences a batch's rows belong to, and where their KV lies."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,13 @@ class LoraWeight:
 Mix = tuple[LoraWeight, ...]
 
 
+class Save(NamedTuple):
+    """Tells recurrent layers to leave in a cell their state after the sequence's first `position` tokens."""
+
+    position: int
+    cell: int
+
+
 @dataclass(frozen=True, eq=False)
 class Span:
     """Consecutive tokens of one sequence."""
@@ -36,6 +44,12 @@ class Span:
     prompt: int = 0  # how many of the sequence's tokens are its prompt
     length: int = 0  # how many tokens the sequence has so far, which may be more than `end`
     mix: Mix = ()
+    # Windowed layers read this in place of `pages`. What it lists before the window may be any sequence's.
+    window_pages: NDArray[np.int32] | None = None
+    # Recurrent layers start from the state in this cell or, at position 0, from zeros.
+    source_cell: int = 0
+    # In order of position. The last is at `end`, and only its cell may be the source.
+    saves: tuple[Save, ...] = ()
 
     @property
     def end(self) -> int:
@@ -64,6 +78,29 @@ class Batch:
     def of_logit_rows(self) -> "Batch":
         spans = (span for span in self.spans if span.logit_rows)
         return Batch(tuple(replace(s, position=s.end - s.logit_rows, count=s.logit_rows) for s in spans))
+
+    def for_windows(self) -> "Batch":
+        """Returns the batch as windowed layers see it."""
+        spans = (s if s.window_pages is None else replace(s, pages=s.window_pages) for s in self.spans)
+        return Batch(tuple(spans))
+
+    def check_cells(self, cell_count: int) -> None:
+        """Raises ValueError unless recurrent layers can run the spans side by side."""
+        written: list[int] = []
+        read: set[int] = set()
+        for span in self.spans:
+            positions = [save.position for save in span.saves]
+            if not positions or positions != sorted(positions):
+                raise ValueError("a span's recurrent state is saved nowhere, or out of order")
+            if positions[0] <= span.position or positions[-1] != span.end:
+                raise ValueError(f"a span up to {span.end} saves its recurrent state at {positions}")
+            written += [save.cell for save in span.saves]
+            if span.position and span.source_cell != written[-1]:
+                read.add(span.source_cell)
+        if not all(0 <= cell < cell_count for cell in [*written, *read]):
+            raise ValueError(f"a span names a cell outside the pool of {cell_count}")
+        if len(read.union(written)) != len(read) + len(written):
+            raise ValueError("a batch writes a cell that it also uses for something else")
 
     def check(self, page_count: int) -> None:
         """Raises ValueError for a malformed span, which a peer may have sent.

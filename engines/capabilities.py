@@ -10,6 +10,8 @@ class Capabilities:
     # Without pages, state is kept by slot: there is no prefix cache, and position 0 resets a slot.
     # The head still gives each sequence pages, which then only count its memory.
     paged: bool = True
+    window: int = 0  # the most positions that a windowed layer reads; 0 if there is no such layer
+    recurrent: bool = False  # some layers keep their state in cells
     slots: int = MAX_SLOTS  # sequences that can run at once
     unsplittable: str = ""  # why all the layers must be on one device
     # An encoder-decoder: a sequence's first span holds all of its prompt, which the answer doesn't continue.

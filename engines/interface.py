@@ -16,6 +16,7 @@ from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
 from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
+from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 
@@ -150,7 +151,7 @@ class Engine(Protocol):
         cache. The result is then only ever used with that cache and the same range of layers.
         """
 
-    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> object:
+    def new_state(self, layer: int, precision: StoragePrecision, pools: KvPools, backend: Backend) -> object:
         """Allocates that layer's KV pages or other state.
 
         It returns None if the shard keeps it by slot, or if the layer reads another's.

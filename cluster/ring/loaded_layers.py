@@ -13,6 +13,7 @@ from cluster.ring.faults import OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
 from engines.batch import pages_for
 from engines.interface import HEAD_PART, Shard, shard_parts
+from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from topology.state import Model, Plan, PlanId
 
@@ -116,7 +117,7 @@ class LoadedShard:
         kv = self.kv
         for layer in self.layers:
             if layer not in kv.states:
-                kv.states[layer] = engine.new_state(layer, weights.precision, kv.pages, backend)
+                kv.states[layer] = engine.new_state(layer, weights.precision, KvPools(kv.pages), backend)
         return engine.shard(
             self.layers, dict(self._parts), kv.states, weights.precision, kv.pages, backend, self.experts
         )

@@ -29,6 +29,7 @@ from engines.hf.sources import find_readers
 from engines.hf.split import SplitRunner
 from engines.hf.tensors import list_tensors, part_of
 from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, shard_parts
+from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 
@@ -109,7 +110,7 @@ class HfEngine:
             part.shed()
         return loaded
 
-    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> None:
+    def new_state(self, layer: int, precision: StoragePrecision, pools: KvPools, backend: Backend) -> None:
         """Allocates nothing: a shard keeps each sequence's state by slot, in transformers' own cache."""
 
     def shard(

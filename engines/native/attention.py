@@ -7,6 +7,7 @@ from engines.adapters.sites import LayerSites, Site
 from engines.backends.ops import Attend, Heads, Ops, Rotary, Value
 from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes
 from engines.batch import PAGE_TOKENS, Batch
+from engines.kv_pools import KvPools
 from engines.native.blocks import MixerCost, StateKind
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import Norm, PartLoader, PartWeights
@@ -56,11 +57,14 @@ class AttentionSpec:
         return self.heads.qkv_width
 
     @property
+    def window(self) -> int:
+        return self.heads.window
+
+    @property
     def recompute_after(self) -> int:
         return self.rotary.switch if self.rotary else 0
 
     def cost(self, context: int, exact: bool, backend: str) -> MixerCost:
-        """A windowed layer costs as much as any other: it still holds the KV that has left its window."""
         return MixerCost(
             page=0 if self.heads.borrows_kv else PAGE_TOKENS * kv_token_bytes(self.heads, exact),
             state=0,
@@ -85,8 +89,11 @@ class AttentionSpec:
             sites.pop("self_attn.k_proj", None)
         return sites
 
-    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value | None:
-        return None if self.heads.borrows_kv else ops.new_cache(self.heads, pages, exact)
+    def new_state(self, ops: Ops[Value], pools: KvPools, exact: bool) -> Value | None:
+        if self.heads.borrows_kv:
+            return None
+        pages = pools.window_pages if self.window and pools.window_pages else pools.pages
+        return ops.new_cache(self.heads, pages, exact)
 
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under("self_attn")
@@ -111,7 +118,7 @@ class AttentionSpec:
 
     def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend[Value]]:
         rope = ops.rope(self.heads, self.rotary, batch) if self.rotary else None
-        return rope, ops.attention(self.heads, batch)
+        return rope, ops.attention(self.heads, batch.for_windows() if self.window else batch)
 
     def _qkv_modules(self) -> list[tuple[str, int]]:
         queries = ("q_proj", self.heads.queries * self.heads.dim)

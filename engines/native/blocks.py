@@ -10,6 +10,7 @@ from typing import Protocol
 
 from engines.adapters.sites import LayerSites
 from engines.backends.ops import Ops, Value
+from engines.kv_pools import KvPools
 from engines.native.forward_pass import ForwardPass
 from engines.native.loader import PartLoader, PartWeights
 from engines.native.parts import Parts
@@ -21,7 +22,7 @@ class StateKind(Enum):
 
     PAGED = auto()  # KV for every position
     WINDOWED = auto()  # KV of which only the last positions are read
-    RECURRENT = auto()  # a state of fixed size for each slot
+    RECURRENT = auto()  # a state of fixed size in each cell
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class MixerSpec(Protocol):
         """How many values it holds for each row while it runs."""
 
     @property
+    def window(self) -> int:
+        """How many positions a windowed mixer reads, or else 0."""
+
+    @property
     def recompute_after(self) -> int:
         """The length beyond which all of a sequence's state changes, or 0 if it never does."""
 
@@ -65,7 +70,7 @@ class MixerSpec(Protocol):
 
     def lora_sites(self) -> LayerSites: ...
 
-    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value | None:
+    def new_state(self, ops: Ops[Value], pools: KvPools, exact: bool) -> Value | None:
         """Returns None if it reads another layer's."""
 
     def weights(self, layer: Parts) -> PartWeights: ...

@@ -28,6 +28,8 @@ from engines.interface import (
     layer_part,
     shard_parts,
 )
+from engines.kv_pools import KvPools
+from engines.native.blocks import StateKind
 from engines.native.config import DecoderConfig
 from engines.native.decoder import Decoder
 from engines.native.footprint import footprint_of
@@ -54,6 +56,8 @@ class NativeEngine:
         recompute_after = max(layer.mixer.recompute_after for layer in config.layers)
         native_only = isinstance(checkpoint, GgufModel | QuantizedCheckpoint)
         self.capabilities = Capabilities(
+            window=max(layer.mixer.window for layer in config.layers),
+            recurrent=any(layer.mixer.state_kind is StateKind.RECURRENT for layer in config.layers),
             recompute_after=recompute_after,
             unsplittable=config.unsplittable,
             lora=True,
@@ -116,9 +120,9 @@ class NativeEngine:
             part.shed()
         return layer
 
-    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> object:
+    def new_state(self, layer: int, precision: StoragePrecision, pools: KvPools, backend: Backend) -> object:
         mixer = self._config.layers[layer].mixer
-        return mixer.new_state(backend.ops, pages, exact=precision is Precision.F32)
+        return mixer.new_state(backend.ops, pools, exact=precision is Precision.F32)
 
     def shard(
         self,

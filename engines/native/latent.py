@@ -17,6 +17,7 @@ from engines.backends.sizes import attention_scratch_bytes, head_linear_scratch_
 from engines.batch import PAGE_TOKENS, Batch
 from engines.conversion.views import head_slices
 from engines.conversion.weight import Weight
+from engines.kv_pools import KvPools
 from engines.native.blocks import MixerCost, StateKind
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import Norm, PartLoader, PartWeights
@@ -80,6 +81,10 @@ class LatentAttentionSpec:
         return 2 * self._query_width + 4 * self.heads.qkv_width
 
     @property
+    def window(self) -> int:
+        return 0
+
+    @property
     def recompute_after(self) -> int:
         return self.rotary.switch
 
@@ -98,8 +103,8 @@ class LatentAttentionSpec:
             for name, (module, outputs, inputs) in self._projections().items()
         }
 
-    def new_state(self, ops: Ops[Value], pages: int, exact: bool) -> Value:
-        return ops.new_cache(self.heads, pages, exact)
+    def new_state(self, ops: Ops[Value], pools: KvPools, exact: bool) -> Value:
+        return ops.new_cache(self.heads, pools.pages, exact)
 
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under("self_attn")

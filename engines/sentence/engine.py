@@ -17,6 +17,7 @@ from engines.formats.files import Files
 from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.interface import HEAD_PART, Footprint, LayerFootprint, Part, Shard, layer_part, shard_parts
+from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 from engines.sentence.config import FAMILIES, EncoderConfig, read_config
@@ -89,7 +90,7 @@ class SentenceEngine:
             return EncoderHead(loader.tables(), [loader.step(step) for step in self._recipe.steps])
         return loader.layer()
 
-    def new_state(self, layer: int, precision: StoragePrecision, pages: int, backend: Backend) -> None:
+    def new_state(self, layer: int, precision: StoragePrecision, pools: KvPools, backend: Backend) -> None:
         """Allocates nothing: an encoder keeps nothing between batches."""
 
     def shard(

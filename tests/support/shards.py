@@ -11,10 +11,11 @@ from engines.backends.core.backend import CoreBackend
 from engines.backends.core.ops import CoreOps, instruction_sets
 from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.ops import TorchOps
-from engines.batch import Batch, Span, pages_for
+from engines.batch import Batch, Save, Span, pages_for
 from engines.formats.checkpoint import Safetensors
 from engines.formats.pieces import whole
 from engines.interface import shard_parts
+from engines.kv_pools import KvPools
 from engines.select import engine_for
 
 
@@ -33,9 +34,20 @@ class Folder:
             return bytearray(file.read(length))
 
 
-def span(position, count, pages=range(1000), wanted=None, slot=0, prompt=0, length=0):
-    listed = np.array(pages[: pages_for(position + count)], dtype=np.int32)
-    return Span(slot, position, count, listed, count if wanted is None else wanted, prompt, length)
+def span(position, count, pages=range(1000), wanted=None, slot=0, prompt=0, length=0, source=None, saves=()):
+    """A recurrent state ends in the cell with the slot's number, and starts there unless `source` is given."""
+    end = position + count
+    return Span(
+        slot=slot,
+        position=position,
+        count=count,
+        pages=np.array(pages[: pages_for(end)], dtype=np.int32),
+        logit_rows=count if wanted is None else wanted,
+        prompt=prompt,
+        length=length,
+        source_cell=slot if source is None else source,
+        saves=(*(Save(*each) for each in saves), Save(end, slot)),
+    )
 
 
 def core_backend(threads=1):
@@ -74,7 +86,7 @@ def load_shard(engine, layers, read, precision, pages, backend, expert_cache=Non
         name: engine.load_part(name, read(name), precision, backend, expert_cache)
         for name in shard_parts(layers)
     }
-    states = {layer: engine.new_state(layer, precision, pages, backend) for layer in layers}
+    states = {layer: engine.new_state(layer, precision, KvPools(pages), backend) for layer in layers}
     return engine.shard(layers, parts, states, precision, pages, backend, expert_cache)
 
 

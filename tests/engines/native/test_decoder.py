@@ -11,6 +11,7 @@ from engines.batch import Batch, Span
 from engines.buffers import HiddenStates
 from engines.errors import ModelError
 from engines.interface import shard_parts
+from engines.kv_pools import KvPools
 from engines.native.blocks import StateKind
 from engines.precision import Precision
 from tests.support.families import family_model
@@ -132,7 +133,7 @@ def test_parts_and_states_carry_on_in_shards_with_other_neighbours(tiny):
         name: engine.load_part(name, model.part(name), Precision.Q4, backend)
         for name in shard_parts(range(4))
     }
-    states = {layer: engine.new_state(layer, Precision.Q4, 8, backend) for layer in range(4)}
+    states = {layer: engine.new_state(layer, Precision.Q4, KvPools(8), backend) for layer in range(4)}
 
     def ring(*ranges):
         return Ring(engine.shard(layers, parts, states, Precision.Q4, 8, backend) for layers in ranges)

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision
 from tests.support.families import family_model
@@ -58,8 +59,8 @@ def test_the_footprint_is_what_is_stored_and_allocated(folder, precision):
     assert footprint.head == sum(tensor.nbytes for tensor in model.part("head").values())
     for index, layer in enumerate(footprint.layers):
         assert layer.weights == sum(tensor.nbytes for tensor in model.part(f"layer-{index}").values())
-        on_core = model.engine.new_state(index, precision, 5, core_backend())
-        on_torch = model.engine.new_state(index, precision, 5, oracle_backend())
+        on_core = model.engine.new_state(index, precision, KvPools(5), core_backend())
+        on_torch = model.engine.new_state(index, precision, KvPools(5), oracle_backend())
         assert 5 * layer.page == getattr(on_core, "nbytes", 0) >= getattr(on_torch, "nbytes", 0)
 
 
