@@ -56,9 +56,10 @@ class LayerFootprint:
 
     weights: int
     page: int  # for each page of the KV pool; 0 in a layer that keeps no KV
-    state: int  # what it keeps however long the context is: a recurrent state for each slot
+    state: int  # what it keeps however long the context is: recurrent states
     read: int  # the weights that one token reads, which set its speed: of a mixture, only the routed experts
     experts: int  # the weights that can stay on disk
+    window: int = 0  # the positions that it reads, if its pages can come from windowed layers' own pool
 
 
 @dataclass(frozen=True)

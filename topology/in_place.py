@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from topology.placement import Offer
 from topology.state import Model, Plan, PlanId, StagePlan
+from topology.windows import window_room
 
 
 def replan_in_place(offered: Sequence[Offer], model: Model, current: Plan) -> Plan | None:
@@ -22,7 +23,8 @@ def replan_in_place(offered: Sequence[Offer], model: Model, current: Plan) -> Pl
         if resized is None:
             return None
         stages.append(resized)
-    return replace(current, id=PlanId(""), model=model, stages=tuple(stages))
+    room = window_room(model.costs)
+    return replace(current, id=PlanId(""), model=model, stages=tuple(stages), window_room=room)
 
 
 def _resized(stage: StagePlan, offer: Offer, model: Model, pages: int) -> StagePlan | None:

@@ -11,6 +11,7 @@ from itertools import accumulate, groupby
 
 from topology.gguf_precisions import with_common_precisions
 from topology.state import Cost, LayerCost, Model, NodeState, pages_for
+from topology.windows import window_room
 
 REAL_LAYERS_PROTOCOL = 2  # the first that plans by each layer's own cost
 
@@ -36,7 +37,7 @@ class ModelSizes:
     working: int  # on each stage
     weights: Sums  # with the room for adapters
     state: Sums
-    page: Sums
+    page: Sums  # for each page of the main pool, of which a windowed layer holds only a share
     read: Sums
     experts: Sums
     alike: bool  # every layer costs the same
@@ -56,10 +57,10 @@ def sizes_of(model: Model, backend: str) -> ModelSizes:
     cost = model.cost(backend)
     head = cost.head
     for draft in model.drafts:
-        sizes = sizes_of(draft, backend)
+        sizes = sizes_of(replace(draft, context=0), backend)  # its windowed layers keep all their pages
         real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
         head += real - recorded_draft_bytes(draft, backend)
-    return _sizes(cost, model.layers, head, model.adapter_room)
+    return _sizes(cost, model.layers, head, model.adapter_room, pages_for(model.context))
 
 
 def recorded_draft_bytes(draft: Model, backend: str) -> int:
@@ -72,10 +73,16 @@ def recorded_draft_bytes(draft: Model, backend: str) -> int:
 
 
 @lru_cache(maxsize=256)
-def _sizes(cost: Cost, count: int, head: int, adapter_room: int) -> ModelSizes:
+def _sizes(cost: Cost, count: int, head: int, adapter_room: int, context_pages: int) -> ModelSizes:
     layers = unpack_layers(cost)
     if not layers:
         layers = (LayerCost(1, cost.layer, cost.page, read=cost.layer_read, experts=cost.experts),) * count
+    room = window_room([cost])
+    if room < context_pages:
+        layers = tuple(
+            replace(layer, page=-(-layer.page * room // context_pages)) if layer.window else layer
+            for layer in layers
+        )
     state = Sums(layer.state for layer in layers)
     return ModelSizes(
         layers=layers,

@@ -10,6 +10,7 @@ from topology.backends import common_backend, frame_tokens
 from topology.layers import ModelSizes, sizes_of
 from topology.shares import Room, split_by_memory
 from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan, pages_for
+from topology.windows import window_room
 
 MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
 LEAST_REDUCED_CONTEXT = 256
@@ -208,6 +209,7 @@ def build(ring: Ring, model: Model, offered: str) -> Plan:
         frame_tokens=frame_tokens(offer.device for offer, _ in ring),
         reason=reason,
         offered=offered,
+        window_room=window_room(model.costs),
     )
 
 

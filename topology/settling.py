@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from topology.auto import by_speed, choose
 from topology.gguf_precisions import kept_precision, shown_precision
+from topology.layers import ModelSizes
 from topology.offload import has_experts, place_somehow
 from topology.placement import DoesNotFit, Offer, common_sizes, fits, main_offers
 from topology.sizes import show_bytes
 from topology.state import PAGE_TOKENS, Model, Plan
+from topology.windows import window_room
 
 LEAST_CONTEXT = 4096
 CONTEXT_STEP = 256
@@ -75,10 +77,17 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
     sizes = common_sizes(devices, model)
     free = sum(offer.free - sizes.working for offer in devices)
     left = free - sizes.head - sizes.layer_bytes(range(model.layers), pages=0)
-    tokens = left // 2 // max(1, sizes.page.total) * PAGE_TOKENS
+    tokens = _context_pages(left // 2, sizes, window_room(model.costs)) * PAGE_TOKENS
     context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
     longer = replace(model, context=context)
     return longer if context > least.context and fits(devices, longer) else least
+
+
+def _context_pages(kv_bytes: int, sizes: ModelSizes, room: int) -> int:
+    """The most pages of context whose KV takes so many bytes. Windowed layers stop growing at `room` pages."""
+    windowed = sum(layer.page for layer in sizes.layers if layer.window)
+    past_the_windows = (kv_bytes - room * windowed) // max(1, sizes.page.total - windowed)
+    return max(kv_bytes // max(1, sizes.page.total), past_the_windows)
 
 
 def _devices_for_context(offered: Sequence[Offer], least: Model) -> Sequence[Offer]:

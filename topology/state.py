@@ -64,9 +64,10 @@ class LayerCost:
     count: int
     weights: int
     page: int = 0  # for each page of the KV pool; 0 in a layer that keeps no KV
-    state: int = 0  # what it keeps however long the context is: a recurrent state for each slot
+    state: int = 0  # what it keeps however long the context is: recurrent states
     read: int = 0  # the weights that one token reads
     experts: int = 0  # the weights that can stay on disk
+    window: int = 0  # the positions that it reads, if not all; see windows.py
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Cost:
     head_read: int = 0
     experts: int = 0  # the bytes that `layer` loses when the experts stay on disk
     least_cache: int = 0  # what a stage then needs for the experts in use
-    layers: tuple[LayerCost, ...] = ()  # none if all are alike, or if the record came through protocol 1
+    layers: tuple[LayerCost, ...] = ()  # none if the fields above say it all, or after protocol 1
     order: tuple[int, ...] = ()  # indexes into `layers`, if runs recur. Without it, each comes once in turn.
 
 
@@ -233,6 +234,7 @@ class Plan:
     frame_tokens: int
     reason: str
     offered: str  # a digest of the devices that the planner could choose from
+    window_room: int = 0  # windowed layers' pages for each context; 0 if they use the main pool
 
     @property
     def head(self) -> NodeId:

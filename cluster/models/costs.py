@@ -22,7 +22,7 @@ def costs_of(opened: Opened) -> tuple[Cost, ...]:
 
 
 def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Capabilities) -> Cost:
-    """A cost with the figures that protocol 1 plans by and, unless they are all alike, the real layers."""
+    """A cost with the figures that protocol 1 plans by and, unless those say it all, the real layers."""
     layers = [
         LayerCost(
             count=1,
@@ -31,6 +31,7 @@ def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Ca
             state=layer.state,
             read=layer.read,
             experts=layer.experts,
+            window=layer.window,
         )
         for layer in footprint.layers
     ]
@@ -48,7 +49,8 @@ def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Ca
         experts=weights - dense,
         least_cache=footprint.least_cache,
     )
-    return cost if len(set(layers)) == 1 else pack_layers(cost, layers)
+    is_plain = len(set(layers)) == 1 and not layers[0].window
+    return cost if is_plain else pack_layers(cost, layers)
 
 
 def _one_for_all(sizes: Sequence[int], capabilities: Capabilities) -> int:

@@ -5,7 +5,7 @@ import struct
 from cluster.peers import ringlet_pb2 as pb
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame, FrameSpan
-from engines.batch import LoraWeight
+from engines.batch import LoraWeight, Save
 from engines.buffers import HiddenStates
 from topology.state import PlanId
 
@@ -24,7 +24,11 @@ def encode_frame(frame: Frame) -> pb.Frame:
             logit_rows=span.logit_rows,
             prompt=span.prompt,
             length=span.length,
+            window_pages=span.window_pages,
+            source_cell=span.source_cell,
         )
+        for save in span.saves:
+            added.saves.add(position=save.position, cell=save.cell)
         for lora in span.mix:
             added.mix.add(adapter=lora.adapter, weight=lora.weight)
     if frame.hidden is not None and frame.hidden.data:
@@ -66,4 +70,7 @@ def _decode_span(span: pb.Span) -> FrameSpan:
         prompt=span.prompt,
         length=span.length,
         mix=tuple([LoraWeight(lora.adapter, lora.weight) for lora in span.mix]),
+        window_pages=tuple(span.window_pages),
+        source_cell=span.source_cell,
+        saves=tuple([Save(save.position, save.cell) for save in span.saves]),
     )

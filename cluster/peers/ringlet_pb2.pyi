@@ -111,12 +111,14 @@ class LayerCost(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     READ_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     weights: _builtins.int
     page: _builtins.int
     state: _builtins.int
     read: _builtins.int
     experts: _builtins.int
+    window: _builtins.int
     def __init__(
         self,
         *,
@@ -126,10 +128,11 @@ class LayerCost(_message.Message):
         state: _builtins.int = ...,
         read: _builtins.int = ...,
         experts: _builtins.int = ...,
+        window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "experts", b"experts", "page", b"page", "read", b"read", "state", b"state", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "experts", b"experts", "page", b"page", "read", b"read", "state", b"state", "weights", b"weights", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -458,11 +461,13 @@ class Plan(_message.Message):
     FRAME_TOKENS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     OFFERED_FIELD_NUMBER: _builtins.int
+    WINDOW_ROOM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pages: _builtins.int
     frame_tokens: _builtins.int
     reason: _builtins.str
     offered: _builtins.str
+    window_room: _builtins.int
     @_builtins.property
     def model(self) -> Global___Model: ...
     @_builtins.property
@@ -477,10 +482,11 @@ class Plan(_message.Message):
         frame_tokens: _builtins.int = ...,
         reason: _builtins.str = ...,
         offered: _builtins.str = ...,
+        window_room: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_tokens", b"frame_tokens", "id", b"id", "model", b"model", "offered", b"offered", "pages", b"pages", "reason", b"reason", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_tokens", b"frame_tokens", "id", b"id", "model", b"model", "offered", b"offered", "pages", b"pages", "reason", b"reason", "stages", b"stages", "window_room", b"window_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -976,6 +982,9 @@ class Span(_message.Message):
     LENGTH_FIELD_NUMBER: _builtins.int
     MIX_FIELD_NUMBER: _builtins.int
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    SOURCE_CELL_FIELD_NUMBER: _builtins.int
+    SAVES_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     position: _builtins.int
     count: _builtins.int
@@ -986,8 +995,13 @@ class Span(_message.Message):
     length: _builtins.int
     first_page: _builtins.int
     """always 0 in a ring that has a node of protocol 1"""
+    source_cell: _builtins.int
     @_builtins.property
     def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraWeight]: ...
+    @_builtins.property
+    def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def saves(self) -> _containers.RepeatedCompositeFieldContainer[Global___Save]: ...
     def __init__(
         self,
         *,
@@ -1000,14 +1014,39 @@ class Span(_message.Message):
         length: _builtins.int = ...,
         mix: _abc.Iterable[Global___LoraWeight] | None = ...,
         first_page: _builtins.int = ...,
+        window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        source_cell: _builtins.int = ...,
+        saves: _abc.Iterable[Global___Save] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "first_page", b"first_page", "length", b"length", "logit_rows", b"logit_rows", "mix", b"mix", "pages", b"pages", "position", b"position", "prompt", b"prompt", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "first_page", b"first_page", "length", b"length", "logit_rows", b"logit_rows", "mix", b"mix", "pages", b"pages", "position", b"position", "prompt", b"prompt", "saves", b"saves", "slot", b"slot", "source_cell", b"source_cell", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Span: _TypeAlias = Span  # noqa: Y015
+
+@_typing.final
+class Save(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    CELL_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    cell: _builtins.int
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        cell: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell", b"cell", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Save: _TypeAlias = Save  # noqa: Y015
 
 @_typing.final
 class Frame(_message.Message):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engines.batch import Mix
+from engines.batch import Mix, Save
 from engines.buffers import HiddenStates
 from topology.state import PlanId
 
@@ -20,6 +20,11 @@ class FrameSpan(NamedTuple):
     prompt: int = 0
     length: int = 0
     mix: Mix = ()
+    window_pages: tuple[
+        int, ...
+    ] = ()  # the last of windowed layers' table, up to the page that holds the last row
+    source_cell: int = 0
+    saves: tuple[Save, ...] = ()
 
     @property
     def end(self) -> int:

@@ -227,7 +227,8 @@ class Deployment:
         while True:
             try:
                 weights = await self._repository.run(self._repository.weights, draft.model)
-                head.loop.use_draft(await draft.load(self._repository, weights), draft.model.context)
+                shard = await draft.load(self._repository, weights)
+                head.loop.use_draft(shard, draft.model.context, weights.engine.capabilities.recurrent)
             except Exception as error:  # whatever it is, the deployment itself is well
                 log.warning(
                     "Can't load the draft %s: %s. Trying again in %d s.", draft.model.name, error, delay

@@ -16,6 +16,7 @@ from engines.interface import HEAD_PART, Shard, shard_parts
 from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from topology.state import Model, Plan, PlanId
+from topology.windows import window_pages
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,12 +26,12 @@ class LoadedShard:
     """One model's consecutive layers on one device, as far as they have been loaded."""
 
     def __init__(
-        self, worker: Worker, model: Model, layers: range, pages: int, expert_cache: int = 0
+        self, worker: Worker, model: Model, layers: range, pools: KvPools, expert_cache: int = 0
     ) -> None:
         self.worker = worker
         self.model = model
         self.layers = layers
-        self.kv = KvCache(layers, pages)
+        self.kv = KvCache(layers, pools)
         self.experts = ExpertCache(expert_cache) if expert_cache else None
         self.progress = 0.0  # of the load, from 0 to 1
         self._expert_cache_bytes = expert_cache
@@ -42,9 +43,9 @@ class LoadedShard:
         if old.model.weights != self.model.weights:
             return
         same_layers = old.layers == self.layers
-        if same_layers and old.kv.pages == self.kv.pages:
+        if same_layers and old.kv.pools == self.kv.pools:
             self.kv = old.kv
-            old.kv = KvCache(old.layers, 0)
+            old.kv = KvCache()
         # Offloaded layers are bound to their expert cache, and to each other.
         same_cache = old._expert_cache_bytes == self._expert_cache_bytes
         if same_cache and (not self.experts or (same_layers and old.progress == 1)):
@@ -117,9 +118,15 @@ class LoadedShard:
         kv = self.kv
         for layer in self.layers:
             if layer not in kv.states:
-                kv.states[layer] = engine.new_state(layer, weights.precision, KvPools(kv.pages), backend)
+                kv.states[layer] = engine.new_state(layer, weights.precision, kv.pools, backend)
         return engine.shard(
-            self.layers, dict(self._parts), kv.states, weights.precision, kv.pages, backend, self.experts
+            self.layers,
+            dict(self._parts),
+            kv.states,
+            weights.precision,
+            kv.pools.pages,
+            backend,
+            self.experts,
         )
 
 
@@ -130,11 +137,12 @@ class LoadedStage:
         placed = plan.stages[index]
         self.plan = plan.id
         self.memory = placed.memory
-        self.shard = LoadedShard(worker, plan.model, placed.layers, plan.pages, placed.expert_cache)
+        pools = KvPools(plan.pages, window_pages(plan))
+        self.shard = LoadedShard(worker, plan.model, placed.layers, pools, placed.expert_cache)
         self.draft: LoadedShard | None = None
         if index == 0 and plan.model.drafts:
             (draft,) = plan.model.drafts
-            self.draft = LoadedShard(worker, draft, range(draft.layers), pages_for(draft.context))
+            self.draft = LoadedShard(worker, draft, range(draft.layers), KvPools(pages_for(draft.context)))
 
     def take_from(self, old: "LoadedStage") -> None:
         self.shard.take_from(old.shard)

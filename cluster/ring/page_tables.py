@@ -1,19 +1,21 @@
 """A stage's copy of each slot's page table, so that a frame need name only the pages that it writes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cluster.protocol.frame import FrameSpan
-from engines.batch import Batch, Span, pages_for
+from engines.batch import PAGE_TOKENS, Batch, Span, pages_for
 from engines.capabilities import MAX_SLOTS
 
 
 class PageTables:
     def __init__(self, context: int) -> None:
         self._context = context
-        self._tables: dict[int, NDArray[np.int32]] = {}
+        self._tables: dict[int, NDArray[np.int32]] = defaultdict(self._new_table)
+        self._window_tables: dict[int, NDArray[np.int32]] = defaultdict(self._new_table)
         self._lengths = [0] * MAX_SLOTS
 
     def update(self, spans: Sequence[FrameSpan]) -> Batch:
@@ -27,9 +29,7 @@ class PageTables:
         if span.first_page > self._lengths[span.slot] or span.first_page + len(span.pages) != length:
             raise ValueError(f"the frame's pages don't continue the page table of slot {span.slot}")
 
-        table = self._tables.get(span.slot)
-        if table is None:
-            table = self._tables[span.slot] = np.zeros(pages_for(self._context), np.int32)
+        table = self._tables[span.slot]
         table[span.first_page : length] = span.pages
         self._lengths[span.slot] = length
         return Span(
@@ -41,4 +41,17 @@ class PageTables:
             prompt=span.prompt,
             length=span.length,
             mix=span.mix,
+            window_pages=self._update_window(span, length) if span.window_pages else None,
+            source_cell=span.source_cell,
+            saves=span.saves,
         )
+
+    def _update_window(self, span: FrameSpan, length: int) -> NDArray[np.int32]:
+        if not length - span.position // PAGE_TOKENS <= len(span.window_pages) <= length:
+            raise ValueError(f"the frame's window pages don't cover the rows of slot {span.slot}")
+        table = self._window_tables[span.slot]
+        table[length - len(span.window_pages) : length] = span.window_pages
+        return table[:length]
+
+    def _new_table(self) -> NDArray[np.int32]:
+        return np.zeros(pages_for(self._context), np.int32)

@@ -12,7 +12,10 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    """A page is free, in use, or idle: unused, but kept for its contents until it is needed."""
+    """A page is free, in use, or idle: unused, but kept for its contents until it is needed.
+
+    Recurrent layers' cells are pooled in the same way.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -21,6 +24,9 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
 
     @property
     def used(self) -> int:
@@ -66,6 +72,11 @@ class PagePool:
         if key not in self._by_key:
             self._by_key[key] = page
             self._key_of[page] = key
+
+    def evict_first(self, key: bytes) -> None:
+        """Makes the page with that key, if it is idle, the next to be evicted."""
+        if self._by_key.get(key) in self._idle:
+            self._idle.move_to_end(self._by_key[key], last=False)
 
     def release_all(self) -> None:
         """Frees the pages of a plan that has ended. The prefix cache stays."""

@@ -40,7 +40,7 @@ class Stage:
         self._fault: asyncio.Future[Exception] = self._event_loop.create_future()
         self._stopped = False
         self._shard: Shard | None = None
-        self._kv = KvCache(range(0), 0)
+        self._kv = KvCache()
         self._inbox = deque[Frame]()
         self._page_tables = PageTables(plan.model.context)
         self._step_queued = False
@@ -191,4 +191,4 @@ class Stage:
     def _let_go(self) -> None:
         """Drops the stage's references to device memory, so that only the node's remain."""
         self._shard = None
-        self._kv = KvCache(range(0), 0)
+        self._kv = KvCache()

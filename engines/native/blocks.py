@@ -30,7 +30,7 @@ class MixerCost:
     """The bytes that a mixer takes beside its weights."""
 
     page: int  # for each page of the KV pool
-    state: int  # however long the context is
+    state: int  # however many pages there are
     scratch: int  # while it runs, beside its activations
 
 

@@ -31,6 +31,7 @@ def footprint_of(
                 state=mixer.state,
                 read=size - experts.unread,
                 experts=experts.total,
+                window=layer.mixer.window,
             )
         )
         activations = rows * layer.activations

@@ -14,6 +14,7 @@ from cluster.ring.kv_cache import KvCache
 from cluster.ring.stage import Stage
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
+from engines.kv_pools import KvPools
 from topology.state import Device
 
 
@@ -66,4 +67,4 @@ async def running_ring(plan, shards, kv=None, **options):
 
 
 def new_kv(plan):
-    return [KvCache(stage.layers, plan.pages) for stage in plan.stages]
+    return [KvCache(stage.layers, KvPools(plan.pages)) for stage in plan.stages]

@@ -9,14 +9,16 @@ from cluster.machine.worker import Worker
 from cluster.protocol.errors import RequestError, Unavailable
 from cluster.protocol.frame import Frame
 from cluster.protocol.job import Token
+from cluster.ring.head.recurrent_cache import RecurrentCache
 from cluster.ring.head.sampler import Sampler
 from cluster.ring.head.scheduler import Scheduler, Step
 from cluster.ring.head.sequence import Sequence, SequenceStatus
+from cluster.ring.head.side_cache import SideCache
 from cluster.ring.head.speculation.draft_model import DraftModel
 from cluster.ring.head.speculation.speculator import Speculator
 from cluster.ring.head.verify import Verification, verify
-from cluster.ring.kv_cache import KvCache
-from cluster.ring.pages import PagePool
+from cluster.ring.head.window_cache import WindowCache
+from cluster.ring.kv_cache import KvCache, PrefixCache
 from cluster.ring.stage import Send, Stage
 from engines.batch import PAGE_TOKENS
 from engines.capabilities import Capabilities
@@ -56,7 +58,7 @@ class HeadLoop(Stage):
         self.capabilities = Capabilities()
         self.vocab_size = 0
         self.longest_sequence = plan.pages * PAGE_TOKENS  # less than the context only after a loss
-        self._use_pool(PagePool(0))  # until frame 0 has returned
+        self._use_cache(PrefixCache(self._kv.pools))  # until frame 0 has returned
         self._frames_sent = 0
         self.frames_returned = 0
         self._samplers: dict[Sequence, Sampler | None] = {}
@@ -89,10 +91,10 @@ class HeadLoop(Stage):
         self._removed.append(sequence)
         self.wake()
 
-    def use_draft(self, shard: Shard, context: int) -> None:
+    def use_draft(self, shard: Shard, context: int, recurrent: bool = False) -> None:
         def use() -> None:
             if not self._stopped:
-                self.speculator.proposer.draft_model = DraftModel(shard, context, self.vocab_size)
+                self.speculator.proposer.draft_model = DraftModel(shard, context, self.vocab_size, recurrent)
 
         self.worker.thread.submit(use)
 
@@ -156,20 +158,30 @@ class HeadLoop(Stage):
             self._send(Frame(self.plan.id, 0, kv_from=kv.written_by))
         if not self._inbox:
             return False
-        if self._inbox.popleft().kv_from and kv.pool:
-            kv.pool.release_all()
+        if self._inbox.popleft().kv_from and kv.prefix_cache:
+            kv.prefix_cache.release_all()
         else:
-            kv.pool = PagePool(self.plan.pages)
+            kv.prefix_cache = PrefixCache(kv.pools)
         kv.written_by = self.plan.id
-        self._use_pool(kv.pool)
+        self._use_cache(kv.prefix_cache)
         self.frames_returned = 1
         self._event_loop.call_soon_threadsafe(self._on_ready)
         return False
 
-    def _use_pool(self, pool: PagePool) -> None:
+    def _use_cache(self, cache: PrefixCache) -> None:
         plan = self.plan
+        side_caches: list[SideCache] = []
+        if cache.window_pages.count:
+            side_caches.append(WindowCache(cache.window_pages, self.capabilities.window))
+        if self.capabilities.recurrent:
+            side_caches.append(RecurrentCache(cache.cells))
         self.scheduler = Scheduler(
-            pool, len(plan.stages), plan.frame_tokens, self.capabilities, self._whole_page_tables
+            cache.pages,
+            stages=len(plan.stages),
+            frame_tokens=plan.frame_tokens,
+            capabilities=self.capabilities,
+            whole_page_tables=self._whole_page_tables,
+            side_caches=tuple(side_caches),
         )
         # Without pages, an engine can't go back to before a rejected draft token.
         self.speculator = Speculator(

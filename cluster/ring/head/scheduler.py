@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from cluster.protocol.frame import FrameSpan
 from cluster.protocol.job import Token
 from cluster.ring.head.sequence import Sequence, SequenceStatus
+from cluster.ring.head.side_cache import SideCache
 from cluster.ring.pages import PagePool
 from engines.batch import PAGE_TOKENS, pages_for
 from engines.capabilities import Capabilities
@@ -54,6 +55,7 @@ class Scheduler:
         frame_tokens: int,
         capabilities: Capabilities,
         whole_page_tables: bool = False,
+        side_caches: tuple[SideCache, ...] = (),
     ) -> None:
         """A stage of protocol 1 remembers no pages, and needs `whole_page_tables` in every span."""
         self.pool = pool
@@ -66,6 +68,7 @@ class Scheduler:
         self._frame_tokens = frame_tokens
         self._capabilities = capabilities
         self._whole_page_tables = whole_page_tables
+        self._side_caches = side_caches
         self._free_slots = list(reversed(range(capabilities.slots)))
         self._oldest_first = False
 
@@ -95,7 +98,7 @@ class Scheduler:
             return self._launch(retry, has_decode_group=False)
         decodes = self._schedule_decodes()
         prefills = self._schedule_prefills(self._frame_tokens - sum(decodes.values()))
-        rows = (decodes | prefills) or self._schedule_drafts()
+        rows = (decodes | prefills) or self._schedule_drafts() or self._schedule_oldest()
         return self._launch(rows, has_decode_group=bool(decodes)) if rows else None
 
     def record(
@@ -139,23 +142,39 @@ class Scheduler:
             # Under LongRoPE, a sequence beyond this length has other KV at every position.
             if 0 < self._capabilities.recompute_after < len(sequence.tokens):
                 sequence.use_long_rope_keys()
-            reusable = (sequence.next_position - 1) // PAGE_TOKENS  # rows that give logits must be computed
-            hits = self.pool.find(sequence.page_key(index) for index in range(reusable))
+            hits = self._cached_pages(sequence)
+            cached_tokens = len(hits) * PAGE_TOKENS
             # Leave each running sequence a page to grow into, or this one would be preempted at once.
             spare = self.pool.available - len(self.running)
             if sequence.missing_pages - self.pool.count_in_use(hits) > spare:
                 return
+            if not all(cache.can_admit(sequence, cached_tokens) for cache in self._side_caches):
+                return
             for page in hits:
                 self.pool.share(page)
             fresh = [self.pool.take() for _ in range(sequence.missing_pages - len(hits))]
-            sequence.admit(self._free_slots.pop(), hits + fresh, cached_tokens=len(hits) * PAGE_TOKENS)
+            sequence.admit(self._free_slots.pop(), hits + fresh, cached_tokens)
+            for cache in self._side_caches:
+                cache.admit(sequence)
             self.running.append(self.waiting.popleft())
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        """Returns the pages of the longest prefix from which every kind of layer can go on."""
+        reusable = (sequence.next_position - 1) // PAGE_TOKENS  # rows that give logits must be computed
+        hits = self.pool.find(sequence.page_key(index) for index in range(reusable))
+        # Two prompts part here, as at the end of a system prompt, so a third is likely to.
+        sequence.branch_points.add(len(hits) * PAGE_TOKENS)
+        while not all(cache.can_resume(sequence, len(hits) * PAGE_TOKENS) for cache in self._side_caches):
+            hits.pop()
+        return hits
 
     def _schedule_retry(self) -> Rows:
         """A sequence of a failed frame gets frames of its own, which show whether the fault was its own."""
         for sequence in self.running:
             if sequence.sent < sequence.isolated_until and sequence.status is RUNNING:
-                return {sequence: self._chunk(sequence, self._frame_tokens)}
+                rows = self._chunk(sequence, self._frame_tokens)
+                if rows:
+                    return {sequence: rows}
         return {}
 
     def _schedule_decodes(self) -> Rows:
@@ -179,9 +198,10 @@ class Scheduler:
         room = min(room, self._chunk_size(prompts))
         chunks = {}
         for sequence in prompts:
-            if room > 0:
-                chunks[sequence] = self._chunk(sequence, room)
-                room -= chunks[sequence]
+            rows = self._chunk(sequence, room) if room > 0 else 0
+            if rows:
+                chunks[sequence] = rows
+                room -= rows
         return chunks
 
     def _schedule_drafts(self) -> Rows:
@@ -198,6 +218,14 @@ class Scheduler:
                     return {sequence: rows}
         return {}
 
+    def _schedule_oldest(self) -> Rows:
+        """Prompts may have taken all the window pages between them. Then the oldest preempts the others."""
+        if self.in_flight or not self.running:
+            return {}
+        oldest = self.running[0]
+        self._grow(oldest)
+        return {oldest: self._chunk(oldest, self._frame_tokens)}
+
     def _chunk_size(self, prompts: list[Sequence]) -> int:
         """Large chunks read the weights less often. Small ones overlap better, and hold up decodes less."""
         unit = max(1, self._frame_tokens // CHUNK_UNITS)
@@ -212,6 +240,11 @@ class Scheduler:
         rows = min(room, sequence.unsent)
         if self._capabilities.whole_prompt and sequence.sent == 0:
             return max(rows, sequence.prompt_length)
+        return self._reserve(sequence, rows)
+
+    def _reserve(self, sequence: Sequence, rows: int) -> int:
+        for cache in self._side_caches:
+            rows = cache.reserve(sequence, rows)
         return rows
 
     def _rows_with_drafts(self, sequence: Sequence, room: int) -> int:
@@ -227,22 +260,22 @@ class Scheduler:
         )
         if len(sequence.tokens) <= self._capabilities.recompute_after:
             end = min(end, self._capabilities.recompute_after)
-        for _ in range(pages_for(end) - len(sequence.pages)):
+        rows = self._reserve(sequence, max(0, end - sequence.sent))
+        for _ in range(pages_for(sequence.sent + rows) - len(sequence.pages)):
             sequence.pages.append(self.pool.take())
-        return max(0, end - sequence.sent)
+        return rows
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds a page for the next token, if need be by preempting the youngest sequence."""
-        if not sequence.missing_pages:
-            return True
-        while not self.pool.available:
+        """Finds room for the next token, if need be by preempting the youngest sequence."""
+        while sequence.missing_pages > self.pool.available or not self._reserve(sequence, 1):
             youngest = self.running[-1]
             if youngest.in_flight:
                 return False
             self._preempt(youngest)
             if youngest is sequence:
                 return False
-        sequence.pages.append(self.pool.take())
+        if sequence.missing_pages:
+            sequence.pages.append(self.pool.take())
         return True
 
     def _launch(self, rows: Rows, has_decode_group: bool) -> Step:
@@ -250,7 +283,10 @@ class Scheduler:
         tokens = []
         for sequence, count in rows.items():
             tokens += sequence.tokens_with_drafts(sequence.sent, sequence.sent + count)
-            spans.append(sequence.next_span(count, self._whole_page_tables))
+            span = sequence.next_span(count, self._whole_page_tables)
+            for cache in self._side_caches:
+                span = cache.complete(sequence, span)
+            spans.append(span)
         step = Step(
             tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, has_decode_group
         )
@@ -274,9 +310,10 @@ class Scheduler:
             sequence.fail()
 
         if self._capabilities.paged:
-            written = min(sequence.returned, len(sequence.tokens))
-            for index in range(span.position // PAGE_TOKENS, written // PAGE_TOKENS):
+            for index in range(span.position // PAGE_TOKENS, sequence.written // PAGE_TOKENS):
                 self.pool.publish(sequence.pages[index], sequence.page_key(index))
+        for cache in self._side_caches:
+            cache.record(sequence)
         if length_before <= self._capabilities.recompute_after < len(sequence.tokens):  # LongRoPE
             sequence.invalidate()
         return accepted
@@ -292,4 +329,6 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
         self.pool.release(sequence.pages)
+        for cache in self._side_caches:
+            cache.free(sequence)
         sequence.vacate()

@@ -8,6 +8,14 @@ from cluster.protocol.job import Job, Token
 from cluster.ring.pages import page_key
 from engines.batch import PAGE_TOKENS, pages_for
 
+# A chat's next turn repeats a prompt or an answer but for its last few tokens, which templates rewrite.
+REWRITTEN_TOKENS = 8
+
+
+def branch_point(length: int) -> int:
+    """Returns the page boundary from which a chat's next turn can go on, after so many tokens."""
+    return max(0, length - REWRITTEN_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
+
 
 class SequenceStatus(Enum):
     WAITING = auto()  # for a slot and pages
@@ -56,6 +64,8 @@ class Sequence:
         self.tokens = list(job.tokens)
         self.next_position = job.score_from or len(job.tokens)  # of the next `Token` for the entry node
         self.cached_tokens: int | None = None  # from the prefix cache, when it was first admitted
+        # Where later prompts are likely to part from it, its own end aside. A template may drop its thoughts.
+        self.branch_points = {branch_point(self.prompt_length)}
 
         self.slot: int | None = None
         self.pages: list[int] = []
@@ -84,6 +94,11 @@ class Sequence:
     def decoding(self) -> bool:
         """Whether only its newest token lacks KV. After a preemption it is in prefill again."""
         return len(self.tokens) > len(self.job.tokens) and len(self.tokens) - self.returned == 1
+
+    @property
+    def written(self) -> int:
+        """How many of its accepted tokens have their KV on every stage."""
+        return min(self.returned, len(self.tokens))
 
     @property
     def unsent(self) -> int:

@@ -1,117 +1,31 @@
-"""The scheduler, on a ring whose "KV" is the token history itself, so any wrong page shows."""
+"""The scheduler, on a ring in which any wrong page shows."""
 
 import random
-import zlib
-from collections import deque
 
 import pytest
 
-from cluster.protocol.job import Job, Sampling, Token
-from cluster.ring.head.scheduler import Scheduler
-from cluster.ring.head.sequence import DraftToken, Sequence, SequenceStatus
-from cluster.ring.page_tables import PageTables
-from cluster.ring.pages import PagePool
-from engines.capabilities import Capabilities
-
-POISON = 250  # a stage raises on any frame that holds it
+from cluster.ring.head.sequence import DraftToken, SequenceStatus
+from engines.batch import pages_for
+from tests.support.scheduling import POISON, Ring, failed, solo
 
 
-def next_token(history):
-    return zlib.crc32(bytes(history)) % 200
-
-
-def solo(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(next_token(tokens))
-    return tokens
-
-
-def failed(sequence):
-    return sequence.status is SequenceStatus.FAILED
-
-
-class Ring:
-    def __init__(self, pages=64, stages=2, frame_tokens=128, slots=64, **capabilities):
-        self.scheduler = Scheduler(
-            PagePool(pages), stages, frame_tokens, Capabilities(slots=slots, **capabilities)
-        )
-        self.stages, self.frame_tokens = stages, frame_tokens
-        self.capabilities, self.kv = capabilities, {}
-        self.tables = PageTables(10_000)
-        self.results = deque()
-        self.steps = []
-
-    def add(self, prompt, count, stop=()):
-        sequence = Sequence(Job(tuple(prompt), count, stop, Sampling()))
-        self.scheduler.add(sequence)
-        return sequence
-
-    def draft(self, rng):
-        """More draft tokens for each stream, mostly right, and any length of run."""
-        for sequence in self.scheduler.running:
-            if sequence.decoding:
-                for _ in range(rng.randint(0, 12) * (len(sequence.drafts) < 40)):
-                    token = (
-                        next_token(sequence.tokens_with_drafts())
-                        if rng.random() < 0.9
-                        else rng.randrange(200)
-                    )
-                    sequence.drafts.append(DraftToken(token, "any", 0.5))
-                sequence.planned_rows = rng.randint(0, 20)
-
-    def launch(self, fail=False):
-        if not (step := self.scheduler.schedule()):
-            return False
-        batch = self.tables.update(step.spans)
-        assert all(0 <= page < self.scheduler.pool.count for span in batch.spans for page in span.pages)
-        batch.check(self.scheduler.pool.count)
-        assert len(step.tokens) <= self.frame_tokens or self.capabilities.get("whole_prompt")
-        assert len(self.scheduler.in_flight) <= self.stages + 1
-        fail = fail or POISON in step.tokens
-        switch = self.capabilities.get("recompute_after", 0)
-        assert all((len(s.tokens) > switch) == (span.length > switch) for s, span, _ in step.live())
-        tokens, sampled = iter(step.tokens), {}
-        for sequence, span in zip(step.sequences, batch.spans, strict=True):
-            places = [(span.pages[position // 16], position % 16) for position in range(span.end)]
-            for place in places[span.position :]:
-                self.kv[place] = 255 if fail else next(tokens)
-            history = [self.kv[place] for place in places]
-            predicted = range(span.end - span.logit_rows + 1, span.end + 1)
-            sampled[sequence] = [Token(next_token(history[:position]), position) for position in predicted]
-        self.results.append((sampled, fail))
-        self.steps.append(step)
-        return True
-
-    def land(self):
-        return self.scheduler.record(*self.results.popleft())
-
-    def turn(self):
-        while self.launch():
-            pass
-        return self.land()
-
-    def finish(self):
-        for _ in range(20_000):
-            if not (self.scheduler.running or self.scheduler.waiting):
-                assert (
-                    self.scheduler.pool.used == 0
-                    and self.scheduler.pool.available == self.scheduler.pool.count
-                )
-                return
-            self.turn()
-        pytest.fail("the scheduler makes no progress")
-
-
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(300))
 def test_each_sequence_gets_its_solo_tokens_through_crowding_drafts_cancels_and_failures(seed):
     rng = random.Random(seed)
+    layers = rng.choice(["paged", "windowed", "recurrent", "windowed and recurrent"])
+    kinds = {}
+    if "windowed" in layers:
+        window = rng.choice([1, 16, 17, 40])
+        kinds |= {"window": window, "window_pages": pages_for(window) + rng.choice([3, 4, 8, 30])}
+    if "recurrent" in layers:
+        kinds |= {"cells": rng.choice([2, 3, 10, 40])}
     ring = Ring(
         rng.choice([8, 10, 16, 60]),
         rng.randint(1, 5),
         rng.choice([4, 32, 128]),
         rng.choice([2, 64]),
         recompute_after=rng.choice([0, 0, 40]),
+        **kinds,
     )
     stems, sequences, cancelled = [rng.choices(range(200), k=80) for _ in range(2)], [], set()
     for _ in range(250):

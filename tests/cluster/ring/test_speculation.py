@@ -16,6 +16,7 @@ from cluster.ring.head.speculation.ngram import NgramIndex
 from cluster.ring.head.speculation.speculator import Speculator
 from cluster.ring.pages import PagePool
 from engines.capabilities import Capabilities
+from engines.kv_pools import LEAST_CELLS
 
 PROMPT = 200
 
@@ -218,6 +219,32 @@ def test_the_draft_reads_each_token_about_once_and_keeps_to_its_context():
         assert len(line) > 64 or proposed.token == sum(line) % 97
         assert proposed.token in [sum(line[:16] + line[16 + cut :]) % 97 for cut in range(0, len(line), 24)]
     assert shard.rows < 3 * len(line)
+
+
+class Recurrent(Summing):
+    """It has no KV, only running sums in cells."""
+
+    def forward(self, tokens, batch):
+        batch.check_cells(LEAST_CELLS)
+        (span,) = batch.spans
+        (save,) = span.saves
+        self.kv[save.cell] = (self.kv[span.source_cell] if span.position else 0) + sum(tokens)
+        self.rows += len(tokens)
+        return self.kv[save.cell]
+
+
+@pytest.mark.parametrize("depth", [3, 25])
+def test_a_recurrent_draft_goes_back_to_its_last_accepted_state_however_far_it_ran_ahead(depth):
+    rng, shard = random.Random(depth), Recurrent()
+    draft = DraftModel(shard, 4096, 97, recurrent=True)
+    sequence = Sequence(Job((1,) * 50, 4000, (), Sampling(0)))
+    for _ in range(40):
+        for _ in range(depth):
+            sequence.drafts.append(draft.step(sequence))
+            assert sequence.drafts[-1].token == sum(sequence.tokens_with_drafts()[:-1]) % 97
+        accepted = [each.token for each in sequence.drafts[: rng.randint(0, depth)]]
+        sequence.tokens, sequence.drafts = [*sequence.tokens, *accepted, rng.randrange(97)], []
+    assert shard.rows < 50 + 2 * 40 * depth
 
 
 def test_the_draft_model_keeps_what_the_next_sequence_shares():

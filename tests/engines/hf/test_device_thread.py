@@ -12,6 +12,7 @@ from engines.backends.core import _kernels
 from engines.backends.core.backend import CoreBackend
 from engines.backends.core.ops import CoreOps, instruction_sets
 from engines.hf import families
+from engines.kv_pools import KvPools
 from engines.precision import Precision
 from tests.support.shards import Model
 from tests.support.states import model
@@ -45,7 +46,7 @@ async def test_an_unlisted_family_is_checked_on_the_thread_where_another_model_d
         engine=unlisted.engine, precision=Precision.Q8, fetch=unlisted.part, read=unlisted.part
     )
     worker = SimpleNamespace(backend=backend, thread=thread)
-    shard = LoadedShard(worker, model(), range(unlisted.engine.layers), pages=8)
+    shard = LoadedShard(worker, model(), range(unlisted.engine.layers), KvPools(8))
     loading = asyncio.create_task(shard.load(SimpleNamespace(run=asyncio.to_thread), weights))
     answers = 1
     while not loading.done():

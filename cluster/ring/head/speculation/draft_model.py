@@ -6,8 +6,9 @@ import numpy as np
 
 from cluster.ring.head.draw import GREEDY_BELOW, log_sum_exp, sample
 from cluster.ring.head.sequence import DraftToken, Sequence
-from engines.batch import PAGE_TOKENS, Batch, Span, pages_for
+from engines.batch import PAGE_TOKENS, Batch, Save, Span, pages_for
 from engines.interface import Shard
+from engines.kv_pools import LEAST_CELLS
 
 CHUNK_TOKENS = 64  # the most that it reads in one step, since a returning frame waits for it
 
@@ -19,12 +20,14 @@ class DraftModel:
     stays, since models lean on it.
     """
 
-    def __init__(self, shard: Shard, context: int, vocab_size: int) -> None:
+    def __init__(self, shard: Shard, context: int, vocab_size: int, recurrent: bool = False) -> None:
         """`vocab_size` is the large model's. The two may be padded differently."""
         self._shard = shard
         self._context = context
         self._vocab_size = vocab_size
         self._pages = np.arange(pages_for(context), dtype=np.int32)
+        self._recurrent = recurrent
+        self._cells: dict[int, int] = {}  # by position: where its latest steps left a recurrent state
         self._cached: list[int] = []  # the tokens whose KV it has
         self._window: tuple[Sequence | None, int] = (None, 0)  # the last sequence, and the tokens cut from it
         self._compared = (
@@ -44,7 +47,13 @@ class DraftModel:
         tokens = self._window_tokens(sequence, start, end)
         self._cached[start:] = tokens
         span = Span(
-            0, start, end - start, self._pages[: pages_for(end)], logit_rows=1 if end == length else 0
+            slot=0,
+            position=start,
+            count=end - start,
+            pages=self._pages[: pages_for(end)],
+            logit_rows=1 if end == length else 0,
+            source_cell=self._cells.get(start, 0),
+            saves=(Save(end, self._take_cell(start, end)),),
         )
         hidden = shard.forward([min(token, shard.vocab_size - 1) for token in tokens], Batch((span,)))
         if not span.logit_rows:
@@ -58,6 +67,19 @@ class DraftModel:
         source = "model" if settings.temperature < GREEDY_BELOW else "sampled model"
         probability = math.exp(logits[token] - log_sum_exp(logits))
         return DraftToken(token, source, estimate=0.25 + 0.74 * probability)
+
+    def _take_cell(self, start: int, end: int) -> int:
+        """Finds a cell for the state at `end`. The last state that follows only accepted tokens always stays."""
+        cells = {position: cell for position, cell in self._cells.items() if position <= start}
+        if len(cells) == LEAST_CELLS:
+            accepted = self._last_state(self._compared)
+            del cells[min(cells.keys() - {accepted})]
+        cells[end] = min(set(range(LEAST_CELLS)).difference(cells.values()))
+        self._cells = cells
+        return cells[end]
+
+    def _last_state(self, limit: int) -> int:
+        return max((position for position in self._cells if position <= limit), default=0)
 
     def _cut(self, sequence: Sequence) -> int:
         """How many tokens the window leaves out, after its first page."""
@@ -83,4 +105,4 @@ class DraftModel:
         while common < limit and self._window_tokens(sequence, common, common + 1)[0] == self._cached[common]:
             common += 1
         self._compared = min(common, max(0, len(sequence.tokens) - cut))
-        return common
+        return self._last_state(common) if self._recurrent else common

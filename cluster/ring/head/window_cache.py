@@ -1,0 +1,89 @@
+"""Windowed layers' pages. A sequence holds only those in its window."""
+
+from dataclasses import dataclass
+
+from cluster.protocol.frame import FrameSpan
+from cluster.ring.head.sequence import Sequence, branch_point
+from cluster.ring.pages import PagePool
+from engines.batch import PAGE_TOKENS, pages_for
+
+
+@dataclass(slots=True)
+class _Table:
+    """The part of a sequence's page table that it holds. The numbers are indices into the whole table."""
+
+    first: int
+    pages: list[int]
+    published: int
+    stages_know_it: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+class WindowCache:
+    """A `SideCache`. Its pool must hold a window and three more pages, so that one sequence can always go on."""
+
+    def __init__(self, pool: PagePool, window: int) -> None:
+        self._pool = pool
+        self._window = window
+        self._tables: dict[Sequence, _Table] = {}
+
+    def can_resume(self, sequence: Sequence, position: int) -> bool:
+        return all(sequence.page_key(index) in self._pool for index in reversed(self._behind(position)))
+
+    def can_admit(self, sequence: Sequence, position: int) -> bool:
+        """A prompt takes its pages as it goes, so those that running prompts have yet to take count as used."""
+        promised = sum(max(1, self._need(each) - len(table.pages)) for each, table in self._tables.items())
+        shared = self._pool.count_in_use(self._find(sequence, position))
+        return self._need(sequence) - shared <= self._pool.available - promised
+
+    def admit(self, sequence: Sequence) -> None:
+        pages = self._find(sequence, sequence.sent)
+        for page in pages:
+            self._pool.share(page)
+        behind = self._behind(sequence.sent)
+        self._tables[sequence] = _Table(first=behind.start, pages=pages, published=behind.stop)
+
+    def reserve(self, sequence: Sequence, rows: int) -> int:
+        """Beyond the one page without which it would stall, it leaves each sequence a page to grow into."""
+        table = self._tables[sequence]
+        while table.end < pages_for(sequence.sent + rows):
+            stalled = not sequence.in_flight and table.end * PAGE_TOKENS == sequence.sent
+            if self._pool.available <= (0 if stalled else len(self._tables)):
+                break
+            table.pages.append(self._pool.take())
+        return min(rows, table.end * PAGE_TOKENS - sequence.sent)
+
+    def complete(self, sequence: Sequence, span: FrameSpan) -> FrameSpan:
+        table = self._tables[sequence]
+        start = span.position // PAGE_TOKENS - table.first if table.stages_know_it else 0
+        table.stages_know_it = True
+        return span._replace(window_pages=tuple(table.pages[start : pages_for(span.end) - table.first]))
+
+    def record(self, sequence: Sequence) -> None:
+        table = self._tables[sequence]
+        while table.published < sequence.written // PAGE_TOKENS:
+            self._pool.publish(table.pages[table.published - table.first], sequence.page_key(table.published))
+            table.published += 1
+        # Most pages that leave the window go first, or one long prompt would evict every other chat's window.
+        while table.first < self._behind(branch_point(sequence.written)).start:
+            self._pool.release([table.pages.pop(0)])
+            if not any(table.first in self._behind(point) for point in sequence.branch_points):
+                self._pool.evict_first(sequence.page_key(table.first))
+            table.first += 1
+
+    def free(self, sequence: Sequence) -> None:
+        self._pool.release(self._tables.pop(sequence).pages)
+
+    def _behind(self, position: int) -> range:
+        """Returns the indices of the earlier pages that the token at this page boundary reads."""
+        return range(max(0, position + 1 - self._window) // PAGE_TOKENS, position // PAGE_TOKENS)
+
+    def _find(self, sequence: Sequence, position: int) -> list[int]:
+        return self._pool.find(sequence.page_key(index) for index in self._behind(position))
+
+    def _need(self, sequence: Sequence) -> int:
+        """Returns the pages with which it can work through its known tokens, however slowly."""
+        return min(pages_for(len(sequence.tokens)), pages_for(self._window) + 2)
