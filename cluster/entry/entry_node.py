@@ -69,6 +69,7 @@ class EntryNode:
         scores_prompt = request.echo and request.logprobs is not None
         job_slots = asyncio.Semaphore(MAX_JOBS)
         charge(_jobs_bytes(request, prompts, scores_prompt))
+        request_id = secrets.randbits(64)
         streams = []
         for prompt in prompts:
             # Only a stop token can follow a grammar's end.
@@ -84,6 +85,7 @@ class EntryNode:
                     alternatives=request.logprobs or 0,
                     score_from=1 if scores_prompt and len(prompt.tokens) > 1 else 0,
                     mix=selection.mix,
+                    request=request_id,
                 )
                 answer = Answer(request, prompt, language.tokenizer)
                 streams.append(self._events(model, job, answer, job_slots))

@@ -1239,12 +1239,14 @@ class Job(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
     MIX_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     answered: _builtins.int
     grammar: _builtins.str
     logprobs: _builtins.bool
     alternatives: _builtins.int
     score_from: _builtins.int
+    request: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1266,10 +1268,11 @@ class Job(_message.Message):
         alternatives: _builtins.int = ...,
         score_from: _builtins.int = ...,
         mix: _abc.Iterable[Global___LoraWeight] | None = ...,
+        request: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mix", b"mix", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mix", b"mix", "request", b"request", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -69,6 +69,7 @@ class Job:
     alternatives: int = 0  # how many of the likeliest tokens to report at each position
     score_from: int = 0  # from this position on, `tokens` come back too, with logprobs. 0 for none.
     mix: Mix = ()  # the LoRA adapters to apply, with their weights
+    request: int = 0  # the same in all of a request's jobs, which share its turns. 0 for a job on its own.
 
 
 @dataclass(frozen=True)

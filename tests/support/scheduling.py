@@ -55,9 +55,10 @@ class Ring:
         self.tables = PageTables(10_000)
         self.results = deque()
         self.steps = []
+        self.rows_beside_decodes = max(1, frame_tokens // 4)
 
-    def add(self, prompt, count, stop=()):
-        sequence = Sequence(Job(tuple(prompt), count, stop, Sampling()))
+    def add(self, prompt, count, stop=(), request=0):
+        sequence = Sequence(Job(tuple(prompt), count, stop, Sampling(), request=request))
         self.scheduler.add(sequence)
         return sequence
 
@@ -75,7 +76,7 @@ class Ring:
                 sequence.planned_rows = rng.randint(0, 20)
 
     def launch(self, fail=False):
-        if not (step := self.scheduler.schedule()):
+        if not (step := self.scheduler.schedule(self.rows_beside_decodes)):
             return False
         batch = self.tables.update(step.spans)
         assert all(0 <= page < self.scheduler.pool.count for span in batch.spans for page in span.pages)

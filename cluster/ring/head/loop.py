@@ -9,6 +9,7 @@ from cluster.machine.worker import Worker
 from cluster.protocol.errors import RequestError, Unavailable
 from cluster.protocol.frame import Frame
 from cluster.protocol.job import Token
+from cluster.ring.head.prefill_share import PrefillShare
 from cluster.ring.head.recurrent_cache import RecurrentCache
 from cluster.ring.head.sampler import Sampler
 from cluster.ring.head.scheduler import Scheduler, Step
@@ -59,6 +60,7 @@ class HeadLoop(Stage):
         self.vocab_size = 0
         self.longest_sequence = plan.pages * PAGE_TOKENS  # less than the context only after a loss
         self._use_cache(PrefixCache(self._kv.pools))  # until frame 0 has returned
+        self._prefill_share = PrefillShare(plan.frame_tokens)
         self._frames_sent = 0
         self.frames_returned = 0
         self._samplers: dict[Sequence, Sampler | None] = {}
@@ -135,7 +137,7 @@ class HeadLoop(Stage):
             self._hand_over(outputs)
             self._draft(drafting)
             return True
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule(self._prefill_share.rows)
         if step is None:
             self._hand_over(outputs)
             return bool(self._inbox)
@@ -211,6 +213,7 @@ class HeadLoop(Stage):
         began = time.monotonic()
         frame = self._forward(shard, Frame(self.plan.id, self._frames_sent, step.spans), step.tokens)
         self._frames_sent += 1
+        self._prefill_share.sent(step, began)
         self.speculator.sent(step, began, time.monotonic())
         self._send(frame)
 
@@ -233,6 +236,7 @@ class HeadLoop(Stage):
         sampled = {sequence: verification.tokens for sequence, verification in verifications.items()}
         now = time.monotonic()
         self._busy_seconds += now - began
+        self._prefill_share.returned(now)
         self.speculator.returned(
             sampled,
             arrived_at=self._arrival_times.popleft(),

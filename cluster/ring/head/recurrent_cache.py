@@ -28,6 +28,7 @@ class RecurrentCache:
     """
 
     def __init__(self, pool: PagePool) -> None:
+        self.slots = pool.count
         self._pool = pool
         self._cells: dict[Sequence, _Cells] = {}
 

@@ -4,12 +4,13 @@ It is integer bookkeeping, with no tensors, clock or I/O.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cluster.protocol.frame import FrameSpan
 from cluster.protocol.job import Token
+from cluster.ring.head.admission import Admission
 from cluster.ring.head.sequence import Sequence, SequenceStatus
 from cluster.ring.head.side_cache import SideCache
 from cluster.ring.pages import PagePool
@@ -18,10 +19,10 @@ from engines.capabilities import Capabilities
 
 CHUNKS_PER_STAGE = 8  # stages idle for about one chunk in this many, as a prompt enters and leaves the ring
 CHUNK_UNITS = 8  # a chunk is a whole number of units, of which a frame holds this many
-UNITS_BESIDE_DECODES = 2
 
 RUNNING = SequenceStatus.RUNNING
-Rows = dict[Sequence, int]  # how many rows of a frame each sequence gets
+Rows = Mapping[Sequence, int]  # how many rows of a frame each sequence gets
+NO_ROWS: Rows = {}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,7 +33,8 @@ class Step:
     epochs: tuple[int, ...]  # each sequence's, when the frame was sent
     spans: tuple[FrameSpan, ...]
     tokens: list[int]
-    has_decode_group: bool
+    decodes: int  # the sequences of its decode group
+    prefill_rows: int
 
     def live(self) -> list[tuple[Sequence, FrameSpan, int]]:
         """The spans that follow no rejected draft token, each with its first row among those that return."""
@@ -62,14 +64,15 @@ class Scheduler:
         self.stages = stages
         # The extra frame covers the time on the links, of which a ring of one has none.
         self.max_in_flight = 1 if stages == 1 else stages + 1
-        self.waiting = deque[Sequence]()
-        self.running: list[Sequence] = []  # those that hold a slot, oldest first
+        self._admission = Admission(pool, capabilities, side_caches)
+        self.waiting = self._admission.waiting
+        self.running = self._admission.running
         self.in_flight = deque[Step]()
         self._frame_tokens = frame_tokens
         self._capabilities = capabilities
         self._whole_page_tables = whole_page_tables
         self._side_caches = side_caches
-        self._free_slots = list(reversed(range(capabilities.slots)))
+        self._prefilled = Counter[object]()  # rows, by request, until none of its prompts is left
         self._oldest_first = False
 
     @property
@@ -77,29 +80,33 @@ class Scheduler:
         return len(self.in_flight) >= self.max_in_flight
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self._admission.enqueue(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         if sequence.ended:
             return
         sequence.cancel()
         if sequence.slot is None:
-            self.waiting.remove(sequence)
+            self._admission.dequeue(sequence)
         elif not sequence.in_flight:
-            self._free(sequence)
+            self._admission.release(sequence)
 
-    def schedule(self) -> Step | None:
-        """The next frame, if the ring has room for one and there is something to put in it."""
+    def schedule(self, rows_beside_decodes: int) -> Step | None:
+        """The next frame, if the ring has room for one and there is something to put in it.
+
+        While any sequence decodes, prompts get at most `rows_beside_decodes` of it.
+        """
         if self.full:
             return None
-        self._admit()
+        self._admission.admit()
         retry = self._schedule_retry()
         if retry:
-            return self._launch(retry, has_decode_group=False)
+            return self._launch(prefills=retry)
         decodes = self._schedule_decodes()
-        prefills = self._schedule_prefills(self._frame_tokens - sum(decodes.values()))
-        rows = (decodes | prefills) or self._schedule_drafts() or self._schedule_oldest()
-        return self._launch(rows, has_decode_group=bool(decodes)) if rows else None
+        prefills = self._schedule_prefills(self._frame_tokens - sum(decodes.values()), rows_beside_decodes)
+        if decodes or prefills:
+            return self._launch(decodes=decodes, prefills=prefills)
+        return self._launch(drafts=self._schedule_drafts(), prefills=self._schedule_oldest())
 
     def record(
         self, sampled: Mapping[Sequence, list[Token]], failed: bool = False
@@ -116,7 +123,7 @@ class Scheduler:
             if sequence.in_flight:
                 continue
             if sequence.ended:
-                self._free(sequence)
+                self._admission.release(sequence)
             elif sequence.status is SequenceStatus.MUST_RECOMPUTE:
                 self._preempt(sequence)
         return accepted
@@ -127,46 +134,13 @@ class Scheduler:
         With fewer groups a stage would idle. With more, each stage would read its weights more often for the
         same tokens.
         """
-        open_groups = self.stages - len([step for step in self.in_flight if step.has_decode_group])
+        open_groups = self.stages - len([step for step in self.in_flight if step.decodes])
         if open_groups <= 0:
             return []
         decoding = [sequence for sequence in self.running if sequence.status is RUNNING and sequence.decoding]
         ready = [sequence for sequence in decoding if not sequence.in_flight]
         fair_size = math.ceil(len(decoding) / self.stages)
         return ready[: min(fair_size, math.ceil(len(ready) / open_groups), self._frame_tokens)]
-
-    def _admit(self) -> None:
-        """Admits sequences in the order of their arrival. Each gets the pages of its whole prompt at once."""
-        while self.waiting and self._free_slots:
-            sequence = self.waiting[0]
-            # Under LongRoPE, a sequence beyond this length has other KV at every position.
-            if 0 < self._capabilities.recompute_after < len(sequence.tokens):
-                sequence.use_long_rope_keys()
-            hits = self._cached_pages(sequence)
-            cached_tokens = len(hits) * PAGE_TOKENS
-            # Leave each running sequence a page to grow into, or this one would be preempted at once.
-            spare = self.pool.available - len(self.running)
-            if sequence.missing_pages - self.pool.count_in_use(hits) > spare:
-                return
-            if not all(cache.can_admit(sequence, cached_tokens) for cache in self._side_caches):
-                return
-            for page in hits:
-                self.pool.share(page)
-            fresh = [self.pool.take() for _ in range(sequence.missing_pages - len(hits))]
-            sequence.admit(self._free_slots.pop(), hits + fresh, cached_tokens)
-            for cache in self._side_caches:
-                cache.admit(sequence)
-            self.running.append(self.waiting.popleft())
-
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        """Returns the pages of the longest prefix from which every kind of layer can go on."""
-        reusable = (sequence.next_position - 1) // PAGE_TOKENS  # rows that give logits must be computed
-        hits = self.pool.find(sequence.page_key(index) for index in range(reusable))
-        # Two prompts part here, as at the end of a system prompt, so a third is likely to.
-        sequence.branch_points.add(len(hits) * PAGE_TOKENS)
-        while not all(cache.can_resume(sequence, len(hits) * PAGE_TOKENS) for cache in self._side_caches):
-            hits.pop()
-        return hits
 
     def _schedule_retry(self) -> Rows:
         """A sequence of a failed frame gets frames of its own, which show whether the fault was its own."""
@@ -186,22 +160,31 @@ class Scheduler:
                 break  # it waits for pages: let the younger ones' frames drain
         return {s: max(1, self._rows_with_drafts(s, self._frame_tokens // len(group))) for s in group}
 
-    def _schedule_prefills(self, room: int) -> Rows:
+    def _schedule_prefills(self, room: int, rows_beside_decodes: int) -> Rows:
         """Chunked prefill: fills the rest of the frame with the next rows of prompts."""
         prompts = [s for s in self.running if not s.decoding and s.unsent and s.status is RUNNING]
         if not prompts:
+            self._prefilled.clear()
             return {}
-        # The two orders take turns, so that a long prompt neither holds up short ones nor starves behind them.
+        if any(sequence.decoding and sequence.status is RUNNING for sequence in self.running):
+            # A frame more than there are stages would only queue ahead of a decode.
+            room = min(room, rows_beside_decodes if len(self.in_flight) < self.stages else 0)
+        else:
+            room = min(room, self._chunk_size(prompts))
+        if room <= 0:
+            return {}
+        self._prefilled = Counter({s.request: self._prefilled[s.request] for s in prompts})
+        # The two orders take turns, so that a large request neither holds up small ones nor starves behind them.
         self._oldest_first = not self._oldest_first
         if not self._oldest_first:
-            prompts.sort(key=lambda sequence: sequence.unsent)
-        room = min(room, self._chunk_size(prompts))
+            prompts.sort(key=lambda sequence: (self._prefilled[sequence.request], sequence.unsent))
         chunks = {}
         for sequence in prompts:
             rows = self._chunk(sequence, room) if room > 0 else 0
             if rows:
                 chunks[sequence] = rows
                 room -= rows
+                self._prefilled[sequence.request] += rows
         return chunks
 
     def _schedule_drafts(self) -> Rows:
@@ -227,10 +210,8 @@ class Scheduler:
         return {oldest: self._chunk(oldest, self._frame_tokens)}
 
     def _chunk_size(self, prompts: list[Sequence]) -> int:
-        """Large chunks read the weights less often. Small ones overlap better, and hold up decodes less."""
+        """Large chunks read the weights less often. Small ones overlap better."""
         unit = max(1, self._frame_tokens // CHUNK_UNITS)
-        if any(sequence.decoding for sequence in self.running):
-            return UNITS_BESIDE_DECODES * unit
         if self.stages == 1:
             return self._frame_tokens
         tokens = sum(len(sequence.tokens) - (sequence.cached_tokens or 0) for sequence in prompts)
@@ -278,7 +259,12 @@ class Scheduler:
             sequence.pages.append(self.pool.take())
         return True
 
-    def _launch(self, rows: Rows, has_decode_group: bool) -> Step:
+    def _launch(
+        self, *, decodes: Rows = NO_ROWS, prefills: Rows = NO_ROWS, drafts: Rows = NO_ROWS
+    ) -> Step | None:
+        rows = {**decodes, **prefills, **drafts}
+        if not rows:
+            return None
         spans = []
         tokens = []
         for sequence, count in rows.items():
@@ -288,7 +274,12 @@ class Scheduler:
                 span = cache.complete(sequence, span)
             spans.append(span)
         step = Step(
-            tuple(rows), tuple([sequence.epoch for sequence in rows]), tuple(spans), tokens, has_decode_group
+            sequences=tuple(rows),
+            epochs=tuple([sequence.epoch for sequence in rows]),
+            spans=tuple(spans),
+            tokens=tokens,
+            decodes=len(decodes),
+            prefill_rows=sum(prefills.values()),
         )
         self.in_flight.append(step)
         return step
@@ -319,16 +310,6 @@ class Scheduler:
         return accepted
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._free(sequence)
+        self._admission.release(sequence)
         sequence.preempt()
-        self.waiting.appendleft(sequence)
-
-    def _free(self, sequence: Sequence) -> None:
-        """Frames behind a rejected draft token may still write these pages, but only before any later frame does."""
-        assert sequence.slot is not None
-        self.running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        self.pool.release(sequence.pages)
-        for cache in self._side_caches:
-            cache.free(sequence)
-        sequence.vacate()
+        self._admission.enqueue(sequence)

@@ -1,5 +1,6 @@
 """The head's record of one job."""
 
+import itertools
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -36,6 +37,7 @@ _TRANSITIONS = {
     "fail": ({_S.RUNNING}, _S.FAILED),
     "cancel": ({_S.WAITING, _S.RUNNING, _S.MUST_RECOMPUTE}, _S.CANCELLED),
 }
+_arrivals = itertools.count()
 _ENDED = (_S.FINISHED, _S.CANCELLED, _S.FAILED)
 
 
@@ -58,6 +60,8 @@ class Sequence:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.arrival = next(_arrivals)
+        self.request: object = job.request or object()  # the same in all of a request's sequences
         self.status = SequenceStatus.WAITING
         self.prompt_length = len(job.tokens) - job.answered
         self.max_length = len(job.tokens) + job.max_tokens
@@ -99,6 +103,11 @@ class Sequence:
     def written(self) -> int:
         """How many of its accepted tokens have their KV on every stage."""
         return min(self.returned, len(self.tokens))
+
+    @property
+    def reusable_pages(self) -> int:
+        """How many of its pages may come from the prefix cache. Rows that give logits must be computed."""
+        return (self.next_position - 1) // PAGE_TOKENS
 
     @property
     def unsent(self) -> int:

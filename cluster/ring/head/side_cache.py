@@ -11,6 +11,10 @@ from cluster.ring.head.sequence import Sequence
 
 
 class SideCache(Protocol):
+    @property
+    def slots(self) -> int:
+        """The most sequences that it could ever hold at once."""
+
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         """Says whether it has the sequence's state at that page boundary."""
 

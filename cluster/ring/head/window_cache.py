@@ -26,6 +26,7 @@ class WindowCache:
     """A `SideCache`. Its pool must hold a window and three more pages, so that one sequence can always go on."""
 
     def __init__(self, pool: PagePool, window: int) -> None:
+        self.slots = pool.count
         self._pool = pool
         self._window = window
         self._tables: dict[Sequence, _Table] = {}

@@ -32,11 +32,12 @@ def test_each_sequence_gets_its_solo_tokens_through_crowding_drafts_cancels_and_
         chance = rng.random()
         if chance < 0.08:
             prompt = rng.choice(stems + [s.tokens for s in sequences if not failed(s)])[: rng.randint(1, 80)]
-            sequences.append(ring.add(prompt, rng.randint(1, 128 - len(prompt))))
+            sequences.append(ring.add(prompt, rng.randint(1, 128 - len(prompt)), request=rng.randrange(3)))
         elif chance < 0.10 and sequences:
             cancelled.add(victim := rng.choice(sequences))
             ring.scheduler.cancel(victim)
         elif chance < 0.6:
+            ring.rows_beside_decodes = rng.choice([0, 4, 32])
             if seed % 2:
                 ring.draft(rng)
             ring.launch(fail=rng.random() < 0.02)

@@ -55,7 +55,7 @@ class Ring:
                 began = began or (any(len(s.tokens) > PROMPT for s in self.texts) and self.now)
             if sequence := self.speculator.plan(self.now):
                 self.speculator.proposer.run_draft_model(sequence, lambda: self.now)
-            elif step := self.scheduler.schedule():
+            elif step := self.scheduler.schedule(32):
                 self._send(step)
             elif not returned:
                 self.now = self.out[0][0]
