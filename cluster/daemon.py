@@ -42,6 +42,7 @@ from cluster.entry.metrics import RequestMetrics
 from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
+from cluster.kv_store import KvStore
 from cluster.machine.crashes import reporting_crashes
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
@@ -55,6 +56,7 @@ from cluster.models.repository import ModelRepository
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.digests import DigestCodec
 from cluster.peers.discovery import Discovery
+from cluster.peers.kv_exchange import KvExchange
 from cluster.peers.mesh import Mesh
 from cluster.peers.ports import bind, http_socket
 from cluster.peers.problems import PeerProblems
@@ -65,6 +67,7 @@ from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
 from cluster.protocol.node_api import NodeApi
 from cluster.ring.deployment import Deployment
+from cluster.ring.lasting.writer import KvWriter
 from cluster.ring.local_node import LocalNode
 from cluster.text.language_cache import LanguageCache
 from topology.state import Alias, Device, NodeId, NodeState
@@ -88,7 +91,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
     home = Home.at(settings.home)
     open_files = raise_file_limit()
     budget = RequestBudget(bound_for(within_memory_limits(host_memory().total)))
-    files = _Files(home, budget)
+    files = _Files(home, budget, settings.kv_disk)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(budget.close)
         stack.enter_context(reporting_crashes(home.cache))
@@ -110,7 +113,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         view = _View(roster, Catalog(on_change=roster.announce), own_state, api_of)
         peers = _PeersFloor(settings, view, files, ports, tasks, functools.partial(home.store_id, number))
         entry = _EntryFloor(view, files, budget)
-        ring = _RingFloor(view, files, hardware, entry.leases, tasks)
+        ring = _RingFloor(view, files, hardware, entry.leases, peers.kv_exchange, tasks)
         control = _ControlFloor(view, files, startup, ring)
         api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget)
 
@@ -118,6 +121,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         await peers.start(ring.local_node)
         await stack.enter_async_context(serving(api.app, ports.http_socket, connection_limit(open_files)))
         # On the way out, last first: peers learn at once, and open streams end with an error while they can.
+        stack.callback(ring.kv_writer.close)
         stack.push_async_callback(ports.peer_server.stop, None)
         stack.callback(ring.local_node.close)
         stack.callback(entry.dispatcher.close)
@@ -126,6 +130,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             **control.chores(),
             **hardware.chores(view.snapshot, ring.local_node.review_devices),
             **peers.chores(),
+            "Copying KV to peers": ring.kv_writer.run,
             "Fitting the router": entry.scorer.run,
             "Recording events": api.dashboard.run,
         }
@@ -157,7 +162,8 @@ class _View:
 class _Files:
     """Models and adapters, from this node's disk, the hub or a peer."""
 
-    def __init__(self, home: Home, budget: RequestBudget) -> None:
+    def __init__(self, home: Home, budget: RequestBudget, kv_disk: int | None) -> None:
+        self.kv_store = KvStore(home.cache, kv_disk)
         self.peer_client = PeerFileClient()
         self.repository = ModelRepository(home.cache, self.peer_client)
         self.languages = LanguageCache(self.repository, budget)
@@ -244,6 +250,7 @@ class _PeersFloor:
         self._digests = DigestCodec()
         self.own = OwnAddresses(settings.host, ports.peer_port)
         self.problems = PeerProblems()
+        self.kv_exchange = KvExchange(files.kv_store, view.roster, ports.transport)
         self.mesh = Mesh(
             roster=view.roster,
             transport=ports.transport,
@@ -263,11 +270,13 @@ class _PeersFloor:
         file_server = PeerFileServer(files.repository, files.adapter_store, self._view.catalog.models)
         service = NodeService(local_node, self._view.own_state, self.mesh.hear, self._digests, file_server)
         service.add_to(self._ports.peer_server)
+        self.kv_exchange.add_to(self._ports.peer_server)
         await self._ports.peer_server.start()
 
     def chores(self) -> Chores:
         changed = self._view.roster.changed
         chores: Chores = {
+            "Exchanging KV": self.kv_exchange.watch,
             "Watching its addresses": self.own.watch,
             "Ending reads from lost peers": functools.partial(self._files.peer_client.watch, changed),
         }
@@ -317,8 +326,15 @@ class _EntryFloor:
 
 class _RingFloor:
     def __init__(
-        self, view: _View, files: _Files, hardware: _Hardware, leases: AdapterLeases, tasks: Supervisor
+        self,
+        view: _View,
+        files: _Files,
+        hardware: _Hardware,
+        leases: AdapterLeases,
+        kv_exchange: KvExchange,
+        tasks: Supervisor,
     ) -> None:
+        self.kv_writer = KvWriter(kv_exchange, view.snapshot)
         self.adapter_mirror = AdapterMirror(view.roster, files.adapter_store, leases.adapters_in_use)
         self.adapter_loader = AdapterLoader(
             roster=view.roster,
@@ -335,6 +351,7 @@ class _RingFloor:
             adapters=self.adapter_loader,
             roster=view.roster,
             api_of=view.api_of,
+            kv_writer=self.kv_writer,
         )
         self.local_node: LocalNode = LocalNode(
             workers=hardware.workers,
@@ -386,7 +403,10 @@ class _ControlFloor:
         store = self._startup.store
         startup = self._startup
         default_model = DefaultModel(view.catalog)
-        cleaner = LeftoverCleaner(self._files.repository, self._files.languages, view.snapshot, store.models)
+        files = self._files
+        cleaner = LeftoverCleaner(
+            files.repository, files.languages, files.kv_store, view.snapshot, store.models
+        )
         return {
             "Coordinating": self.coordinator.run,
             "Fetching layers ahead": self.prefetcher.run,

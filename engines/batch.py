@@ -13,6 +13,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def pages_behind(position: int, window: int) -> range:
+    """Returns the places of the earlier pages that a windowed layer reads for the token at a page boundary."""
+    return range(max(0, position + 1 - window) // PAGE_TOKENS, position // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class LoraWeight:
     """One adapter's part in a sequence."""

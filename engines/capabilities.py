@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from engines.kv_pools import StateKind
+
 MAX_SLOTS = 64
 
 
@@ -11,7 +13,8 @@ class Capabilities:
     # The head still gives each sequence pages, which then only count its memory.
     paged: bool = True
     window: int = 0  # the most positions that a windowed layer reads; 0 if there is no such layer
-    recurrent: bool = False  # some layers keep their state in cells
+    # With pages, what each layer keeps. None in a layer that reads another's.
+    states: tuple[StateKind | None, ...] = ()
     slots: int = MAX_SLOTS  # sequences that can run at once
     unsplittable: str = ""  # why all the layers must be on one device
     # An encoder-decoder: a sequence's first span holds all of its prompt, which the answer doesn't continue.
@@ -23,3 +26,7 @@ class Capabilities:
     lora: bool = False  # its shards can apply LoRA adapters
     # A node of protocol 1 would run this model on another engine, so the two must never share a ring.
     replaces_transformers: bool = False
+
+    @property
+    def recurrent(self) -> bool:
+        return StateKind.RECURRENT in self.states

@@ -18,6 +18,7 @@ class NodeOptions(TypedDict, total=False):
     peer: str | Sequence[str] | None
     no_mdns: bool
     memory: str | Sequence[str] | None
+    kv_disk: str | None
     device: str | Sequence[str] | None
     threads: int | None
     kernels: str | None

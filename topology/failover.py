@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from topology.reconcile import stocked, successor, target
-from topology.state import NodeId, NodeState, Plan
+from topology.state import NodeId, NodeState, Plan, StagePlan
 
 
 @dataclass(frozen=True)
@@ -36,3 +36,10 @@ def look_ahead(nodes: Sequence[NodeState], plan: Plan) -> Outlook:
     step = successor(nodes, plan)
     fallbacks = (target([node for node in nodes if node.id != lost], plan.model, plan) for lost in plan.nodes)
     return Outlook(step.plan if step else None, tuple(fallbacks))
+
+
+def heirs(nodes: Sequence[NodeState], plan: Plan, lost: NodeId) -> tuple[StagePlan, ...]:
+    """Returns the stages of the plan that would follow that node's loss, or none if there would be no plan."""
+    survivors = [node for node in nodes if node.id != lost]
+    fallback = target(survivors, plan.model, plan) if survivors else None
+    return fallback.stages if fallback else ()

@@ -21,6 +21,18 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(%)|([kmgt])(?:i?b)?|(b?))", re.
 _PORTS = Limits(ge=0, le=65535)
 
 
+def _in_bytes(number: str, prefix: str | None) -> float:
+    return float(number) * (1 << 10 * ("kmgt".index(prefix.lower()) + 1) if prefix else 1)
+
+
+def _parse_kv_disk(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    amount = _in_bytes(match[1], match[3]) if match and not match[2] else -1
+    if amount != 0 and not 2**20 <= amount < 2**60:
+        raise SetupError(f"--kv-disk {text!r} is not a size; write it like 20G or 512M, or 0 to keep none")
+    return int(amount)
+
+
 @dataclass(frozen=True)
 class Budget:
     """One value of `--memory`: a number of bytes, or a share of a device's total."""
@@ -37,7 +49,7 @@ class Budget:
         if not match:
             raise SetupError(f"--memory {text!r} is not a size; write it like 8G, 512M, 60% or cuda:0=10G")
         number, percent, prefix, _ = match.groups()
-        amount = float(number) * (1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1)
+        amount = _in_bytes(number, prefix)
         if percent and not 0 < amount <= 100:
             raise SetupError(f"--memory {text!r} must be above 0% and at most 100%")
         if not percent and not 2**20 <= amount < 2**60:
@@ -141,6 +153,16 @@ class Settings:
             parse=Budget.parse,
         ),
     ] = ()
+    kv_disk: Annotated[
+        int | None,
+        Flag(
+            "kv_disk",
+            "The disk that conversations' KV may take: 20G, or 0 for none.",
+            metavar="SIZE",
+            shown_default="5% of what is free",
+            parse=_parse_kv_disk,
+        ),
+    ] = None
     devices: Annotated[
         tuple[str, ...],
         Flag("device", "cpu, cuda:N or mps.", metavar="DEV", shown_default="GPUs first", repeatable=True),

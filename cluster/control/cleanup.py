@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from cluster.control.snapshot import Snapshot
+from cluster.kv_store import KvStore
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
 from topology.leftovers import leftovers
@@ -19,12 +20,14 @@ class LeftoverCleaner:
         self,
         repository: ModelRepository,
         languages: LanguageCache,
+        kv_store: KvStore,
         snapshot: Snapshot,
         stored: Iterable[Model],
     ) -> None:
         """`stored` are the records from before a restart."""
         self._repository = repository
         self._languages = languages
+        self._kv_store = kv_store
         self._snapshot = snapshot
         self._drafts = _drafts_of(stored)  # any that this node may have on disk
 
@@ -40,6 +43,8 @@ class LeftoverCleaner:
                 if count <= PASSES:
                     await self._repository.run(self._repository.remove, name, revisions_to_keep)
                     self._languages.forget(name, revisions_to_keep)
+                    if not revisions_to_keep:
+                        await self._repository.run(self._kv_store.remove, name)
 
 
 def _drafts_of(models: Iterable[Model]) -> set[tuple[str, str]]:

@@ -4,9 +4,10 @@ import struct
 
 from cluster.peers import ringlet_pb2 as pb
 from cluster.protocol.errors import Interrupted
-from cluster.protocol.frame import Frame, FrameSpan
+from cluster.protocol.frame import Frame, FrameSpan, Transfer
 from engines.batch import LoraWeight, Save
 from engines.buffers import HiddenStates
+from engines.kv_pools import StateKind
 from topology.state import PlanId
 
 
@@ -31,6 +32,11 @@ def encode_frame(frame: Frame) -> pb.Frame:
             added.saves.add(position=save.position, cell=save.cell)
         for lora in span.mix:
             added.mix.add(adapter=lora.adapter, weight=lora.weight)
+    for transfer in frame.to_store:
+        message.to_store.add(pool=transfer.pool, page=transfer.page, key=transfer.key)
+    for transfer in frame.to_load:
+        message.to_load.add(pool=transfer.pool, page=transfer.page, key=transfer.key)
+    message.not_loaded.extend(frame.not_loaded)
     if frame.hidden is not None and frame.hidden.data:
         message.dtype = frame.hidden.dtype
         message.width = frame.hidden.width
@@ -53,7 +59,16 @@ def decode_frame(message: pb.Frame) -> Frame:
         seconds=message.seconds,
         error=message.error,
         kv_from=message.kv_from,
+        to_store=tuple(map(_decode_transfer, message.to_store)),
+        to_load=tuple(map(_decode_transfer, message.to_load)),
+        not_loaded=tuple(message.not_loaded),
     )
+
+
+def _decode_transfer(transfer: pb.Transfer) -> Transfer:
+    if transfer.pool >= len(StateKind):
+        raise Interrupted("a frame names an unknown pool")
+    return Transfer(StateKind(transfer.pool), transfer.page, transfer.key)
 
 
 def _decode_span(span: pb.Span) -> FrameSpan:

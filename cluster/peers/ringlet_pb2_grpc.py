@@ -446,3 +446,209 @@ class Node:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class KvStub:
+    """Lasting KV. Only for a peer that has said that it has protocol 2.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Find = channel.unary_unary(
+                '/ringlet.Kv/Find',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.KvList.FromString,
+                _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/ringlet.Kv/Fetch',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.KvRecords.FromString,
+                _registered_method=True)
+        self.Put = channel.unary_unary(
+                '/ringlet.Kv/Put',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.KvRecords.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.Nothing.FromString,
+                _registered_method=True)
+        self.Gather = channel.unary_unary(
+                '/ringlet.Kv/Gather',
+                request_serializer=cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+                response_deserializer=cluster_dot_peers_dot_ringlet__pb2.Nothing.FromString,
+                _registered_method=True)
+
+
+class KvServicer:
+    """Lasting KV. Only for a peer that has said that it has protocol 2.
+    """
+
+    def Find(self, request, context):
+        """Which layers the node holds, for each key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Put(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Gather(self, request, context):
+        """From a head: the node is to fetch these from the holders that they name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_KvServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.KvList.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.KvList.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.KvRecords.SerializeToString,
+            ),
+            'Put': grpc.unary_unary_rpc_method_handler(
+                    servicer.Put,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.KvRecords.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.Nothing.SerializeToString,
+            ),
+            'Gather': grpc.unary_unary_rpc_method_handler(
+                    servicer.Gather,
+                    request_deserializer=cluster_dot_peers_dot_ringlet__pb2.KvList.FromString,
+                    response_serializer=cluster_dot_peers_dot_ringlet__pb2.Nothing.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ringlet.Kv', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ringlet.Kv', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Kv:
+    """Lasting KV. Only for a peer that has said that it has protocol 2.
+    """
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ringlet.Kv/Find',
+            cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.KvList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ringlet.Kv/Fetch',
+            cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.KvRecords.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Put(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ringlet.Kv/Put',
+            cluster_dot_peers_dot_ringlet__pb2.KvRecords.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.Nothing.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Gather(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ringlet.Kv/Gather',
+            cluster_dot_peers_dot_ringlet__pb2.KvList.SerializeToString,
+            cluster_dot_peers_dot_ringlet__pb2.Nothing.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -78,6 +78,10 @@ class Roster:
         peer = self._peers.get(node)
         return peer.state.name if peer else node
 
+    def address_of(self, node: NodeId) -> str | None:
+        peer = self._peers.get(node)
+        return peer.address if peer and peer.alive else None
+
     def addresses(self) -> dict[str, str]:
         """Returns each live peer's name, by the address at which it answers. Any thread may call this."""
         return {peer.address: peer.state.name for peer in list(self._peers.values()) if peer.alive}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from engines.batch import Mix, Save
 from engines.buffers import HiddenStates
+from engines.kv_pools import StateKind
 from topology.state import PlanId
 
 
@@ -31,6 +32,14 @@ class FrameSpan(NamedTuple):
         return self.position + self.rows
 
 
+class Transfer(NamedTuple):
+    """A page or cell that each stage copies to or from its store of lasting KV, before it runs the frame."""
+
+    pool: StateKind
+    page: int
+    key: bytes
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Frame:
     """One batch. Frame 0 is empty: its return shows that every stage has loaded."""
@@ -42,3 +51,6 @@ class Frame:
     seconds: float = 0  # the compute time of the stages after the head
     error: str = ""  # once a stage has raised, the others only pass the frame on
     kv_from: str = ""  # in frame 0: the earlier plan whose KV every stage so far still holds
+    to_store: tuple[Transfer, ...] = ()
+    to_load: tuple[Transfer, ...] = ()  # only in a frame without spans
+    not_loaded: tuple[int, ...] = ()  # the places in `to_load` of those that some stage so far has lacked

@@ -15,11 +15,16 @@ from cluster.protocol.frame import Frame
 from cluster.protocol.node_api import NodeApi
 from cluster.ring.faults import NodeFault, OutOfMemory
 from cluster.ring.head.head import Head
+from cluster.ring.kv_cache import KvCache
+from cluster.ring.lasting.finder import KvFinder
+from cluster.ring.lasting.stage_store import StageStore
+from cluster.ring.lasting.writer import KvWriter
 from cluster.ring.loaded_layers import LoadedLayers, LoadedShard, LoadedStage
 from cluster.ring.stage import Stage
 from cluster.tasks import drain, first_of
 from cluster.text.language import Language
 from engines.adapters.lora_set import LoraSet
+from engines.capabilities import Capabilities
 from engines.errors import ModelError
 from topology.state import DeploymentStatus, Model, NodeId, Plan, StageReport
 
@@ -41,6 +46,7 @@ class Deployment:
         adapters: AdapterLoader,
         roster: Roster,
         api_of: Callable[[NodeId], NodeApi],
+        kv_writer: KvWriter,
     ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
@@ -49,6 +55,7 @@ class Deployment:
         self._adapters = adapters
         self._roster = roster
         self._api_of = api_of
+        self._kv_writer = kv_writer
         self._event_loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._fault: Exception | None = None
@@ -206,8 +213,22 @@ class Deployment:
             if not isinstance(error, ModelError | OSError):
                 log.exception("Loading %s failed", model.name)
             raise NodeFault(str(error) or type(error).__name__) from None
-        stage.start(shard, loaded.kv, weights.engine.capabilities)
+        capabilities = weights.engine.capabilities
+        stage.start(shard, loaded.kv, capabilities, self._open_store(stage, loaded.kv, capabilities))
         return shard.adapters
+
+    def _open_store(self, stage: Stage, kv: KvCache, capabilities: Capabilities) -> StageStore | None:
+        """KV lasts if the engine has pages, and no stage is on a node of protocol 1."""
+        exchange = self._kv_writer.exchange
+        if not capabilities.states or not set(self.plan.nodes) <= set(exchange.nodes()):
+            return None
+        if self.head and stage is self.head.loop:
+            devices = {peer.id: peer.devices for peer in self._roster.peers()}
+            devices[self._roster.id] = tuple(each.worker.device for each in self._stages.values())
+            backend_of = {(node, each.name): each.backend for node in devices for each in devices[node]}
+            backends = [backend_of[placed.key] for placed in self.plan.stages]
+            self.head.restore_from(KvFinder(self.plan, backends, kv.pools, capabilities, exchange))
+        return StageStore(self.plan, kv, capabilities, stage.worker.backend, self._kv_writer)
 
     async def _once_ready(self, head: Head) -> None:
         """Announces the deployment, and only then loads the draft model, so that no recovery waits for it."""

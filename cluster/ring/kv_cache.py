@@ -2,21 +2,31 @@
 
 from dataclasses import dataclass, field
 
+from cluster.protocol.frame import Transfer
 from cluster.ring.pages import PagePool
-from engines.kv_pools import KvPools
+from engines.kv_pools import KvPools, StateKind
 
 
 class PrefixCache:
     """The head's record of which tokens each page and cell holds."""
 
     def __init__(self, pools: KvPools) -> None:
-        self.pages = PagePool(pools.pages)
-        self.window_pages = PagePool(pools.window_pages)
-        self.cells = PagePool(pools.cells)
+        self.pools = {kind: PagePool(pools.size(kind)) for kind in StateKind}
 
     def release_all(self) -> None:
-        for pool in (self.pages, self.window_pages, self.cells):
+        for pool in self.pools.values():
             pool.release_all()
+
+    @property
+    def has_pages_to_store(self) -> bool:
+        return any(pool.to_store for pool in self.pools.values())
+
+    def take_pages_to_store(self) -> tuple[Transfer, ...]:
+        transfers = []
+        for kind, pool in self.pools.items():
+            transfers += [Transfer(kind, page, key) for key, page in pool.to_store.items()]
+            pool.to_store.clear()
+        return tuple(transfers)
 
 
 @dataclass(eq=False)

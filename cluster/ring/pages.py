@@ -24,6 +24,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.to_store: dict[bytes, int] = {}  # the next frame takes these, before any other can write them
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._by_key
@@ -72,6 +73,11 @@ class PagePool:
         if key not in self._by_key:
             self._by_key[key] = page
             self._key_of[page] = key
+
+    def make_lasting(self, key: bytes) -> None:
+        """Has the stages store the page with that key, if it is cached."""
+        if key in self._by_key:
+            self.to_store[key] = self._by_key[key]
 
     def evict_first(self, key: bytes) -> None:
         """Makes the page with that key, if it is idle, the next to be evicted."""

@@ -13,6 +13,7 @@ from cluster.protocol.frame import Frame
 from cluster.ring.average import Average
 from cluster.ring.faults import NodeFault, OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
+from cluster.ring.lasting.stage_store import StageStore
 from cluster.ring.page_tables import PageTables
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
@@ -41,6 +42,7 @@ class Stage:
         self._stopped = False
         self._shard: Shard | None = None
         self._kv = KvCache()
+        self._store: StageStore | None = None
         self._inbox = deque[Frame]()
         self._page_tables = PageTables(plan.model.context)
         self._step_queued = False
@@ -62,11 +64,14 @@ class Stage:
             token_seconds=self._token_seconds.value,
         )
 
-    def start(self, shard: Shard, kv: KvCache, capabilities: Capabilities) -> None:
-        """Begins to run frames, with any that have arrived during the load."""
+    def start(
+        self, shard: Shard, kv: KvCache, capabilities: Capabilities, store: StageStore | None = None
+    ) -> None:
+        """Begins to run frames, with any that have arrived during the load. Without a `store`, no KV lasts."""
         if not self._stopped:
             self._row_seconds = self._predict_row_seconds()
             self._kv = kv
+            self._store = store
             self._shard = shard
             self.wake()
 
@@ -144,6 +149,12 @@ class Stage:
 
     def _forward(self, shard: Shard, frame: Frame, inputs: Sequence[int] | HiddenStates | None) -> Frame:
         """Runs the layers. Unless the device itself is failing, an error travels on in the frame."""
+        if self._store:
+            frame = self._store.transfer(frame)
+        elif frame.to_load:
+            frame = replace(frame, not_loaded=tuple(range(len(frame.to_load))))
+        if not frame.spans and (frame.to_store or frame.to_load):
+            return frame
         began = time.monotonic()
         try:
             # Even a failed frame extends the page tables, which later frames continue.
@@ -170,6 +181,7 @@ class Stage:
             plan=frame.plan,
             number=frame.number,
             spans=() if is_last else frame.spans,
+            to_store=() if is_last else frame.to_store,
             hidden=hidden,
             seconds=frame.seconds + seconds if self.index > 0 else 0,
         )
@@ -191,4 +203,5 @@ class Stage:
     def _let_go(self) -> None:
         """Drops the stage's references to device memory, so that only the node's remain."""
         self._shard = None
+        self._store = None
         self._kv = KvCache()

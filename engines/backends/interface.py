@@ -76,6 +76,12 @@ class Backend(Protocol):
     def measure(self) -> Measurement:
         """Times the device, in about a third of a second."""
 
+    def read_page(self, state: Any, index: int, count: int) -> bytes:
+        """Copies out one of the `count` pages or cells of a layer's state, in a form of this kind of backend's."""
+
+    def write_page(self, state: Any, index: int, count: int, data: memoryview) -> None:
+        """The inverse of `read_page`. It raises ValueError if the data has another size or type."""
+
     def is_out_of_memory(self, error: BaseException) -> bool: ...
 
     def release_memory(self) -> None:

@@ -7,8 +7,8 @@ from engines.adapters.sites import LayerSites, Site
 from engines.backends.ops import Attend, Heads, Ops, Rotary, Value
 from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes
 from engines.batch import PAGE_TOKENS, Batch
-from engines.kv_pools import KvPools
-from engines.native.blocks import MixerCost, StateKind
+from engines.kv_pools import KvPools, StateKind
+from engines.native.blocks import MixerCost
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts

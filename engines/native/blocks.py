@@ -5,24 +5,15 @@ loaded block, which holds its weights and does the arithmetic.
 """
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Protocol
 
 from engines.adapters.sites import LayerSites
 from engines.backends.ops import Ops, Value
-from engines.kv_pools import KvPools
+from engines.kv_pools import KvPools, StateKind
 from engines.native.forward_pass import ForwardPass
 from engines.native.loader import PartLoader, PartWeights
 from engines.native.parts import Parts
 from engines.offload.sizes import ExpertBytes
-
-
-class StateKind(Enum):
-    """What a mixer keeps of the tokens before."""
-
-    PAGED = auto()  # KV for every position
-    WINDOWED = auto()  # KV of which only the last positions are read
-    RECURRENT = auto()  # a state of fixed size in each cell
 
 
 @dataclass(frozen=True)

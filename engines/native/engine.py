@@ -29,7 +29,6 @@ from engines.interface import (
     shard_parts,
 )
 from engines.kv_pools import KvPools
-from engines.native.blocks import StateKind
 from engines.native.config import DecoderConfig
 from engines.native.decoder import Decoder
 from engines.native.footprint import footprint_of
@@ -57,7 +56,10 @@ class NativeEngine:
         native_only = isinstance(checkpoint, GgufModel | QuantizedCheckpoint)
         self.capabilities = Capabilities(
             window=max(layer.mixer.window for layer in config.layers),
-            recurrent=any(layer.mixer.state_kind is StateKind.RECURRENT for layer in config.layers),
+            states=tuple(
+                layer.mixer.state_kind if layer.state_owner == index else None
+                for index, layer in enumerate(config.layers)
+            ),
             recompute_after=recompute_after,
             unsplittable=config.unsplittable,
             lora=True,

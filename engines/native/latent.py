@@ -17,8 +17,8 @@ from engines.backends.sizes import attention_scratch_bytes, head_linear_scratch_
 from engines.batch import PAGE_TOKENS, Batch
 from engines.conversion.views import head_slices
 from engines.conversion.weight import Weight
-from engines.kv_pools import KvPools
-from engines.native.blocks import MixerCost, StateKind
+from engines.kv_pools import KvPools, StateKind
+from engines.native.blocks import MixerCost
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts

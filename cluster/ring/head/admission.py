@@ -119,10 +119,7 @@ class Admission:
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         """Returns the pages of the longest prefix from which every kind of layer can go on."""
-        # Under LongRoPE, a sequence beyond this length has other KV at every position.
-        if 0 < self._capabilities.recompute_after < len(sequence.tokens):
-            sequence.use_long_rope_keys()
-        hits = self._pool.find(sequence.page_key(index) for index in range(sequence.reusable_pages))
+        hits = self._pool.find(sequence.reusable_keys(self._capabilities.recompute_after))
         # Two prompts part here, as at the end of a system prompt, so a third is likely to.
         sequence.branch_points.add(len(hits) * PAGE_TOKENS)
         while not all(cache.can_resume(sequence, len(hits) * PAGE_TOKENS) for cache in self._side_caches):

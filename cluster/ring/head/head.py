@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable
@@ -16,6 +17,8 @@ from cluster.protocol.job import MAX_WAITING, Job, Token
 from cluster.ring.head.loop import HeadLoop, Output
 from cluster.ring.head.sampler import Sampler
 from cluster.ring.head.sequence import Sequence
+from cluster.ring.lasting.finder import KvFinder
+from cluster.ring.lasting.restorer import Restorer
 from cluster.ring.stage import Send
 from cluster.tasks import sleep_awake
 from engines.errors import ModelError
@@ -50,6 +53,7 @@ class Head:
         self._job_thread = ThreadPoolExecutor(1, "jobs")
         self._grammar_turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._preparing = 0
+        self._restorer: Restorer | None = None
         self._listeners: dict[Sequence, asyncio.Queue[Output]] = {}
         self.loop = HeadLoop(plan, worker, send, self._opened.set, self._deliver, whole_page_tables)
 
@@ -60,6 +64,10 @@ class Head:
     @property
     def active_requests(self) -> int:
         return len(self._listeners) + self._preparing
+
+    def restore_from(self, finder: KvFinder) -> None:
+        """From now on, a job first has its stored prefix brought into the prefix cache."""
+        self._restorer = Restorer(finder, lambda: self.loop.prefix_cache, self.loop.restore)
 
     def describe(self, status: DeploymentStatus) -> DeploymentStatus:
         """Fills in the figures that only the head knows."""
@@ -86,8 +94,9 @@ class Head:
         self._check_open()
         is_light = not job.grammar and len(job.tokens) + len(job.sampling.biases) <= LIGHT_JOB
         sampler = self._prepare(job) if is_light else await self._prepare_on_a_thread(job)
-        self._check_open()
         sequence = Sequence(job)
+        await self._restore(sequence, is_light)
+        self._check_open()
         outputs = self._listeners[sequence] = asyncio.Queue()
         self.loop.add(sequence, sampler)
         try:
@@ -105,6 +114,8 @@ class Head:
 
     def close(self, reason: str) -> None:
         self._closed = True
+        if self._restorer:
+            self._restorer.close()
         self._grammar_threads.shutdown(wait=False)
         self._job_thread.shutdown(wait=False)
         self.loop.deliver_all()
@@ -157,6 +168,16 @@ class Head:
         highest = max(max(job.tokens), job.sampling.biases.highest_token)
         if highest >= self.loop.vocab_size:
             raise InvalidRequest(f"token {highest} is outside the vocabulary of {self.loop.vocab_size}")
+
+    async def _restore(self, sequence: Sequence, is_light: bool) -> None:
+        if self._restorer is None:
+            return
+        find_keys = functools.partial(sequence.reusable_keys, self.loop.capabilities.recompute_after)
+        self._preparing += 1
+        try:
+            await self._restorer.restore(find_keys() if is_light else await asyncio.to_thread(find_keys))
+        finally:
+            self._preparing -= 1
 
     async def _prepare_on_a_thread(self, job: Job) -> Sampler | None:
         """If the caller leaves before its turn, nothing is done. The jobs of one grammar take one thread at most."""

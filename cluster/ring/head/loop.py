@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from cluster.machine.worker import Worker
 from cluster.protocol.errors import RequestError, Unavailable
-from cluster.protocol.frame import Frame
+from cluster.protocol.frame import Frame, Transfer
 from cluster.protocol.job import Token
 from cluster.ring.head.prefill_share import PrefillShare
 from cluster.ring.head.recurrent_cache import RecurrentCache
@@ -20,10 +20,13 @@ from cluster.ring.head.speculation.speculator import Speculator
 from cluster.ring.head.verify import Verification, verify
 from cluster.ring.head.window_cache import WindowCache
 from cluster.ring.kv_cache import KvCache, PrefixCache
+from cluster.ring.lasting.loads import PageLoads, Restore
+from cluster.ring.lasting.stage_store import StageStore
 from cluster.ring.stage import Send, Stage
 from engines.batch import PAGE_TOKENS
 from engines.capabilities import Capabilities
 from engines.interface import Shard
+from engines.kv_pools import StateKind
 from topology.state import Plan
 
 log = logging.getLogger(__name__)
@@ -79,10 +82,12 @@ class HeadLoop(Stage):
     def waiting(self) -> int:
         return len(self._added) + len(self.scheduler.waiting)
 
-    def start(self, shard: Shard, kv: KvCache, capabilities: Capabilities) -> None:
+    def start(
+        self, shard: Shard, kv: KvCache, capabilities: Capabilities, store: StageStore | None = None
+    ) -> None:
         self.capabilities = capabilities
         self.vocab_size = shard.vocab_size
-        super().start(shard, kv, capabilities)
+        super().start(shard, kv, capabilities, store)
 
     def add(self, sequence: Sequence, sampler: Sampler | None) -> None:
         self._added.append((sequence, sampler))
@@ -91,6 +96,10 @@ class HeadLoop(Stage):
     def remove(self, sequence: Sequence) -> None:
         """Forgets the sequence, and cancels it if it has not ended. A second call does no harm."""
         self._removed.append(sequence)
+        self.wake()
+
+    def restore(self, restore: Restore) -> None:
+        self._loads.add(restore)
         self.wake()
 
     def use_draft(self, shard: Shard, context: int, recurrent: bool = False) -> None:
@@ -131,13 +140,20 @@ class HeadLoop(Stage):
         self._take_requests()
 
         # One of each in turn: a group that has been sampled goes out again before the next is sampled.
-        outputs = self._sample(shard, self._inbox.popleft()) if self._inbox else []
+        outputs = self._take_back(shard, self._inbox.popleft()) if self._inbox else []
+        loads = () if self.scheduler.full else self._loads.next_frame(spare=len(self.scheduler.running))
+        if loads:
+            self._hand_over(outputs)
+            self._run(shard, self.scheduler.launch_empty(), loads)
+            return True
         drafting = self.speculator.plan(time.monotonic())
         if drafting:
             self._hand_over(outputs)
             self._draft(drafting)
             return True
         step = self.scheduler.schedule(self._prefill_share.rows)
+        if self._store and not self.scheduler.in_flight and self.prefix_cache.has_pages_to_store:
+            step = self.scheduler.launch_empty()  # no other frame is coming to carry them
         if step is None:
             self._hand_over(outputs)
             return bool(self._inbox)
@@ -172,13 +188,15 @@ class HeadLoop(Stage):
 
     def _use_cache(self, cache: PrefixCache) -> None:
         plan = self.plan
+        self.prefix_cache = cache
+        self._loads = PageLoads(cache)
         side_caches: list[SideCache] = []
-        if cache.window_pages.count:
-            side_caches.append(WindowCache(cache.window_pages, self.capabilities.window))
+        if cache.pools[StateKind.WINDOWED].count:
+            side_caches.append(WindowCache(cache.pools[StateKind.WINDOWED], self.capabilities.window))
         if self.capabilities.recurrent:
-            side_caches.append(RecurrentCache(cache.cells))
+            side_caches.append(RecurrentCache(cache.pools[StateKind.RECURRENT]))
         self.scheduler = Scheduler(
-            cache.pages,
+            cache.pools[StateKind.PAGED],
             stages=len(plan.stages),
             frame_tokens=plan.frame_tokens,
             capabilities=self.capabilities,
@@ -209,18 +227,36 @@ class HeadLoop(Stage):
             self.speculator.proposer.forget(sequence)
             self._samplers.pop(sequence, None)
 
-    def _run(self, shard: Shard, step: Step) -> None:
+    def _run(self, shard: Shard, step: Step, loads: tuple[Transfer, ...] = ()) -> None:
         began = time.monotonic()
-        frame = self._forward(shard, Frame(self.plan.id, self._frames_sent, step.spans), step.tokens)
+        to_store = self.prefix_cache.take_pages_to_store()
+        frame = Frame(
+            self.plan.id,
+            self._frames_sent,
+            step.spans,
+            to_store=to_store if self._store else (),
+            to_load=loads,
+        )
+        frame = self._forward(shard, frame, step.tokens)
         self._frames_sent += 1
-        self._prefill_share.sent(step, began)
-        self.speculator.sent(step, began, time.monotonic())
+        if step.sequences:
+            self._prefill_share.sent(step, began)
+            self.speculator.sent(step, began, time.monotonic())
         self._send(frame)
 
-    def _sample(self, shard: Shard, frame: Frame) -> list[tuple[Sequence, Output]]:
+    def _take_back(self, shard: Shard, frame: Frame) -> list[tuple[Sequence, Output]]:
+        self.frames_returned += 1
+        arrived_at = self._arrival_times.popleft()
+        if self.scheduler.in_flight[0].sequences:
+            return self._sample(shard, frame, arrived_at)
+        self.scheduler.record({})
+        if frame.to_load:
+            self._loads.record(frame.not_loaded)
+        return []
+
+    def _sample(self, shard: Shard, frame: Frame, arrived_at: float) -> list[tuple[Sequence, Output]]:
         """Turns a frame that has returned into tokens."""
         began = time.monotonic()
-        self.frames_returned += 1
         spans = self.scheduler.in_flight[0].live()
         verifications = {
             sequence: Verification(
@@ -239,7 +275,7 @@ class HeadLoop(Stage):
         self._prefill_share.returned(now)
         self.speculator.returned(
             sampled,
-            arrived_at=self._arrival_times.popleft(),
+            arrived_at=arrived_at,
             other_seconds=frame.seconds,
             sampling_seconds=now - began,
             now=now,

@@ -77,6 +77,8 @@ class RecurrentCache:
 
     def free(self, sequence: Sequence) -> None:
         cells = self._cells.pop(sequence)
+        if cells.latest:
+            self._pool.make_lasting(_key(sequence, cells.latest[0]))
         self._pool.release(
             [*cells.resumed_from, *cells.reserved, *cells.states.values(), *cells.snapshots.values()]
         )
@@ -117,6 +119,8 @@ class RecurrentCache:
     def _publish(self, sequence: Sequence, position: int, cell: int) -> None:
         self._pool.publish(cell, _key(sequence, position))
         self._pool.release([cell])
+        if position in sequence.branch_points or position % SNAPSHOT_PERIOD == 0:
+            self._pool.make_lasting(_key(sequence, position))
         if position not in sequence.branch_points:
             self._cells[sequence].latest.append(position)
 

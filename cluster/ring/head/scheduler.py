@@ -108,6 +108,11 @@ class Scheduler:
             return self._launch(decodes=decodes, prefills=prefills)
         return self._launch(drafts=self._schedule_drafts(), prefills=self._schedule_oldest())
 
+    def launch_empty(self) -> Step:
+        """Counts a frame that has no sequence among those in flight."""
+        self.in_flight.append(Step(sequences=(), epochs=(), spans=(), tokens=[], decodes=0, prefill_rows=0))
+        return self.in_flight[-1]
+
     def record(
         self, sampled: Mapping[Sequence, list[Token]], failed: bool = False
     ) -> list[tuple[Sequence, Token]]:
@@ -303,6 +308,7 @@ class Scheduler:
         if self._capabilities.paged:
             for index in range(span.position // PAGE_TOKENS, sequence.written // PAGE_TOKENS):
                 self.pool.publish(sequence.pages[index], sequence.page_key(index))
+                self.pool.make_lasting(sequence.page_key(index))
         for cache in self._side_caches:
             cache.record(sequence)
         if length_before <= self._capabilities.recompute_after < len(sequence.tokens):  # LongRoPE

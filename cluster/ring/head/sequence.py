@@ -142,11 +142,13 @@ class Sequence:
             keys.append(page_key(keys[-1] if page else self._root_key, tokens))
         return keys[index]
 
-    def use_long_rope_keys(self) -> None:
-        """From now on its KV differs from that of the same tokens in a shorter sequence."""
-        if not self._root_key.endswith(b"long"):
+    def reusable_keys(self, recompute_after: int) -> list[bytes]:
+        """Returns the keys of its `reusable_pages`."""
+        # Under LongRoPE, a sequence beyond this length has other KV at every position.
+        if 0 < recompute_after < len(self.tokens) and not self._root_key.endswith(b"long"):
             self._root_key += b"long"
             self._page_keys = []
+        return [self.page_key(index) for index in range(self.reusable_pages)]
 
     def next_span(self, rows: int, whole_page_table: bool) -> FrameSpan:
         """Marks its next rows as sent. Only the first span in a slot lists the pages before its own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cluster.protocol.frame import FrameSpan
 from cluster.ring.head.sequence import Sequence, branch_point
 from cluster.ring.pages import PagePool
-from engines.batch import PAGE_TOKENS, pages_for
+from engines.batch import PAGE_TOKENS, pages_behind, pages_for
 
 
 @dataclass(slots=True)
@@ -65,13 +65,16 @@ class WindowCache:
 
     def record(self, sequence: Sequence) -> None:
         table = self._tables[sequence]
-        while table.published < sequence.written // PAGE_TOKENS:
-            self._pool.publish(table.pages[table.published - table.first], sequence.page_key(table.published))
-            table.published += 1
+        for index in range(table.published, sequence.written // PAGE_TOKENS):
+            self._pool.publish(table.pages[index - table.first], sequence.page_key(index))
+            table.published = index + 1
+            is_near_the_end = index >= self._behind(branch_point(len(sequence.tokens))).start
+            if is_near_the_end or self._is_behind_a_branch_point(sequence, index):
+                self._pool.make_lasting(sequence.page_key(index))
         # Most pages that leave the window go first, or one long prompt would evict every other chat's window.
         while table.first < self._behind(branch_point(sequence.written)).start:
             self._pool.release([table.pages.pop(0)])
-            if not any(table.first in self._behind(point) for point in sequence.branch_points):
+            if not self._is_behind_a_branch_point(sequence, table.first):
                 self._pool.evict_first(sequence.page_key(table.first))
             table.first += 1
 
@@ -79,8 +82,10 @@ class WindowCache:
         self._pool.release(self._tables.pop(sequence).pages)
 
     def _behind(self, position: int) -> range:
-        """Returns the indices of the earlier pages that the token at this page boundary reads."""
-        return range(max(0, position + 1 - self._window) // PAGE_TOKENS, position // PAGE_TOKENS)
+        return pages_behind(position, self._window)
+
+    def _is_behind_a_branch_point(self, sequence: Sequence, index: int) -> bool:
+        return any(index in self._behind(point) for point in sequence.branch_points)
 
     def _find(self, sequence: Sequence, position: int) -> list[int]:
         return self._pool.find(sequence.page_key(index) for index in self._behind(position))

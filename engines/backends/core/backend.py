@@ -1,6 +1,6 @@
 """A CPU, on the C core."""
 
-from engines.backends.core.ops import CoreOps, instruction_sets
+from engines.backends.core.ops import Array, CoreOps, instruction_sets
 from engines.backends.core.tensor_ops import CoreTensorOps
 from engines.backends.errors import is_out_of_memory
 from engines.backends.interface import Measurement
@@ -30,8 +30,18 @@ class CoreBackend:
     def measure(self) -> Measurement:
         return probe(self.ops, WORKLOAD)
 
+    def read_page(self, state: Array, index: int, count: int) -> bytes:
+        return _page(state, index, count).tobytes()
+
+    def write_page(self, state: Array, index: int, count: int, data: memoryview) -> None:
+        _page(state, index, count)[:] = data
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         return is_out_of_memory(error)
 
     def release_memory(self) -> None:
         """Nothing is kept: weights and pages have mappings of their own, which go when they are dropped."""
+
+
+def _page(state: Array, index: int, count: int) -> memoryview:
+    return memoryview(state.reshape(count, -1)[index]).cast("B")

@@ -1,6 +1,7 @@
 """Any device that torch can use."""
 
 import torch
+from torch import Tensor
 
 from engines.backends.errors import is_out_of_memory
 from engines.backends.interface import Measurement
@@ -38,6 +39,17 @@ class TorchBackend:
 
     def measure(self) -> Measurement:
         return probe(self.ops, CPU_WORKLOAD if self.device == "cpu" else GPU_WORKLOAD)
+
+    def read_page(self, state: Tensor, index: int, count: int) -> bytes:
+        """The dtype's name follows the values, since one GPU keeps bf16 where another keeps f16."""
+        page = state.view(count, -1)[index].cpu().view(torch.uint8)
+        return page.numpy().tobytes() + str(state.dtype).encode()
+
+    def write_page(self, state: Tensor, index: int, count: int, data: memoryview) -> None:
+        page = state.view(count, -1)[index]
+        if data[page.nbytes :] != str(state.dtype).encode():
+            raise ValueError(f"the data is not a page of {page.numel()} values of {state.dtype}")
+        page.copy_(torch.frombuffer(bytearray(data[: page.nbytes]), dtype=state.dtype))
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return is_out_of_memory(error)

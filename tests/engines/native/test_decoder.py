@@ -11,8 +11,7 @@ from engines.batch import Batch, Span
 from engines.buffers import HiddenStates
 from engines.errors import ModelError
 from engines.interface import shard_parts
-from engines.kv_pools import KvPools
-from engines.native.blocks import StateKind
+from engines.kv_pools import KvPools, StateKind
 from engines.precision import Precision
 from tests.support.families import family_model
 from tests.support.models import VOCAB, random_model, reference, save, tiny_config

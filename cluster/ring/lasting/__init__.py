@@ -1,0 +1,1 @@
+"""Lasting KV: pages outlive their plan, their process and their node."""

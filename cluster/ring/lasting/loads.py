@@ -1,0 +1,77 @@
+"""The head's side of frames that load stored pages. It runs on the device's thread."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from cluster.protocol.frame import Transfer
+from cluster.ring.kv_cache import PrefixCache
+from engines.kv_pools import StateKind
+
+FRAME_LOADS = 32  # so that the stages read at once, and other sequences' frames come in between
+
+
+@dataclass(eq=False)
+class Restore:
+    wanted: Sequence[tuple[StateKind, bytes]]  # by pool and page key
+    on_done: Callable[[], object]
+    held: list[Transfer] = field(default_factory=list)  # so that its last pages can't evict its first
+    unsent: deque[Transfer] = field(default_factory=deque)
+    frames: deque[tuple[Transfer, ...]] = field(default_factory=deque)  # in flight
+
+
+class PageLoads:
+    """One restore runs at a time."""
+
+    def __init__(self, cache: PrefixCache) -> None:
+        self._pools = cache.pools
+        self._waiting = deque[Restore]()
+        self._current: Restore | None = None
+
+    def add(self, restore: Restore) -> None:
+        """Any thread may call this."""
+        self._waiting.append(restore)
+
+    def next_frame(self, spare: int) -> tuple[Transfer, ...]:
+        """Returns the next frame's loads, if there are any. It leaves `spare` pages of each pool available."""
+        while self._waiting and self._current is None:
+            self._begin(self._waiting.popleft(), spare)
+        restore = self._current
+        if restore is None or not restore.unsent:
+            return ()
+        loads = tuple(restore.unsent.popleft() for _ in range(min(FRAME_LOADS, len(restore.unsent))))
+        restore.frames.append(loads)
+        return loads
+
+    def record(self, not_loaded: Sequence[int]) -> None:
+        """Takes the result of the oldest such frame. What every stage has loaded enters the prefix cache."""
+        restore = self._current
+        assert restore is not None
+        for place, load in enumerate(restore.frames.popleft()):
+            if place not in not_loaded:
+                self._pools[load.pool].publish(load.page, load.key)
+        if not (restore.frames or restore.unsent):
+            self._end(restore)
+
+    def _begin(self, restore: Restore, spare: int) -> None:
+        self._current = restore
+        missing = []
+        for kind, key in restore.wanted:
+            found = self._pools[kind].find([key])
+            if found:
+                self._pools[kind].share(found[0])
+                restore.held.append(Transfer(kind, found[0], key))
+            else:
+                missing.append((kind, key))
+        counts = Counter(kind for kind, _ in missing)
+        if all(count <= self._pools[kind].available - spare for kind, count in counts.items()):
+            restore.unsent.extend(Transfer(kind, self._pools[kind].take(), key) for kind, key in missing)
+            restore.held += restore.unsent
+        if not restore.unsent:
+            self._end(restore)
+
+    def _end(self, restore: Restore) -> None:
+        for each in reversed(restore.held):
+            self._pools[each.pool].release([each.page])
+        self._current = None
+        restore.on_done()

@@ -1,0 +1,133 @@
+"""Writes pages behind the answers: to this node's store, and on to the nodes that would inherit their layers."""
+
+import asyncio
+import itertools
+import logging
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from cluster.kv_store import LayerMask, Records, mask_of
+from cluster.peers.kv_exchange import KV_PROTOCOL, KvExchange, pieces
+from topology.failover import heirs
+from topology.state import NodeId, NodeState, Plan
+
+log = logging.getLogger(__name__)
+
+QUEUED_BYTES = 128 << 20  # on their way to the disk. Further pages are dropped.
+QUEUED_KEYS = 1 << 16  # on their way to a peer, for each model. Likewise.
+BATCH_KEYS = 32
+HEIRS_SECONDS = 5  # for which the planner's answer is used
+IDLE_SECONDS = 0.25  # without a frame
+# While frames run, a message is followed by a pause of this many times its own time. One that takes longer than
+# BRIEF_SECONDS would hold up a frame on its link, so its pause grows with the square.
+PAUSE_FACTOR = 4
+BRIEF_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 60
+
+
+class KvWriter:
+    def __init__(self, exchange: KvExchange, snapshot: Callable[[], list[NodeState]]) -> None:
+        self.exchange = exchange
+        self.last_frame = 0.0  # when one last ran on this node
+        self._snapshot = snapshot
+        self._event_loop = asyncio.get_running_loop()
+        self._thread = ThreadPoolExecutor(1, "kv-writer")
+        self._lock = threading.Lock()
+        self._queued_bytes = 0
+        self._is_failing = False
+        self._is_closed = False
+        self._plans: dict[str, Plan] = {}  # each model's latest
+        self._unsent = defaultdict[str, OrderedDict[bytes, LayerMask]](OrderedDict)  # by model and key
+        self._heirs: dict[str, tuple[float, dict[NodeId, LayerMask]]] = {}  # by model, with their time
+        self._has_unsent = asyncio.Event()
+
+    @property
+    def has_room(self) -> bool:
+        return self._queued_bytes < QUEUED_BYTES and not self.exchange.store.keeps_nothing
+
+    def write(self, plan: Plan, key: bytes, records: Records) -> None:
+        """Queues the records. A device's thread calls this."""
+        size = sum(map(len, records.values()))
+        with self._lock:
+            self._queued_bytes += size
+        self._thread.submit(self._write, plan, key, records, size)
+
+    def replicate(self, plan: Plan, key: bytes, layers: LayerMask) -> None:
+        """Queues stored records for their heirs. Any thread may call this."""
+        if not self._is_closed:
+            self._event_loop.call_soon_threadsafe(self._enqueue, plan, key, layers)
+
+    def close(self) -> None:
+        """Waits for the queued pages to reach the disk."""
+        self._is_closed = True
+        self._thread.submit(lambda: None).result()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
+            for model, unsent in list(self._unsent.items()):
+                batch = {key: unsent.pop(key) for key in list(itertools.islice(unsent, BATCH_KEYS))}
+                if unsent:
+                    self._has_unsent.set()
+                if batch:
+                    for heir, layers in (await self._heirs_of(model)).items():
+                        await self._send(heir, model, {key: own & layers for key, own in batch.items()})
+
+    def _write(self, plan: Plan, key: bytes, records: Records, size: int) -> None:
+        try:
+            self.exchange.store.write(plan.model.name, key, records)
+        except OSError as error:
+            if not self._is_failing:
+                log.warning("Can't store KV, so conversations may be computed again: %s", error)
+            self._is_failing = True
+        else:
+            self._is_failing = False
+            self.replicate(plan, key, mask_of(records))
+        finally:
+            with self._lock:
+                self._queued_bytes -= size
+
+    def _enqueue(self, plan: Plan, key: bytes, layers: LayerMask) -> None:
+        model = plan.model.name
+        if self._plans.get(model) is not plan:
+            self._plans[model] = plan
+            self._heirs.pop(model, None)
+        unsent = self._unsent[model]
+        if len(unsent) < QUEUED_KEYS:
+            unsent[key] = unsent.get(key, 0) | layers
+            self._has_unsent.set()
+
+    async def _heirs_of(self, model: str) -> dict[NodeId, LayerMask]:
+        found_at, found = self._heirs.get(model, (-HEIRS_SECONDS, {}))
+        if time.monotonic() - found_at >= HEIRS_SECONDS:
+            nodes = self._snapshot()
+            stages = await asyncio.to_thread(heirs, nodes, self._plans[model], nodes[0].id)
+            able = {node.id for node in nodes if node.protocol >= KV_PROTOCOL}
+            found = defaultdict(int)
+            for stage in stages:
+                if stage.node in able:
+                    found[stage.node] |= mask_of(stage.layers)
+            self._heirs[model] = (time.monotonic(), found)
+        return found
+
+    async def _send(self, heir: NodeId, model: str, batch: dict[bytes, LayerMask]) -> None:
+        exchange = self.exchange
+        keys = [key for key, layers in batch.items() if layers]
+        if not keys:
+            return
+        for key, held in zip(keys, await exchange.find(heir, model, keys), strict=True):
+            records = await exchange.on_thread(exchange.store.read, model, key, batch[key] & ~held)
+            for piece in pieces(records):
+                began = time.monotonic()
+                await exchange.put(heir, model, key, piece)
+                await self._give_way(time.monotonic() - began)
+
+    async def _give_way(self, seconds: float) -> None:
+        pause = min(PAUSE_FACTOR * seconds * max(1, seconds / BRIEF_SECONDS), LONGEST_PAUSE_SECONDS)
+        while pause > 0 and time.monotonic() - self.last_frame < IDLE_SECONDS + seconds:
+            await asyncio.sleep(min(pause, IDLE_SECONDS))
+            pause -= IDLE_SECONDS
