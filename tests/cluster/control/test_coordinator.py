@@ -1,6 +1,7 @@
 import asyncio
+import time
 from dataclasses import replace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 from cluster.control import coordinator
 from cluster.control.catalog import Catalog
@@ -23,7 +24,7 @@ async def test_a_node_that_waited_long_for_a_model_still_plans_with_the_node_tha
     now = [0.0]
     looked = asyncio.Event()
     host = AsyncMock()
-    clock = type("Clock", (), {"monotonic": lambda: now[0], "thread_time": lambda: 0})
+    clock = Mock(wraps=time, monotonic=lambda: now[0], thread_time=lambda: 0)
     monkeypatch.setattr(coordinator, "time", clock)
     monkeypatch.setattr("cluster.peers.roster.time", clock)
     monkeypatch.setattr(coordinator, "wait_at_most", AsyncMock(side_effect=lambda *_: looked.set()))
