@@ -1,10 +1,12 @@
 from dataclasses import replace
 
+import pytest
+
 from tests.support.states import model, nodes, running
 from topology.failover import look_ahead
 from topology.membership import coordinator_of, group_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide
-from topology.state import DeploymentStatus, ModelProblem, StoredLayers
+from topology.state import DeploymentStatus, LoadOptions, ModelProblem, StoredLayers
 
 
 def storing(node, layers):
@@ -123,3 +125,16 @@ def test_a_deployment_that_serves_outlasts_one_that_is_still_loading():
     loading = replace(serving, id="a", stages=(replace(serving.stages[0], node="n1"),))
     first, second = running(nodes(2000, 2000), serving)
     assert decide([first, replace(second, deployments=(DeploymentStatus(loading),))], model()).plan == loading
+
+
+@pytest.mark.parametrize("option", [{"placement": "memory"}, {"template": "{{ messages }}"}])
+@pytest.mark.parametrize("dropped", [False, True])
+def test_another_placement_or_template_is_deployed_once(option, dropped):
+    records = [model(ask=LoadOptions()), model(ask=LoadOptions(**option))]
+    before, after = reversed(records) if dropped else records
+    states = nodes(2000, 2000)
+    plan = replace(decide(states, before).plan, id="p")
+    step = decide(running(states, plan), after)
+    assert (step.replaces, step.plan.model, step.held) == (plan, after, False)
+    assert step.plan.stages == plan.stages
+    assert decide(running(states, step.plan), after) is None
