@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +17,8 @@ if sys.platform != "win32":
     import fcntl
 
 PARTIAL = ".partial"
+LOCKED = f".locked{PARTIAL}"
+ABANDONED_SECONDS = 600  # since the last write to an unlocked temporary file, as release 70dc826 makes
 
 
 @contextlib.contextmanager
@@ -37,7 +40,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def _create_locked(path: Path) -> tuple[int, Path]:
     """Opens a temporary file that `sweep` leaves alone for as long as it is open."""
     while True:
-        descriptor, name = tempfile.mkstemp(PARTIAL, f"{path.name}.", path.parent)
+        descriptor, name = tempfile.mkstemp(LOCKED, f"{path.name}.", path.parent)
         if sys.platform != "win32":
             with contextlib.suppress(OSError):  # on a file system with no locks, `sweep` gets none either
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -81,10 +84,13 @@ def free_bytes(path: Path) -> int:
 
 
 def sweep(folder: Path) -> None:
-    """Deletes what a killed daemon left half written. A live one holds its files locked."""
+    """Deletes what a killed daemon left half written. A live one locks its files, or keeps writing to them."""
     for path in folder.rglob(f"*{PARTIAL}"):
         with contextlib.suppress(OSError):
-            if sys.platform == "win32":  # it deletes no open file
+            if not path.name.endswith(LOCKED):
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    path.unlink()
+            elif sys.platform == "win32":  # it deletes no open file
                 path.unlink()
             else:
                 with path.open("r+b") as file:

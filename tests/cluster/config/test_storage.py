@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -30,3 +31,16 @@ def test_a_start_deletes_what_a_killed_writer_left_and_spares_a_live_ones(tmp_pa
         PartCache(tmp_path, "weights", threads=1)
         live.communicate(b"\n")
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"live": b"part"}
+
+
+def test_the_releases_unlocked_file_is_deleted_only_once_nothing_writes_to_it(tmp_path):
+    folder = tmp_path / "weights-1/model"
+    folder.mkdir(parents=True)
+    live = folder / "layer-0.safetensors.k3j_x9ab.partial"
+    abandoned = folder / "layer-1.safetensors.a0b1c2d3.partial"
+    live.touch()
+    abandoned.touch()
+    an_hour_ago = live.stat().st_mtime - 3600
+    os.utime(abandoned, (an_hour_ago, an_hour_ago))
+    PartCache(tmp_path, "weights", threads=1)
+    assert list(folder.iterdir()) == [live]
