@@ -131,6 +131,7 @@ class AttemptTracker:
         attempts.position += 1
         if attempts in self._starting:
             self._starting.remove(attempts)
+            self._discard_false_break(attempts)
             attempts.fruitless.clear()
             attempts.breaks = {each: attempts.breaks[each] for each in attempts.crashes()}
             _end_turn(attempts)
@@ -175,6 +176,12 @@ class AttemptTracker:
 
     def _break_of(self, plan: Plan) -> _Break | None:
         return next((each for each in reversed(self._breaks) if each.plan.id == plan.id), None)
+
+    def _discard_false_break(self, attempts: Attempts) -> None:
+        """Forgets the break of a plan that has since served a new attempt, or it would hide the plan's real end."""
+        for each in list(self._breaks):
+            if each.plan.id == attempts.plan and each.at <= attempts.sent_at:
+                self._breaks.remove(each)
 
     def _note_break(self, plan: Plan, now: float) -> _Break:
         starting = [attempts for attempts in self._starting if attempts.plan == plan.id]

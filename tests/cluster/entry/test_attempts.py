@@ -119,3 +119,15 @@ async def test_a_listed_plan_that_keeps_refusing_is_given_up(monkeypatch):
     heads.script = [refuse] * 100
     with pytest.raises(Unavailable, match="it is not ready"):
         await heads.answer([1])
+
+
+async def test_a_connection_that_broke_earlier_hides_no_crash_of_the_same_plan():
+    def disconnect():
+        raise Interrupted("the link closed")
+
+    heads = Heads()
+    heads.script = [disconnect]
+    assert await heads.answer([1]) == [2, 3, 4, 5, 6]
+    with pytest.raises(FatalRequest, match="each of the 2 times"):
+        await heads.answer([KILLER])
+    assert heads.deaths == 2
