@@ -81,7 +81,9 @@ class ModelDescriber:
     def with_template(self, model: Model, template: str) -> Model:
         """Returns the model with that chat template in place of its own, or refuses the template."""
         model = replace(model, ask=replace(model.ask, template=template))
-        self._languages.open(model)
+        fault = self._languages.open(model).replacement_fault
+        if fault:
+            raise ModelError(f"the template given with --chat-template can't be used: {fault}")
         return model
 
     def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from cluster.protocol.request import Options
@@ -10,7 +10,6 @@ from cluster.text.sampling import model_defaults
 from cluster.text.style import Style, style_of
 from cluster.text.template import ChatTemplate
 from cluster.text.tokenizer import Tokenizer
-from engines.errors import ModelError
 
 if TYPE_CHECKING:  # it imports torch, which a sandbox does without
     from engines.select import Opened
@@ -26,12 +25,13 @@ class Language:
     vocab_size: int
     continues_prompt: bool
     sampling: Options  # the model's own defaults
+    replacement_fault: str = ""  # why the template that was to replace the model's own is not used
 
     @classmethod
     def open(
         cls, name: str, opened: "Opened", template: str, probe: Callable[[ChatTemplate], Style] = style_of
     ) -> Self:
-        """Reads the model's text files. `template`, unless it is empty, replaces the model's own.
+        """Reads the model's text files. `template`, unless it is empty or unusable, replaces the model's own.
 
         Only `probe` runs the template, which is a program that may never end.
         """
@@ -40,7 +40,8 @@ class Language:
         chat_template = ChatTemplate(text, template)
         style = probe(chat_template)
         if template and style.fault:
-            raise ModelError(f"the template given with --chat-template can't be used: {style.fault}")
+            log.warning("The template given for %s gives way to the model's own: %s.", name, style.fault)
+            return replace(cls.open(name, opened, "", probe), replacement_fault=style.fault)
         if chat_template.source:
             _warn(name, style)
         return cls(

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,6 @@ from cluster.protocol.events import Text
 from cluster.protocol.request import Chat, Options, Request
 from cluster.text.sampling import with_defaults
 from cluster.text.style import style_of
-from engines.errors import ModelError
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in, language_of
 from tests.support.models import END, END_OF_TURN, START, TEMPLATE, write_tokenizer
 
@@ -180,9 +180,8 @@ def test_a_models_defaults_apply_together_and_before_the_dialects():
     ],
     ids=range(6),
 )
-def test_a_replacement_that_is_no_chat_template_is_refused_with_the_cause(tmp_path, template, cause):
-    with pytest.raises(ModelError, match=f"--chat-template.*{cause}"):
-        model_with(tmp_path, template)
+def test_a_replacement_that_is_no_chat_template_is_set_aside_with_the_cause(tmp_path, template, cause):
+    assert re.search(cause, model_with(tmp_path, template).replacement_fault)
 
 
 def test_a_model_whose_own_template_is_broken_still_completes(tmp_path):
