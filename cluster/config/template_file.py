@@ -8,7 +8,8 @@ from cluster.protocol.errors import SetupError
 
 MAX_TEMPLATE_CHARACTERS = 100_000  # it travels between nodes
 
-_JSON_OBJECT = re.compile(r'\s*\{\s*"')  # Jinja's tags begin with {{, {% or {#
+# Jinja's tags begin with {{, {% or {#. The key gives JSON away behind a comment or a Markdown fence too.
+_JSON_OBJECT = re.compile(r'\A\s*\{\s*"|"chat_template"\s*:')
 
 
 def read_template(path: Path) -> str:
@@ -19,7 +20,7 @@ def read_template(path: Path) -> str:
         raise SetupError(f"can't read --chat-template {path}: {error.strerror}") from None
     except UnicodeError:
         raise SetupError(f"can't read --chat-template {path}: it is not UTF-8; save it as UTF-8") from None
-    if path.suffix.lower() == ".json" or _JSON_OBJECT.match(text):
+    if path.suffix.lower() == ".json" or _JSON_OBJECT.search(text):
         text = _template_in_json(path, text)
     if not 0 < len(text.strip()) <= MAX_TEMPLATE_CHARACTERS:
         raise SetupError(f"--chat-template {path} must hold 1 to {MAX_TEMPLATE_CHARACTERS} characters")
@@ -32,7 +33,7 @@ def _template_in_json(path: Path, text: str) -> str:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if re.search(r"\{[{%]", text) and not _JSON_OBJECT.match(text):
+        if re.search(r"\{[{%]", text) and not _JSON_OBJECT.search(text):
             return text  # Jinja under a .json name
         raise SetupError(f"--chat-template {path} is not valid JSON: {error}") from None
     match value:

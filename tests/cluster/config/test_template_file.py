@@ -50,6 +50,8 @@ def test_named_templates_are_chosen_as_transformers_does(tmp_path, tools):
         (b'{"bos_token": "<s>"}', "no .chat_template. in it.*chat_template.jinja"),
         (b'{"chat_template": "{{ x }}",}', "not valid JSON.*line 1"),
         (b'{"chat_template": [{"name": "rag", "template": "x"}]}', "named .default."),
+        (b'```json\n{"chat_template": "{{ x }}"}\n```', "not valid JSON.*line 1"),
+        (b'// exported\n{"chat_template": "{{ x }}"}', "not valid JSON.*line 1"),
         (b'{"chat_template": " "}', "must hold 1 to"),
         (b'{"chat_template": "{{ x }}\\ud83e"}', "half of a character"),
         ("{{ é }}".encode("cp1252"), "save it as UTF-8"),
