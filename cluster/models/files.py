@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cluster.config.storage import replacing
 from cluster.models.calls import BlockingCall
-from cluster.models.folder import Folder, read_range
+from cluster.models.folder import Folder, read_range, served_files
 from cluster.models.hub import HubFiles
 from cluster.models.integrity import is_blank
 from cluster.models.links import WEIGHT_SUFFIXES
@@ -30,7 +30,7 @@ class ModelFiles:
     """Reads ranges of a model's files. Headers and small files are stored in `kept`, to outlast their source."""
 
     def __init__(self, model: Model, kept: Path, peers: PeerFiles | None, revisions: FolderRevisions) -> None:
-        self.sizes = {file.name: file.size for file in model.files}
+        self.sizes = {file.name: file.size for file in served_files(model)}
         self.call_for_peers = BlockingCall()  # all their reads share it, and nothing cancels it
         self._model = model
         self._kept = kept

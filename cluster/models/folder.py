@@ -8,8 +8,9 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from cluster.models.links import WEIGHT_SUFFIXES, may_follow
+from cluster.models.links import TEMPLATES, WEIGHT_SUFFIXES, may_follow
 from engines.errors import ModelError
+from topology.state import File, Model
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,19 @@ HASH_BYTES = 4 << 20  # at a time
 def is_needed(name: str) -> bool:
     """Says whether a safetensors model needs that file. No other is ever opened."""
     return _NEEDED.fullmatch(name) is not None
+
+
+def served_files(model: Model) -> tuple[File, ...]:
+    """Returns a record's files, less a template that is passed over. A record of release 70dc826 may list one."""
+    folder = Path(model.folder)
+    present = _templates_in(folder) if model.folder else []
+    passed_over = [name for name in present if not may_follow(folder, name)]
+    return tuple(file for file in model.files if file.name not in passed_over)
+
+
+def _templates_in(folder: Path) -> list[str]:
+    # Path.is_file raises for a folder that may not be read.
+    return [name for name in TEMPLATES if os.path.isfile(folder / name)]  # noqa: PTH113
 
 
 def read_range(path: Path, offset: int, length: int) -> bytearray:
@@ -61,10 +75,18 @@ def _stat(folder: Path, name: str) -> os.stat_result | None:
     if may_follow(folder, name):
         return status
     problem = f"{path} is a link that leads out of its folder, and not to a model's file; copy the file in"
-    if not name.startswith("chat_template."):
+    if name not in TEMPLATES:
         raise ModelError(problem)
     log.warning("%s. Until then it is passed over.", problem)
     return None
+
+
+def _sample_hash(sizes: Mapping[str, int], read: Callable[[str, int, int], bytearray]) -> str:
+    digest = hashlib.sha256(repr(dict(sizes)).encode())
+    for name, size in sizes.items():
+        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+            digest.update(read(name, offset, min(SAMPLE_BYTES, size - offset)))
+    return digest.hexdigest()[:32]
 
 
 class Folder:
@@ -92,11 +114,21 @@ class Folder:
 
     def sample_hash(self) -> str:
         """Returns a hash that is the same for any copy. It samples large files, since reading them takes minutes."""
-        digest = hashlib.sha256(repr(dict(self.sizes)).encode())
-        for name, size in self.sizes.items():
-            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-                digest.update(self.read(name, offset, min(SAMPLE_BYTES, size - offset)))
-        return digest.hexdigest()[:32]
+        return _sample_hash(self.sizes, self.read)
+
+    def has_samples(self, samples: str) -> bool:
+        """Says whether that is its sample hash, now or as release 70dc826 took it, with any linked template."""
+        if samples == self.sample_hash():
+            return True
+        left_out = [name for name in _templates_in(self.path) if name not in self.sizes]
+        if not left_out:
+            return False
+        try:
+            known = {**self.sizes, **{name: (self.path / name).stat().st_size for name in left_out}}
+            sizes = {name: known[name] for name in _names(self.path) if name in known}
+            return samples == _sample_hash(sizes, lambda name, *span: read_range(self.path / name, *span))
+        except (ModelError, OSError):  # a template that can't be read is no reason to stop
+            return False
 
     @property
     def is_sampled_whole(self) -> bool:

@@ -10,8 +10,16 @@ from pathlib import Path
 from engines.formats.signatures import GGUF, SAFETENSORS, SIGNATURE_BYTES, kind_of
 
 WEIGHT_SUFFIXES = (".safetensors", ".gguf")
+TEMPLATES = ("chat_template.jinja", "chat_template.json")
 
 _BLOB = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # the hub client names a file by its hash
+# Each of a model's JSON files has one of these keys near its start, and other programs' files have none.
+_MODEL_KEY = re.compile(
+    rb'"(architectures|model_type|transformers_version|added_tokens(_decoder)?|tokenizer_class|do_sample|top_p'
+    rb"|(bos|eos|pad|unk)_token(_id)?|weight_map|peft_type|base_model_name_or_path|max_seq_length|in_features"
+    rb'|word_embedding_dimension|sentence_transformers|similarity_fn_name|idx)"\s*:'
+)
+_START_BYTES = 1 << 16
 
 
 def may_follow(folder: Path, name: str) -> bool:
@@ -25,7 +33,9 @@ def may_follow(folder: Path, name: str) -> bool:
     if name.endswith(WEIGHT_SUFFIXES):
         with target.open("rb") as file:
             return kind_of(file.read(SIGNATURE_BYTES)) in (SAFETENSORS, GGUF)
-    if not target.match(name):
+    if target.match(name) and any(target.parents[name.count("/")].glob("*.safetensors")):
+        return True  # it is another model's
+    if name in TEMPLATES:  # any text passes for one, and callers are shown it
         return False
-    other_folder = target.parents[name.count("/")]  # another model's, if it has weights
-    return any(other_folder.glob("*.safetensors"))
+    with target.open("rb") as file:
+        return _MODEL_KEY.search(file.read(_START_BYTES)) is not None

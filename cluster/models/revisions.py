@@ -61,7 +61,7 @@ class FolderRevisions:
         if folder.stamp() in note.stamps:
             return True
         samples, _, suffix = revision.partition("-")
-        if samples != folder.sample_hash():
+        if not folder.has_samples(samples):
             return False
         expected = suffix if len(suffix) == FULL_HASH_DIGITS else note.full_hash
         if folder.is_sampled_whole:

@@ -78,6 +78,16 @@ def test_the_links_that_people_make_are_followed(folder, tiny, tmp_path, layout)
     assert_right(weights(tmp_path, folder).read("layer-1"), tiny)
 
 
+def test_json_files_that_are_kept_apart_from_any_weights_are_followed(folder, tiny, tmp_path):
+    (tmp_path / "shared").mkdir()
+    for number, path in enumerate(tiny.glob("*.json")):
+        link(folder / path.name, shutil.copy(path, tmp_path / "shared" / str(number)))
+    repository = ModelRepository(tmp_path)
+    linked = describe(repository, str(folder))
+    plain = describe(repository, str(tiny))
+    assert (linked.files, linked.revision) == (plain.files, plain.revision)
+
+
 def test_a_broken_link_is_named(folder, tmp_path):
     link(folder / "model.safetensors", tmp_path / "absent")
     with pytest.raises(ModelError, match="link to a file that is not there"):
