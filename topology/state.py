@@ -134,6 +134,7 @@ class Model:
     embeds: bool = False  # a sentence model
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
+    carried: int = 0  # the sum of its versions under earlier cluster keys
 
     @property
     def settled(self) -> bool:
@@ -188,6 +189,7 @@ class Adapter:
     patterns: tuple[str, ...] = ()
     sampling: str = ""  # a JSON object, with the fields of `request.Options`
     layers: tuple[int, ...] = ()  # those that it adapts
+    carried: int = 0  # as in Model
 
     @property
     def key(self) -> str:

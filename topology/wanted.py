@@ -27,19 +27,44 @@ def _precedence(record: Model | Adapter) -> tuple[object, ...]:
 
     A node of protocol 1 must choose the same record, so what it can see comes first, in the order that it
     uses. After that the longer record wins, because an older node passes one on without the newer fields.
+
+    The exception is version 0, which records have under a new key. They keep the order that they had before.
     """
     old_text = repr_in_protocol_1(record)
     text = repr(record)
-    if isinstance(record, Model):
-        return record.version, not record.unloaded, record.settled, len(old_text), old_text, len(text), text
-    return record.version, not record.removed, old_text, len(text), text
+    carried = record.carried if record.version == 0 else 0
+    if isinstance(record, Adapter):
+        return record.version, carried, not record.removed, old_text, len(text), text
+    if not record.settled:
+        carried = 0  # it must give way to its settled copy, and an older coordinator leaves this out of that
+    state = (not record.unloaded, record.settled)
+    return record.version, carried, state, len(old_text), old_text, len(text), text
+
+
+def carry(record: Record) -> Record:
+    """Returns the record for a new key. That may be another cluster's, whose own record must win."""
+    return replace(record, version=0, carried=record.carried + record.version)
+
+
+def sparing_carried(known: Mapping[str, Record], heard: Iterable[Record]) -> list[Record]:
+    """Returns what was heard, with a carried record in place of another cluster's removal of its name."""
+    records = []
+    for record in heard:
+        mine = known.get(record.name, record)
+        is_foreign = mine.version == 0 and mine.carried not in (0, record.carried)
+        if is_foreign and record.removed:
+            records.append(replace(mine, version=record.version + 1))
+        else:
+            records.append(record)
+    return records
 
 
 def amend(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
     """Puts `record` in the list, with a version that overrides the record of that name on every node."""
     old = known.get(record.name)
-    version = old.version + 1 if old else 1
-    return {**known, record.name: replace(record, version=version)}
+    if old is None:
+        return {**known, record.name: replace(record, version=1)}
+    return {**known, record.name: replace(record, version=old.version + 1, carried=old.carried)}
 
 
 def publish(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
@@ -81,7 +106,7 @@ def satisfies(known: Mapping[str, Record], record: Record) -> bool:
         return False
     if isinstance(record, Model):
         return _serves(old, record)
-    return replace(record, version=old.version) == old
+    return replace(record, version=old.version, carried=old.carried) == old
 
 
 def _serves(old: Model, new: Model) -> bool:

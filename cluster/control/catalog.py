@@ -7,7 +7,7 @@ from cluster.control.aliases import Aliases
 from cluster.control.versioned_list import VersionedList
 from cluster.models.names import split_precision
 from cluster.protocol.errors import UnknownModel
-from topology.state import Adapter, Alias, Model, NodeState
+from topology.state import Adapter, Alias, Model, NodeId, NodeState
 from topology.wanted import in_order
 
 
@@ -16,6 +16,7 @@ class Catalog:
         self.model_list = VersionedList[Model](self._changed)
         self.adapter_list = VersionedList[Adapter](self._changed)
         self._aliases = Aliases()
+        self._met: set[NodeId] = set()
         self._stuck: Collection[str] = ()
         self._on_change = on_change
 
@@ -67,6 +68,10 @@ class Catalog:
 
     def hear(self, state: NodeState) -> None:
         """Merges a peer's copy into this one."""
+        if state.id not in self._met:
+            self._met.add(state.id)
+            self.model_list.meet(state.models)
+            self.adapter_list.meet(state.adapters)
         self.model_list.merge(state.models)
         self.adapter_list.merge(state.adapters)
         self._aliases.hear(state)
@@ -74,6 +79,10 @@ class Catalog:
     def add_aliases(self, aliases: Iterable[Alias]) -> None:
         """Adds those of this node's flags, which outrank its peers'."""
         self._aliases.add_own(aliases)
+
+    def end_aliases(self, aliases: Iterable[Alias]) -> None:
+        """Names those that this node's flags made at earlier starts, which older nodes may still repeat."""
+        self._aliases.end(aliases)
 
     def pass_over(self, stuck: Collection[str]) -> None:
         """Names the models that can't answer just now. One of them is the default only if no other can be."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from cluster.config.state_file import StateFile
 from cluster.control.catalog import Catalog
 from cluster.tasks import Signal
-from topology.state import Adapter, Model, Plan
+from topology.state import Adapter, Alias, Model, Plan
+from topology.wanted import carry
 
 MODELS_FORMAT = 1
 ADAPTERS_FORMAT = 1
@@ -30,6 +31,8 @@ class LastFlags:
 
     placement: str = ""
     models: tuple[FlaggedOptions, ...] = ()
+    aliases: tuple[Alias, ...] = ()  # of every start
+    unshared: tuple[str, ...] = ()  # the models whose records the flags have edited since a peer was last met
 
 
 @dataclass(frozen=True)
@@ -86,14 +89,11 @@ class CatalogStore:
 
 
 def _carry_models(stored: _ModelsFile) -> _ModelsFile:
-    """Keeps the models under a new key, which may be another cluster's.
-
-    That cluster's own records must win, so these lose their versions, and removals are forgotten.
-    """
+    """Keeps the models under a new key, which may be another cluster's. So removals are forgotten."""
     kept = sorted((model for model in stored.models if not model.removed), key=lambda model: model.rank)
-    models = (replace(model, version=0, rank=rank) for rank, model in enumerate(kept, CARRIED_RANK))
+    models = (replace(carry(model), rank=rank) for rank, model in enumerate(kept, CARRIED_RANK))
     return replace(stored, models=tuple(models))
 
 
 def _carry_adapters(stored: _AdaptersFile) -> _AdaptersFile:
-    return _AdaptersFile(tuple(replace(each, version=0) for each in stored.adapters if not each.removed))
+    return _AdaptersFile(tuple(carry(each) for each in stored.adapters if not each.removed))

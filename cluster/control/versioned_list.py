@@ -27,6 +27,14 @@ class VersionedList(Generic[Record]):
     def merge(self, heard: Iterable[Record]) -> None:
         self._set(wanted.merge(self._records, heard))
 
+    def meet(self, heard: Iterable[Record]) -> None:
+        """Merges the first copy that is heard from a peer, whose removals may be older than this node's key."""
+        self.merge(wanted.sparing_carried(self._records, heard))
+
+    def edit(self, record: Record) -> None:
+        """Changes a record and keeps its version, so that any later one that a peer has still wins."""
+        self._set({**self._records, record.name: record})
+
     def amend(self, record: Record) -> None:
         self._set(wanted.amend(self._records, record))
 

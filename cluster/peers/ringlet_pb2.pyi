@@ -273,6 +273,7 @@ class Model(_message.Message):
     EMBEDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     ADAPTER_BYTES_FIELD_NUMBER: _builtins.int
+    CARRIED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -289,6 +290,7 @@ class Model(_message.Message):
     removed: _builtins.bool
     embeds: _builtins.bool
     adapter_bytes: _builtins.int
+    carried: _builtins.int
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -320,10 +322,11 @@ class Model(_message.Message):
         embeds: _builtins.bool = ...,
         drafts: _abc.Iterable[Global___Model] | None = ...,
         adapter_bytes: _builtins.int = ...,
+        carried: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "context", b"context", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -347,6 +350,7 @@ class Adapter(_message.Message):
     PATTERNS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    CARRIED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model: _builtins.str
     source: _builtins.str
@@ -357,6 +361,7 @@ class Adapter(_message.Message):
     removed: _builtins.bool
     routed: _builtins.bool
     sampling: _builtins.str
+    carried: _builtins.int
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -382,10 +387,11 @@ class Adapter(_message.Message):
         patterns: _abc.Iterable[_builtins.str] | None = ...,
         sampling: _builtins.str = ...,
         layers: _abc.Iterable[_builtins.int] | None = ...,
+        carried: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["examples", b"examples", "files", b"files", "folder", b"folder", "layer_bytes", b"layer_bytes", "layers", b"layers", "model", b"model", "name", b"name", "patterns", b"patterns", "removed", b"removed", "revision", b"revision", "routed", b"routed", "sampling", b"sampling", "source", b"source", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "examples", b"examples", "files", b"files", "folder", b"folder", "layer_bytes", b"layer_bytes", "layers", b"layers", "model", b"model", "name", b"name", "patterns", b"patterns", "removed", b"removed", "revision", b"revision", "routed", b"routed", "sampling", b"sampling", "source", b"source", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -71,6 +71,6 @@ async def test_both_lists_come_back_after_a_restart(catalog, tmp_path):
         ("m", 0),
         ("other", 0),
     ]
-    assert restored("another key").adapters() == [CODE]
+    assert restored("another key").adapters() == [replace(CODE, carried=1)]
     flagged = restored("key", replace(model(), name="other"))
     assert [(each.name, each.unloaded) for each in flagged.models()] == [("other", False), ("m", True)]
