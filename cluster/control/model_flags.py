@@ -2,23 +2,22 @@
 
 import logging
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cluster.config.settings import Settings
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore, FlaggedOptions, LastFlags
 from cluster.control.describer import ModelDescriber
+from cluster.models.folder import served_files
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import JOINING_SECONDS, Roster
 from cluster.protocol.errors import SetupError
 from engines.errors import ModelError
 from topology.drafts import set_draft
-from topology.state import Model
+from topology.state import Alias, Model
 
 log = logging.getLogger(__name__)
-
-# Release 70dc826 stored no flags. Of its two placements, only this one can have been left in force by a flag.
-_UNKNOWN_FLAGS = LastFlags(placement="memory")
 
 
 class ModelFlags:
@@ -35,9 +34,10 @@ class ModelFlags:
         self._describer = describer
         self._repository = repository
         self._store = store
-        self._last = store.flags or _UNKNOWN_FLAGS
+        self._last = store.flags or _flags_of_the_release(store.models)
         self._stored_names = [model.name for model in store.models]
         self._joining_until = 0.0
+        self._unshared: dict[str, Model] = {}  # as edited, with no new version
         self.models: list[Model] = []  # in the order of the flags
 
     async def describe(self) -> None:
@@ -45,23 +45,22 @@ class ModelFlags:
         self.models = await self._repository.run(self._describe_all, known)
 
     def publish(self, catalog: Catalog) -> None:
+        """Applies the flags at the start. A stored record may be stale, so no option raises its version yet."""
         self._joining_until = time.monotonic() + JOINING_SECONDS
-        placement = self._settings.placement
-        if placement and placement != self._last.placement:
-            for name in self._stored_names:
-                self._amend(catalog, FlaggedOptions(name, placement), last=FlaggedOptions(name))
-        remembered = {options.model: options for options in self._last.models}
-        for model in self.models:
-            options = FlaggedOptions(model.name, placement, model.ask.template, model.ask.draft)
-            self._amend(catalog, options, remembered.get(model.name, FlaggedOptions(model.name)))
-            catalog.model_list.publish(model)
-            remembered[model.name] = options
-        self._store.flags = LastFlags(placement, tuple(remembered.values()))
+        self._apply(catalog, catalog.model_list.edit)
+        stored = {model.name: model for model in self._store.models}
+        for model in catalog.models():
+            old = stored.get(model.name, model)
+            if model.name in self._last.unshared or (old.ask, old.files) != (model.ask, model.files):
+                self._unshared[model.name] = model
+        catalog.end_aliases(self._last.aliases)
+        self._remember()
 
     async def run(self, catalog: Catalog, roster: Roster) -> None:
-        """Publishes the records again if the node soon meets a cluster, whose own may have overridden them."""
+        """Makes the flags hold on every node, once this one has heard a peer's records."""
         while not roster.peers():
             await roster.changed.next().wait()
+        self._share(catalog)
         if time.monotonic() >= self._joining_until:
             return
         known = {model.name: model for model in catalog.models()}
@@ -70,8 +69,59 @@ class ModelFlags:
                 self.models = await self._repository.run(self._describe_all, known)
             except ModelError as error:
                 log.warning("%s", error)
-        self.publish(catalog)
+        self._apply(catalog, catalog.model_list.amend)
         self._joining_until = 0
+
+    def _apply(self, catalog: Catalog, change: Callable[[Model], None]) -> None:
+        last = {options.model: options for options in self._last.models}
+        flagged = {model.name: model for model in self.models}
+        for old in catalog.models():
+            new = old
+            placement = self._settings.placement
+            if old.name in self._stored_names and placement and placement != self._last.placement:
+                new = replace(new, ask=replace(new.ask, placement=placement))
+            model = flagged.get(old.name)
+            if model:
+                new = _with_options(
+                    new, self._options_of(model), last.get(old.name, FlaggedOptions(old.name))
+                )
+            if model and model.folder and model.revision == old.revision:
+                new = replace(
+                    new, files=model.files
+                )  # a template that was passed over may have been copied in
+            new = replace(new, files=served_files(new))
+            if new != old:
+                change(new)
+        for model in self.models:
+            catalog.model_list.publish(model)
+
+    def _share(self, catalog: Catalog) -> None:
+        """Restores each edit that has lost a tie with a peer's copy of the same record."""
+        for edited in self._unshared.values():
+            now = catalog.model_list.get(edited.name) or edited
+            if now.removed or (now.version, now.revision) != (edited.version, edited.revision):
+                continue
+            if (now.ask, now.files) != (edited.ask, edited.files):
+                new = replace(
+                    now, ask=edited.ask, files=edited.files, drafts=edited.drafts, costs=edited.costs
+                )
+                catalog.model_list.amend(new)
+        self._unshared.clear()
+        self._remember()
+
+    def _remember(self) -> None:
+        models = {options.model: options for options in self._last.models}
+        models |= {model.name: self._options_of(model) for model in self.models}
+        given = [Alias(name, model) for name, model in self._settings.aliases]
+        self._store.flags = LastFlags(
+            placement=self._settings.placement,
+            models=tuple(models.values()),
+            aliases=tuple(dict.fromkeys([*self._last.aliases, *given])),
+            unshared=tuple(self._unshared),
+        )
+
+    def _options_of(self, model: Model) -> FlaggedOptions:
+        return FlaggedOptions(model.name, self._settings.placement, model.ask.template, model.ask.draft)
 
     def _describe_all(self, known: dict[str, Model]) -> list[Model]:
         settings = self._settings
@@ -90,19 +140,21 @@ class ModelFlags:
             models[model.name] = model
         return list(models.values())
 
-    @staticmethod
-    def _amend(catalog: Catalog, now: FlaggedOptions, last: FlaggedOptions) -> None:
-        """Changes a record's options, and leaves its revision, precision and context as they were settled."""
-        old = catalog.model_list.get(now.model)
-        if old is None or old.removed:
-            return
-        placement = _in_force(old.ask.placement, now.placement, last.placement) or "auto"
-        template = _in_force(old.ask.template, now.template, last.template)
-        new = replace(old, ask=replace(old.ask, placement=placement, template=template))
-        if old.ask.draft and not _in_force(old.ask.draft, now.draft, last.draft):
-            new = set_draft(new, "", None)
-        if new != old:
-            catalog.model_list.amend(new)
+
+def _flags_of_the_release(stored: Sequence[Model]) -> LastFlags:
+    """Release 70dc826 stored no flags, so whatever a flag can have left in force counts as this node's."""
+    models = (FlaggedOptions(each.name, template=each.ask.template, draft=each.ask.draft) for each in stored)
+    return LastFlags(placement="memory", models=tuple(models))
+
+
+def _with_options(old: Model, now: FlaggedOptions, last: FlaggedOptions) -> Model:
+    """Changes a record's options, and leaves its revision, precision and context as they were settled."""
+    placement = _in_force(old.ask.placement, now.placement, last.placement) or "auto"
+    template = _in_force(old.ask.template, now.template, last.template)
+    new = replace(old, ask=replace(old.ask, placement=placement, template=template))
+    if old.ask.draft and not _in_force(old.ask.draft, now.draft, last.draft):
+        return set_draft(new, "", None)
+    return new
 
 
 def _in_force(recorded: str, given: str, given_last: str) -> str:

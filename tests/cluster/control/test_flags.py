@@ -1,6 +1,5 @@
 """What flags do to the catalog over restarts, beside a peer, and under a new key."""
 
-import random
 import shutil
 from dataclasses import replace
 from unittest.mock import Mock
@@ -12,7 +11,6 @@ from cluster.config.settings import Settings
 from cluster.control.adapter_flags import AdapterFlags
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
-from cluster.control.default_model import GRACE_SECONDS, DefaultModel
 from cluster.control.describer import ModelDescriber
 from cluster.control.model_flags import ModelFlags
 from cluster.models.folder import Folder
@@ -22,7 +20,7 @@ from tests.support.adapters import random_adapter
 from tests.support.models import TEMPLATE
 from tests.support.records import describe
 from tests.support.states import model
-from topology.state import Alias, ModelProblem, NodeState, PeerLink
+from topology.state import Alias, File, LoadOptions, NodeState
 
 
 async def save(store, catalog):
@@ -30,6 +28,19 @@ async def save(store, catalog):
     changed.next().wait.side_effect = EOFError  # it waits for the next change once it has written
     with pytest.raises(EOFError):
         await store.run(catalog, changed)
+
+
+def state_of(catalog):
+    return NodeState(str(id(catalog)), "1", models=catalog.model_records())
+
+
+async def write_home(home, *records):
+    """Stores the records with no flags, as release 70dc826 does."""
+    store = CatalogStore(home, 0)
+    catalog = Catalog(lambda: None)
+    store.restore(catalog, "key")
+    catalog.model_list.merge(records)
+    await save(store, catalog)
 
 
 async def start(home, meets=None, key="key", **settings):
@@ -43,9 +54,11 @@ async def start(home, meets=None, key="key", **settings):
     store.restore(catalog, key, flags.models)
     flags.publish(catalog)
     if meets:
-        catalog.model_list.merge(meets.model_records())
+        first = state_of(catalog)
+        catalog.hear(state_of(meets))
+        meets.hear(first)
         await flags.run(catalog, Mock())
-        meets.model_list.merge(catalog.model_records())
+        meets.hear(state_of(catalog))
         assert meets.model_records() == catalog.model_records()
     await save(store, catalog)
     return catalog
@@ -131,54 +144,92 @@ async def test_an_adapter_flag_outlasts_its_folder(tiny, tmp_path):
     assert await published() == before
 
 
-def gossip(catalogs):
-    for _ in range(3):
-        for name, catalog in catalogs.items():
-            others = [other for other in catalogs if other != name]
-            aliases = catalog.aliases_to_announce(NodeState(other, "") for other in others)
-            state = NodeState(name, "", aliases=aliases, peers=tuple(PeerLink(other, ()) for other in others))
-            for other in others:
-                catalogs[other].hear(state)
+async def test_a_new_placement_does_not_undo_a_removal_that_the_node_missed(tiny, tmp_path):
+    peer = await start(tmp_path, models=(str(tiny),))
+    peer.model_list.withdraw(peer.find("tiny"))
+    await start(tmp_path, peer, placement="memory")
+    assert peer.models() == []
 
 
-def with_aliases(*aliases):
-    catalog = Catalog(lambda: None)
-    catalog.add_aliases(aliases)
-    return catalog
+async def test_a_new_placement_does_not_roll_back_a_revision_that_the_node_missed(tiny, tmp_path):
+    peer = await start(tmp_path, models=(str(tiny),))
+    peer.model_list.amend(replace(peer.find("tiny"), revision="newer"))
+    await start(tmp_path, peer, placement="memory")
+    assert (peer.find("tiny").revision, peer.find("tiny").ask.placement) == ("newer", "memory")
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_an_alias_follows_its_nodes_flags_and_outlasts_that_node(seed):
-    rng = random.Random(seed)
-    expected = (Alias("x", "0"),)
-    catalogs = {"a": with_aliases(*expected), "b": with_aliases(), "c": with_aliases()}
-    gossip(catalogs)
-    for step in range(1, 12):
-        name = rng.choice("abc" if "a" in catalogs else "ac")  # one that heard it from `a` goes on running
-        catalogs.pop(name, None)
-        gossip(catalogs)
-        if name != "a":
-            catalogs[name] = with_aliases()
-        elif rng.random() < 0.7:
-            expected = rng.choice([(), (Alias("x", str(step)),), (Alias("y", str(step)),)])
-            catalogs[name] = with_aliases(*expected)
-        gossip(catalogs)
-        assert {catalog.aliases() for catalog in catalogs.values()} == {expected}
+async def test_a_flag_that_was_dropped_while_the_node_ran_alone_stays_dropped(tiny, tmp_path):
+    models = (str(tiny),)
+    peer = await start(tmp_path, models=models, **FIRST)
+    await start(tmp_path, models=models)
+    await start(tmp_path, peer, models=models)
+    assert peer.find("tiny").ask == LoadOptions()
 
 
-@pytest.mark.parametrize(
-    ("context", "standby", "defaults"),
-    [(0, False, ["small", "small"]), (256, False, ["big", "small"]), (0, True, ["big", "big"])],
-    ids=["never placed", "lost its memory", "loads on request"],
-)
-def test_the_default_is_a_model_that_can_answer(context, standby, defaults):
-    catalog = Catalog(lambda: None)
-    catalog.add(replace(model(context=context), name="big"), afresh=False)
-    catalog.add(replace(model(), name="small"), afresh=False)
-    node = NodeState("a", "", follows="a", unplaced=(ModelProblem("big", "no room", standby, version=1),))
-    default_model = DefaultModel(catalog)
-    for now, name in zip((0, GRACE_SECONDS + 1), defaults, strict=True):
-        default_model.review([node], now)
-        assert catalog.find("").name == name
-    default_model.review([replace(node, unplaced=())], 100)
-    assert catalog.find("").name == "big"
+@pytest.mark.parametrize("starts_without_model", [0, 1])
+async def test_a_template_and_a_draft_of_the_release_can_be_dropped(tiny, tmp_path, starts_without_model):
+    record = (await start(tmp_path / "a", models=(str(tiny),), chat_template=TEMPLATE, draft=str(tiny))).find(
+        ""
+    )
+    await write_home(tmp_path, record)
+    for _ in range(starts_without_model):
+        assert (await start(tmp_path)).find("") == record
+    found = (await start(tmp_path, models=(str(tiny),))).find("")
+    assert (found.ask, found.drafts) == (LoadOptions(), ())
+
+
+@pytest.mark.parametrize("names_model", [False, True])
+async def test_a_record_of_the_release_with_a_linked_template_keeps_its_revision(tiny, tmp_path, names_model):
+    folder = shutil.copytree(tiny, tmp_path / "tiny")
+    template = folder / "chat_template.jinja"
+    template.write_text("private" + TEMPLATE)
+    models = (str(folder),)
+    record = (await start(tmp_path / "a", models=models)).find("")
+    revision = f"{Folder(folder).sample_hash()}-{Folder(folder).weights_stamp()}"
+    await write_home(tmp_path, replace(record, revision=revision))
+    target = template.rename(tmp_path / "elsewhere")
+    template.symlink_to(target)
+    found = (await start(tmp_path, models=models if names_model else ())).find("")
+    assert found.revision == revision
+    assert set(record.files) - set(found.files) == {File(template.name, target.stat().st_size)}
+    repository = ModelRepository(tmp_path)
+    assert repository.files(found).is_local
+    assert "private" not in LanguageCache(repository).open(found).template.source
+    target.replace(template)
+    assert (await start(tmp_path, models=models)).find("").files == record.files
+
+
+async def test_a_node_ignores_an_older_nodes_echo_of_an_alias_that_it_dropped(tmp_path):
+    await start(tmp_path, aliases=(("mine", "m"),))
+    for _ in range(2):
+        catalog = await start(tmp_path)
+        catalog.hear(NodeState("b", "1", protocol=1, aliases=(Alias("mine", "m"), Alias("its", "m"))))
+        assert catalog.aliases() == (Alias("its", "m"),)
+
+
+@pytest.mark.parametrize("revisions", ["ab", "ba"])
+async def test_when_every_node_takes_a_new_key_the_latest_revision_stays(tmp_path, revisions):
+    await write_home(tmp_path / "stale", model(revision=revisions[0], version=1))
+    await write_home(tmp_path / "latest", model(revision=revisions[1], version=2))
+    peer = await start(tmp_path / "stale", key="new")
+    await start(tmp_path / "latest", peer, key="new")
+    assert peer.find("m").revision == revisions[1]
+
+
+async def test_another_clusters_removal_spares_a_model_that_comes_with_a_new_key(tmp_path):
+    await write_home(tmp_path, model(revision="mine", version=1))
+    cluster = Catalog(lambda: None)
+    cluster.add(model(), afresh=False)
+    cluster.model_list.withdraw(cluster.find("m"))
+    await start(tmp_path, cluster, key="new")
+    assert cluster.find("m").revision == "mine"
+    cluster.model_list.withdraw(cluster.find("m"))
+    assert (await start(tmp_path, cluster, key="new")).models() == []
+
+
+async def test_a_removal_under_the_new_key_reaches_a_node_that_takes_it_later(tmp_path):
+    for name in "ab":
+        await write_home(tmp_path / name, model(version=3))
+    peer = await start(tmp_path / "a", key="new")
+    peer.model_list.withdraw(peer.find("m"))
+    assert (await start(tmp_path / "b", peer, key="new")).models() == []
