@@ -6,7 +6,7 @@ from topology.auto import GAIN, TOLERANCE, by_speed
 from topology.cost import hop_seconds, layer_seconds, ring_of, stage_seconds, token_seconds
 from topology.layers import as_planned_by
 from topology.placement import Offer, Ring, layer_ranges, offers
-from topology.reconcile import HOLD_SECONDS, successor
+from topology.reconcile import hold_seconds, successor
 from topology.state import Model, NodeId, NodeState, Plan
 
 
@@ -30,7 +30,7 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
         if any(node.id in member.doubts for member in group):
             return "it has only just joined"
         if coming and node.id in coming.plan.nodes:
-            hold = f", and the gain has lasted {HOLD_SECONDS} s" if coming.held else ""
+            hold = f", and the gain has lasted {hold_seconds(group, coming):.0f} s" if coming.held else ""
             return f"it joins once the next plan's layers are on disk{hold}"
         if model.unsplittable:
             return f"the model must be on one device: {model.unsplittable}"

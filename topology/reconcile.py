@@ -13,13 +13,15 @@ from topology.settling import explain, settle
 from topology.state import DeploymentStatus, Model, NodeId, NodeState, Plan
 
 HOLD_SECONDS = 30
+WARM_HOLD_SECONDS = 600  # a new measurement may be noise, and a warm cache is worth a long doubt
 
 
 @dataclass(frozen=True)
 class Deploy:
     plan: Plan
     replaces: Plan | None
-    held: bool = False  # it is only faster: carry it out once that has been so for HOLD_SECONDS
+    held: bool = False  # it is only faster: carry it out once that has been so for `hold_seconds`
+    cause: str = ""  # why it replaces a plan that works, in words that can follow "because"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,21 @@ class Retire:
 class Unplaced:
     reason: str
     standby: bool = False
+
+
+def hold_seconds(group: Sequence[NodeState], step: Deploy) -> float:
+    """For how long the step must have been due without a break."""
+    current = step.replaces
+    if not (step.held and current):
+        return 0
+    heads = [each for each in deployments(group) if each.plan.id == current.id]
+    is_warm = any(head.pages_used or head.pages_cached for head in heads)
+    return WARM_HOLD_SECONDS if is_warm and not _takes_in_a_newcomer(step.plan, current) else HOLD_SECONDS
+
+
+def _takes_in_a_newcomer(plan: Plan, current: Plan) -> bool:
+    added = {stage.key for stage in plan.stages} - {stage.key for stage in current.stages}
+    return bool(added) and plan.offered != current.offered
 
 
 def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[DeploymentStatus]:
@@ -152,7 +169,7 @@ def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentSta
     # It has no cache to lose, but figures taken while nodes load are no reason to start again.
     if step.held and step.plan.offered == current.offered:
         return None
-    return Deploy(step.plan, current)
+    return replace(step, held=False)
 
 
 def _same_draft(one: Model, other: Model) -> bool:
@@ -169,8 +186,8 @@ def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> 
         offered = offers(usable(group, model), model.name)
         kept = replan_in_place(offered, as_planned_by(group, fresh.model), current)
         if kept:
-            return Deploy(replace(kept, model=fresh.model), current)
-    return Deploy(fresh, current)
+            fresh = replace(kept, model=fresh.model)
+    return Deploy(fresh, current, cause="its options were changed")
 
 
 def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
@@ -183,17 +200,21 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
     if plan is None:
         return None
     if (current.reduced and plan.pages > current.pages) or supersedes(plan, current):
-        return Deploy(plan, current)
+        return Deploy(plan, current, cause="there is more memory for it now")
     if _layout(plan) == _layout(current):
         return None
     offered = offers(group, current.model.name)
     free = {offer.key: offer.free for offer in offered}
     over_budget = any(stage.memory > free.get(stage.key, 0) for stage in current.stages)
     if over_budget or plan.reduced or plan.offloaded or not by_speed(offered, plan.model):
-        return Deploy(plan, current) if plan.offered != current.offered else None
+        cause = "a device is over its budget" if over_budget else "the devices or their budgets have changed"
+        return Deploy(plan, current, cause=cause) if plan.offered != current.offered else None
     new = replace(plan, model=as_planned_by(group, plan.model))
     old = replace(current, model=as_planned_by(group, current.model))
-    return Deploy(plan, current, held=True) if gains(offered, new, old) else None
+    if not gains(offered, new, old):
+        return None
+    news = "with a device that has joined" if _takes_in_a_newcomer(plan, current) else "by new measurements"
+    return Deploy(plan, current, held=True, cause=f"this plan is at least a fifth faster, {news}")
 
 
 def _layout(plan: Plan) -> list[tuple[NodeId, str, str, range]]:

@@ -237,6 +237,7 @@ class Plan:
     reason: str
     offered: str  # a digest of the devices that the planner could choose from
     window_room: int = 0  # windowed layers' pages for each context; 0 if they use the main pool
+    cause: str = ""  # why it replaced a plan that worked, in words that can follow "because"
 
     @property
     def head(self) -> NodeId:

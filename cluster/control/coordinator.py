@@ -14,7 +14,7 @@ from cluster.protocol.errors import Interrupted
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.membership import group_of
-from topology.reconcile import HOLD_SECONDS, Deploy, Retire, Unplaced, decide, deployments
+from topology.reconcile import Deploy, Retire, Unplaced, decide, deployments, hold_seconds
 from topology.state import Model, ModelProblem, NodeId, NodeState, Plan, PlanId
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Coordinator:
         group = self._group(nodes, first_placement=model.name not in self._seen_running)
         start = time.thread_time()
         step = decide(group, model, self._last_plans.get(model.name)) if group else None
-        waited = self._waited(model, step)
+        waited = self._waited(model, step, nodes)
         if not isinstance(step, Deploy | Retire) or waited < 0:
             self._fruitless_seconds += time.thread_time() - start
             return step if isinstance(step, Unplaced) else None
@@ -136,27 +136,26 @@ class Coordinator:
         else:
             force = overdue and step.replaces.model.serves_like(model)
             if force or _is_idle(step.replaces, nodes):
-                await self._deploy(step.plan, step.replaces, force)
+                await self._deploy(replace(step.plan, cause=step.cause), step.replaces, force)
         return None
 
-    def _waited(self, model: Model, step: Deploy | Retire | Unplaced | None) -> float:
+    def _waited(self, model: Model, step: Deploy | Retire | Unplaced | None, nodes: list[NodeState]) -> float:
         """Returns the seconds since the step was due: negative while it is held. Any break starts it again."""
         now = time.monotonic()
         last_change, since = self._pending.pop(model.name, (None, now))
         if isinstance(step, Deploy):
             ending = step.replaces
-            held = step.held
+            hold = hold_seconds(nodes, step)
         elif isinstance(step, Retire):
             ending = step.plan
-            held = False
+            hold = 0
         else:
             return 0
-        change = (ending.id if ending else None, held)
+        change = (ending.id if ending else None, hold > 0)
         if change != last_change:
             since = now
         self._pending[model.name] = (change, since)
-        due = since + HOLD_SECONDS if held else since
-        return now - due
+        return now - since - hold
 
     async def _release(self, plan: Plan, force: bool) -> None:
         await self._api_of(plan.head).release(plan.id, only_if_idle=not force)

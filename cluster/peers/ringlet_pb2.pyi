@@ -590,12 +590,14 @@ class Plan(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     OFFERED_FIELD_NUMBER: _builtins.int
     WINDOW_ROOM_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pages: _builtins.int
     frame_tokens: _builtins.int
     reason: _builtins.str
     offered: _builtins.str
     window_room: _builtins.int
+    cause: _builtins.str
     @_builtins.property
     def model(self) -> Global___Model: ...
     @_builtins.property
@@ -611,10 +613,11 @@ class Plan(_message.Message):
         reason: _builtins.str = ...,
         offered: _builtins.str = ...,
         window_room: _builtins.int = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_tokens", b"frame_tokens", "id", b"id", "model", b"model", "offered", b"offered", "pages", b"pages", "reason", b"reason", "stages", b"stages", "window_room", b"window_room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "frame_tokens", b"frame_tokens", "id", b"id", "model", b"model", "offered", b"offered", "pages", b"pages", "reason", b"reason", "stages", b"stages", "window_room", b"window_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

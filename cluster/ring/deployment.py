@@ -235,7 +235,8 @@ class Deployment:
         await head.wait_until_ready()
         model = self.plan.model
         stages = "1 stage" if len(self.plan.stages) == 1 else f"{len(self.plan.stages)} stages"
-        log.info("%s:%s is ready on %s", model.name, model.precision, stages)
+        cause = f". It was placed again because {self.plan.cause}." if self.plan.cause else ""
+        log.info("%s:%s is ready on %s%s", model.name, model.precision, stages, cause)
         self._roster.announce()
         draft = self._loaded[0].draft
         if draft:

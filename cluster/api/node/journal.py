@@ -111,7 +111,8 @@ def _arrival(plan: Plan, history: _ModelHistory, now: float) -> Change:
     if history.broken_at is not None:
         return "recovered", f"{name} recovered on {nodes}, {now - history.broken_at:.1f} s after the loss"
     if history.serving and history.serving.model.serves_like(plan.model):
-        return "moved", f"{name} was placed again, on {nodes}"
+        cause = f", because {plan.cause}" if plan.cause else ""
+        return "moved", f"{name} was placed again, on {nodes}{cause}"
     return "ready", f"{name} is ready on {nodes}"
 
 

@@ -75,6 +75,7 @@ if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain ne
     rate = float(os.environ["SPEED"])
     CoreBackend.measure = TorchBackend.measure = lambda self: Measurement(rate, rate, rate, rate)
     put(reconcile, "HOLD_SECONDS", 3)
+    put(reconcile, "WARM_HOLD_SECONDS", 3)
 
 if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests
     import time

@@ -36,14 +36,14 @@ def see():
 
 
 def test_a_models_life(see):
-    first, second = plan_on(2, "first"), plan_on(3, "second")
+    first, second = plan_on(2, "first"), replace(plan_on(3, "second"), cause="it is faster")
     assert see(cluster(1)) == ["Node n0 started"]
     assert see(cluster(1, unplaced=(ModelProblem("m", "It needs more."),))) == ["It needs more."]
     loading = [replace(node, deployments=(DeploymentStatus(first),)) for node in cluster(2)]
     assert see(loading) == ["Node n1 joined", "m is loading"]
     assert see(cluster(2, first)) == ["m is ready on 2 nodes"]
     assert see(cluster(3, first)) == ["Node n2 joined"]
-    assert see(cluster(3, second)) == ["m was placed again, on 3 nodes"]
+    assert see(cluster(3, second)) == ["m was placed again, on 3 nodes, because it is faster"]
     unloaded = replace(MODEL, unloaded=True)
     assert see(cluster(3, second, unloaded)) == []  # its answers are still ending
     assert see(cluster(3, None, unloaded)) == ["m was unloaded"]
