@@ -79,6 +79,12 @@ class KvStore:
             found.append(sum(file.layers for file in self._files(folder, key) if self._touch(file)))
         return found[::-1]
 
+    def lists(self, model: str, key: bytes, layers: LayerMask) -> bool:
+        """Says whether its index has all those layers. Unlike the other methods, it never waits."""
+        return not layers & ~sum(
+            file.layers for file in tuple(self._by_key.get((_folder_of(model), key), ()))
+        )
+
     def read(self, model: str, key: bytes, layers: LayerMask) -> dict[int, memoryview]:
         """Returns those of the layers' records that it has intact. A damaged file is deleted."""
         records: dict[int, memoryview] = {}

@@ -43,7 +43,7 @@ class LeftoverCleaner:
                 if count <= PASSES:
                     await self._repository.run(self._repository.remove, name, revisions_to_keep)
                     self._languages.forget(name, revisions_to_keep)
-                    if not revisions_to_keep:
+                    if any(model.name == name and model.removed for model in nodes[0].models):
                         await self._repository.run(self._kv_store.remove, name)
 
 

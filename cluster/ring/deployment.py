@@ -179,7 +179,11 @@ class Deployment:
             for index, stage in self._stages.items():
                 chores.append(self._adapters.supply(self.plan, index, loras[index], stage.worker.thread))
             if self.head:
-                chores += [self.head.watch_for_stalls(), self._once_ready(self.head)]
+                chores += [
+                    self.head.watch_for_stalls(),
+                    self.head.review_stores(),
+                    self._once_ready(self.head),
+                ]
             await first_of(*chores)
         except Exception as error:
             self._fault = error

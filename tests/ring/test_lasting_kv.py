@@ -103,3 +103,17 @@ def test_with_no_disk_for_it_a_node_keeps_none_and_deletes_what_it_had(cluster, 
     assert (reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens) == (text, 0)
     node.stop()
     assert not stored(node)
+
+
+def test_a_node_that_joins_without_layers_gets_its_copy_after_the_next_turn(cluster, tmp_path):
+    folder = family_model(tmp_path / "model", "llama", max_position_embeddings=4096)
+    (a,) = cluster.ring(str(folder), 1, "--placement", "auto")
+    text = a.complete(PROMPT, TOKENS).choices[0].text
+    b = cluster.start("b", "--placement", "auto", join="a")
+    a.wait(lambda: len(a.alive()) == 2, "the join")
+    a.wait_covered(1)
+    a.wait(lambda: a.complete(PROMPT, TOKENS) and len(stored(b)) >= CACHED // 16, "the copies")
+    wait_for_copies([a, b])
+    a.process.kill()
+    reply = b.complete(PROMPT, TOKENS)
+    assert (reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens) == (text, CACHED)

@@ -95,18 +95,18 @@ class Admission:
             hits = self._cached_pages(sequence)
             obstacle = self._obstacles[sequence] = self._find_obstacle(sequence, hits)
             if not obstacle.leader and obstacle.pages <= spare:
-                return self._start(sequence, hits)
+                return self._start(sequence, hits, may_use_reserve)
         if obstacle.leader:
             return _Outcome.WAITS
         # Later ones that fit may pass it, until they alone are in its way.
         passed_by = sum(len(each.pages) + 1 for each in self.running if each.arrival > sequence.arrival)
         return _Outcome.HOLDS_THE_QUEUE if obstacle.pages <= spare + passed_by else _Outcome.WAITS
 
-    def _start(self, sequence: Sequence, hits: list[int]) -> _Outcome:
+    def _start(self, sequence: Sequence, hits: list[int], may_use_reserve: bool) -> _Outcome:
         """Gives the sequence the pages of its whole prompt at once."""
         cached_tokens = len(hits) * PAGE_TOKENS
-        if not all(cache.can_admit(sequence, cached_tokens) for cache in self._side_caches):
-            return _Outcome.HOLDS_THE_QUEUE
+        if not all(cache.can_admit(sequence, cached_tokens, may_use_reserve) for cache in self._side_caches):
+            return _Outcome.HOLDS_THE_QUEUE if may_use_reserve else _Outcome.WAITS
         for page in hits:
             self._pool.share(page)
         fresh = [self._pool.take() for _ in range(sequence.missing_pages - len(hits))]

@@ -67,7 +67,11 @@ class Head:
 
     def restore_from(self, finder: KvFinder) -> None:
         """From now on, a job first has its stored prefix brought into the prefix cache."""
-        self._restorer = Restorer(finder, lambda: self.loop.prefix_cache, self.loop.restore)
+        self._restorer = Restorer(finder, self.loop)
+
+    async def review_stores(self) -> None:
+        """Keeps ended sequences' KV lasting. It never returns."""
+        await (self._restorer.review() if self._restorer else asyncio.Future())
 
     def describe(self, status: DeploymentStatus) -> DeploymentStatus:
         """Fills in the figures that only the head knows."""
@@ -111,6 +115,8 @@ class Head:
             self._listeners.pop(sequence, None)
             self.loop.remove(sequence)
             self._last_used = time.monotonic()
+            if self._restorer:
+                self._restorer.review_later(sequence.request, sequence.known_page_keys())
 
     def close(self, reason: str) -> None:
         self._closed = True

@@ -20,7 +20,7 @@ from cluster.ring.head.speculation.speculator import Speculator
 from cluster.ring.head.verify import Verification, verify
 from cluster.ring.head.window_cache import WindowCache
 from cluster.ring.kv_cache import KvCache, PrefixCache
-from cluster.ring.lasting.loads import PageLoads, Restore
+from cluster.ring.lasting.loads import PageLoads, PoolKeys, Restore
 from cluster.ring.lasting.stage_store import StageStore
 from cluster.ring.stage import Send, Stage
 from engines.batch import PAGE_TOKENS
@@ -64,6 +64,7 @@ class HeadLoop(Stage):
         self.longest_sequence = plan.pages * PAGE_TOKENS  # less than the context only after a loss
         self._use_cache(PrefixCache(self._kv.pools))  # until frame 0 has returned
         self._prefill_share = PrefillShare(plan.frame_tokens)
+        self._is_loads_turn = False  # frames that load stored pages alternate with the others
         self._frames_sent = 0
         self.frames_returned = 0
         self._samplers: dict[Sequence, Sampler | None] = {}
@@ -101,6 +102,14 @@ class HeadLoop(Stage):
     def restore(self, restore: Restore) -> None:
         self._loads.add(restore)
         self.wake()
+
+    def store_again(self, pages: PoolKeys) -> None:
+        def mark() -> None:
+            for pool, key in pages:
+                self.prefix_cache.pools[pool].make_lasting(key)
+            self.wake()
+
+        self.worker.thread.submit(mark)
 
     def use_draft(self, shard: Shard, context: int, recurrent: bool = False) -> None:
         def use() -> None:
@@ -141,17 +150,17 @@ class HeadLoop(Stage):
 
         # One of each in turn: a group that has been sampled goes out again before the next is sampled.
         outputs = self._take_back(shard, self._inbox.popleft()) if self._inbox else []
-        loads = () if self.scheduler.full else self._loads.next_frame(spare=len(self.scheduler.running))
-        if loads:
-            self._hand_over(outputs)
-            self._run(shard, self.scheduler.launch_empty(), loads)
-            return True
+        if self._is_loads_turn and self._can_load():
+            return self._load(shard, outputs)
         drafting = self.speculator.plan(time.monotonic())
         if drafting:
             self._hand_over(outputs)
             self._draft(drafting)
             return True
         step = self.scheduler.schedule(self._prefill_share.rows)
+        self._loads.begin(len(self.scheduler.running))  # only now has the last restore's sequence its pages
+        if step is None and self._can_load():
+            return self._load(shard, outputs)
         if self._store and not self.scheduler.in_flight and self.prefix_cache.has_pages_to_store:
             step = self.scheduler.launch_empty()  # no other frame is coming to carry them
         if step is None:
@@ -163,6 +172,14 @@ class HeadLoop(Stage):
         else:
             self._hand_over(outputs)
             self._run(shard, step)
+        return True
+
+    def _can_load(self) -> bool:
+        return self._loads.has_unsent and not self.scheduler.full
+
+    def _load(self, shard: Shard, outputs: list[tuple[Sequence, Output]]) -> bool:
+        self._hand_over(outputs)
+        self._run(shard, self.scheduler.launch_empty(), self._loads.next_frame())
         return True
 
     def _is_brief(self, step: Step) -> bool:
@@ -239,6 +256,7 @@ class HeadLoop(Stage):
         )
         frame = self._forward(shard, frame, step.tokens)
         self._frames_sent += 1
+        self._is_loads_turn = not loads
         if step.sequences:
             self._prefill_share.sent(step, began)
             self.speculator.sent(step, began, time.monotonic())

@@ -35,7 +35,8 @@ class RecurrentCache:
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         return position == 0 or _key(sequence, position) in self._pool
 
-    def can_admit(self, sequence: Sequence, position: int) -> bool:
+    def can_admit(self, sequence: Sequence, position: int, may_use_reserve: bool) -> bool:
+        """The slots that are in reserve stand for cells too."""
         snapshot = self._find(sequence, position)
         return 1 + len(snapshot) - self._pool.count_in_use(snapshot) <= self._pool.available
 

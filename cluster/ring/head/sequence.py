@@ -142,6 +142,10 @@ class Sequence:
             keys.append(page_key(keys[-1] if page else self._root_key, tokens))
         return keys[index]
 
+    def known_page_keys(self) -> list[bytes]:
+        """Returns the keys that have been worked out so far. Any thread may call this."""
+        return self._page_keys.copy()
+
     def reusable_keys(self, recompute_after: int) -> list[bytes]:
         """Returns the keys of its `reusable_pages`."""
         # Under LongRoPE, a sequence beyond this length has other KV at every position.

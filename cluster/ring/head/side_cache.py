@@ -18,8 +18,8 @@ class SideCache(Protocol):
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         """Says whether it has the sequence's state at that page boundary."""
 
-    def can_admit(self, sequence: Sequence, position: int) -> bool:
-        """Says whether it has room for the sequence to start there."""
+    def can_admit(self, sequence: Sequence, position: int, may_use_reserve: bool) -> bool:
+        """Says whether it has room for the sequence to start there. See `admission.RESERVE`."""
 
     def admit(self, sequence: Sequence) -> None: ...
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cluster.protocol.frame import FrameSpan
+from cluster.ring.head.admission import RESERVE
 from cluster.ring.head.sequence import Sequence, branch_point
 from cluster.ring.pages import PagePool
 from engines.batch import PAGE_TOKENS, pages_behind, pages_for
@@ -34,11 +35,20 @@ class WindowCache:
     def can_resume(self, sequence: Sequence, position: int) -> bool:
         return all(sequence.page_key(index) in self._pool for index in reversed(self._behind(position)))
 
-    def can_admit(self, sequence: Sequence, position: int) -> bool:
-        """A prompt takes its pages as it goes, so those that running prompts have yet to take count as used."""
-        promised = sum(max(1, self._need(each) - len(table.pages)) for each, table in self._tables.items())
+    def can_admit(self, sequence: Sequence, position: int, may_use_reserve: bool) -> bool:
+        """A prompt takes its pages as it goes, so those that running prompts have yet to take count as used.
+
+        Outside the reserve, so do those that their answers may take.
+        """
+
+        def need(each: Sequence) -> int:
+            length = len(each.tokens) if may_use_reserve else each.max_length
+            return min(pages_for(length), pages_for(self._window) + 2)
+
+        promised = sum(max(1, need(each) - len(table.pages)) for each, table in self._tables.items())
+        reserve = 0 if may_use_reserve else self._pool.count // RESERVE
         shared = self._pool.count_in_use(self._find(sequence, position))
-        return self._need(sequence) - shared <= self._pool.available - promised
+        return need(sequence) - shared <= self._pool.available - promised - reserve
 
     def admit(self, sequence: Sequence) -> None:
         pages = self._find(sequence, sequence.sent)
@@ -89,7 +99,3 @@ class WindowCache:
 
     def _find(self, sequence: Sequence, position: int) -> list[int]:
         return self._pool.find(sequence.page_key(index) for index in self._behind(position))
-
-    def _need(self, sequence: Sequence) -> int:
-        """Returns the pages with which it can work through its known tokens, however slowly."""
-        return min(pages_for(len(sequence.tokens)), pages_for(self._window) + 2)

@@ -91,6 +91,18 @@ class KvFinder:
             for stage in self._stages
         )
 
+    def without_copies(self, holdings: Holdings, needs: Sequence[Need]) -> list[Need]:
+        """Returns those that some stage lacks on its own node or, if there are other nodes, on any of those."""
+
+        def is_safe(stage: _Stage, need: Need) -> bool:
+            key = holdings.keys[stage.backend][need.page]
+            own = holdings.layers.get(stage.node, {}).get(key, 0)
+            others = [held[key] for node, held in holdings.layers.items() if node != stage.node]
+            copied = own & functools.reduce(operator.or_, others) if others else own
+            return not stage.layers[need.pool] & ~copied
+
+        return [need for need in needs if not all(is_safe(stage, need) for stage in self._stages)]
+
     def longest_prefix(self, pages: int, is_available: Callable[[Need], bool]) -> list[Need]:
         """Returns all that the longest prefix needs, of those within so many pages that can be resumed."""
         main: list[Need] = []

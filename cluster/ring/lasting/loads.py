@@ -11,10 +11,13 @@ from engines.kv_pools import StateKind
 FRAME_LOADS = 32  # so that the stages read at once, and other sequences' frames come in between
 
 
+PoolKeys = Sequence[tuple[StateKind, bytes]]  # pages and cells, by their pool and page key
+
+
 @dataclass(eq=False)
 class Restore:
-    wanted: Sequence[tuple[StateKind, bytes]]  # by pool and page key
-    on_done: Callable[[], object]
+    wanted: PoolKeys
+    on_done: Callable[[bool], object]  # it is told whether there was room
     held: list[Transfer] = field(default_factory=list)  # so that its last pages can't evict its first
     unsent: deque[Transfer] = field(default_factory=deque)
     frames: deque[tuple[Transfer, ...]] = field(default_factory=deque)  # in flight
@@ -28,17 +31,22 @@ class PageLoads:
         self._waiting = deque[Restore]()
         self._current: Restore | None = None
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._current and self._current.unsent)
+
     def add(self, restore: Restore) -> None:
         """Any thread may call this."""
         self._waiting.append(restore)
 
-    def next_frame(self, spare: int) -> tuple[Transfer, ...]:
-        """Returns the next frame's loads, if there are any. It leaves `spare` pages of each pool available."""
+    def begin(self, running: int) -> None:
+        """Takes the next restore's pages, if that leaves each running sequence one to grow into."""
         while self._waiting and self._current is None:
-            self._begin(self._waiting.popleft(), spare)
+            self._begin(self._waiting.popleft(), running)
+
+    def next_frame(self) -> tuple[Transfer, ...]:
         restore = self._current
-        if restore is None or not restore.unsent:
-            return ()
+        assert restore is not None
         loads = tuple(restore.unsent.popleft() for _ in range(min(FRAME_LOADS, len(restore.unsent))))
         restore.frames.append(loads)
         return loads
@@ -51,9 +59,9 @@ class PageLoads:
             if place not in not_loaded:
                 self._pools[load.pool].publish(load.page, load.key)
         if not (restore.frames or restore.unsent):
-            self._end(restore)
+            self._end(restore, had_room=True)
 
-    def _begin(self, restore: Restore, spare: int) -> None:
+    def _begin(self, restore: Restore, running: int) -> None:
         self._current = restore
         missing = []
         for kind, key in restore.wanted:
@@ -64,14 +72,16 @@ class PageLoads:
             else:
                 missing.append((kind, key))
         counts = Counter(kind for kind, _ in missing)
-        if all(count <= self._pools[kind].available - spare for kind, count in counts.items()):
+        spare = {StateKind.PAGED: running, StateKind.WINDOWED: running, StateKind.RECURRENT: 1}
+        has_room = all(count + spare[kind] <= self._pools[kind].available for kind, count in counts.items())
+        if has_room:
             restore.unsent.extend(Transfer(kind, self._pools[kind].take(), key) for kind, key in missing)
             restore.held += restore.unsent
         if not restore.unsent:
-            self._end(restore)
+            self._end(restore, has_room)
 
-    def _end(self, restore: Restore) -> None:
+    def _end(self, restore: Restore, had_room: bool) -> None:
         for each in reversed(restore.held):
             self._pools[each.pool].release([each.page])
         self._current = None
-        restore.on_done()
+        restore.on_done(had_room)

@@ -29,20 +29,26 @@ class StageStore:
         """Stores first, since the head may have given a page that it wants stored to a load, or to a span."""
         self._writer.last_frame = time.monotonic()
         for transfer in frame.to_store:
-            if self._layers[transfer.pool] and self._writer.has_room:
-                self._save(transfer)
+            self._save(transfer)
         if not frame.to_load:
             return frame
         missed = {place for place, transfer in enumerate(frame.to_load) if not self._load(transfer)}
         return replace(frame, not_loaded=tuple(sorted(missed.union(frame.not_loaded))))
 
     def _save(self, transfer: Transfer) -> None:
-        count = self._kv.pools.size(transfer.pool)
-        records = {
-            layer: self._backend.read_page(self._kv.states[layer], transfer.page, count)
-            for layer in layers_in(self._layers[transfer.pool])
-        }
-        self._writer.write(self._plan, self._keys.of(transfer.key), records)
+        layers = self._layers[transfer.pool]
+        if not layers:
+            return
+        key = self._keys.of(transfer.key)
+        if self._store.lists(self._plan.model.name, key, layers):
+            self._writer.replicate(self._plan, key, layers)
+        elif self._writer.has_room:
+            count = self._kv.pools.size(transfer.pool)
+            states = {layer: self._kv.states[layer] for layer in layers_in(layers)}
+            records = {
+                layer: self._backend.read_page(states[layer], transfer.page, count) for layer in states
+            }
+            self._writer.write(self._plan, key, records)
 
     def _load(self, transfer: Transfer) -> bool:
         layers = self._layers[transfer.pool]

@@ -98,3 +98,15 @@ def test_an_endless_stream_of_short_chats_does_not_starve_it():
             ring.add(text(seed + 2, 20), 10)
         ring.turn()
     assert large.ended
+
+
+def test_a_batch_leaves_a_chat_some_window_pages():
+    ring = Ring(pages=2048, window=1024, window_pages=192)
+    for seed in range(64):
+        ring.add(text(seed, 30), 300, request=1)
+    for _ in range(150):
+        ring.turn()
+    chat = ring.add(text(999, 60), 1)
+    for _ in range(6):
+        ring.turn()
+    assert chat.ended
