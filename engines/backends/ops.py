@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from engines.backends.delta_net import DeltaHeads, Recur
 from engines.backends.low_rank import LowRank, RowShares, Term, Update
 from engines.batch import Batch, Span
 from engines.buffers import HiddenStates
@@ -228,6 +229,9 @@ class Ops(Protocol[V]):
     def clamped_gate(self, gate_up: V, clamp: Clamp) -> V:
         """`gate_up` is used up."""
 
+    def sigmoid_gate(self, x: V, gates: V) -> V:
+        """Returns x * sigmoid(gates), with a gate for each value or one for each row. `x` is used up."""
+
     def soft_cap(self, x: V, cap: float) -> V:
         """Returns cap * tanh(x / cap). `x` is used up."""
 
@@ -240,6 +244,13 @@ class Ops(Protocol[V]):
         """The function rotates the queries and keys of `qkv`, which is used up, and scales the queries."""
 
     def attention(self, heads: Heads, batch: Batch) -> Attend[V]: ...
+
+    # The gated delta net, which is prepared for a batch in the same way.
+
+    def new_cells(self, heads: DeltaHeads, count: int) -> V:
+        """Allocates one layer's recurrent states, as f32 in a layout of the backend's own."""
+
+    def delta_net(self, heads: DeltaHeads, batch: Batch) -> Recur[V]: ...
 
     # The first and last steps of `experts`, with the same bits, for a caller that runs one expert at a time.
 

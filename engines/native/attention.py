@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from engines.adapters.sites import LayerSites, Site
 from engines.backends.ops import Attend, Heads, Ops, Rotary, Value
 from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes
@@ -14,24 +16,29 @@ from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts
 
 Rope = Callable[[Value], Value]
+Columns = Callable[[Value], Value]
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
     spec: "AttentionSpec"
     qkv: Projection
+    ungated: Columns | None  # if the projection has gates too, these take its two parts
+    gates: Columns | None
     head_norms: Norm | None
     sinks: Value | None
     output: Projection
 
     def __call__(self, x: Value, cache: Value, forward: ForwardPass) -> Value:
         rope, attend = forward.once(self.spec.prepare)
-        qkv = self.qkv(x, forward)
+        projected = self.qkv(x, forward)
+        qkv = self.ungated(projected) if self.ungated else projected
         if self.head_norms:
             qkv = self.head_norms(qkv)
         if rope:
             qkv = rope(qkv)
-        return attend(qkv, cache, self.sinks)  # [rows, heads * head_dim]
+        mixed = attend(qkv, cache, self.sinks)  # [rows, heads * head_dim]
+        return forward.ops.sigmoid_gate(mixed, self.gates(projected)) if self.gates else mixed
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class AttentionSpec:
     sinks: bool
     value_norms: bool  # values are normed too, with no weight
     values_from_keys: bool  # one matrix makes both. It is stored twice.
+    gated: bool  # each query head is followed by a gate for each of its outputs
 
     @property
     def state_kind(self) -> StateKind:
@@ -54,7 +62,7 @@ class AttentionSpec:
 
     @property
     def activations(self) -> int:
-        return self.heads.qkv_width
+        return self._projected_width * (2 if self.gated else 1)
 
     @property
     def window(self) -> int:
@@ -72,7 +80,7 @@ class AttentionSpec:
         )
 
     def lora_sites(self) -> LayerSites:
-        fused = self.heads.qkv_width
+        fused = self._projected_width
         queries = self.heads.queries * self.heads.dim
         sites = {
             # Some checkpoints, like Phi-3's, are fused already.
@@ -98,7 +106,9 @@ class AttentionSpec:
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under("self_attn")
         heads = self.heads
-        modules = [("qkv_proj", heads.qkv_width)] if parts.has("qkv_proj.weight") else self._qkv_modules()
+        modules = self._qkv_modules()
+        if parts.has("qkv_proj.weight"):
+            modules = [("qkv_proj", self._projected_width)]
         queries = heads.queries * heads.dim
         weights = parts.linear("qkv", modules, self.width, self.qkv_bias)
         weights |= parts.linear("attention_out", [("o_proj", self.width)], queries, self.output_bias)
@@ -112,20 +122,36 @@ class AttentionSpec:
     def load(self, loader: PartLoader) -> Attention:
         head_norms = self._load_head_norms(loader) if self.head_norms else None
         sinks = loader.ops.constant(loader.floats("sinks")) if self.sinks else None
+        ungated, gates = self._load_columns(loader.ops) if self.gated else (None, None)
         return Attention(
-            self, loader.projection("qkv"), head_norms, sinks, loader.projection("attention_out")
+            spec=self,
+            qkv=loader.projection("qkv"),
+            ungated=ungated,
+            gates=gates,
+            head_norms=head_norms,
+            sinks=sinks,
+            output=loader.projection("attention_out"),
         )
 
     def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend[Value]]:
         rope = ops.rope(self.heads, self.rotary, batch) if self.rotary else None
         return rope, ops.attention(self.heads, batch.for_windows() if self.window else batch)
 
+    @property
+    def _projected_width(self) -> int:
+        return sum(outputs for _, outputs in self._qkv_modules())
+
     def _qkv_modules(self) -> list[tuple[str, int]]:
-        queries = ("q_proj", self.heads.queries * self.heads.dim)
+        queries = ("q_proj", self.heads.queries * self.heads.dim * (2 if self.gated else 1))
         if self.heads.borrows_kv:
             return [queries]
         keys = self.heads.kv * self.heads.dim
         return [queries, ("k_proj", keys), ("k_proj" if self.values_from_keys else "v_proj", keys)]
+
+    def _load_columns(self, ops: Ops[Value]) -> tuple[Columns, Columns]:
+        heads = self.heads
+        gates = np.arange(2 * heads.queries * heads.dim).reshape(heads.queries, 2, heads.dim)[:, 1].ravel()
+        return ops.columns(np.delete(np.arange(self._projected_width), gates)), ops.columns(gates)
 
     def _load_head_norms(self, loader: PartLoader) -> Norm:
         heads = self.heads

@@ -64,6 +64,10 @@ class Family:
     scales_layers: bool = False  # a weight multiplies each layer's output
     parallel_experts: bool = False  # config.json may put a mixture beside each MLP
     query_growth: bool = False  # queries grow with each trained length that their position has passed
+    delta_net: bool = False  # the layers between its full ones have a gated delta net
+    projects_by_head: bool = False  # the delta net's inputs come key head by key head
+    gated_attention: bool = False  # a sigmoid gates each of attention's outputs
+    gated_shared_expert: bool = False  # beside the routed experts, with a weight of its own for each row
     # Release 70dc826 runs its safetensors on the transformers engine, with other parts and other state.
     was_on_transformers: bool = False
 
@@ -227,6 +231,28 @@ _GEMMA4_FEATURES = Family(
     scales_layers=True,
     was_on_transformers=True,
 )
+_QWEN3_NEXT = _LLAMA | {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "norm_topk_prob": True,
+}
+_HYBRID_QWEN = Family(
+    head_norms=True, norm_offset=1, delta_net=True, gated_attention=True, was_on_transformers=True
+)
+_HYBRID_QWEN_MOE = replace(_HYBRID_QWEN, experts=True, gated_shared_expert=True)
 
 FAMILIES = {
     "llama": Family(_LLAMA | _SIZES_OF_7B | {"intermediate_size": 11_008}),
@@ -239,6 +265,15 @@ FAMILIES = {
     "qwen2": Family(_QWEN, _upper_layers, qkv_bias=True),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _upper_layers, head_norms=True),
     "qwen3_moe": Family(_QWEN | {"num_experts_per_tok": 8}, _always, head_norms=True, experts=True),
+    "qwen3_next": replace(_HYBRID_QWEN_MOE, defaults=_QWEN3_NEXT, projects_by_head=True),
+    "qwen3_5_text": replace(
+        _HYBRID_QWEN, defaults=_QWEN3_NEXT | {"num_key_value_heads": 4, "intermediate_size": 12_288}
+    ),
+    "qwen3_5_moe_text": replace(
+        _HYBRID_QWEN_MOE,
+        defaults=_QWEN3_NEXT | {"num_experts": 256, "num_experts_per_tok": 8},
+        always_normalizes=True,
+    ),
     "qwen2_vl_text": Family(_QWEN2_VL, _upper_layers, qkv_bias=True),
     "qwen3_vl_text": Family(_QWEN3_VL | {"head_dim": 128}, head_norms=True),
     "qwen3_vl_moe_text": Family(

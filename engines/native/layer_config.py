@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from engines.backends.delta_net import CONV_TAPS, MAX_DELTA_DIM, DeltaHeads
 from engines.backends.ops import MAX_HEAD_DIM, Heads, Rotary
 from engines.errors import Declined, ModelError
 from engines.formats.config_json import ConfigJson
 from engines.native.attention import AttentionSpec
 from engines.native.blocks import MixerSpec
+from engines.native.delta_net import DeltaNetSpec
 from engines.native.families import Family
 from engines.native.latent import LatentAttentionSpec
 from engines.native.layer import LayerSpec
@@ -18,6 +20,7 @@ from engines.native.rotary import read_rotary, with_query_growth, yarn_score_gai
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
 MAX_LAYERS = 4096
 
 
@@ -46,9 +49,13 @@ def _attention_kinds(family: Family, settings: ConfigJson) -> list[str]:
     count = settings.count("num_hidden_layers")
     if count > MAX_LAYERS:
         raise ModelError(f"config.json: num_hidden_layers is {count}, over the limit of {MAX_LAYERS}")
-    usual = [SLIDING if family.slides(settings, index) else FULL for index in range(count)]
+    if family.delta_net:
+        interval = settings.count("full_attention_interval")
+        usual = [LINEAR if (index + 1) % interval else FULL for index in range(count)]
+    else:
+        usual = [SLIDING if family.slides(settings, index) else FULL for index in range(count)]
     kinds = settings.items("layer_types", count, usual)
-    unknown = [kind for kind in kinds if kind not in (FULL, SLIDING)]
+    unknown = [kind for kind in kinds if kind not in (FULL, LINEAR if family.delta_net else SLIDING)]
     if unknown:
         raise Declined(f"config.json: layer_types has {unknown[0]!r}, which is not implemented")
     return [*kinds[:-1], FULL] if family.uneven_heads else kinds
@@ -94,7 +101,12 @@ def _with_own_heads(settings: ConfigJson, kind: str, layer: int) -> ConfigJson:
 def _mixers(family: Family, settings: ConfigJson, kinds: list[str], owners: list[int]) -> list[MixerSpec]:
     if family.latent_attention:
         return [_latent_attention(family, settings)] * len(kinds)
-    specs = [_attention(family, settings, kind, index, owners[index]) for index, kind in enumerate(kinds)]
+    specs: list[MixerSpec] = [
+        _delta_net(family, settings)
+        if kind == LINEAR
+        else _attention(family, settings, kind, index, owners[index])
+        for index, kind in enumerate(kinds)
+    ]
     return _one_of_each(specs)
 
 
@@ -119,6 +131,32 @@ def _attention(family: Family, settings: ConfigJson, kind: str, layer: int, owne
         sinks=family.sinks,
         value_norms=family.value_norms,
         values_from_keys=family.uneven_heads and kind == FULL and settings.flag("attention_k_eq_v"),
+        gated=family.gated_attention,
+    )
+
+
+def _delta_net(family: Family, settings: ConfigJson) -> DeltaNetSpec:
+    settings.require("linear_conv_kernel_dim", CONV_TAPS)
+    keys = settings.count("linear_num_key_heads")
+    values = settings.count("linear_num_value_heads")
+    if values % keys:
+        raise ModelError(f"config.json: {values} linear value heads can't share {keys} key heads")
+    # Only the settings made for a GGUF have `linear_tiled_heads` and `linear_sorted_qkvz`.
+    heads = DeltaHeads(
+        keys=keys,
+        values=values,
+        key_dim=settings.count("linear_key_head_dim"),
+        value_dim=settings.count("linear_value_head_dim"),
+        epsilon=settings.number("rms_norm_eps"),
+        tiled=settings.flag("linear_tiled_heads") and values > keys,
+    )
+    if max(heads.key_dim, heads.value_dim) > MAX_DELTA_DIM:
+        raise Declined(f"config.json: linear attention's heads have over {MAX_DELTA_DIM} dimensions")
+    return DeltaNetSpec(
+        width=settings.count("hidden_size"),
+        heads=heads,
+        qkvz_by_head=family.projects_by_head and not settings.flag("linear_sorted_qkvz"),
+        strengths_by_head=family.projects_by_head,
     )
 
 

@@ -29,13 +29,17 @@ class RoutedMlp:
 @dataclass(frozen=True, slots=True)
 class MixtureMlp(RoutedMlp):
     shared: GatedMlp | None
+    shared_gate: Callable[[Value], Value] | None
 
     def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
-        logits = self.router(forward.ops.to_f32(x))
-        y = self.experts(x, logits)
-        if self.shared:
+        ops = forward.ops
+        exact = ops.to_f32(x)
+        y = self.experts(x, self.router(exact))
+        if self.shared and self.shared_gate:
+            y = ops.add(y, ops.sigmoid_gate(self.shared(x, forward), self.shared_gate(exact)))
+        elif self.shared:
             y = self.shared(x, forward, y)
-        return y if add is None else forward.ops.add(y, add)
+        return y if add is None else ops.add(y, add)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class MixtureSpec:
     biased: bool = False  # the router and the experts have biases
     scale: float = 1  # of the routed experts' weights
     shared: GatedMlpSpec | None = None  # the experts that every row goes through
+    gates_shared: bool = False  # each row weighs them by the sigmoid of one more logit
 
     @property
     def activations(self) -> int:
@@ -77,12 +82,17 @@ class MixtureSpec:
             weights["choice_bias"] = parts.vector(("gate.e_score_correction_bias", self.mixture.experts))
         if self.shared:
             weights |= self.shared.weights(layer)
+        if self.gates_shared:
+            weights |= exact.linear("shared_gate", [("shared_expert_gate", 1)], self.width)
         return weights | expert_stacks(parts, self.mixture, self.width)
 
     def load(self, loader: PartLoader) -> MixtureMlp:
         router = loader.linear("router")
         experts = loader.experts(self.mixture, router, self._vectors(loader))
-        return MixtureMlp(router, experts, self.shared.load(loader) if self.shared else None)
+        shared = self.shared.load(loader) if self.shared else None
+        return MixtureMlp(
+            router, experts, shared, loader.linear("shared_gate") if self.gates_shared else None
+        )
 
     def _vectors(self, loader: PartLoader) -> ExpertVectors:
         if self.mixture.sigmoid:

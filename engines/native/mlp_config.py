@@ -30,6 +30,10 @@ def read_mlp(family: Family, settings: ConfigJson, layer: int, borrows_kv: bool)
     if family.clamped_experts:
         clamp = Clamp(settings.number("swiglu_limit"), settings.number("swiglu_alpha"))
         return MixtureSpec(width, replace(mixture, clamp=clamp), biased=True)
+    if family.gated_shared_expert:
+        shared_width = settings.count("shared_expert_intermediate_size")
+        shared = GatedMlpSpec(width, shared_width, family.gelu, module="mlp.shared_expert", prefix="shared_")
+        return MixtureSpec(width, mixture, shared=shared, gates_shared=True)
     return MixtureSpec(width, mixture)
 
 

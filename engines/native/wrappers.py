@@ -31,6 +31,8 @@ WRAPPERS = {
     "mistral3": Wrapper("mistral", names_decoder=True, tied=True),
     "qwen2_5_vl": Wrapper("qwen2_vl_text"),
     "qwen2_vl": Wrapper("qwen2_vl_text"),
+    "qwen3_5": Wrapper("qwen3_5_text", was_on_transformers=True),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", was_on_transformers=True),
     "qwen3_vl": Wrapper("qwen3_vl_text"),
     "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text"),
     "smolvlm": Wrapper("llama", names_decoder=True),

@@ -46,6 +46,11 @@ int main(void) {
         case 14: core_quantize(core, (int)n[1], t[4], t[5], n[2] / PANEL, n[3] / GROUP); break;
         case 15: core_stacked_linear(core, (int)n[1], t[6], t[7], t[8], n[2], n[3], n[5], n[4]); break;
         case 16: core_set_table((int)n[0], t[2], n[1]); break;
+        case 17:
+            core_delta_net(core, &(DeltaNet){n[3], n[4], n[5], n[6], n[7], n[8], n[9], t[10], t[11], t[12], t[13],
+                                             t[14], t[16], t[17], t[18], t[19]}, n[1]);
+            break;
+        case 18: core_sigmoid_gate(core, t[4], t[5], n[1], n[2], n[3]); break;
         }
         for (int i = 0; i < call[1]; i++) {
             if (t[i]) fwrite(t[i], heads[i].bytes, 1, stdout);

@@ -29,6 +29,8 @@ FUNCTIONS = [
     "quantize",
     "stacked_linear",
     "set_table",
+    "delta_net",
+    "sigmoid_gate",
 ]
 
 

@@ -42,6 +42,11 @@ GEMMA4 |= {
 LARGE_GEMMA4 = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SMALL_GEMMA4 = GEMMA4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
+HYBRID = {"head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6, "initializer_range": 0.1}
+HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 48}
+HYBRID_MOE = HYBRID | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+HYBRID_MOE |= {"shared_expert_intermediate_size": 96}
+HYBRID_ROPE = rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)
 
 FAMILIES = {
     "llama": ("Llama", {}),
@@ -82,6 +87,15 @@ FAMILIES = {
         "Qwen3Moe",
         {"num_experts": 9, "moe_intermediate_size": 32, "mlp_only_layers": [1], "norm_topk_prob": True},
     ),
+    "qwen3_5": ("Qwen3_5Text", HYBRID | HYBRID_ROPE),
+    "qwen3_5 odd sizes": (
+        "Qwen3_5Text",
+        HYBRID
+        | {"linear_key_head_dim": 10, "linear_value_head_dim": 21, "linear_num_value_heads": 2}
+        | {"layer_types": ["full_attention", "linear_attention"] * 2, "tie_word_embeddings": True},
+    ),
+    "qwen3_5_moe": ("Qwen3_5MoeText", HYBRID_MOE | HYBRID_ROPE),
+    "qwen3_next": ("Qwen3Next", HYBRID_MOE),
     "glm4_moe": (
         "Glm4Moe",
         ROUTED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
@@ -130,6 +144,8 @@ MULTIMODAL = {
     "mistral3 small": ("Mistral", {"sliding_window": None, "head_dim": 32}),
     "qwen2_vl": ("Qwen2VLText", AXES),
     "qwen2_5_vl": ("Qwen2_5_VLText", AXES),
+    "qwen3_5": FAMILIES["qwen3_5"],
+    "qwen3_5_moe": FAMILIES["qwen3_5_moe"],
     "qwen3_vl": ("Qwen3VLText", AXES | {"head_dim": 16}),
     "qwen3_vl_moe": ("Qwen3VLMoeText", AXES | EXPERTS),
     "smolvlm": FAMILIES["llama"],

@@ -14,8 +14,8 @@ def has_own_writer(family):
     return family.split()[0] in WRITERS
 
 
-def write_family_gguf(folder, path, types="F32", metadata=None, tensors=None):
-    """The names are those that the `gguf` package maps Hugging Face's to."""
+def write_family_gguf(folder, path, types="F32", metadata=None, tensors=None, edit=dict):
+    """The names are those that the `gguf` package maps Hugging Face's to. `edit` may change the tensors."""
     model = reference(folder)
     config = model.config
     architecture, own_keys, rearrange = WRITERS[config.model_type.removesuffix("_text")]
@@ -30,7 +30,7 @@ def write_family_gguf(folder, path, types="F32", metadata=None, tensors=None):
     keys = {
         f"{prefix}.{key}": value for key, value in (_common_keys(config.to_dict()) | own_keys(config)).items()
     }
-    return write_file(Path(folder), path, prefix, keys, weights | (tensors or {}), types, metadata)
+    return write_file(Path(folder), path, prefix, keys, edit(weights) | (tensors or {}), types, metadata)
 
 
 def _common_keys(config):
@@ -39,7 +39,7 @@ def _common_keys(config):
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": config.get("head_dim"),
@@ -148,7 +148,59 @@ def _gemma4_tensors(name, values, config):
     return {name if name.endswith((".weight", ".scale")) else f"{name}.weight": values}
 
 
+def _hybrid_keys(config):
+    return {
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        "attention.recurrent_layers": [kind == "linear_attention" for kind in config.layer_types],
+        "full_attention_interval": 4,
+        "rope.dimension_count": config.head_dim // 4,
+        "rope.dimension_sections": None if config.model_type == "qwen3_next" else [2, 1, 1, 0],
+        "expert_count": getattr(config, "num_experts", None),
+        "expert_used_count": getattr(config, "num_experts_per_tok", None),
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
+        "expert_shared_feed_forward_length": getattr(config, "shared_expert_intermediate_size", None),
+    }
+
+
+def _hybrid_tensors(name, values, config):
+    if name.endswith("A_log"):
+        return {name: -np.exp(values)}
+    if name.endswith("dt_bias"):
+        return {name.replace("dt_bias", "dt_proj.bias"): values}
+    if name.endswith("conv1d.weight"):
+        return {name: values[:, 0]}
+    if name.endswith("norm.weight") and "linear_attn" not in name:
+        return {name: values + 1}
+    if name.endswith("qkvz.weight"):
+        by_head = values.reshape(config.linear_num_key_heads, -1, config.hidden_size)
+        keys = 2 * config.linear_key_head_dim
+        kinds = [*np.split(by_head[:, :keys], 2, axis=1), *np.split(by_head[:, keys:], 2, axis=1)]
+        *qkv, z = (np.concatenate(kind) for kind in kinds)
+        block = f"blk.{name.split('.')[2]}"
+        return {f"{block}.attn_qkv.weight": np.concatenate(qkv), f"{block}.attn_gate.weight": z}
+    return _deepseek_tensors(name, values, config)
+
+
+def _qwen3_5_tensors(name, values, config):
+    """Every key head's first value head comes before any second one."""
+    if "linear_attn" in name and not name.endswith("norm.weight"):
+        heads = config.linear_num_value_heads
+        each = 1 if re.search(r"A_log|dt_bias|_[ab]\.weight", name) else config.linear_value_head_dim
+        axis = 1 if "out_proj" in name else 0
+        tiled = np.arange(heads * each).reshape(config.linear_num_key_heads, -1, each).swapaxes(0, 1).ravel()
+        before = values.shape[axis] - len(tiled)
+        values = values.take([*range(before), *(before + tiled)], axis)
+    return _hybrid_tensors(name, values, config)
+
+
 WRITERS = {
+    "qwen3_5": (MODEL_ARCH.QWEN35, _hybrid_keys, _qwen3_5_tensors),
+    "qwen3_5_moe": (MODEL_ARCH.QWEN35MOE, _hybrid_keys, _qwen3_5_tensors),
+    "qwen3_next": (MODEL_ARCH.QWEN3NEXT, _hybrid_keys, _hybrid_tensors),
     "gemma4": (MODEL_ARCH.GEMMA4, _gemma4_keys, _gemma4_tensors),
     "deepseek_v3": (MODEL_ARCH.DEEPSEEK2, _deepseek_keys, _deepseek_tensors),
     "glm4_moe": (MODEL_ARCH.GLM4_MOE, _glm_keys, _deepseek_tensors),

@@ -118,7 +118,7 @@ def checkpoint_tensors(folder):
 
 
 def _type_of(name, values, types):
-    if values.ndim == 1 or "ffn_gate_inp" in name or name.endswith(".bias"):
+    if values.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name or name.endswith(".bias"):
         return gguf.GGMLQuantizationType.F32
     kind = gguf.GGMLQuantizationType[types if isinstance(types, str) else types(name)]
     return gguf.GGMLQuantizationType.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind

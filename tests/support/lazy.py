@@ -20,6 +20,7 @@ LOADERS = {
     "experts": 1,
     "rope": 0,
     "attention": None,
+    "delta_net": None,
 }
 # Operations that return a value, and which of their arguments is used up.
 STEPS = {
@@ -35,6 +36,8 @@ STEPS = {
     "clamped_gate": 0,
     "constant": None,
     "soft_cap": 0,
+    "sigmoid_gate": 0,
+    "new_cells": None,
     "mix": None,
     "add_low_ranks": 1,
 }

@@ -76,6 +76,8 @@ def random_model(config, seed=0, kind=AutoModelForCausalLM):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 or name.endswith("_bias"):
             parameter += 0.2 * torch.randn_like(parameter)
+        if name.endswith("A_log"):
+            parameter -= 4  # a state would otherwise be forgotten within a token or two
         if config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
             parameter *= 0.15  # nothing else scales its scores, and so sharp a softmax magnifies any rounding
     for name, buffer in model.named_buffers():

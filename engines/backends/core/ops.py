@@ -16,8 +16,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from engines.backends.core.delta_net import delta_net
 from engines.backends.core.low_rank import pack_shares, pack_updates
 from engines.backends.core.tables import load_tables
+from engines.backends.delta_net import DeltaHeads, Recur
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares
 from engines.backends.ops import (
     MAX_HEAD_DIM,
@@ -239,6 +241,11 @@ class CoreOps:
         up[:] = (np.clip(up, -limit, limit) + np.float32(1)) / alpha
         return self.gate(gate_up, gelu=False)
 
+    def sigmoid_gate(self, x: Array, gates: Array) -> Array:
+        rows, width = x.shape
+        self._c.sigmoid_gate(self._core, rows, width, gates.shape[1], x, gates)
+        return x
+
     def soft_cap(self, x: Array, cap: float) -> Array:
         rows, width = x.shape
         self._c.soft_cap(self._core, rows, width, cap, x)
@@ -319,6 +326,12 @@ class CoreOps:
         out = np.empty((rows, width), F32)
         self._c.mix(self._core, rows, chosen, width, outputs, weights, out)
         return out
+
+    def new_cells(self, heads: DeltaHeads, count: int) -> Array:
+        return zeros((count, heads.cell_floats), torch.float32).numpy()
+
+    def delta_net(self, heads: DeltaHeads, batch: Batch) -> Recur[Array]:
+        return delta_net(functools.partial(self._c.delta_net, self._core), heads, batch)
 
     def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank[Array]]:
         blocks = pack_updates(updates, exact)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from engines.backends.delta_net import DeltaHeads, Recur
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares, lora_dtype
 from engines.backends.ops import (
     NO_VECTORS,
@@ -24,6 +25,7 @@ from engines.backends.ops import (
 from engines.backends.routing import ExpertRunner
 from engines.backends.sizes import TORCH
 from engines.backends.tensors import to_hidden_states, to_tensor
+from engines.backends.torch.delta_net import delta_net, new_cells
 from engines.batch import PAGE_TOKENS, Batch, Span
 from engines.buffers import HiddenStates
 from engines.formats.layouts import has_whole_groups
@@ -211,6 +213,9 @@ class TorchOps:
         gate = gate.clamp(max=clamp.limit)
         return gate * (gate * clamp.alpha).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x.mul_(gates.sigmoid())
+
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh() * cap
 
@@ -246,6 +251,12 @@ class TorchOps:
     def mix(self, outputs: Tensor, weights: Tensor) -> Tensor:
         by_row: Tensor = outputs.unflatten(0, weights.shape)
         return (by_row * weights[:, :, None]).sum(dim=1).to(outputs.dtype)
+
+    def new_cells(self, heads: DeltaHeads, count: int) -> Tensor:
+        return new_cells(heads, count, self.device)
+
+    def delta_net(self, heads: DeltaHeads, batch: Batch) -> Recur[Tensor]:
+        return delta_net(heads, batch, self.device)
 
     def low_ranks(self, updates: Sequence[Update], exact: bool) -> list[LowRank[Tensor]]:
         dtype = lora_dtype(exact)

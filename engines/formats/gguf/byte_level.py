@@ -20,8 +20,11 @@ _DEEPSEEK_WORDS = "|".join(
 )
 
 
-def _words(digits: str) -> str:
-    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+def _words(digits: str, marks: bool = False) -> str:
+    """With `marks`, a combining mark counts as a letter."""
+    letters = r"\p{L}\p{M}" if marks else r"\p{L}"
+    word = f"[{letters}]+" if marks else f"{letters}+"
+    return "|".join([_CONTRACTION, _LEAD + word, digits, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _SPACES])
 
 
 def _cased_words(digits: str, ending: str = "") -> str:
@@ -52,6 +55,7 @@ SPLITTINGS = {
     "smaug-bpe": _Splitting(_LLAMA3.pattern, whole_words=True),  # SmolLM3
     "dbrx": _Splitting(_LLAMA3.pattern),  # Phi-4, Granite 4
     "qwen2": _QWEN2,
+    "qwen35": _Splitting(_words(r"\p{N}", marks=True), nfc=True),
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _Splitting(_cased_words(r"\p{N}"), whole_words=True, adds_bos=True),  # Mistral
     "gpt-4o": _Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),  # Phi-4-mini

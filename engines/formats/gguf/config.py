@@ -6,6 +6,7 @@ from typing import Any
 
 from engines.errors import ModelError
 from engines.formats.gguf.deepseek import latent_attention, sigmoid_routing
+from engines.formats.gguf.delta_net import delta_net_settings
 from engines.formats.gguf.families import GgufFamily
 from engines.formats.gguf.gemma4 import gemma4_settings
 from engines.formats.gguf.header import Header
@@ -16,7 +17,7 @@ MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 16  # in all layers together
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-PARTLY_ROTATED = ("phi3", "glm4_moe")
+PARTLY_ROTATED = ("phi3", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 # Any key of the architecture that is neither read nor listed here is refused, since it may change the maths.
 NEUTRAL_VALUES: dict[str, tuple[float, ...]] = {
     "attention.causal": (True,),
@@ -63,6 +64,8 @@ def make_config(
         config |= _window(keys, family, config)
         config |= _rope(keys, family, config, rope_tensors)
         config |= _gemma(keys, family, config) if family.gemma else {"hidden_act": "silu"}
+    if family.hybrid:
+        config |= delta_net_settings(keys, header, family, config)
     if family.granite:
         config |= _granite(keys, config)
     if family.experts:
@@ -90,7 +93,9 @@ def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]
         keys.require("attention.value_length", head_dim)
     blocks = keys.count("block_count", most=MAX_LAYERS)
     # The last blocks may predict further tokens, and are left unread.
-    unread = keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1) if family.sigmoid_experts else 0
+    may_predict = family.sigmoid_experts or family.hybrid
+    unread = keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1) if may_predict else 0
+    unused_width = 1 if family.hybrid and family.experts else None  # of a dense MLP, where no layer has one
 
     def of_first_layer(key: str, default: int | None = None) -> int:
         return keys.counts(key, blocks, default)[0] if family.gemma4 else keys.count(key, default)
@@ -101,7 +106,7 @@ def _sizes(keys: Metadata, header: Header, family: GgufFamily) -> dict[str, Any]
         "architectures": [family.class_name],
         "vocab_size": embedding.shape[0],
         "hidden_size": width,
-        "intermediate_size": of_first_layer("feed_forward_length"),
+        "intermediate_size": of_first_layer("feed_forward_length", unused_width),
         "num_hidden_layers": blocks - unread,
         "num_attention_heads": heads,
         "num_key_value_heads": of_first_layer("attention.head_count_kv", heads),
@@ -145,7 +150,7 @@ def _rope(
 ) -> dict[str, Any]:
     head_dim = config["head_dim"]
     context = config["max_position_embeddings"]
-    usual = None if family.sigmoid_experts else head_dim
+    usual = None if family.sigmoid_experts or family.hybrid else head_dim
     rotated = keys.count("rope.dimension_count", usual, most=head_dim)
     if rotated % 2 or (rotated < head_dim and family.model_type not in PARTLY_ROTATED):
         keys.refuse("rope.dimension_count")
@@ -204,11 +209,14 @@ def _experts(keys: Metadata, header: Header, family: GgufFamily, config: Mapping
     used = keys.count("expert_used_count", most=count)
     if family.sigmoid_experts:
         return {"n_routed_experts": count, "num_experts_per_tok": used} | sigmoid_routing(keys, header)
-    if family.model_type != "qwen3_moe":
+    if family.model_type != "qwen3_moe" and not family.hybrid:
         return {"num_local_experts": count, "num_experts_per_tok": used}
-    return {
+    settings = {
         "num_experts": count,
         "num_experts_per_tok": used,
         "moe_intermediate_size": keys.count("expert_feed_forward_length"),
         "norm_topk_prob": keys.flag("expert_weights_norm", True),
     }
+    if family.hybrid:
+        settings["shared_expert_intermediate_size"] = keys.count("expert_shared_feed_forward_length")
+    return settings

@@ -25,6 +25,8 @@ class GgufFamily:
     sigmoid_experts: bool = False
     latent: bool = False
     gpt_oss: bool = False
+    hybrid: bool = False  # it has gated delta nets, gated attention and, with experts, a gated shared one
+    tiled_heads: bool = False  # the delta net's value heads take turns at its key heads
     mlp_norm: str = "ffn_norm"  # the name of the norm before the MLP
     vision: bool = False  # it is the decoder of a vision model, whose RoPE has an axis for each of an image's
     usual_theta: float | None = None  # only where converters leave RoPE's base out if it is this
@@ -35,12 +37,21 @@ _BOTH = ("attention_bias", "mlp_bias")
 MISTRAL = GgufFamily("mistral", "MistralForCausalLM", interleaved=True, windowed=True)
 MIXTRAL = GgufFamily("mixtral", "MixtralForCausalLM", interleaved=True, windowed=True, experts=True)
 MINISTRAL3 = GgufFamily("ministral3", "Ministral3ForCausalLM", interleaved=True, windowed=True)
+_HYBRID = GgufFamily(
+    "qwen3_next", "Qwen3NextForCausalLM", qk_norm=True, hybrid=True, mlp_norm="post_attention_norm"
+)
+_QWEN3_5 = replace(_HYBRID, tiled_heads=True, vision=True)
 FAMILIES = {
     "llama": GgufFamily("llama", "LlamaForCausalLM", interleaved=True, biases=_BOTH, usual_theta=10_000),
     "mistral3": MISTRAL,
     "qwen2": GgufFamily("qwen2", "Qwen2ForCausalLM", qkv_bias=True),
     "qwen3": GgufFamily("qwen3", "Qwen3ForCausalLM", biases=_ATTENTION, qk_norm=True),
     "qwen3moe": GgufFamily("qwen3_moe", "Qwen3MoeForCausalLM", biases=_ATTENTION, qk_norm=True, experts=True),
+    "qwen3next": replace(_HYBRID, experts=True),
+    "qwen35": replace(_QWEN3_5, model_type="qwen3_5_text", class_name="Qwen3_5ForCausalLM"),
+    "qwen35moe": replace(
+        _QWEN3_5, model_type="qwen3_5_moe_text", class_name="Qwen3_5MoeForCausalLM", experts=True
+    ),
     "gemma2": GgufFamily("gemma2", "Gemma2ForCausalLM", biases=_ATTENTION, gemma=True, usual_theta=10_000),
     "gemma3": GgufFamily("gemma3_text", "Gemma3ForCausalLM", biases=_ATTENTION, qk_norm=True, gemma=True),
     "gemma4": GgufFamily("gemma4_text", "Gemma4ForCausalLM", qk_norm=True, gemma4=True),

@@ -1,18 +1,20 @@
 """The tensors that a GGUF file must have for its settings, with their names there and in Hugging Face's."""
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from engines.formats.gguf.delta_net import LINEAR
 from engines.formats.gguf.families import GgufFamily
 
 
 @dataclass(frozen=True)
 class ExpectedTensor:
     stored_name: str
-    name: str  # with {} for an expert's number
+    name: str  # with {} for an expert's number, or for a piece's name
     shape: tuple[int, ...]
     head_rows: int = 0
+    pieces: tuple[tuple[str, int], ...] = ()  # the matrices that the converter joined in it, with their rows
 
 
 def expected_tensors(
@@ -34,7 +36,7 @@ def expected_tensors(
         for tensor in _layer(family, config, index, present):
             stored_name = f"blk.{index}.{tensor.stored_name}"
             name = f"model.layers.{index}.{tensor.name}"
-            yield ExpectedTensor(stored_name, name, tensor.shape, tensor.head_rows)
+            yield replace(tensor, stored_name=stored_name, name=name)
 
 
 def unread_prefixes(config: Mapping[str, Any], blocks: int) -> tuple[str, ...]:
@@ -54,10 +56,12 @@ def _layer(
         return
     if family.latent:
         yield from _latent_attention(config, by_head=f"blk.{index}.attn_k_b.weight" in present)
+    elif family.hybrid and config["layer_types"][index] == LINEAR:
+        yield from _delta_net(family, config, f"blk.{index}.", present)
     else:
         yield from _attention(family, config)
     if family.experts and index >= config.get("first_k_dense_replace", 0):
-        yield from _experts(family, config)
+        yield from _experts(family, config, joined=f"blk.{index}.ffn_gate_up_exps.weight" in present)
     else:
         yield from _mlp(family, config)
 
@@ -95,7 +99,8 @@ def _attention(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[Expect
         return
     bias = bias or family.qkv_bias
     head_rows = dim if family.interleaved else 0
-    yield from _module("attn_q", "self_attn.q_proj", queries, width, bias=bias, head_rows=head_rows)
+    gates = queries if family.hybrid else 0
+    yield from _module("attn_q", "self_attn.q_proj", queries + gates, width, bias=bias, head_rows=head_rows)
     yield from _module("attn_k", "self_attn.k_proj", keys, width, bias=bias, head_rows=head_rows)
     yield from _module("attn_v", "self_attn.v_proj", keys, width, bias=bias)
     if family.gpt_oss:
@@ -129,6 +134,39 @@ def _latent_attention(config: Mapping[str, Any], by_head: bool) -> Iterator[Expe
     yield from _module("attn_output", "self_attn.o_proj", width, heads * value_dim)
 
 
+def _delta_net(
+    family: GgufFamily, config: Mapping[str, Any], block: str, present: Container[str]
+) -> Iterator[ExpectedTensor]:
+    width = config["hidden_size"]
+    heads = config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+
+    def projections(joined: str, *apart: tuple[str, str, int]) -> Iterator[ExpectedTensor]:
+        """Newer converters join the matrices that earlier ones keep apart."""
+        if f"{block}{joined}.weight" not in present:
+            for stored_name, name, rows in apart:
+                yield from _module(stored_name, f"linear_attn.in_proj_{name}", rows, width)
+            return
+        pieces = tuple((name, rows) for _, name, rows in apart)
+        shape = (sum(rows for _, rows in pieces), width)
+        yield ExpectedTensor(f"{joined}.weight", "linear_attn.in_proj_{}.weight", shape, pieces=pieces)
+
+    if config["linear_sorted_qkvz"]:
+        yield from projections("attn_qkv_gate", ("attn_qkv", "qkv", channels), ("attn_gate", "z", values))
+    else:
+        yield from _module("ssm_in", "linear_attn.in_proj_qkvz", channels + values, width)
+    if family.tiled_heads:
+        yield from projections("ssm_beta_alpha", ("ssm_beta", "b", heads), ("ssm_alpha", "a", heads))
+    else:
+        yield from _module("ssm_ba", "linear_attn.in_proj_ba", 2 * heads, width)
+    yield from _module("ssm_conv1d", "linear_attn.conv1d", channels, config["linear_conv_kernel_dim"])
+    yield ExpectedTensor("ssm_a", "linear_attn.rates", (heads,))  # -exp(A_log), which has no exact inverse
+    yield ExpectedTensor("ssm_dt.bias", "linear_attn.dt_bias", (heads,))
+    yield from _module("ssm_norm", "linear_attn.norm", config["linear_value_head_dim"])
+    yield from _module("ssm_out", "linear_attn.out_proj", width, values)
+
+
 def _mlp(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[ExpectedTensor]:
     width = config["hidden_size"]
     bias = config.get("mlp_bias", False)
@@ -141,22 +179,30 @@ def _mlp(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[ExpectedTens
     yield from _module("ffn_down", "mlp.down_proj", width, inner, bias=bias)
 
 
-def _experts(family: GgufFamily, config: Mapping[str, Any]) -> Iterator[ExpectedTensor]:
+def _experts(family: GgufFamily, config: Mapping[str, Any], joined: bool) -> Iterator[ExpectedTensor]:
     width = config["hidden_size"]
     inner = config.get("moe_intermediate_size", config["intermediate_size"])
     count = config.get("num_experts") or config.get("n_routed_experts") or config["num_local_experts"]
     router = "mlp.router" if family.gpt_oss else "mlp.gate"
     yield from _module("ffn_gate_inp", router, count, width, bias=family.gpt_oss)
-    for name, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
+    first = {"gate_up": (2 * inner, width)} if joined else {"gate": (inner, width), "up": (inner, width)}
+    for name, shape in (first | {"down": (width, inner)}).items():
         yield from _module(f"ffn_{name}_exps", f"mlp.experts.{{}}.{name}_proj", count, *shape)
         if family.gpt_oss:
             yield ExpectedTensor(f"ffn_{name}_exps.bias", f"mlp.experts.{name}_proj_bias", (count, shape[0]))
-        if config.get("n_shared_experts"):
-            shared = config["n_shared_experts"] * inner
-            rows, inputs = (width, shared) if name == "down" else (shared, width)
-            yield from _module(f"ffn_{name}_shexp", f"mlp.shared_experts.{name}_proj", rows, inputs)
+    if config.get("n_shared_experts"):
+        yield from _shared_experts("mlp.shared_experts", config["n_shared_experts"] * inner, width)
+    if family.hybrid:
+        yield from _shared_experts("mlp.shared_expert", config["shared_expert_intermediate_size"], width)
+        yield from _module("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, width)
     if family.sigmoid_experts:
         yield ExpectedTensor("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (count,))
+
+
+def _shared_experts(module: str, inner: int, width: int) -> Iterator[ExpectedTensor]:
+    yield from _module("ffn_gate_shexp", f"{module}.gate_proj", inner, width)
+    yield from _module("ffn_up_shexp", f"{module}.up_proj", inner, width)
+    yield from _module("ffn_down_shexp", f"{module}.down_proj", width, inner)
 
 
 def _gemma4_layer(family: GgufFamily, config: Mapping[str, Any], index: int) -> Iterator[ExpectedTensor]:

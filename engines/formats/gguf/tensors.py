@@ -1,6 +1,7 @@
 """Gives a GGUF file's tensors Hugging Face's names, and reads them with Hugging Face's order and meaning."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from engines.errors import ModelError
 from engines.formats.checkpoint import TensorInfo
 from engines.formats.files import Files
 from engines.formats.gguf.families import GgufFamily
-from engines.formats.gguf.layout import expected_tensors
+from engines.formats.gguf.layout import ExpectedTensor, expected_tensors
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTIZED = {kind.name for kind in gguf.GGMLQuantizationType if hasattr(gguf.quants, kind.name)} - {"BF16"}
@@ -24,7 +25,7 @@ class GgufTensor:
 
     entry: TensorInfo
     head_rows: int = 0  # if not 0, each run of so many rows has its two halves interleaved
-    plus_one: bool = False  # the converter added 1 to it, as it does to Gemma's norms
+    plus_one: bool = False  # the converter added 1 to it, as it does to Gemma's and Qwen3.5's norms
 
     def raw_rows(self, files: Files, start: int, end: int) -> Tensor:
         entry = self.entry
@@ -68,19 +69,29 @@ def name_tensors(
         entry = tensors.get(stored_name)
         if entry is None:
             raise ModelError(f"the GGUF file has no tensor {stored_name}")
+        if tensor.shape == (1, *entry.shape):  # llama-quantize drops a dimension of 1
+            entry = replace(entry, shape=tensor.shape)
         if entry.shape != tensor.shape:
             raise ModelError(
                 f"{stored_name} has shape {list(entry.shape)}, but the model's settings imply {list(tensor.shape)}"
             )
-        plus_one = family.gemma and stored_name.endswith("norm.weight")
+        is_norm = stored_name.endswith("norm.weight") and not stored_name.endswith("ssm_norm.weight")
+        plus_one = is_norm and (family.gemma or family.hybrid)
         readable = entry.dtype in FLOATS or (entry.dtype in QUANTIZED and len(entry.shape) > 1)
         if not readable or (plus_one and entry.dtype != "F32"):
             raise ModelError(f"{stored_name} is {entry.dtype}, which can't be read")
-        if len(entry.shape) < 3:
+        if len(entry.shape) < 3 and not tensor.pieces:
             named[tensor.name] = GgufTensor(entry, tensor.head_rows, plus_one)
-            continue
-        length = entry.length // entry.shape[0]
-        for expert in range(entry.shape[0]):
-            part = replace(entry, shape=entry.shape[1:], offset=entry.offset + expert * length, length=length)
-            named[tensor.name.format(expert)] = GgufTensor(part)
+        else:
+            named |= {tensor.name.format(key): GgufTensor(part) for key, part in _matrices(entry, tensor)}
     return named
+
+
+def _matrices(entry: TensorInfo, tensor: ExpectedTensor) -> Iterator[tuple[str, TensorInfo]]:
+    """Cuts a joined matrix into its pieces, or a stack into its experts."""
+    inputs = entry.shape[-1]
+    row_bytes = entry.length // math.prod(entry.shape[:-1])
+    offset = entry.offset
+    for key, rows in tensor.pieces or [(str(expert), entry.shape[1]) for expert in range(entry.shape[0])]:
+        yield key, replace(entry, shape=(rows, inputs), offset=offset, length=rows * row_bytes)
+        offset += rows * row_bytes

@@ -9,6 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "delta_net.h"
 #include "formats.h"
 
 enum {
@@ -92,12 +93,18 @@ void core_rms_norm(Core *core, const float *x, const float *weight, float *out, 
                    int pieces, int width, float epsilon);
 // out[rows][width] = silu(gate) * up, or tanh's GELU, where a row of x is the gate and then up.
 void core_gate(Core *core, const float *x, float *out, int rows, int width, int gelu);
+// x[rows][width] *= sigmoid(gates[rows][gate_width]), where `gate_width` is `width` or 1.
+void core_sigmoid_gate(Core *core, float *x, const float *gates, int rows, int width, int gate_width);
 // x = cap * tanh(x / cap)
 void core_soft_cap(Core *core, float *x, int rows, int width, float cap);
 // out[row] = scale * {cos[pairs], sin[pairs]} of (position + row) times the frequencies.
 void core_rotation(const float *frequencies, float *out, int position, int rows, int pairs, float scale);
 // Rotates the first 2 * `pairs` dimensions of each row's first `heads` heads, in place.
 void core_rope(Core *core, float *x, const float *rotation, int rows, int width, int heads, int head_dim, int pairs);
+
+// Takes each span's state through its segments, which have `rows` rows in all.
+void core_delta_net(Core *core, const DeltaNet *net, int rows);
+double core_delta_work(const DeltaNet *net, int rows);  // about how many multiply-adds that takes
 
 // out = the weighted sum of each row's chosen experts. Nonzero: out of memory.
 int core_experts(Core *core, const Experts *experts);

@@ -46,8 +46,10 @@ INLINE vec v_soft_cap(vec x, float cap) {
 #include "linear.h"
 #include "quantize.h"
 #include "strips.h"
+// It calls elementwise.h.
+#include "delta_rule.h"
 
 const Isa ISA = {
     ISA_NAME, quantize_row, multiply, rms_norm, gate, soft_cap, softmax, add_scaled, rope, store_kv, attend,
-    quantize_block, add_strips,
+    quantize_block, add_strips, delta_rule, sigmoid_gate,
 };

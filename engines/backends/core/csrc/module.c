@@ -184,6 +184,15 @@ FUNCTION(gate) {
     COMPUTE((double)rows * width * ELEMENT_WORK, core_gate(core, x, out, rows, width, gelu));
 }
 
+FUNCTION(sigmoid_gate) {
+    Core *core = take_core(call);
+    const int rows = take_size(call), width = take_size(call), gate_width = take_size(call);
+    require(call, gate_width == width || gate_width == 1, "expected one gate for a row, or one for each value");
+    float *x = take_floats(call, WRITE, rows, width);
+    const float *gates = take_floats(call, READ, rows, gate_width);
+    COMPUTE((double)rows * width * ELEMENT_WORK, core_sigmoid_gate(core, x, gates, rows, width, gate_width));
+}
+
 FUNCTION(soft_cap) {
     Core *core = take_core(call);
     const int rows = take_size(call), width = take_size(call);
@@ -209,6 +218,48 @@ FUNCTION(rope) {
     const float *rotation = take_floats(call, READ, rows, 2 * pairs);
     float *x = take_floats(call, WRITE, rows, width);
     COMPUTE((double)rows * width * ELEMENT_WORK, core_rope(core, x, rotation, rows, width, heads, head_dim, pairs));
+}
+
+// Cell numbers come from a peer.
+static void check_segments(Call *call, const DeltaNet *d, int count, int rows, int cells) {
+    require(call, d->starts[0] == 0 && d->starts[d->span_count] == count, "the spans don't add up to the segments");
+    for (int span = 0; span < d->span_count; span++)
+        require(call, d->starts[span] < d->starts[span + 1], "a span has no segments");
+    int64_t row = 0;
+    for (const Segment *s = d->segments; s < d->segments + count; row += s++->rows) {
+        require(call, s->first_row == row && s->rows >= 0, "a segment is malformed");
+        require(call, s->source < cells && s->target >= 0 && s->target < cells, "a span names a cell outside the pool");
+    }
+    require(call, row == rows, "the segments don't add up to the rows");
+}
+
+FUNCTION(delta_net) {
+    enum { MAX_HEADS = 1 << 12, MAX_SPANS = 1 << 18 };  // so that their products fit an int
+    Core *core = take_core(call);
+    DeltaNet d;
+    const int rows = take_size(call), segment_count = take_size(call);
+    d.span_count = take_up_to(call, MAX_SPANS);
+    d.key_heads = take_up_to(call, MAX_HEADS);
+    d.value_heads = take_up_to(call, MAX_HEADS);
+    d.key_dim = take_up_to(call, MAX_DELTA_DIM);
+    d.value_dim = take_up_to(call, MAX_DELTA_DIM);
+    d.tiled = take_flag(call);
+    d.epsilon = take_float(call);
+    require(call, d.key_dim && d.value_dim && d.key_heads && d.value_heads && d.value_heads % d.key_heads == 0,
+            "the heads are malformed");
+    d.starts = take_bytes(call, READ, (d.span_count + 1) * sizeof *d.starts);
+    d.segments = take_bytes(call, READ, segment_count * sizeof *d.segments);
+    d.taps = take_floats(call, READ, 1, CONV_TAPS * delta_channels(&d));
+    d.decay = take_floats(call, READ, 1, 2 * d.value_heads);
+    d.norm = take_floats(call, READ, 1, d.value_dim);
+    const int cells = take_size(call);
+    d.cells = take_floats(call, WRITE, cells, delta_cell_floats(&d));
+    d.qkvz = take_floats(call, READ, rows, delta_row_width(&d));
+    d.strengths = take_floats(call, READ, rows, 2 * d.value_heads);
+    d.out = take_floats(call, WRITE, rows, d.value_heads * d.value_dim);
+    if (call->failed) return;
+    check_segments(call, &d, segment_count, rows, cells);
+    COMPUTE(core_delta_work(&d, rows), core_delta_net(core, &d, rows));
 }
 
 static Router take_router(Call *call) {
@@ -395,7 +446,7 @@ static PyMethodDef methods[] = {
     {"open", py_open, METH_VARARGS, NULL},
     METHOD(set_table),
     METHOD(embed), METHOD(linear), METHOD(rms_norm), METHOD(gate), METHOD(soft_cap), METHOD(rotation), METHOD(rope),
-    METHOD(stacked_linear),
+    METHOD(stacked_linear), METHOD(delta_net), METHOD(sigmoid_gate),
     METHOD(experts), METHOD(route), METHOD(mix), METHOD(attend), METHOD(low_rank), METHOD(quantize),
     {NULL, NULL, 0, NULL},
 };

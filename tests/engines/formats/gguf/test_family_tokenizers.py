@@ -1,4 +1,4 @@
-"""The embedded tokenizers of gpt-oss, GLM, DeepSeek V3 and Gemma 4."""
+"""The embedded tokenizers of gpt-oss, GLM, DeepSeek V3, Qwen3.5 and Gemma 4."""
 
 import json
 
@@ -32,6 +32,8 @@ def test_gpt_oss_does_not_stop_at_the_end_of_a_message():
     ("pre", "words"),
     [
         ("glm4", ["it", "'s", " ", "123", "45", "ab\u4e2d\u6587", ".x", "!\n"]),
+        ("qwen2", ["it", "'s", " ", "1", "2", " \u0915", "\u093f\u0924", "\u093e\u092c", "!\n"]),
+        ("qwen35", ["it", "'s", " ", "1", "2", " \u0915\u093f\u0924\u093e\u092c", "!\n"]),
         ("deepseek-v3", ["it", "'s", " ", "123", "45", "ab", "\u4e2d\u6587", ".x", "!\n"]),
     ],
 )
