@@ -1,6 +1,7 @@
 """Windowed and recurrent layers on real daemons, with sequences far longer than their pools hold."""
 
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +18,7 @@ def repetitive_text(seed, length):
     return "".join(rng.choices(["a ring ", "passes ", "each frame ", "on. "], k=length))[:length]
 
 
-@pytest.mark.parametrize("family", ["gemma4 moe"])
+@pytest.mark.parametrize("family", ["gemma4 moe", "qwen3_5"])
 def test_long_chats_give_transformers_text_together_from_the_cache_and_across_a_kill(
     cluster, tmp_path, family
 ):
@@ -43,3 +44,15 @@ def test_long_chats_give_transformers_text_together_from_the_cache_and_across_a_
     text = next(chunks).choices[0].text
     b.process.kill()
     assert text + "".join(chunk.choices[0].text for chunk in chunks) == expected(prompts[1], 300)
+
+
+def test_a_recurrent_model_drafts_for_another(cluster, tmp_path):
+    folder = family_model(tmp_path / "model", "qwen3_5")
+    draft = shutil.copytree(folder, tmp_path / "copy")
+    a = cluster.start("a", "--model", f"{folder}:f32", "--draft", f"{draft}:q4")
+    a.wait(lambda: "drafts for model" in a.log, "the draft")
+    oracle = reference(folder)
+    for prompt in ("A ring", repetitive_text(0, 100)):
+        expected = text_of(greedy(oracle, list(prompt.encode()), 100))
+        assert a.complete(prompt, 100).choices[0].text == expected
+    assert 0 < a.deployment()["accepted"] < a.deployment()["guessed"]

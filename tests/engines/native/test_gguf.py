@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,6 +93,8 @@ def test_a_family_whose_tensors_the_converter_rearranges(tmp_path, path, family)
         ("gemma4", "gemma4.rope.freq_base"),
         ("gemma4", "gemma4.rope.freq_base_swa"),
         ("glm4_moe", "glm4moe.rope.dimension_count"),
+        ("qwen3_5", "qwen35.rope.dimension_count"),
+        ("qwen3_next", "qwen3next.ssm.group_count"),
         ("deepseek_v3", "deepseek2.rope.scaling.yarn_log_multiplier"),
         ("gpt_oss", "gpt-oss.attention.sliding_window"),
     ],
@@ -125,6 +128,37 @@ def test_blocks_that_predict_further_tokens_are_left_unread(tmp_path, path):
         folder, path, metadata=keys, tensors={"blk.4.nextn.enorm.weight": torch.ones(64).numpy()}
     )
     assert torch.equal(our_logits(path, Precision.F32), expected)
+
+
+def test_qwen3_5_as_other_versions_of_the_converter_write_it(tmp_path, path):
+    folder = family_model(tmp_path / "model", "qwen3_5_moe")
+    expected = our_logits(write_family_gguf(folder, path, "Q8_0"), AS_STORED)
+    joins = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    }
+
+    def edit(weights):
+        for layer, (joined, apart) in itertools.product(range(3), joins.items()):
+            pieces = [weights.pop(f"blk.{layer}.{name}.weight") for name in apart]
+            weights[f"blk.{layer}.{joined}.weight"] = np.concatenate(pieces, axis=-2)
+        gate = "blk.0.ffn_gate_inp_shexp.weight"
+        return weights | {gate: weights[gate][0], "blk.4.nextn.enorm.weight": np.ones(64, np.float32)}
+
+    keys = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": None}
+    write_family_gguf(folder, path, "Q8_0", {f"qwen35moe.{key}": keys[key] for key in keys}, edit=edit)
+    assert torch.equal(our_logits(path, AS_STORED), expected)
+
+
+def test_an_older_qwen3_next_file_with_its_projection_by_head(tmp_path, path):
+    folder = family_model(tmp_path / "model", "qwen3_next")
+    model = reference(folder)
+    tensors = {f"blk.{index}.attn_{name}.weight": None for index in range(3) for name in ("qkv", "gate")}
+    for index, layer in enumerate(model.model.layers[:3]):
+        tensors[f"blk.{index}.ssm_in.weight"] = layer.linear_attn.in_proj_qkvz.weight.numpy()
+    ours = our_logits(write_family_gguf(folder, path, tensors=tensors), Precision.F32)
+    torch.testing.assert_close(ours, model(torch.tensor([TOKENS])).logits[0], atol=1e-4, rtol=0)
 
 
 def test_gemma_4_needs_its_rope_tensor_and_may_have_unused_keys(tmp_path, path):

@@ -47,6 +47,7 @@ def answer(ring, mix=()):
         "gpt_oss",
         "deepseek_v3",
         "gemma4 moe",
+        "qwen3_next",
     ],
 )
 def test_it_gives_the_oracles_logits(tmp_path, family):

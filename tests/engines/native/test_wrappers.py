@@ -62,7 +62,9 @@ def test_qwen3_vls_experts_by_input_as_they_were_published(tmp_path):
         assert_gives(tmp_path, expected)
 
 
-@pytest.mark.parametrize(("name", "engine"), [("gemma4", "transformers"), ("mistral3", "native")])
+@pytest.mark.parametrize(
+    ("name", "engine"), [("gemma4", "transformers"), ("qwen3_5", "transformers"), ("mistral3", "native")]
+)
 def test_only_what_the_release_ran_on_transformers_can_stay_there(tmp_path, name, engine):
     files = Folder(multimodal_model(tmp_path, name))
     assert open_model(name, files, on_transformers=True).engine.name == engine
