@@ -24,7 +24,7 @@ from cluster.cli.launch import Daemon
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
-from engines.batch import Batch, Span, pages_for
+from engines.batch import Batch, Save, Span, pages_for
 from engines.offload.cache import ExpertCache
 from engines.offload.history import Choices
 from topology.state import Model
@@ -113,7 +113,8 @@ class Bench:
             tokens = self.prompt(question)
             position = 0
             for _ in range(self.tokens):
-                span = Span(0, position, len(tokens), pages[: pages_for(position + len(tokens))], 1)
+                end = position + len(tokens)
+                span = Span(0, position, len(tokens), pages[: pages_for(end)], 1, saves=(Save(end, 0),))
                 logits = shard.logits(shard.forward(tokens, Batch((span,))))
                 tokens = [int(logits.argmax())]
                 position = span.end

@@ -14,7 +14,7 @@ from benchmarks.shards import whole_model
 from cluster.control.describer import ModelDescriber
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
-from engines.batch import Batch, Span, pages_for
+from engines.batch import Batch, Save, Span, pages_for
 from engines.interface import shard_parts
 from topology.settling import settle
 
@@ -32,7 +32,8 @@ def ours(name: str, text: str, chunks: int) -> tuple[float, int]:
     tokens = LanguageCache(repository).open(model).tokenizer.encode(text, add_special_tokens=True)
     if len(tokens) < chunks * CHUNK:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for {chunks} chunks of {CHUNK}")
-    batch = Batch((Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2),))
+    span = Span(0, 0, CHUNK, np.arange(pages, dtype=np.int32), CHUNK // 2, saves=(Save(CHUNK, 0),))
+    batch = Batch((span,))
     losses = []
     for start in range(0, chunks * CHUNK, CHUNK):
         chunk = tokens[start : start + CHUNK]

@@ -20,10 +20,11 @@ FILES = (CONFIG, WEIGHTS, PICKLED)  # the last is never opened
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _MODULE = re.compile(
     r"(?:model\.|language_model\.model\.|model\.language_model\.)layers\.(?P<layer>\d{1,9})\."
-    r"(?P<name>self_attn\.(?:q|k|v|o|qkv)_proj|mlp\.(?:gate|up|gate_up|down)_proj)"
+    r"(?P<name>self_attn\.(?:q|k|v|o|qkv)_proj|mlp\.(?:gate|up|gate_up|down)_proj"
+    r"|linear_attn\.(?:in_proj_(?:qkvz|qkv|z|ba|b|a)|out_proj))"
 )
 # Text never passes through these.
-_VISION = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\..*")
+_VISION = re.compile(r"(?:model\.)?(?:vision_tower|visual|multi_modal_projector)\..*")
 
 
 @dataclass(frozen=True)

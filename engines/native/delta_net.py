@@ -16,8 +16,8 @@ from engines.backends.ops import Ops, Value
 from engines.backends.sizes import CORE
 from engines.batch import Batch
 from engines.conversion.weight import Weight
-from engines.kv_pools import LEAST_CELLS, PAGES_PER_CELL, KvPools
-from engines.native.blocks import MixerCost, StateKind
+from engines.kv_pools import LEAST_CELLS, PAGES_PER_CELL, KvPools, StateKind
+from engines.native.blocks import MixerCost
 from engines.native.forward_pass import ForwardPass, Projection
 from engines.native.loader import PartLoader, PartWeights
 from engines.native.parts import Parts

@@ -44,7 +44,7 @@ def wait_for_copies(nodes):
     nodes[0].wait(is_copied, "every record to be on two nodes")
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4 moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4 moe"])
 def test_the_next_turn_is_cached_whatever_happens_to_the_ring(cluster, tmp_path, family):
     folder = family_model(tmp_path / "model", family, max_position_embeddings=4096)
     expected = text_of(greedy(reference(folder), list(PROMPT.encode()), TOKENS))

@@ -6,14 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engines.adapters.peft import Peft
+from engines.adapters.peft import Peft, Shape
 from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
 from engines.batch import LoraWeight
+from engines.errors import ModelError
 from engines.precision import Precision
 from engines.select import open_model
 from tests.support.adapters import adapted, edit_config, one_thread, random_adapter  # noqa: F401
 from tests.support.families import family_model
+from tests.support.gguf_layouts import write_family_gguf
 from tests.support.ggufs import write_gguf
 from tests.support.models import reference
 from tests.support.shards import (
@@ -103,6 +105,23 @@ def test_each_setting_gives_pefts_logits(tiny, tmp_path, settings):
 )
 def test_weights_that_the_config_does_not_target_are_passed_over_as_by_peft(tiny, tmp_path, changes):
     check(tiny, edit_config(random_adapter(tiny, tmp_path, target_modules=ATTENTION), **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "inputs"), [("qwen3_5", ["qkv", "z", "b", "a"]), ("qwen3_next", ["qkvz", "ba"])]
+)
+def test_a_delta_net_and_gated_attention(tmp_path, family, inputs):
+    base = family_model(tmp_path / "base", family)
+    modules = [*ATTENTION, "out_proj", *(f"in_proj_{name}" for name in inputs)]
+    check(base, random_adapter(base, tmp_path / "adapter", target_modules=modules))
+
+
+def test_a_delta_net_whose_heads_a_gguf_has_reordered_takes_no_adapter(tmp_path):
+    (tmp_path / "gguf").mkdir()
+    write_family_gguf(family_model(tmp_path / "base", "qwen3_5"), tmp_path / "gguf/model.gguf")
+    engine = open_model("model", Folder(tmp_path / "gguf")).engine
+    with pytest.raises(ModelError, match=r"has no linear_attn\.out_proj"):
+        engine.lora_bytes(0, {"linear_attn.out_proj": Shape(4, 64, 6 * 48)})
 
 
 @pytest.mark.parametrize(

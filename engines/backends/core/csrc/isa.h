@@ -123,6 +123,9 @@ typedef struct {
     void (*attend)(const Attention *attention, const Span *span, int kv_head, int first_query);
     void (*quantize_block)(Format format, const float *weights, size_t stride, uint8_t *block);
     void (*add_strips)(const Strips *strips, int first_row, int end_row, int first_strip, int end_strip);
+    // One key head and its value heads, in place in the segment's target.
+    void (*delta_rule)(const DeltaNet *net, const Segment *segment, int key_head);
+    void (*sigmoid_gate)(float *x, const float *gates, int width, int one_gate);
 } Isa;
 
 extern const Isa isa_avx512, isa_avx512bw, isa_avx2, isa_neon, isa_portable;
