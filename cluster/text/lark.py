@@ -16,8 +16,8 @@ _WIDENING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 MAX_REACH = 1000
 
 
-class TooDeep(Exception):
-    """A schema's references may lead further than llguidance can follow."""
+class Unenforceable(Exception):
+    """A schema or a grammar can't be given to llguidance. The message says why."""
 
 
 def _reach(schema: Schema) -> int:
@@ -41,7 +41,7 @@ def _reach(schema: Schema) -> int:
 def check_reach(schema: Schema) -> None:
     reach = _reach(schema)
     if reach > MAX_REACH:
-        raise TooDeep(
+        raise Unenforceable(
             f"too many different `$ref`s; their depths add up to {reach}, and the limit is {MAX_REACH}"
         )
 
@@ -55,20 +55,15 @@ def bound(schema: Schema, key: str) -> int | None:
 def text_within(schema: Schema, ending: str = "") -> str:
     """Returns a regular expression for any text of a length that the schema allows, and then `ending`."""
     most = bound(schema, "maxLength")
-    return f"(?s:.{{{bound(schema, 'minLength') or 0},{'' if most is None else most}}}){_escaped(ending)}"
+    return f"(?s:.{{{bound(schema, 'minLength') or 0},{'' if most is None else most}}}){escaped(ending)}"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return "".join(f"\\x{{{ord(character):x}}}" for character in text)
 
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
-
-
-def on_lines(item: str, many: bool) -> str:
-    """Matches items on lines. Some models end their last line too, which must not commit them to another."""
-    return f'{item} ("\\n" {item})* "\\n"?' if many else item
 
 
 class Lark:
@@ -83,11 +78,13 @@ class Lark:
         self._special = special
         self._split = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})").split
         self._rules: dict[str, str] = {}  # their names, by their bodies
+        self._terminals: dict[str, str] = {}  # likewise
         self._declared: dict[str, str] = {}  # their bodies, by their names
 
     def grammar(self, start: str) -> str:
         rules = [name + body for body, name in self._rules.items()]
         rules += [f"{name}: {body}" for name, body in self._declared.items()]
+        rules += [f"{name}: {body}" for body, name in self._terminals.items()]
         return "\n".join([f"start: {start}", *rules])
 
     def declare(self) -> str:
@@ -102,6 +99,18 @@ class Lark:
     def rule(self, body: str, options: str = "") -> str:
         return self._rules.setdefault(f"{options}: {body}", f"rule_{len(self._rules)}")
 
+    def terminal(self, body: str) -> str:
+        """Makes one lexeme of an expression, which may use `&` and `~` but no rule."""
+        return self._terminals.setdefault(body, f"TERMINAL_{len(self._terminals)}")
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._special and self._special[marker] not in self._stop_tokens
+
+    def split_at_token(self, marker: str) -> tuple[str, str]:
+        """Splits a marker before its first special token. If it has none, the second part is empty."""
+        before, *rest = self._split(marker)
+        return before, "".join(rest)
+
     def literal(self, text: str) -> str:
         return " ".join(
             f"<[{self._special[part]}]>" if part in self._special else json.dumps(part, ensure_ascii=False)
@@ -112,11 +121,11 @@ class Lark:
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Matches text up to and with the first marker, whether that comes as its token or is spelled out."""
         spelled = self.rule(f"/{text}/ {json.dumps(marker, ensure_ascii=False)}", "[lazy]")
-        before, *rest = self._split(marker)
+        before, rest = self.split_at_token(marker)
         if not rest:
             return spelled
         # The text would swallow what precedes the marker's first special token, so it is matched with that.
-        return either([spelled, f"{self.rule(f'/{text}{_escaped(before)}/')} {self.literal(''.join(rest))}"])
+        return either([spelled, f"{self.rule(f'/{text}{escaped(before)}/')} {self.literal(rest)}"])
 
     def json(self, schema: Schema, lenient: bool = False) -> str:
         """Matches JSON that follows the schema. `lenient` passes over the keywords that llguidance can't enforce."""

@@ -9,6 +9,7 @@ from enum import IntEnum
 from cluster.protocol.request import Call, Tool
 from cluster.text.lark import Lark
 from cluster.text.output import Output
+from cluster.text.prose import Prose
 from cluster.text.scanner import Scan, Scanner
 
 TAG = re.compile(r"<[^<>\s]+>")
@@ -27,6 +28,11 @@ class Demand:
     tools: Sequence[Tool]
     many: bool
     marked: bool  # the answer may be JSON instead, so a call must not start as JSON does
+    prose: Prose | None = None  # that may come before the first call
+
+    def opening(self, lark: Lark, text: str) -> str:
+        """Matches the text with which the first call starts."""
+        return self.prose.through(text) if self.prose else lark.literal(text)
 
 
 class Format(ABC):

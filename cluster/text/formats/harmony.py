@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cluster.protocol.request import Call
 from cluster.text.formats.base import Demand, Format
-from cluster.text.lark import Lark, either
+from cluster.text.lark import ANY_TEXT, Lark, either
 from cluster.text.output import Output
 from cluster.text.scanner import Scan, Scanner
 
@@ -84,8 +84,15 @@ class Harmony(Format):
         end = lark.literal(f"{START}assistant")
         return f"{start} {lark.through(END)} {end}"
 
+    def free(self, lark: Lark, demand: Demand) -> str:
+        """Matches an answer in any words, or a call. A message to the user may come before either."""
+        remark = f"{lark.literal(f'{CHANNEL}commentary{MESSAGE}')} {lark.through(END)}"
+        answer = f"{self.final(lark)} /{ANY_TEXT}/"
+        start = lark.literal(f"{START}assistant")
+        return f"({remark} {start})? {either([answer, self.expression(lark, demand)])}"
+
     def final(self, lark: Lark) -> str:
-        """Matches the header of an answer in JSON."""
+        """Matches the header of the answer."""
         return either(lark.literal(f"{CHANNEL}final{kind}{MESSAGE}") for kind in ("", f" {CONSTRAIN}json"))
 
 

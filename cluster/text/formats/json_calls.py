@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cluster.protocol.request import Call
 from cluster.text.formats.base import Demand, Format
-from cluster.text.lark import Lark, either, on_lines
+from cluster.text.lark import Lark, either
 from cluster.text.output import Output
 from cluster.text.scanner import Scan, Scanner
 from cluster.text.values import parse_object
@@ -124,10 +124,12 @@ class Hermes(_Objects):
         return "\n".join(f"<tool_call>\n{self._write_object(call)}\n</tool_call>" for call in calls)
 
     def expression(self, lark: Lark, demand: Demand) -> str:
-        start = lark.literal("<tool_call>\n")
+        start = "<tool_call>\n"
         end = lark.literal("\n</tool_call>")
-        call = lark.rule(f"{start} {self._any_object(lark, demand)} {end}")
-        return on_lines(call, demand.many)
+        rest = lark.rule(f"{self._any_object(lark, demand)} {end}")
+        # Some models end their last line too, which must not commit them to another call.
+        more = f'("\\n" {lark.literal(start)} {rest})* "\\n"?' if demand.many else ""
+        return f"{demand.opening(lark, start)} {rest} {more}"
 
 
 class Llama(_Objects):
@@ -142,7 +144,7 @@ class Llama(_Objects):
 
     def expression(self, lark: Lark, demand: Demand) -> str:
         """Matches one call, since the models are trained to make one at a time."""
-        tag = lark.literal(self.openers[0])
+        tag = demand.opening(lark, self.openers[0])
         return f"{tag}{'' if demand.marked else '?'} {self._any_object(lark, demand)}"
 
 
@@ -155,7 +157,7 @@ class _Listed(_Objects):
     def expression(self, lark: Lark, demand: Demand) -> str:
         call = self._any_object(lark, demand)
         more = f'(", " {call})*' if demand.many else ""
-        return f'{lark.literal(self.openers[0])} " "? "[" {call} {more} "]" {lark.literal(self.end)}'
+        return f'{demand.opening(lark, self.openers[0])} " "? "[" {call} {more} "]" {lark.literal(self.end)}'
 
 
 class Granite(_Listed):
@@ -214,5 +216,6 @@ class MistralArgs(MistralList):
 
     def expression(self, lark: Lark, demand: Demand) -> str:
         calls = (f"{lark.literal(f'{tool.name}[ARGS]')} {lark.arguments(tool)}" for tool in demand.tools)
-        call = lark.rule(f"{lark.literal('[TOOL_CALLS]')} {either(calls)}")
-        return f"{call}+" if demand.many else call
+        rest = lark.rule(either(calls))
+        more = f"({lark.literal(self.openers[0])} {rest})*" if demand.many else ""
+        return f"{demand.opening(lark, self.openers[0])} {rest} {more}"

@@ -170,17 +170,27 @@ class Layout(Format):
         return self._start + between.join(written) + self._end
 
     def expression(self, lark: Lark, demand: Demand) -> str:
+        before, after = self._head.split("$name")
         calls = []
         for tool in demand.tools:
-            parts = (lark.literal(part.replace("$name", tool.name)) for part in self._head.split(NUMBER))
-            calls.append(f"{' /[0-9]{1,4}/ '.join(parts)} {self._notation.expression(lark, tool)}")
-        call = lark.rule(f"{either(calls)} {lark.literal(self._tail)}")
+            first, *others = after.split(NUMBER)
+            head = _numbered(lark, lark.literal(tool.name + first), others)
+            calls.append(f"{head} {self._notation.expression(lark, tool)}")
+        rest = lark.rule(f"{either(calls)} {lark.literal(self._tail)}")  # of a call, from its name on
+        first, *others = before.split(NUMBER)
+        opening = _numbered(lark, demand.opening(lark, self._start + first), others)
         more = ""
         if demand.many and self._between is not None:
             # Some models end their last line too, which must not commit them to another call.
             last = ' "\\n"?' if self._between == "\n" and not self._end else ""
-            more = f"({lark.literal(self._between)} {call})*{last}"
-        return f"{lark.literal(self._start)} {call} {more} {lark.literal(self._end)}"
+            again = _numbered(lark, lark.literal(first), others)
+            more = f"({lark.literal(self._between)} {again} {rest})*{last}"
+        return f"{opening} {rest} {more} {lark.literal(self._end)}"
+
+
+def _numbered(lark: Lark, first: str, others: Sequence[str]) -> str:
+    """Matches an expression, and then each of the texts after a call's number."""
+    return " /[0-9]{1,4}/ ".join([first, *map(lark.literal, others)])
 
 
 def _filled(text: str, name: str, number: int) -> str:

@@ -261,7 +261,7 @@ def test_kimis_ids_name_the_tool_and_count_through_the_chat(tmp_path):
 
 def test_a_template_that_offers_no_tools_is_told_of_them_in_its_own_format(tmp_path):
     text = text_of(language_in(tmp_path, DEEPSEEK), QUESTION, CALL, RESULT, tools=(WEATHER,))
-    assert json.dumps(vars(WEATHER)) in text
+    assert json.dumps(WEATHER.parameters) in text
     assert "<tool_call>" not in text
     assert text.count("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>") == 2  # the example, and the earlier call
     assert "<s>tool: rain" in text
