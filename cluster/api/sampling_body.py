@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, create_model
 
-from cluster.api.fields import IN_SLICES, Addressed, Fields, Many
+from cluster.api.constraints import ConstraintFields
+from cluster.api.fields import IN_SLICES, Addressed, Fields, Many, TokenId
 from cluster.api.other_servers import OTHER_SERVERS
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import NO_LIMIT, Options, Prompt, Request
 from cluster.protocol.sampling import Accepts, SamplingFields, declared_fields
 
 MAX_BIASES = 1 << 19  # twice the largest vocabularies
+MAX_STOP_TOKENS = 256
 BAN = -100  # the lowest bias
 
 # The samplers that llama-server's `samplers` can leave out, each with its letter and the values that turn it off.
@@ -61,11 +63,15 @@ else:
     _WithSamplingFields = create_model("_WithSamplingFields", __base__=Fields, **_SAMPLING_FIELDS)
 
 
-class SamplingBody(_WithSamplingFields):
+class SamplingBody(ConstraintFields, _WithSamplingFields):
     unsupported = OTHER_SERVERS
-    synonyms = {"repeat_penalty": "repetition_penalty"}
+    synonyms = {"repeat_penalty": "repetition_penalty", "min_new_tokens": "min_tokens"}
 
     ignore_eos: bool = False
+    min_tokens: int = Field(
+        default=0, ge=0, lt=2**31, validation_alias=AliasChoices("min_tokens", "min_new_tokens")
+    )
+    stop_token_ids: Many[TokenId] = Field(default=[], max_length=MAX_STOP_TOKENS)
     logit_bias: Biases = {}
     n_predict: TokenLimit | None = Field(default=None, description="A further limit on the answer's tokens.")
     repeat_last_n: int = Field(
@@ -92,12 +98,15 @@ class SamplingBody(_WithSamplingFields):
         limits = [limit for limit in (max_tokens, self.n_predict) if limit is not None]
         return min((NO_LIMIT if limit == -1 else limit for limit in limits), default=None)
 
-    def _check_samplers(self, given: dict[str, Any]) -> None:
+    def uses_sampler(self, name: str) -> bool:
         if self.samplers is None:
-            return
-        for name, (letter, off) in SAMPLERS.items():
-            spelling = letter if isinstance(self.samplers, str) else name
-            if given[name] not in (None, *off) and spelling not in self.samplers:
+            return True
+        letter, _ = SAMPLERS[name]
+        return (letter if isinstance(self.samplers, str) else name) in self.samplers
+
+    def _check_samplers(self, given: dict[str, Any]) -> None:
+        for name, (_, off) in SAMPLERS.items():
+            if given[name] not in (None, *off) and not self.uses_sampler(name):
                 raise InvalidRequest(f"`samplers` leaves out `{name}`, which the request sets", "samplers")
 
 
@@ -115,6 +124,9 @@ class Prompted(Addressed):
             prompts,
             settings.sampling(max_tokens),
             model=self.target,
+            stop_tokens=tuple(settings.stop_token_ids),
+            min_tokens=settings.min_tokens,
+            constraint=settings.constraint(),
             ignore_eos=settings.ignore_eos,
             biases={int(token): amount for token, amount in settings.logit_bias.items()},
             add_special_tokens=self.add_special_tokens,

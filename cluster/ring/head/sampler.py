@@ -49,6 +49,7 @@ class Sampler:
         self._in_context = _TokenCounts(job.tokens) if settings.repetition_penalty not in (0, 1) else None
         self._biased_tokens = settings.biases.tokens
         self._biases = settings.biases.amounts
+        self._first_stop = len(job.tokens) - job.answered + job.min_tokens  # a position
         self._matcher = LLMatcher(vocabulary, job.grammar, log_level=0) if vocabulary else None
         if self._matcher:
             if answer:
@@ -62,7 +63,10 @@ class Sampler:
             return self._with_logprobs(logits, job.tokens[position], position, finish="")
         # Only a stop token is left.
         grammar_complete = self._matcher is not None and self._matcher.is_stopped()
-        token = sample(self._processed(logits), job.sampling, position)
+        processed = self._processed(logits)
+        if position < self._first_stop:
+            processed = _without(processed, job.stop_tokens)
+        token = sample(processed, job.sampling, position)
         if token is None:
             raise RequestError(NOT_A_NUMBER)
 
@@ -106,6 +110,13 @@ class Sampler:
         best = _likeliest(logits, min(self._job.alternatives, len(logits)))
         alternatives = tuple(Alternative(other, float(logits[other]) - total) for other in best)
         return Token(token, position, finish, logprob=float(logits[token]) - total, alternatives=alternatives)
+
+
+def _without(logits: Logits, tokens: tuple[int, ...]) -> Logits:
+    """Bans the tokens, unless a grammar allows no others."""
+    rest = logits.copy()
+    rest[[token for token in tokens if token < len(rest)]] = -np.inf
+    return logits if rest.max() == -np.inf else rest
 
 
 def _apply_mask(logits: Logits, mask: bytes) -> None:

@@ -75,3 +75,12 @@ def test_a_grammar_is_followed_to_its_end_and_resumes_anywhere(vocabulary, stop)
 def test_a_broken_grammar_is_the_requests_fault(vocabulary):
     with pytest.raises(InvalidRequest, match="the grammar can't be followed"):
         Sampler(Job((1,), 9, (), Sampling(), grammar="start: missing"), vocabulary)
+
+
+@pytest.mark.parametrize("answered", range(5))
+def test_min_tokens_counts_the_tokens_of_an_earlier_attempt(answered):
+    logits = np.array([0, 1, 2], np.float32)
+    job = Job((0, 0, *[1] * answered), 9, (2, 99), Sampling(temperature=0), answered=answered, min_tokens=4)
+    sampler = Sampler(job)
+    tokens = [sampler.token(logits, position) for position in range(len(job.tokens), 7)]
+    assert [(token.id, token.finish) for token in tokens] == [(1, "")] * (4 - answered) + [(2, "stop")]
