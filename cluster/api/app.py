@@ -10,6 +10,7 @@ from cluster.api.anthropic.routes import Anthropic, is_anthropic
 from cluster.api.auth import Auth
 from cluster.api.dialect import ErrorShape, Route, get
 from cluster.api.helm import Helm
+from cluster.api.llama_server.routes import LlamaServer
 from cluster.api.middleware import Middleware
 from cluster.api.ollama import errors as ollama_errors
 from cluster.api.ollama.routes import Ollama
@@ -18,6 +19,7 @@ from cluster.api.openai.routes import OpenAI
 from cluster.api.openapi import document
 from cluster.api.openllm import OpenLLM
 from cluster.api.responses.routes import Responses
+from cluster.api.tokens import TokenRoutes
 from cluster.budget.work import RequestBudget
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
@@ -43,9 +45,10 @@ def build_app(
         return web.json_response(described())
 
     dialects = {
-        "OpenAI": OpenAI(entry, embedder, catalog).routes() + Responses(entry).routes(),
+        "OpenAI": OpenAI(entry, embedder, catalog).routes() + Responses(entry, budget.memory.bound).routes(),
         "Anthropic": Anthropic(entry, catalog).routes(),
         "Ollama": Ollama(entry, embedder, catalog, snapshot).routes(),
+        "llama-server": LlamaServer(entry, catalog).routes() + TokenRoutes(entry, catalog).routes(),
         "HELM": Helm(entry, catalog).routes(),
         "OpenLLM": OpenLLM(entry).routes(),
         "Node": [
@@ -66,7 +69,7 @@ def build_app(
 def _error_shape(request: web.Request) -> ErrorShape:
     """Chooses the dialect of an error from the request alone, since it may match no route.
 
-    HELM and OpenLLM define no errors of their own, and get OpenAI's.
+    HELM and OpenLLM define no errors of their own, and get OpenAI's. llama-server's have that shape too.
     """
     if request.path.startswith("/api/"):
         return ollama_errors.error_body

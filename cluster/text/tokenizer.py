@@ -8,6 +8,8 @@ from typing import Any
 import llguidance
 import tokenizers
 
+from cluster.text.fim import find_fim_tokens
+from cluster.text.plain_text import PlainEncoder
 from cluster.text.template import special_tokens
 from engines.errors import ModelError
 from engines.formats.files import Files, read_file, read_json
@@ -52,6 +54,7 @@ class Tokenizer:
         self.end_of_turn = self._tokenizer.token_to_id(marker)
         self.spelled_end_of_turn = marker if self.end_of_turn is None else ""
         self.turn_stop_tokens = self.stop_tokens + (() if self.end_of_turn is None else (self.end_of_turn,))
+        self.fim = find_fim_tokens(self._tokenizer.token_to_id, read_json(files, "tokenizer_config.json"))
         self._vocab_size = max(vocab_size, self._tokenizer.get_vocab_size())
         # Such a decoder only joins the tokens' bytes, so after a whole character a token's text is its own.
         self.is_byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
@@ -62,6 +65,7 @@ class Tokenizer:
         """Leaves out the caches, which another thread may be filling. llguidance's doesn't pickle at all."""
         state: dict[str, Any] = vars(self) | {"_texts": {}, "_bytes": {}}
         state.pop("for_grammars", None)
+        state.pop("plain", None)
         return state
 
     @functools.cached_property
@@ -76,6 +80,13 @@ class Tokenizer:
         """The vocabulary for llguidance. Its first use takes up to a second, and may raise ValueError."""
         return llguidance.LLTokenizer(
             self._tokenizer.to_str(), self._vocab_size, list(self.turn_stop_tokens) or None
+        )
+
+    @functools.cached_property
+    def plain(self) -> PlainEncoder:
+        """The encoder for text in which no special token is recognised."""
+        return PlainEncoder(
+            self._tokenizer, {*self.turn_stop_tokens, *(self.fim.markers if self.fim else ())}
         )
 
     def _stop_tokens(self, files: Files) -> tuple[int, ...]:
@@ -144,6 +155,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not special))
 
+    def name_of(self, token: int) -> str:
+        """Returns the token as the vocabulary spells it. A padded row has no name."""
+        return self._tokenizer.id_to_token(token) or ""
+
     def text_of(self, token: int) -> str:
         """Decodes one token alone, even a special one."""
         text = self._texts.get(token)
@@ -161,7 +176,7 @@ class Tokenizer:
         return data
 
     def _find_bytes(self, token: int) -> bytes:
-        name: str = self._tokenizer.id_to_token(token) or ""  # a padded row has none
+        name = self.name_of(token)
         if self.added_tokens.get(name) == token:
             return name.encode()
         if "ByteLevel" in self._decoder and all(character in _BYTES for character in name):

@@ -35,6 +35,7 @@ from cluster.api.fields import (
 from cluster.api.other_servers import EMBEDDINGS, OTHER_SERVERS
 from cluster.api.sampling_body import NonzeroLimit, Prompted, SamplingBody, TokenLimit
 from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.infill import Infill
 from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request, Schema, Tool
 
 
@@ -232,9 +233,10 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    unsupported = {**OTHER_SERVERS, "suffix": ("",), "tools": ([],)}
+    unsupported = {**OTHER_SERVERS, "tools": ([],)}
 
     prompt: Inputs
+    suffix: str = Field("", description="The text after the answer, which fills in the middle.")
     max_tokens: TokenLimit | None = Field(default=None, description="16 unless an expert says otherwise.")
     logprobs: Annotated[
         Alternatives | None,
@@ -243,8 +245,16 @@ class CompletionBody(Body):
     echo: bool = False
 
     def request(self) -> Request:
-        request = self._request(self.prompt, self.max_tokens, self.logprobs)
+        request = self._request(self._prompts(), self.max_tokens, self.logprobs)
         return replace(request, echo=self.echo, defaults=Options(max_tokens=16))
+
+    def _prompts(self) -> tuple[Prompt, ...]:
+        if not self.suffix:
+            return self.prompt
+        texts = [prompt for prompt in self.prompt if isinstance(prompt, str)]
+        if self.echo or len(texts) < len(self.prompt):
+            raise InvalidRequest("`suffix` can't go with `echo`, or with a prompt of token ids", "suffix")
+        return tuple(Infill(text, self.suffix) for text in texts)
 
 
 class EmbeddingsBody(Fields):
