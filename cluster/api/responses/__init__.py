@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, with no stored state. Internal."""
+"""OpenAI's Responses API. Internal."""

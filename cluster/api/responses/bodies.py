@@ -155,10 +155,10 @@ class CacheOptions(Fields):
 
 
 def _refuse_state(value: Any) -> None:
-    raise ValueError("not supported, as nothing is stored here; send the whole conversation in `input`")
+    raise ValueError("not supported; use `previous_response_id`, or send the whole conversation in `input`")
 
 
-Stored = Annotated[None, BeforeValidator(_refuse_state), Field(description="Refused: nothing is stored.")]
+Stored = Annotated[None, BeforeValidator(_refuse_state), Field(description="Refused.")]
 
 
 class ResponsesBody(Prompted, SamplingBody):
@@ -174,7 +174,8 @@ class ResponsesBody(Prompted, SamplingBody):
         "response_format": (),
     }
 
-    previous_response_id: Stored = None
+    previous_response_id: str = Field("", description="A recent response of this same node.")
+    store: bool = Field(True, description="Keeps the conversation in memory, for `previous_response_id`.")
     conversation: Stored = None
     prompt: Stored = None
     input: Annotated[
@@ -202,8 +203,17 @@ class ResponsesBody(Prompted, SamplingBody):
     prompt_cache_options: CacheOptions = CacheOptions()
     chat_template_kwargs: Json = {}
 
-    def request(self) -> Request:
-        messages = _turns(item.message() for item in self.input)
+    def said(self) -> list[Message]:
+        return [item.message() for item in self.input]
+
+    def request(self, conversation: list[Message] | None = None) -> Request:
+        """`conversation` is that of the previous response, and then what is `said` now. By default it is only that."""
+        conversation = conversation or self.said()
+        if len(conversation) > MAX_MESSAGES:
+            raise InvalidRequest(
+                f"the conversation has {len(conversation)} items, and the limit is {MAX_MESSAGES}", "input"
+            )
+        messages = _turns(conversation)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         chat = with_effort(chat_of(messages, self.chat_template_kwargs), self.reasoning.effort)

@@ -9,19 +9,29 @@ from cluster.api.fields import Json
 from cluster.api.openai.errors import error_body
 from cluster.api.reply import StreamedReply
 from cluster.api.responses.bodies import ResponsesBody
+from cluster.api.responses.history import Conversation, ResponseHistory
 from cluster.api.responses.items import Events, MessageOutput, OutputItem, item_for
 from cluster.api.responses.tools import described, offered
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError
-from cluster.protocol.events import Answers, CallArguments, Event, Reasoning, Text
-from cluster.protocol.request import NO_LIMIT
+from cluster.protocol.events import Answers, CallArguments, Done, Event, Reasoning, Text
+from cluster.protocol.request import NO_LIMIT, Call, Message
 
 MAX_REPEATED_BYTES = 1 << 20  # of a request. A keep-alive event repeats its instructions and tools.
 FAILURE_CODES = {InvalidRequest.status: "invalid_prompt", Busy.status: "rate_limit_exceeded"}
 
 
 class ResponseReply(StreamedReply):
-    def __init__(self, answers: Answers, body: ResponsesBody) -> None:
+    def __init__(
+        self,
+        answers: Answers,
+        body: ResponsesBody,
+        history: ResponseHistory,
+        conversation: Conversation | None,
+    ) -> None:
+        """`conversation` is what to keep in `history`, with the answer. It is None if nothing is to be kept."""
         super().__init__(answers)
+        self._history = history
+        self._conversation = conversation if conversation and history.fits(conversation) else None
         self._body = body
         self._tools = {each.name: each for each in offered(body.tools)}
         self._described_tools = described(body.tools)
@@ -35,6 +45,8 @@ class ResponseReply(StreamedReply):
         super().record(index, event)
         for part in self.transcripts[0].parts[len(self._items) :]:
             self._items.append(item_for(part, self._tools, self._body.reasoning.summary is not None))
+        if isinstance(event, Done):
+            self._keep()
 
     def whole(self) -> Json:
         usage = self.usage()
@@ -85,6 +97,14 @@ class ResponseReply(StreamedReply):
         response = self._response("failed", self._output("incomplete")) | {"error": cause}
         return first + self._event("failed", response=response)
 
+    def _keep(self) -> None:
+        if self._conversation is None:
+            return
+        transcript = self.transcripts[0]
+        calls = tuple(Call(call.id, call.name, call.text) for call in transcript.calls)
+        answer = Message("assistant", transcript.text, reasoning=transcript.reasoning, calls=calls)
+        self._history.keep(self._id, self._conversation.then([answer]))
+
     def _status(self) -> str:
         return "incomplete" if self.transcripts[0].end.reason == "length" else "completed"
 
@@ -124,7 +144,7 @@ class ResponseReply(StreamedReply):
     def _response(self, status: str, output: list[Json]) -> Json:
         body = self._body
         sampling = body.sampling(body.max_output_tokens)
-        unused = ("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
+        unused = ("max_tool_calls", "safety_identifier", "prompt_cache_key")
         return {
             "id": self._id,
             "object": "response",
@@ -133,6 +153,7 @@ class ResponseReply(StreamedReply):
             "model": self.answers.model,
             "output": output,
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", *unused)),
+            "previous_response_id": body.previous_response_id or None,
             "instructions": body.instructions,
             "tools": self._described_tools,
             "tool_choice": body.tool_choice.described(),
@@ -147,7 +168,7 @@ class ResponseReply(StreamedReply):
             "max_output_tokens": None if sampling.max_tokens == NO_LIMIT else sampling.max_tokens,
             "metadata": body.metadata,
             "truncation": "disabled",
-            "store": False,
+            "store": self._conversation is not None,
             "background": False,
             "service_tier": "default",
             **self.routed(),

@@ -16,7 +16,6 @@ from cluster.protocol.request import Tool
 
 class FlatFunction(Function):
     type: Literal["function"]
-    strict: bool = False
 
 
 class InputFormat(Fields):

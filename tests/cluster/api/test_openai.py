@@ -240,7 +240,7 @@ def test_responses_reason_score_follow_a_schema_and_run_out(served):
     form = {"type": "json_schema", "name": "city", "schema": CITY}
     assert json.loads(create(model="tiny", input="hi", text={"format": form}).output_text) in CITIES
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        create(input="hi", previous_response_id=cut.id)
+        create(input="hi", previous_response_id="resp_absent")
 
 
 @pytest.mark.parametrize("use_responses_api", [False, True])
