@@ -45,7 +45,7 @@ def parse(data: bytes | bytearray, kind: type[M]) -> M:
         raise InvalidRequest(f"the body is nested more than {MAX_NESTING} deep") from None
     if not isinstance(value, dict):
         raise InvalidRequest("the body must be a JSON object")
-    _check_nesting(value)
+    check_nesting(value)
     try:
         # Clients send null for whatever they leave unset.
         return kind.model_validate({key: field for key, field in value.items() if field is not None})
@@ -88,7 +88,7 @@ def _place(location: tuple[int | str, ...], value: Any) -> list[int | str]:
     return place
 
 
-def _check_nesting(value: Any) -> None:
+def check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))

@@ -21,9 +21,10 @@ class Function(Fields):
     name: ToolName
     description: str = ""
     parameters: Json = Field(default_factory=dict)
+    strict: bool = False
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters)
+        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class FunctionTool(Fields):

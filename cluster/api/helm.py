@@ -8,7 +8,6 @@ from pydantic import AliasChoices, Field
 
 from cluster.api.body import work_on_body
 from cluster.api.dialect import Route, post
-from cluster.api.encoding import large_json
 from cluster.api.exchange import CURRENT
 from cluster.api.fields import Addressed, Alternatives, Json, Many, Samples, Stops, TokenId
 from cluster.api.listing import look_up
@@ -52,14 +51,6 @@ class ProcessBody(Prompted, SamplingBody):
             logprobs=self.top_k_per_token,
             echo=self.echo_prompt,
         )
-
-
-class TokenizeBody(Addressed):
-    unsupported = {"add_special_tokens": (True,)}
-
-    text: str
-    truncation: bool = False
-    max_length: int = Field(2048, ge=0)
 
 
 class DecodeBody(Addressed):
@@ -106,17 +97,11 @@ class Helm:
     def routes(self) -> list[Route]:
         return [
             post("/process", ProcessBody, self._process, "Continue or score a prompt"),
-            post("/tokenize", TokenizeBody, self._tokenize, "Turn text into token ids"),
             post("/decode", DecodeBody, self._decode, "Turn token ids into text"),
         ]
 
     async def _process(self, request: web.Request, body: ProcessBody) -> web.Response:
         return await ProcessReply(await self._entry.answer(await work_on_body(body.request))).send_whole()
-
-    async def _tokenize(self, request: web.Request, body: TokenizeBody) -> web.Response:
-        tokens = await self._entry.tokenize(look_up(self._catalog, body.target).model.name, body.text)
-        tokens = tokens[: body.max_length] if body.truncation else tokens
-        return large_json({"tokens": tokens, "request_time": CURRENT.get().seconds})
 
     async def _decode(self, request: web.Request, body: DecodeBody) -> web.Response:
         text = await self._entry.decode(look_up(self._catalog, body.target).model.name, body.tokens)

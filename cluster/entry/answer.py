@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Literal
 
+from cluster.entry.line_stops import AT_LIMIT, LineStops
 from cluster.entry.prompts import Prepared
 from cluster.entry.stops import StopFilter
 from cluster.protocol.events import CallArguments, CallStart, Done, Echo, Event, Piece, Reasoning, Text
@@ -25,12 +26,15 @@ class Answer:
         turn = prompt.turn
         markers = turn.markers if turn else ()
         self._detokenizer = Detokenizer(tokenizer, prompt.tokens if prompt.continued else (), markers)
-        self._reader = Reader(turn, is_json=request.schema is not None and not (turn and turn.must_call))
+        self._reader = Reader(turn, is_json=request.constrained and not (turn and turn.must_call))
         exact = markers if turn and turn.style.format.exact else ()
         self._marker_tokens = {
             tokenizer.added_tokens[text] for text in exact if text in tokenizer.added_tokens
         }
         self._stops = StopFilter(prompt.stops.strings)
+        if request.line_limits:
+            self._stops = LineStops(prompt.stops.strings, request.line_limits)
+        self._min_tokens = request.min_tokens
         self._marks = prompt.stops.marks
         self._asked_stops = request.stop
         self._many_calls = turn is None or turn.many_calls
@@ -87,11 +91,12 @@ class Answer:
             completion_tokens=self._token_count,
             reasoning_tokens=self._reasoning_count,
             stop_string=found if found and found in self._asked_stops else None,
+            prompt_cut=self._prompt.cut,
         )
         return [*events, done]
 
     def _reason(self) -> Literal["stop", "length", "tool_calls"]:
-        if not self.over and self._finish != "stop":
+        if self._stops.found == AT_LIMIT or (not self.over and self._finish != "stop"):
             return "length"
         return "tool_calls" if self._has_calls else "stop"
 
@@ -107,6 +112,8 @@ class Answer:
         for event in found:
             if not isinstance(event, Text):
                 events += self._after_held_text(event)
+            elif self._token_count <= self._min_tokens:
+                events.append(self._text(event.text))
             elif not self._pieces and not self._marks and self._stops.passes(event.text):
                 events.append(event)
             else:

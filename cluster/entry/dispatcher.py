@@ -15,8 +15,8 @@ from cluster.entry.attempts import Attempts, AttemptTracker
 from cluster.entry.leases import AdapterLeases
 from cluster.entry.metrics import RequestMetrics, Stopwatch
 from cluster.peers.roster import Roster
-from cluster.protocol.errors import Busy, Interrupted, Unavailable
-from cluster.protocol.job import Job, Token
+from cluster.protocol.errors import Busy, Interrupted, InvalidRequest, Unavailable
+from cluster.protocol.job import MIN_TOKENS_PROTOCOL, Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.reconcile import deployments
@@ -128,6 +128,7 @@ class Dispatcher:
                         if not await self._tracker.begin(attempts, plan):
                             raise Interrupted("the plan has ended")
                         remainder = _remainder(job, answer, attempts.position)
+                        self._check_head(plan, remainder)
                         stream = self._api_of(plan.head).generate(plan.id, remainder)
                         async with contextlib.aclosing(stream):
                             async for token in stream:
@@ -153,6 +154,17 @@ class Dispatcher:
                         if attempts.position == first_position and not resumed:
                             raise
                 shunned_until = {plan.id: time.monotonic() + SHUN_SECONDS}
+
+    def _check_head(self, plan: Plan, job: Job) -> None:
+        """Refuses a job with a field that the plan's head would pass over."""
+        if job.min_tokens <= job.answered:
+            return
+        for node in self._snapshot():
+            if node.id == plan.head and node.protocol < MIN_TOKENS_PROTOCOL:
+                raise InvalidRequest(
+                    f"`min_tokens` needs a newer Ringlet on node {node.name}, which samples for {plan.model.name}",
+                    "min_tokens",
+                )
 
     def _ready_plan(self, model: Model, shunned_until: dict[PlanId, float]) -> Plan | None:
         for deployment in deployments(self._snapshot(), model.name):

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Concatenate, TypeVar
 
 from cluster.budget.memory import charge
 from cluster.control.catalog import Catalog
@@ -23,6 +24,8 @@ from cluster.text.sampling import with_defaults
 from engines.capabilities import MAX_SLOTS
 from engines.errors import ModelError
 from topology.state import Model
+
+T = TypeVar("T")
 
 MAX_JOBS = MAX_SLOTS  # of one request, at once. More could only fill the head's queue.
 
@@ -64,6 +67,10 @@ class EntryNode:
         given = given.over(Options(seed=secrets.randbits(64)))
         settings = {name: value for name, value in vars(given).items() if value is not None}
         limit = settings.pop("max_tokens", model.context)
+        if request.min_tokens > limit:
+            raise InvalidRequest(
+                f"`min_tokens` is more than the answer's limit of {limit} tokens", "min_tokens"
+            )
         prompts = await self._preprocessor.prepare(request, language, model.context, limit > 0)
         settings["biases"] = Biases.of(request.biases)
         scores_prompt = request.echo and request.logprobs is not None
@@ -78,7 +85,8 @@ class EntryNode:
                 job = Job(
                     tokens=prompt.tokens,
                     max_tokens=min(model.context - len(prompt.tokens), limit),
-                    stop_tokens=() if endless else prompt.stop_tokens,
+                    stop_tokens=request.stop_tokens + (() if endless else prompt.stop_tokens),
+                    min_tokens=request.min_tokens,
                     sampling=Sampling(**settings | {"seed": (settings["seed"] + sample) % 2**64}),
                     grammar=prompt.grammar,
                     logprobs=request.logprobs is not None,
@@ -99,6 +107,17 @@ class EntryNode:
     async def decode(self, model: str, tokens: Sequence[int]) -> str:
         _, language = await self._open(model)
         return await self._preprocessor.decode(tokens, language)
+
+    async def spell(
+        self, model: str, param: str, function: Callable[Concatenate[Language, ...], T], *arguments: object
+    ) -> T:
+        """Calls a function of `spelling.py` on the request's field `param`."""
+        _, language = await self._open(model)
+        return await self._preprocessor.spell(param, function, language, *arguments)
+
+    async def language(self, model: str) -> Language:
+        """Reads the model's text files. It loads no weights."""
+        return await self._language(self._catalog.find(model))
 
     async def template(self, model: str) -> str:
         """Returns the source of the model's chat template, or "" if it has none. It loads no weights."""

@@ -2,16 +2,19 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Concatenate, TypeVar
 
 from cluster.budget.sandbox import OverBudget
 from cluster.budget.work import RequestBudget
 from cluster.entry.prompts import Prepared, check_tokens, prepare, tokenize
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Chat, Request
+from cluster.text.grammar import subject_of
 from cluster.text.language import Language
 from cluster.text.sentences import SentenceReader
 
+T = TypeVar("T")
 Tokens = tuple[int, ...]
 
 QUICK_SCHEMA_BYTES = 8192  # the time to compile a schema can grow far faster than its size
@@ -26,13 +29,15 @@ class Preprocessor:
     ) -> list[Prepared]:
         chats = [prompt for prompt in request.prompts if isinstance(prompt, Chat)]
         required = any(chat.tool_choice == "required" for chat in chats)
+        strict = any(tool.strict for chat in chats for tool in chat.tools)
         arguments = (request, context, answered)
-        if not required and request.schema is None:
+        if not (required or strict or request.constrained):
             with _refusing_prompt(bool(chats), "prompt"):
                 return await self._budget.in_sandbox(_prepare, language, *arguments)
-        subject = "the tools' parameters" if required else "the JSON schema"
+        param, subject = subject_of(request.schema, request.constraint, required)
         slow = len(pickle.dumps((request.schema, [chat.tools for chat in chats]))) > QUICK_SCHEMA_BYTES
-        with _refusing(f"compiling the grammar of {subject}", "tools" if required else "response_format"):
+        slow = slow or len(pickle.dumps(request.constraint)) > QUICK_SCHEMA_BYTES
+        with _refusing(f"compiling the grammar of {subject}", param):
             return await self._budget.in_sandbox(
                 _prepare, language, *arguments, warm_up=_build_grammar_vocabulary, slow=slow
             )
@@ -44,6 +49,16 @@ class Preprocessor:
     async def decode(self, tokens: Sequence[int], language: Language) -> str:
         with _refusing("decoding `tokens`", "tokens"):
             return await self._budget.in_sandbox(_decode, language, tokens)
+
+    async def spell(
+        self,
+        param: str,
+        function: Callable[Concatenate[Language, ...], T],
+        language: Language,
+        *arguments: object,
+    ) -> T:
+        with _refusing(f"reading `{param}`", param):
+            return await self._budget.in_sandbox(function, language, *arguments)
 
     async def decode_known(self, tokens: Sequence[int], language: Language) -> str:
         """Decodes a prompt, passing over any token outside the vocabulary."""

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from cluster.entry.stops import Stops
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
+from cluster.protocol.infill import Infill
 from cluster.protocol.request import Chat, Prompt, Request
 from cluster.text.grammar import grammar_for
+from cluster.text.infill import infill_tokens
 from cluster.text.language import Language
 from cluster.text.prompt import Turn, render
 
@@ -24,14 +26,16 @@ class Prepared:
     continued: bool  # the answer's text goes on from the prompt's
     stop_tokens: tuple[int, ...]
     stops: Stops
+    cut: bool = False  # to fit the context
 
 
 def prepare(request: Request, language: Language, context: int, answered: bool) -> list[Prepared]:
     """Renders and tokenizes each prompt. One that is only scored, and not `answered`, may fill the context."""
     check_tokens(request.biases, language, "logit_bias")
+    check_tokens(request.stop_tokens, language, "stop_token_ids")
     longest = context - 1 if answered else context
     prepared = []
-    plain_grammar = functools.cache(lambda: grammar_for(None, request.schema, language.tokenizer))
+    plain_grammar = functools.cache(lambda: grammar_for(None, request, language.tokenizer))
     plain_stops = functools.cache(lambda: _stops(request, None, language))
     for prompt in request.prompts:
         param = _param(prompt)
@@ -39,7 +43,11 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
         count = language.tokenizer.count_beyond(text, max(context, MAX_COUNTED))
         if count:
             raise _too_long(count, context, param, "at least ")
-        tokens = _encode(text, prompt, language, request.add_special_tokens)
+        cut = False
+        if isinstance(prompt, Infill):
+            tokens, cut = _encode_infill(prompt, request, language, context)
+        else:
+            tokens = _encode(text, prompt, language, request.add_special_tokens)
         if not tokens:
             raise InvalidRequest(f"`{param}` is empty", param)
         if len(tokens) > longest:
@@ -47,7 +55,7 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
         check_tokens(tokens, language, param)
         if request.echo and isinstance(prompt, tuple):
             text = language.tokenizer.decode(tokens, special=True)
-        grammar = grammar_for(turn, request.schema, language.tokenizer) if turn else plain_grammar()
+        grammar = grammar_for(turn, request, language.tokenizer) if turn else plain_grammar()
         continued = language.continues_prompt and (not isinstance(prompt, Chat) or prompt.continues)
         prepared.append(
             Prepared(
@@ -56,7 +64,8 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
                 turn=turn,
                 grammar=grammar,
                 continued=continued,
-                stop_tokens=_stop_tokens(tokens, language, is_turn=bool(turn or grammar)),
+                stop_tokens=_stop_tokens(prompt, tokens, language, is_turn=bool(turn or grammar)),
+                cut=cut,
                 stops=_stops(request, turn, language) if turn else plain_stops(),
             )
         )
@@ -92,6 +101,8 @@ def _param(prompt: Prompt) -> str:
 def _text(prompt: Prompt, language: Language) -> tuple[str, Turn | None]:
     if isinstance(prompt, tuple):
         return "", None
+    if isinstance(prompt, Infill):
+        return prompt.prefix + prompt.suffix, None
     text, turn = (
         render(prompt, language.template, language.style) if isinstance(prompt, Chat) else (prompt, None)
     )
@@ -103,7 +114,10 @@ def _text(prompt: Prompt, language: Language) -> tuple[str, Turn | None]:
 
 
 def _encode(
-    text: str, prompt: Prompt, language: Language, add_special_tokens: bool | None = None
+    text: str,
+    prompt: Chat | str | tuple[int, ...],
+    language: Language,
+    add_special_tokens: bool | None = None,
 ) -> tuple[int, ...]:
     """Tokenizes a prompt. By default a chat gets no special tokens added, since its template writes them."""
     if isinstance(prompt, tuple):
@@ -117,16 +131,31 @@ def _encode(
     return tuple(tokens)
 
 
-def _stop_tokens(tokens: tuple[int, ...], language: Language, is_turn: bool) -> tuple[int, ...]:
+def _encode_infill(
+    infill: Infill, request: Request, language: Language, context: int
+) -> tuple[tuple[int, ...], bool]:
+    """A prompt that may be cut leaves room for the answer, up to a quarter of the context."""
+    room = context - min(request.options.max_tokens or context, max(1, context // 4))
+    tokens, cut = infill_tokens(
+        infill, language.tokenizer, room, with_bos=request.add_special_tokens is not False
+    )
+    return tuple(tokens), cut
+
+
+def _stop_tokens(
+    prompt: Prompt, tokens: tuple[int, ...], language: Language, is_turn: bool
+) -> tuple[int, ...]:
     """Chooses the tokens that end the answer. A prompt that holds an end of turn is a chat that its caller rendered."""
     tokenizer = language.tokenizer
+    if isinstance(prompt, Infill) and tokenizer.fim:
+        return tuple(sorted(tokenizer.fim.markers.union(tokenizer.turn_stop_tokens)))
     return tokenizer.turn_stop_tokens if is_turn or tokenizer.end_of_turn in tokens else tokenizer.stop_tokens
 
 
 def _stops(request: Request, turn: Turn | None, language: Language) -> Stops:
     tokenizer = language.tokenizer
     strings = request.stop
-    if turn and tokenizer.spelled_end_of_turn and not request.ignore_eos and request.schema is None:
+    if turn and tokenizer.spelled_end_of_turn and not request.ignore_eos and not request.constrained:
         strings += (tokenizer.spelled_end_of_turn,)
     markers = turn.markers if turn else ()  # the reader sees these as text
     hidden = {

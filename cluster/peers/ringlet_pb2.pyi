@@ -1378,6 +1378,7 @@ class Job(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
@@ -1386,6 +1387,7 @@ class Job(_message.Message):
     max_tokens: _builtins.int
     answered: _builtins.int
     grammar: _builtins.str
+    min_tokens: _builtins.int
     logprobs: _builtins.bool
     alternatives: _builtins.int
     score_from: _builtins.int
@@ -1407,6 +1409,7 @@ class Job(_message.Message):
         sampling: Global___Sampling | None = ...,
         answered: _builtins.int = ...,
         grammar: _builtins.str = ...,
+        min_tokens: _builtins.int = ...,
         logprobs: _builtins.bool = ...,
         alternatives: _builtins.int = ...,
         score_from: _builtins.int = ...,
@@ -1415,7 +1418,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mix", b"mix", "request", b"request", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "mix", b"mix", "request", b"request", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,6 +61,7 @@ class Done:
     completion_tokens: int
     reasoning_tokens: int = 0  # among the completion's
     stop_string: str | None = None  # the one that ended it, if one did
+    prompt_cut: bool = False  # to fit the context
 
 
 Event = Echo | Text | Reasoning | CallStart | CallArguments | Done

@@ -11,6 +11,7 @@ from cluster.protocol.sampling import SamplingFields, always_set
 from engines.batch import Mix
 
 MAX_WAITING = 256  # jobs in a head's queue. One more is refused as Busy.
+MIN_TOKENS_PROTOCOL = 2  # the first whose heads read `min_tokens`
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Job:
     sampling: Sampling
     answered: int = 0  # how many of `tokens` an earlier attempt generated
     grammar: str = ""  # in llguidance's form. The answer follows it, and only then may a stop token come.
+    min_tokens: int = 0  # of the answer, an earlier attempt's included, before a stop token may come
     logprobs: bool = False
     alternatives: int = 0  # how many of the likeliest tokens to report at each position
     score_from: int = 0  # from this position on, `tokens` come back too, with logprobs. 0 for none.

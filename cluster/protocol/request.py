@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from cluster.protocol.constraint import Constraint, LineLimits
+from cluster.protocol.infill import Infill
 from cluster.protocol.limits import Limits
 from cluster.protocol.sampling import Accepts, SamplingFields, unset_by_default
 
@@ -17,6 +19,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)
+    strict: bool = False  # even a call that the model chooses to make follows `parameters`
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Chat:
     effort: str = ""  # of reasoning: "low", "medium" or "high"
 
 
-Prompt = Chat | str | tuple[int, ...]
+Prompt = Chat | Infill | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,19 @@ class Request:
     model: str = ""  # a model, an alias or an adapter; empty for the cluster's default
     samples: int = 1  # answers to each prompt
     stop: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()  # beside the model's own
+    line_limits: LineLimits | None = None
+    min_tokens: int = 0  # no stop token or stop string ends a shorter answer
     ignore_eos: bool = False
     biases: Mapping[int, float] = field(default_factory=dict)
     schema: Schema | None = None  # the answer is JSON that follows it
+    constraint: Constraint | None = None  # in place of `schema`
     logprobs: int | None = None  # how many alternatives to report beside each token's own logprob
     add_special_tokens: bool | None = None  # None adds them to a text, and not to a chat
     echo: bool = False  # the prompt comes first, as `Echo`
     experts: tuple[str, ...] | None = None  # the adapters to route among; None for the experts file's
     top_experts: int = 1
+
+    @property
+    def constrained(self) -> bool:
+        return self.schema is not None or self.constraint is not None

@@ -308,6 +308,17 @@ def streamed(node, number):
     return "".join(chunk.choices[0].text for chunk in chunks)
 
 
+def test_an_older_head_follows_a_constraint_and_never_passes_over_min_tokens(ring, roles):
+    body = {"model": REPO, "prompt": "a", "guided_regex": "ab{2,9}c", "stop_token_ids": [ord("c")]}
+    text = ring["new"].call("/v1/completions", body)[1]["choices"][0]["text"]
+    assert text.rstrip("b") == "a"
+    status, reply = ring["new"].call("/v1/completions", body | {"min_tokens": 10})
+    if roles.head == "old":
+        assert (status, reply["error"]["param"]) == (400, "min_tokens")
+    else:
+        assert reply["choices"][0]["text"] == "a" + "b" * 9
+
+
 def test_concurrent_streams_through_both_nodes_each_give_their_own_text(ring, expected):
     entries = [ring["old"], ring["new"]] * 3
     numbers = range(len(entries))

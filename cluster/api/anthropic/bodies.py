@@ -93,13 +93,14 @@ class ClientTool(Fields):
     name: ToolName
     description: str = ""
     input_schema: Json
+    strict: bool = False
     defer_loading: bool = Field(default=False, description="Hides it until a `tool_reference` names it.")
     input_examples: Many[Json] = []
 
     def tool(self) -> Tool:
         examples = [f"Example input: {arguments_text(example)}" for example in self.input_examples]
         description = "\n".join([self.description, *examples] if self.description else examples)
-        return Tool(self.name, description, self.input_schema)
+        return Tool(self.name, description, self.input_schema, self.strict)
 
 
 class ToolUseChoice(Fields):

@@ -33,6 +33,7 @@ from cluster.api.fields import (
 from cluster.api.other_servers import Neutral
 from cluster.api.sampling_body import Prompted, SamplingBody
 from cluster.protocol.errors import InvalidRequest
+from cluster.protocol.infill import Infill
 from cluster.protocol.request import Call, Chat, Message, Options, Prompt, Request
 
 DEFAULTS = Options(temperature=0.8, top_k=40, top_p=0.9)
@@ -198,16 +199,18 @@ class GenerateBody(AnswerBody):
         **AnswerBody.unsupported,
         "context": ([],),
         "images": ([],),
-        "suffix": ("",),
         "template": ("",),
         **dict.fromkeys(("width", "height", "steps"), (0,)),  # of an image to draw
     }
 
     prompt: str = Field("", description="An empty one only loads the model.")
+    suffix: str = Field("", description="The text after the answer, which fills in the middle.")
     system: str = ""
     raw: bool = Field(False, description="Leaves out the chat template.")
 
     def request(self, has_template: bool) -> Request | None:
+        if self.suffix:  # as in Ollama, such a prompt has no system message
+            return self._request(Infill(self.prompt, self.suffix))
         if not self.prompt:
             return None
         if self.raw and self.system:

@@ -11,6 +11,7 @@ from cluster.entry.routing.ranking import weigh
 from cluster.entry.routing.scorer import Scorer
 from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavailable
 from cluster.protocol.events import Routing
+from cluster.protocol.infill import Infill
 from cluster.protocol.request import Chat, Options, Prompt, Request
 from cluster.text.language_cache import LanguageCache
 from engines.batch import LoraWeight, Mix
@@ -139,6 +140,8 @@ class Router:
             return said[-1].content if said else ""
         if isinstance(prompt, str):
             return prompt
+        if isinstance(prompt, Infill):
+            return prompt.prefix + prompt.suffix
 
         try:
             language = await self._languages.load(model)

@@ -13,6 +13,15 @@ from engines.formats.gguf.sentence_piece import sentence_piece
 from engines.formats.gguf.vocabulary import Scheme, Vocabulary
 
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
+# The tokens for fill-in-the-middle, each with its key and the key's older form
+FIM_ROLES = {
+    "prefix": ("fim_pre", "prefix"),
+    "suffix": ("fim_suf", "suffix"),
+    "middle": ("fim_mid", "middle"),
+    "fim_pad": ("fim_pad",),
+    "fim_rep": ("fim_rep",),
+    "fim_sep": ("fim_sep",),
+}
 # A file often names only one of the tokens that end a turn.
 ENDS_OF_TURN = {
     "<|eot_id|>",
@@ -77,6 +86,7 @@ def text_files(metadata: Metadata, family: GgufFamily, vocab_size: int) -> dict[
     tokenizer["post_processor"] = _post_processor(scheme, before, after)
 
     settings = {f"{r}_token": scheme.tokens[ids[r]] for r in ("bos", "eos", "unk", "pad") if r in ids}
+    settings |= _fim_tokens(metadata, scheme)
     template = metadata.text("tokenizer.chat_template", "")
     if template:
         settings["chat_template"] = template
@@ -90,6 +100,16 @@ def text_files(metadata: Metadata, family: GgufFamily, vocab_size: int) -> dict[
         name: json.dumps(value, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
         for name, value in files.items()
     }
+
+
+def _fim_tokens(metadata: Metadata, scheme: Scheme) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for role, keys in FIM_ROLES.items():
+        for key in keys:
+            number = metadata.get(f"tokenizer.ggml.{key}_token_id")
+            if type(number) is int and 0 <= number < len(scheme.tokens):
+                found.setdefault(f"{role}_token", scheme.tokens[number])
+    return found
 
 
 def _sampling(metadata: Metadata) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def error(node, status, path, body, **options):
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"best_of": 2}, "best_of"),
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"guided_regex": "(a"}, "guided_regex"),
         ({"messages": [USER | {"audio": {"id": "a"}}]}, "messages[0].audio"),
         ({"continue_final_message": True}, "continue_final_message"),
     ],

@@ -144,10 +144,6 @@ async def test_what_is_not_implemented_is_named_in_every_dialect(api, path):
         "top_n_sigma": 1,
         "lora": [{"id": 0, "scale": 0.5}],
         "adaptive_target": 0,
-        "min_tokens": 3,
-        "stop_token_ids": [1],
-        "grammar": 'root ::= "a"',
-        "guided_regex": "a+",
     }.items():
         assert f"{name}`: not supported" in await refusal(api, path, sampled(path, {name: value}))
 
@@ -156,6 +152,11 @@ async def test_what_is_not_implemented_is_named_in_every_dialect(api, path):
 async def test_other_servers_fields_are_honoured_in_every_dialect(api, path):
     for biases in ({"1": 2, "3": False}, [[1, 2], [3, False]]):
         assert (await translated(api, path, sampled(path, {"logit_bias": biases}))).biases == {1: 2, 3: -100}
+    habits = await translated(
+        api, path, sampled(path, {"min_tokens": 3, "stop_token_ids": [1], "guided_regex": "a+"})
+    )
+    assert (habits.min_tokens, habits.stop_tokens, habits.constraint.form.pattern) == (3, (1,), "a+")
+    assert "contradicts" in await refusal(api, path, sampled(path, {"grammar": "a", "guided_regex": "a"}))
     off = sampled(path, {"repeat_penalty": 1.5, "repeat_last_n": 0})
     assert (await translated(api, path, off)).options.repetition_penalty == 1
     for added in (False, True):

@@ -14,7 +14,7 @@ from openai.types.responses import response_create_params
 from pydantic import AliasChoices, BaseModel
 from typing_extensions import get_type_hints, is_typeddict
 
-from cluster.api import helm, openllm
+from cluster.api import helm, openllm, tokens
 from cluster.api.anthropic.bodies import CountBody, MessagesBody
 from cluster.api.body import parse
 from cluster.api.encoding import dumps
@@ -32,14 +32,16 @@ HARMLESS = {
         "it is for accounts, billing and scheduling": "access_programs billing_policy diagnostics inference_geo"
         " metadata safety_identifier service_tier speed user user_profile_id workspace_id",
         "it is about tools that run at the server, which are refused": "allowed_callers async caller",
-        "a call is parsed, and enforced if it is required": "strict",
         "it pads chunks": "include_obfuscation",
         "it is a hint": "verbosity",
     },
     "ChatBody": {"it only saves time": "prediction", "nothing is stored": "store"},
-    "NamedSchema": {"a schema is not shown to the model": "name description"},
+    "NamedSchema": {
+        "a schema is not shown to the model": "name description",
+        "it is always enforced": "strict",
+    },
     "ResponsesBody": {
-        "nothing is stored": "store storage_routing background_options",
+        "nothing is stored on disk": "storage_routing background_options",
         "a prompt beyond the context gets an error": "truncation context_management",
         "it is about what is refused": "image max_tool_calls",
         "it pads chunks": "stream_options",
@@ -141,7 +143,7 @@ LEAST = {
     ollama_bodies.GenerateBody: {},
     ollama_bodies.ModelOptions: {},
     helm.ProcessBody: {"prompt": "hi"},
-    helm.TokenizeBody: {"text": "hi"},
+    tokens.TokenizeBody: {"text": "hi"},
     helm.DecodeBody: {"tokens": []},
     openllm.OpenLLMBody: {},
     openllm.OpenLLMConfig: {},
@@ -266,7 +268,7 @@ def test_the_walk_finds_a_nested_field_that_has_no_class():
         (EmbeddingsBody, VLLM_EMBEDDINGS),
         (openllm.OpenLLMConfig, OPENLLM),
         (helm.ProcessBody, HELM),
-        (helm.TokenizeBody, "text truncation max_length | tokenizer encode"),
+        (tokens.TokenizeBody, "text truncation max_length | tokenizer encode"),
         (helm.DecodeBody, "tokens clean_up_tokenization_spaces | tokenizer"),
         (ollama_bodies.OllamaChatBody, "_debug_render_only | truncate shift"),
         (ollama_bodies.GenerateBody, "_debug_render_only | truncate shift"),

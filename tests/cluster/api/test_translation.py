@@ -58,7 +58,7 @@ async def test_a_chat_as_front_ends_send_it(api):
             {"role": "tool", "tool_call_id": "c1", "content": parts("text", "empty")},
             {"role": "user", "content": "And?", "name": None},
         ],
-        "tools": [{"type": "function", "function": FUNCTION | {"strict": True}}],
+        "tools": [{"type": "function", "function": FUNCTION | {"strict": False}}],
         "reasoning_effort": "xhigh",
         "store": False,
         "user": "me",
@@ -177,7 +177,7 @@ async def test_an_answer_can_be_begun_for_the_model(api, path, change):
 @pytest.mark.parametrize(
     ("path", "change", "named"),
     [
-        ("/v1/completions", {"suffix": "end"}, "`suffix`"),
+        ("/v1/completions", {"suffix": "end", "echo": True}, "`suffix`"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "`previous_response_id`"),
         ("/v1/responses", {"conversation": {"id": "c"}}, "`conversation`"),
         ("/v1/responses", {"background": True}, "`background`"),
