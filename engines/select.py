@@ -20,7 +20,8 @@ from engines.native.config import read_config
 from engines.native.engine import NativeEngine
 from engines.native.wrappers import was_on_transformers
 from engines.precision import AS_STORED, FIRST_TYPES
-from engines.sentence.engine import SentenceEngine, is_sentence_model
+from engines.sentence.decoder import PooledDecoderEngine
+from engines.sentence.engine import EncoderEngine, is_encoder, is_sentence_model
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,8 @@ def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened
     if quantization and quantization[0] != "mxfp4":  # gpt-oss's own form, which its engine reads
         return _open_quantized(name, config, files, *quantization)
     if is_sentence_model(config, files):
-        return Opened(SentenceEngine(config, files), files)
+        engine = EncoderEngine(config, files) if is_encoder(config) else PooledDecoderEngine(config, files)
+        return Opened(engine, files)
     return Opened(engine_for(config, Safetensors(files), on_transformers), files)
 
 

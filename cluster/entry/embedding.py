@@ -1,9 +1,10 @@
-"""Turns texts into a sentence model's vectors."""
+"""Runs sentence models: texts become vectors, and a query's documents get scores."""
 
 import asyncio
 import contextlib
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,17 +19,20 @@ from cluster.protocol.errors import Busy, InvalidRequest, RequestError, Unavaila
 from cluster.protocol.job import Job, Sampling
 from cluster.tasks import stop_all
 from cluster.text.language_cache import LanguageCache
+from cluster.text.pairs import PairReader, Pairs
 from cluster.text.sentences import SentenceReader
 from engines.errors import ModelError
 from engines.sentence.recipe import read_recipe
 from topology.state import Model
 
 SUGGESTED_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SUGGESTED_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EXTRA_JOBS = 32  # at the head, from this node, beyond one for each request. They fill its frames.
 BUSY_SECONDS = 0.05
 NUMBER_BYTES = 72  # of a vector, with its place in the reply
 
 Vector = tuple[float, ...]
+Reader = SentenceReader | PairReader
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,22 @@ class Embeddings:
     def size(self) -> int:
         """The bytes of the vectors, as f32."""
         return 4 * sum(map(len, self.vectors))
+
+
+@dataclass(frozen=True)
+class Scores:
+    model: str
+    scores: tuple[float, ...]  # in the documents' order
+    tokens: int
+
+
+def what_it_serves(model: Model) -> str:
+    """Says, for an error, what kind of model it is and which route takes it."""
+    if model.reranks:
+        return "it is a reranker, and serves /v1/rerank"
+    if model.embeds:
+        return "it is an embedding model, and serves /v1/embeddings"
+    return "it writes text, and serves /v1/chat/completions and /v1/completions"
 
 
 class Embedder:
@@ -60,22 +80,26 @@ class Embedder:
         self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self._extra_jobs = asyncio.Semaphore(EXTRA_JOBS)
-        self._readers: dict[str, tuple[str, SentenceReader]] = {}  # by model, each with its revision
+        # By model, each with the revision and the chat template that it was made for.
+        self._readers: dict[str, tuple[tuple[str, str], Reader]] = {}
 
-    def first_model(self) -> Model | None:
-        return next((model for model in self._catalog.models() if model.embeds), None)
+    def first_model(self, reranks: bool = False) -> Model | None:
+        """Returns the first embedding model or, with `reranks`, the first reranker."""
+        models = self._catalog.models()
+        return next((model for model in models if model.embeds and model.reranks == reranks), None)
 
-    async def settled(self, name: str) -> Model:
-        """Returns that sentence model, or the first for an empty name, once its settings are known."""
-        first = self.first_model()
-        remedy = f"Name {first.name}" if first else f"Add one with `ringlet load {SUGGESTED_MODEL}`"
+    async def settled(self, name: str, reranks: bool = False) -> Model:
+        """Returns that embedding model or reranker, or the first for an empty name, once its settings are known."""
+        first = self.first_model(reranks)
+        suggested = SUGGESTED_RERANKER if reranks else SUGGESTED_MODEL
+        remedy = f"Name {first.name}" if first else f"Add one with `ringlet load {suggested}`"
         model = self._catalog.find(name) if name else first
         if not model:
-            raise UnknownModel(f"the cluster has no sentence model. {remedy}.", "model")
-        if not model.embeds:
-            raise InvalidRequest(
-                f"{model.name} is not a sentence model, so it can't embed. {remedy}.", "model"
-            )
+            kind = "reranker" if reranks else "embedding model"
+            raise UnknownModel(f"the cluster has no {kind}. {remedy}.", "model")
+        if not model.embeds or model.reranks != reranks:
+            verb = "rerank" if reranks else "embed"
+            raise InvalidRequest(f"{model.name} can't {verb}: {what_it_serves(model)}. {remedy}.", "model")
         model = await self._dispatcher.settled(model.name)
         self._catalog.find(name or model.name)  # only now is its precision known
         return model
@@ -86,34 +110,53 @@ class Embedder:
         inputs: Sequence[str | tuple[int, ...]],
         truncate: bool = False,
         dimensions: int | None = None,
+        max_tokens: int | None = None,
+        prompt_name: str = "",
     ) -> Embeddings:
-        """Embeds texts or lists of tokens. An empty `model` is the first sentence model.
+        """Embeds texts or lists of tokens. An empty `model` is the first embedding model.
 
-        Without `truncate`, an input that is too long raises ContextExceeded.
+        An input beyond `max_tokens` or the model's context is cut with `truncate`, or else raises ContextExceeded.
         """
         found = await self.settled(model)
         reader = await self._reader(found)
-        prompts = await self._preprocessor.sentences(inputs, reader, found.context, truncate)
-        vectors = await self._vectors(found, prompts, dimensions)
+        assert isinstance(reader, SentenceReader)
+        context = min(found.context, max_tokens or found.context)
+        prompt = reader.prompt(prompt_name)
+        prompts = await self._preprocessor.sentences(inputs, reader, context, truncate, prompt)
+        vectors = await self._vectors(found, prompts, lambda vector: _unit(vector, dimensions))
         return Embeddings(found.name, vectors, tokens=sum(map(len, prompts)))
 
-    async def _reader(self, model: Model) -> SentenceReader:
-        def open_reader() -> SentenceReader:
-            return SentenceReader(self._languages.open(model), read_recipe(self._repository.files(model)))
+    async def rerank(self, model: str, pairs: Pairs) -> Scores:
+        """Scores each document against the query. An empty `model` is the first reranker."""
+        found = await self.settled(model, reranks=True)
+        reader = await self._reader(found)
+        assert isinstance(reader, PairReader)
+        prompts = await self._preprocessor.pairs(pairs, reader, found.context)
+        vectors = await self._vectors(found, prompts, _finite)
+        return Scores(found.name, tuple(score for (score,) in vectors), tokens=sum(map(len, prompts)))
 
-        revision, reader = self._readers.get(model.name, ("", None))
-        if reader is None or revision != model.revision:
+    async def _reader(self, model: Model) -> Reader:
+        def open_reader() -> Reader:
+            language = self._languages.open(model)
+            recipe = read_recipe(self._repository.files(model))
+            if model.reranks:
+                return PairReader(language, recipe, template_was_given=bool(model.ask.template))
+            return SentenceReader(language, recipe)
+
+        wanted = (model.revision, model.ask.template)
+        made_for, reader = self._readers.get(model.name, (None, None))
+        if reader is None or made_for != wanted:
             try:
                 reader = await self._repository.run(open_reader)
             except (ModelError, OSError) as error:
                 raise Unavailable(f"node {self._roster.name} can't read {model.name}: {error}") from None
-            self._readers[model.name] = model.revision, reader
+            self._readers[model.name] = wanted, reader
         return reader
 
     async def _vectors(
-        self, model: Model, prompts: list[tuple[int, ...]], dimensions: int | None
+        self, model: Model, prompts: list[tuple[int, ...]], finish: Callable[[Vector], Vector]
     ) -> tuple[Vector, ...]:
-        """Runs a job for each prompt, several at once.
+        """Runs a job for each prompt, several at once, and passes each result through `finish`.
 
         A request always has one job at the head, so a short one never queues here behind a long one.
         """
@@ -127,7 +170,7 @@ class Embedder:
                         return
                     index, tokens = todo.popleft()
                     try:
-                        done[index] = _unit(await self._vector(model, tokens), dimensions)
+                        done[index] = finish(await self._vector(model, tokens))
                     except Busy:
                         if index == 0:  # once that one is in, the request has begun, and the rest wait
                             raise
@@ -155,11 +198,15 @@ class Embedder:
         return result.vector
 
 
+def _finite(vector: Vector) -> Vector:
+    if not all(map(math.isfinite, vector)):
+        raise RequestError("the model's output is not a number")
+    return vector
+
+
 def _unit(vector: Vector, dimensions: int | None) -> Vector:
     if dimensions is not None and not 0 < dimensions <= len(vector):
         raise InvalidRequest(f"`dimensions` must be from 1 to this model's {len(vector)}", "dimensions")
-    values = np.array(vector[:dimensions])
+    values = np.array(_finite(vector[:dimensions]))
     length = np.linalg.norm(values)
-    if not np.isfinite(length):
-        raise RequestError("the model's output is not a number")
     return tuple((values / (length or 1)).astype(np.float32).tolist())

@@ -1,1 +1,1 @@
-"""Sentence models: BERT-like encoders that give one vector for a text."""
+"""Sentence models: encoders and decoders that give one vector for a text, or one score for a pair of texts."""

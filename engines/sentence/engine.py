@@ -1,66 +1,94 @@
-"""Sizes, converts and loads a sentence model."""
+"""Sizes, converts and loads a sentence model that is an encoder."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from engines.adapters.peft import Shape
-from engines.backends.interface import Backend, TensorOps
+from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
-from engines.conversion.weight import Weight
 from engines.errors import ModelError
 from engines.formats.files import Files
-from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
-from engines.interface import HEAD_PART, Footprint, LayerFootprint, Part, Shard, layer_part, shard_parts
+from engines.interface import (
+    HEAD_PART,
+    Footprint,
+    LayerFootprint,
+    Part,
+    Shard,
+    layer_index,
+    layer_part,
+    shard_parts,
+)
 from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
-from engines.sentence.config import FAMILIES, EncoderConfig, read_config
-from engines.sentence.encoder import QUERY_ROWS, Encoder, EncoderHead, EncoderLayer, Step, Tables
+from engines.sentence.config import read_classifier, read_config
+from engines.sentence.encoder import QUERY_ROWS, Encoder, EncoderHead, EncoderLayer, Tables
+from engines.sentence.families import FAMILIES
 from engines.sentence.parts import EncoderParts
-from engines.sentence.recipe import MODULES, Dense, Normalize, read_recipe
+from engines.sentence.recipe import MODULES, is_classifier, read_recipe
+from engines.sentence.steps import LayerNorm, Step, StepLoader
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    return str(config.get("model_type")) in FAMILIES
 
 
 def is_sentence_model(config: Mapping[str, Any], files: Files) -> bool:
-    encoder = str(config.get("model_type")) in FAMILIES and not config.get("is_decoder")
-    return encoder or MODULES in files.sizes
+    if MODULES in files.sizes or is_classifier(config):
+        return True
+    return is_encoder(config) and not config.get("is_decoder")
 
 
-class SentenceEngine:
-    name = "sentence"
+class EncoderEngine:
     capabilities = Capabilities(
         embeds=True, whole_prompt=True, paged=False, unsplittable="a sentence model reads each text whole"
     )
 
     def __init__(self, values: Mapping[str, Any], files: Files) -> None:
-        self._recipe = read_recipe(files)
+        recipe = read_recipe(files)
         config = read_config(values)
         self._config = config
         kinds = values.get("architectures")
-        if MODULES not in files.sizes and "For" in str(kinds):
-            raise ModelError(f"its architecture is {kinds}, which neither writes text nor embeds sentences")
-        self._parts = EncoderParts(config, self._recipe, files)
+        if MODULES not in files.sizes and "For" in str(kinds) and not recipe.reranks:
+            raise ModelError(f"its architecture is {kinds}, which neither writes text, embeds nor reranks")
+        if recipe.score_tokens:
+            raise ModelError(f"{MODULES} lists LogitScore, but an encoder predicts no next token")
+        self._poolings = recipe.poolings
+        self._steps = recipe.steps
+        if recipe.classifies:
+            pooling, classifier = read_classifier(values, config)
+            self._poolings = (pooling,)
+            self._steps = (*classifier, *recipe.steps)
+        if recipe.reranks:
+            self.name = "reranker"
+        elif config.family.in_protocol_1 and not any(isinstance(step, LayerNorm) for step in self._steps):
+            self.name = "sentence"
+        else:
+            self.name = "sentence-2"
+        self._parts = EncoderParts(config, len(self._poolings), self._steps, files)
         for part in shard_parts(range(config.layers)):  # this checks each tensor's name and shape
             self._parts.of(part, Precision.F32)
         self.layers = config.layers
         self.vocab_size = config.vocab_size
-        self.max_context = min(config.max_tokens, self._recipe.max_tokens or config.max_tokens)
+        self.max_context = min(config.max_tokens, recipe.max_tokens or config.max_tokens)
         self.own_precision = Precision.F32 if self._parts.stored_dtype == "F32" else Precision.BF16
 
     def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         config = self._config
         context = self.max_context
-        layer = self._part_bytes(layer_part(0), Precision(precision), backend)
+        sizes = [self._part_bytes(layer_part(i), Precision(precision), backend) for i in range(self.layers)]
         # A frame's last text may overrun it by a whole context.
-        activations = 8 * (rows + context) * (6 * config.width + 2 * config.mlp_width)
+        activations = 8 * (rows + context) * (6 * config.width + 2 * config.up_width)
         scores = 12 * config.heads * min(context, QUERY_ROWS) * context
         return Footprint(
-            layers=(LayerFootprint(weights=layer, page=0, state=0, read=layer, experts=0),) * self.layers,
+            layers=tuple(
+                LayerFootprint(weights=size, page=0, state=0, read=size, experts=0) for size in sizes
+            ),
             head=self._part_bytes(HEAD_PART, Precision(precision), backend),
             head_read=0,
             working=activations + scores,
@@ -84,11 +112,17 @@ class SentenceEngine:
         backend: Backend,
         expert_cache: ExpertCache | None = None,
     ) -> EncoderHead | EncoderLayer:
-        weights = self._parts.of(name, Precision(precision))
-        loader = _EncoderPartLoader(self._config, part, weights, backend.tensor_ops)
+        loader = StepLoader(part, self._parts.of(name, Precision(precision)), backend.tensor_ops)
         if name == HEAD_PART:
-            return EncoderHead(loader.tables(), [loader.step(step) for step in self._recipe.steps])
-        return loader.layer()
+            steps = [loader.step(step) for step in self._steps]
+            return EncoderHead(self._tables(loader), self._norm(loader, "final_norm"), steps)
+        attentions = self._config.attentions
+        return EncoderLayer(
+            attention=attentions[layer_index(name) % len(attentions)],
+            attention_norm=self._norm(loader, "attention_norm"),
+            mlp_norm=self._norm(loader, "mlp_norm"),
+            **{key: loader.linear(key) for key in ("qkv", "attention_out", "up", "down")},
+        )
 
     def new_state(self, layer: int, precision: StoragePrecision, pools: KvPools, backend: Backend) -> None:
         """Allocates nothing: an encoder keeps nothing between batches."""
@@ -110,63 +144,31 @@ class SentenceEngine:
             device=backend.tensor_ops.device,
             head=parts[HEAD_PART],
             layers=[parts[layer_part(index)] for index in layers],
-            poolings=self._recipe.poolings,
+            poolings=self._poolings,
         )
 
     def _part_bytes(self, part: str, precision: Precision, backend: str) -> int:
         return sum(weight.size(backend) for weight in self._parts.of(part, precision).values())
 
-
-class _EncoderPartLoader:
-    """Makes the encoder's pieces from one stored part, on a device."""
-
-    def __init__(self, config: EncoderConfig, part: Part, weights: dict[str, Weight], ops: TensorOps) -> None:
-        self._config = config
-        self._part = part
-        self._weights = weights
-        self._ops = ops
-
-    def tables(self) -> Tables:
-        token_type = torch.zeros(self._config.width)
+    def _tables(self, loader: StepLoader) -> Tables:
+        config = self._config
+        token_types = torch.zeros(2, config.width)
+        if config.token_types:
+            token_types = loader.matrix("token_types").rows(torch.tensor([0, min(1, config.token_types - 1)]))
         relative = None
-        if "token_types" in self._weights:
-            token_type = self._matrix("token_types").rows(torch.tensor([0]))
-        if "relative" in self._weights:
-            table = self._matrix("relative")
-            relative = table.rows(torch.arange(table.outputs)).T.to(self._ops.device)
+        if config.family.relative:
+            table = loader.matrix("relative")
+            relative = table.rows(torch.arange(table.outputs)).T.to(loader.ops.device)
         return Tables(
-            words=self._matrix("words"),
-            positions=self._matrix("positions"),
-            token_type=token_type,
+            words=loader.matrix("words"),
+            positions=None if config.family.rotary else loader.matrix("positions"),
+            token_types=token_types,
             relative=relative,
-            norm=self._norm("norm"),
+            norm=self._norm(loader, "norm"),
         )
 
-    def layer(self) -> EncoderLayer:
-        linears = {key: self._linear(key) for key in ("qkv", "attention_out", "up", "down")}
-        return EncoderLayer(
-            attention_norm=self._norm("attention_norm"), mlp_norm=self._norm("mlp_norm"), **linears
-        )
-
-    def step(self, step: Dense | Normalize) -> Step:
-        if isinstance(step, Normalize):
-            return functional.normalize
-        linear = self._linear(step.folder)
-        return lambda x: step.activation(linear(x))
-
-    def _matrix(self, key: str) -> Matrix:
-        (matrix,) = self._weights[key].matrices(self._part[key])
-        return matrix
-
-    def _linear(self, key: str) -> Step:
-        matrix = self._matrix(key)
-        ops = self._ops
-        multiply = ops.linear(matrix)
-        dtype = ops.activation_dtype(matrix.precision is Precision.F32)
-        bias = self._part.get(f"{key}_bias", torch.zeros(matrix.outputs)).to(ops.device)
-        return lambda x: multiply(x.to(dtype).contiguous()).float().add_(bias)
-
-    def _norm(self, key: str) -> Step:
-        weight, bias = self._part[key].to(self._ops.device).chunk(2)
-        epsilon = self._config.norm_epsilon
-        return lambda x: functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+    def _norm(self, loader: StepLoader, key: str) -> Step:
+        """Loads that norm. Where the model has none, the step changes nothing."""
+        if key not in loader.weights:
+            return torch.nn.Identity()
+        return loader.norm(key, self._config.norm_epsilon)

@@ -143,7 +143,7 @@ async def test_a_wrong_model_or_wrong_tokens_are_named_with_the_remedy(parts):
     for tokens, words in {(): "is empty", (1, 5000): "outside the vocabulary of 104"}.items():
         with pytest.raises(InvalidRequest, match=words):
             await embedder.embed("encoder", [tokens])
-    with pytest.raises(InvalidRequest, match=r"chat is not a sentence model.* Name encoder"):
+    with pytest.raises(InvalidRequest, match=r"chat can't embed: .* /v1/chat/completions.* Name encoder"):
         await embedder.embed("chat", ["a"])
     assert head.catalog.find("").name == "chat"
     head.catalog.model_list.withdraw(head.catalog.find("encoder"))

@@ -4,42 +4,38 @@ import shutil
 import pytest
 import torch
 from sentence_transformers.base.modules import Dense, Normalize
-from sentence_transformers.sentence_transformer.modules import Pooling
+from sentence_transformers.sentence_transformer.modules import LayerNorm, Pooling
 
 from cluster.models.folder import Folder
 from cluster.text.language import Language
 from cluster.text.sentences import SentenceReader
-from engines.backends.devices import open_backend
 from engines.errors import ModelError
 from engines.interface import shard_parts
 from engines.precision import Precision
 from engines.select import open_model
-from engines.sentence.config import FAMILIES
+from engines.sentence.families import FAMILIES
 from engines.sentence.recipe import read_recipe
-from tests.support.sentences import edit_json, minilm_folder, reference_vectors, tiny_encoder, with_modules
-from tests.support.shards import Ring, convert_whole, load_shard, span
+from tests.engines.sentence.support import results
+from tests.support.sentences import (
+    edit_json,
+    minilm_folder,
+    reference_vectors,
+    tiny_decoder_embedder,
+    tiny_encoder,
+    with_modules,
+)
+from tests.support.shards import convert_whole
 
 TEXTS = ["Why does THIS loop never end?", "", "a <pad> b", "Café 反转 🦙", "so long, and " * 600]
 
 
-def vectors(folder, texts=TEXTS, precision=Precision.F32, kernels="auto"):
-    """All in one batch."""
+def vectors(folder, texts=TEXTS, prompt_name="", **options):
     files = Folder(folder)
     opened = open_model("model", files)
-    engine = opened.engine
     reader = SentenceReader(Language.open("model", opened, ""), read_recipe(files))
-    prompts = [reader.tokens(text, engine.max_context, True, "it") for text in texts]
-    backend = open_backend("cpu", 1, kernels)
-    shard = load_shard(
-        engine,
-        range(engine.layers),
-        lambda part: convert_whole(engine, part, precision),
-        precision,
-        1,
-        backend,
-    )
-    spans = [span(0, len(prompt), wanted=1) for prompt in prompts]
-    return Ring([shard]).run([token for prompt in prompts for token in prompt], *spans)
+    prompt = reader.prompt(prompt_name)
+    prompts = [reader.tokens(text, opened.engine.max_context, True, "it", prompt) for text in texts]
+    return results(opened.engine, prompts, **options)
 
 
 def assert_like_reference(folder, **options):
@@ -63,6 +59,62 @@ def folder(saved, tmp_path):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_family_gives_sentence_transformers_vectors(tmp_path, kind):
     assert_like_reference(tiny_encoder(tmp_path, kind, max_length=600, max_position_embeddings=602))
+
+
+@pytest.mark.parametrize("spelling", ["as saved", "as published"])
+def test_modernberts_biases_window_and_thetas_are_read(tmp_path, spelling):
+    published = {"global_attn_every_n_layers": 2, "global_rope_theta": 500.0, "local_rope_theta": 30.0}
+    biases = {"norm_bias": True, "mlp_bias": True, "attention_bias": True}
+    folder = tiny_encoder(
+        tmp_path, "modernbert", 700, num_hidden_layers=3, local_attention=6, **biases, **published
+    )
+    if spelling == "as published":
+        edit_json(folder / "config.json", layer_types=None, rope_parameters=None, **published)
+    assert_like_reference(folder)
+
+
+def test_nomics_own_config_gives_the_same_vectors_up_to_its_trained_length(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 70.0}
+    folder = tiny_encoder(tmp_path, "nomic_bert", max_length=90, rope_parameters=rope)
+    expected = reference_vectors(folder, TEXTS)
+    own = {
+        "model_type": "nomic_bert",
+        "auto_map": {"AutoModel": "modeling_hf_nomic_bert.NomicBertModel"},
+        "vocab_size": 104,
+        "n_embd": 48,
+        "n_head": 4,
+        "n_inner": 80,
+        "n_layer": 2,
+        "n_positions": 8192,
+        "max_trained_positions": 90,
+        "activation_function": "swiglu",
+        "rotary_emb_base": 70,
+        "rotary_emb_fraction": 1.0,
+    }
+    (folder / "config.json").write_text(json.dumps(own))
+    edit_json(folder / "tokenizer_config.json", model_max_length=8192)
+    torch.testing.assert_close(vectors(folder), expected, atol=1e-4, rtol=1e-4)
+    edit_json(folder / "config.json", moe_every_n_layers=2)
+    with pytest.raises(ModelError, match="moe_every_n_layers = 2"):
+        open_model("model", Folder(folder))
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_decoder_gives_its_last_tokens_vector_from_two_shards(tmp_path, kernels):
+    folder = tiny_decoder_embedder(tmp_path / "model", max_length=70)
+    assert_like_reference(folder, kernels=kernels, cuts=[1])
+    expected = reference_vectors(folder, TEXTS, prompt_name="query")
+    torch.testing.assert_close(vectors(folder, prompt_name="query"), expected, atol=1e-4, rtol=1e-4)
+    assert (vectors(folder, precision=Precision.Q8) * vectors(folder)).sum(dim=1).min() > 0.99
+
+
+def test_a_decoder_takes_the_modules_that_an_encoder_does_but_only_one_pooling(tmp_path):
+    bare = tiny_encoder(tmp_path / "bare", "qwen3", max_length=70)
+    folder = with_modules(bare, Pooling(48, "lasttoken"), Dense(48, 20), LayerNorm(20))
+    assert_like_reference(folder)
+    edit_json(folder / "1_Pooling/config.json", pooling_mode="mean")
+    with pytest.raises(ModelError, match="pools by mean, but only lasttoken"):
+        open_model("model", Folder(folder))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
@@ -120,7 +172,7 @@ def test_the_footprint_is_the_size_of_the_parts(saved, precision):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("config.json", {"model_type": "qwen3"}, "type 'qwen3' are not implemented"),
+        ("config.json", {"model_type": "deberta-v2"}, "encoder of type bert, .* of type 'deberta-v2'"),
         ("config.json", {"position_embedding_type": "alibi"}, "position_embedding_type = 'alibi'"),
         ("config.json", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
         ("config.json", {"auto_map": {"AutoModel": "own.Bert"}}, "needs its own code"),
@@ -150,8 +202,8 @@ def test_what_is_not_implemented_is_refused_by_name(folder, name, changes, words
         open_model("model", Folder(folder))
 
 
-def test_a_reranker_is_not_taken_for_a_sentence_model(folder):
+def test_a_classifier_of_two_labels_is_not_taken_for_a_sentence_model(folder):
     (folder / "modules.json").unlink()
     edit_json(folder / "config.json", architectures=["BertForSequenceClassification"])
-    with pytest.raises(ModelError, match="BertForSequenceClassification"):
+    with pytest.raises(ModelError, match=r"BertForSequenceClassification.* with 2 labels"):
         open_model("model", Folder(folder))
