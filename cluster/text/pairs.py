@@ -96,7 +96,7 @@ class PairReader:
     def _uses_template(self) -> bool:
         texts = ("first sample", "second sample")
         try:
-            rendered = self._render("", *texts) if self._may_use_template else ""
+            rendered = self._render(self._prefix, *texts) if self._may_use_template else ""
         except InvalidRequest:  # a template for chats may refuse these roles
             rendered = ""
         shows_both = all(text in rendered for text in texts)

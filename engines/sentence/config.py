@@ -145,11 +145,11 @@ def read_config(values: Mapping[str, Any]) -> EncoderConfig:
 
 def read_classifier(values: Mapping[str, Any], config: EncoderConfig) -> tuple[str, list[StepSpec]]:
     """Returns the pooling and the steps by which a sequence classifier makes its one logit."""
-    settings = ConfigJson(values)
-    settings.require("classifier_pooling", "cls", "mean")
     names = config.family.classifier
+    settings = ConfigJson(values if names.configurable else {})
+    settings.require("classifier_pooling", "cls", "mean")
     activation = _activation(settings, "classifier_activation", names.activation)
-    bias = settings.flag("classifier_bias") if names.norm else True
+    bias = settings.flag("classifier_bias", not names.configurable)
     steps: list[StepSpec] = [Dense(module=names.dense, outputs=config.width, bias=bias), activation]
     if names.norm:
         steps.append(LayerNorm(module=names.norm, bias=config.norm_bias, epsilon=config.norm_epsilon))

@@ -11,6 +11,9 @@ class ClassifierNames:
     activation: str = "tanh"
     norm: str = ""
     output: str = "classifier"
+    configurable: bool = (
+        False  # config.json gives its pooling, its activation, and whether `dense` has a bias
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ FAMILIES = {
     ),
     "modernbert": EncoderFamily(
         "model.",
-        ClassifierNames("head.dense", activation="gelu", norm="head.norm"),
+        ClassifierNames("head.dense", activation="gelu", norm="head.norm", configurable=True),
         words="embeddings.tok_embeddings",
         embedding_norm="embeddings.norm",
         layer="layers",

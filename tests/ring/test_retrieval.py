@@ -13,7 +13,6 @@ from tests.support.sentences import (
     tiny_classifier,
     tiny_decoder_embedder,
     tiny_decoder_reranker,
-    tiny_encoder,
 )
 
 QUERY = "How does a bee tell others where [SEP] the flowers are?"
@@ -86,6 +85,7 @@ def test_a_split_decoder_reranks_alike_with_and_without_the_prefix_cache(nodes, 
     first, second = (scores(node, model="judge") for node in nodes)
     torch.testing.assert_close(first, reference_scores(folder / "judge", QUERY, DOCUMENTS), atol=1e-5, rtol=0)
     assert first.equal(second)
+    assert nodes[1].metrics()["cached_tokens_total"] > 0
 
 
 def test_a_split_decoder_embeds_up_to_its_whole_context_and_with_a_prompt(nodes, folder):
@@ -135,7 +135,7 @@ def test_a_node_of_the_last_release_never_runs_them(cluster, release, folder, tm
     models = [
         folder / "judge",
         tiny_classifier(tmp_path / "cross", max_length=CONTEXT),
-        tiny_encoder(tmp_path / "modern", "modernbert", max_length=CONTEXT),
+        folder / "embedder",
     ]
     for name in ("old", "new"):
         write_identity(tmp_path / name, ("1" if name == coordinator else "2") * 16)
