@@ -19,6 +19,9 @@ OLDEST_PROTOCOL = 1
 # It is said in that field because an older node passes on no newer one.
 TRANSFORMERS_ENGINE = "transformers"
 NEWLY_NATIVE_ENGINE = "native-2"
+# Two more, for the sentence models that protocol 1 doesn't have.
+NEW_SENTENCE_ENGINE = "sentence-2"
+RERANKER_ENGINE = "reranker"
 # The precision at which every type of a GGUF keeps its own size. Only a file with a type that protocol 1 holds
 # as q8 has costs at it.
 COMPACT_GGUF = "gguf2"
@@ -141,6 +144,11 @@ class Model:
         return self.context > 0
 
     @property
+    def reranks(self) -> bool:
+        """Whether it is a sentence model that gives a score for a pair of texts, in place of a vector for one."""
+        return self.engine == RERANKER_ENGINE
+
+    @property
     def adapter_room(self) -> int:
         """The bytes that each layer keeps for adapters."""
         return self.adapter_bytes * (2 if self.precision == "f32" else 1)
@@ -163,7 +171,8 @@ class Model:
     def runs_on(self, node: "NodeState") -> bool:
         """Whether the node has the engine that this record names, and can read its parts."""
         compact = (self.precision or self.ask.precision) == COMPACT_GGUF
-        return node.protocol >= 2 or not (compact or self.engine == NEWLY_NATIVE_ENGINE)
+        new_engine = self.engine in (NEWLY_NATIVE_ENGINE, NEW_SENTENCE_ENGINE, RERANKER_ENGINE)
+        return node.protocol >= 2 or not (compact or new_engine)
 
     def serves_like(self, other: "Model") -> bool:
         """Whether a request that began on one of the two can go on with the other."""

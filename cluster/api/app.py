@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
+from cluster.api import rerank
 from cluster.api.anthropic import errors as anthropic_errors
 from cluster.api.anthropic.routes import Anthropic, is_anthropic
 from cluster.api.auth import Auth
@@ -49,6 +50,7 @@ def build_app(
         "Anthropic": Anthropic(entry, catalog).routes(),
         "Ollama": Ollama(entry, embedder, catalog, snapshot).routes(),
         "llama-server": LlamaServer(entry, catalog).routes() + TokenRoutes(entry, catalog).routes(),
+        "Rerank": rerank.Rerank(embedder).routes(),
         "HELM": Helm(entry, catalog).routes(),
         "OpenLLM": OpenLLM(entry).routes(),
         "Node": [
@@ -73,4 +75,6 @@ def _error_shape(request: web.Request) -> ErrorShape:
     """
     if request.path.startswith("/api/"):
         return ollama_errors.error_body
+    if request.path in rerank.PATHS:
+        return rerank.error_body
     return anthropic_errors.error_body if is_anthropic(request) else openai_errors.error_body

@@ -94,6 +94,8 @@ class ModelDescriber:
         known_drafts = {draft.name: draft for record in known.values() for draft in record.drafts}
         draft = self.describe(text, known=known_drafts | known)
         for each in (model, draft):
+            if each.embeds:
+                raise ModelError(f"--draft {text} is for models that write text, and {each.name} writes none")
             if not self._repository.engine(each).capabilities.paged:
                 raise ModelError(f"--draft {text} needs the native engine, which doesn't run {each.name}")
         draft_tokenizer = self._languages.open(draft).tokenizer

@@ -10,6 +10,7 @@ from cluster.budget.memory import charge
 from cluster.control.catalog import Catalog
 from cluster.entry.answer import Answer
 from cluster.entry.dispatcher import Dispatcher
+from cluster.entry.embedding import what_it_serves
 from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.prompts import Prepared
 from cluster.entry.routing.router import Router
@@ -59,9 +60,7 @@ class EntryNode:
         selection = await self._router.choose(request)
         found = self._catalog.find(selection.model)
         if found.embeds:
-            raise InvalidRequest(
-                f"{found.name} is a sentence model, which writes no text; use it with /v1/embeddings", "model"
-            )
+            raise InvalidRequest(f"{found.name} writes no text: {what_it_serves(found)}", "model")
         model, language = await self._open(selection.model)
         given = with_defaults(request.options.over(selection.options), language.sampling, request.defaults)
         given = given.over(Options(seed=secrets.randbits(64)))

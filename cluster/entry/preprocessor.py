@@ -12,6 +12,7 @@ from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Chat, Request
 from cluster.text.grammar import subject_of
 from cluster.text.language import Language
+from cluster.text.pairs import PairReader, Pairs
 from cluster.text.sentences import SentenceReader
 
 T = TypeVar("T")
@@ -66,10 +67,19 @@ class Preprocessor:
             return await self._budget.in_sandbox(_decode_known, language, tokens)
 
     async def sentences(
-        self, inputs: Sequence[str | Tokens], reader: SentenceReader, context: int, truncate: bool
+        self,
+        inputs: Sequence[str | Tokens],
+        reader: SentenceReader,
+        context: int,
+        truncate: bool,
+        prompt: str,
     ) -> list[Tokens]:
         with _refusing("tokenizing `input`", "input"):
-            return await self._budget.in_sandbox(_sentences, reader, inputs, context, truncate)
+            return await self._budget.in_sandbox(_sentences, reader, inputs, context, truncate, prompt)
+
+    async def pairs(self, pairs: Pairs, reader: PairReader, context: int) -> list[Tokens]:
+        with _refusing("tokenizing `query` and `documents`", "documents"):
+            return await self._budget.in_sandbox(PairReader.tokens, reader, pairs, context)
 
 
 @contextlib.contextmanager
@@ -109,10 +119,10 @@ def _decode_known(language: Language, tokens: Sequence[int]) -> str:
 
 
 def _sentences(
-    reader: SentenceReader, inputs: Sequence[str | Tokens], context: int, truncate: bool
+    reader: SentenceReader, inputs: Sequence[str | Tokens], context: int, truncate: bool, prompt: str
 ) -> list[Tokens]:
     prompts = []
     for index, given in enumerate(inputs):
         label = f"`input[{index}]`" if len(inputs) > 1 else "`input`"
-        prompts.append(reader.tokens(given, context, truncate, label))
+        prompts.append(reader.tokens(given, context, truncate, label, prompt))
     return prompts

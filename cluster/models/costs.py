@@ -60,7 +60,7 @@ def _one_for_all(sizes: Sequence[int], capabilities: Capabilities) -> int:
 
 def _page(pages: Sequence[int], precision: str, capabilities: Capabilities) -> int:
     """The page that stands for every layer's. Protocol 1 counts whole values a token, and at least one."""
-    if capabilities.embeds:
+    if capabilities.embeds and not any(pages):
         return 0
     value_bytes = 4 if precision == Precision.F32 or capabilities.unsplittable else 2
     step = PAGE_TOKENS * value_bytes

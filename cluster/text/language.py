@@ -39,10 +39,11 @@ class Language:
         text = opened.text
         chat_template = ChatTemplate(text, template)
         style = probe(chat_template)
-        if template and style.fault:
+        chats = not engine.capabilities.embeds  # a reranker's template takes a query and a document
+        if chats and template and style.fault:
             log.warning("The template given for %s gives way to the model's own: %s.", name, style.fault)
             return replace(cls.open(name, opened, "", probe), replacement_fault=style.fault)
-        if chat_template.source:
+        if chats and chat_template.source:
             _warn(name, style)
         return cls(
             tokenizer=Tokenizer(text, engine.vocab_size, style.between_turns),

@@ -129,6 +129,10 @@ class Tokenizer:
         # Unlike `encode`, the batch call lets other threads run.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
+    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
+        """Encodes two texts as one input, with the special tokens that go around and between them."""
+        return self._tokenizer.encode(first, second)
+
     def count_beyond(self, text: str, limit: int) -> int | None:
         """Returns a lower bound on a long text's tokens if that is over `limit`, and otherwise None.
 

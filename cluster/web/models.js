@@ -58,7 +58,7 @@ function row(model, names, deployment) {
   const [action, label] = deployment ? ["unload", "Unload"] : ["load", "Load"];
   const facts = [
     model.precision,
-    model.embeds ? "embeddings" : model.context && state !== "loading" && `context ${model.context.toLocaleString("en")}`,
+    model.reranks ? "reranking" : model.embeds ? "embeddings" : model.context && state !== "loading" && `context ${model.context.toLocaleString("en")}`,
     state === "loading" ? `${percent(loadedShare(deployment))} loaded` : model.stored_bytes && `${bytes(model.stored_bytes)} here`,
   ];
   return html(

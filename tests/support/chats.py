@@ -125,7 +125,9 @@ def language_in(folder, template, special=True, markers=MARKERS):
 
 
 def language_of(folder, vocab_size=300, replacement=""):
-    engine = SimpleNamespace(vocab_size=vocab_size, capabilities=SimpleNamespace(whole_prompt=False))
+    engine = SimpleNamespace(
+        vocab_size=vocab_size, capabilities=SimpleNamespace(whole_prompt=False, embeds=False)
+    )
     return Language.open(folder.name, SimpleNamespace(engine=engine, text=Folder(folder)), replacement)
 
 

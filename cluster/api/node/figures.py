@@ -2,7 +2,9 @@
 
 from cluster.api.fields import Json
 from topology.gguf_precisions import shown_precision
-from topology.state import NEWLY_NATIVE_ENGINE, Model
+from topology.state import NEW_SENTENCE_ENGINE, NEWLY_NATIVE_ENGINE, RERANKER_ENGINE, Model
+
+_SHOWN_ENGINES = {NEWLY_NATIVE_ENGINE: "native", NEW_SENTENCE_ENGINE: "sentence", RERANKER_ENGINE: "sentence"}
 
 
 def model_fields(model: Model) -> Json:
@@ -10,8 +12,9 @@ def model_fields(model: Model) -> Json:
         "model": model.name,
         "precision": shown_precision(model.precision or model.ask.precision) or None,
         "context": model.context or model.ask.context or None,
-        "engine": "native" if model.engine == NEWLY_NATIVE_ENGINE else model.engine,
+        "engine": _SHOWN_ENGINES.get(model.engine, model.engine),
         "embeds": model.embeds,
+        "reranks": model.reranks,
         "draft": _draft_of(model),
     }
 

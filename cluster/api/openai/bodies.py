@@ -266,5 +266,6 @@ class EmbeddingsBody(Fields):
     dimensions: int | None = Field(default=None, ge=1, lt=2**31)
     truncate_prompt_tokens: NonzeroLimit | None = Field(
         default=None,
-        description="-1, or at least the model's context, cuts an input that is beyond that context.",
+        description="Cuts each input to this many tokens or, with -1, to the model's context.",
     )
+    prompt_name: str = Field("", description="One of the model's prompts, to go before each text.")

@@ -18,7 +18,6 @@ from cluster.api.openai.replies import ChatReply, CompletionReply
 from cluster.control.catalog import Catalog
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
-from cluster.protocol.errors import InvalidRequest
 from topology.gguf_precisions import shown_precision
 
 
@@ -47,22 +46,18 @@ class OpenAI:
         return await CompletionReply(answers, body).send(request, body.stream)
 
     async def _embeddings(self, request: web.Request, body: EmbeddingsBody) -> web.Response:
-        truncate = await self._truncates(body)
-        found = await self._embedder.embed(body.model, body.input, truncate, body.dimensions)
+        limit = body.truncate_prompt_tokens
+        found = await self._embedder.embed(
+            body.model,
+            body.input,
+            truncate=limit is not None,
+            dimensions=body.dimensions,
+            max_tokens=None if limit == -1 else limit,
+            prompt_name=body.prompt_name,
+        )
         CURRENT.get().summary = f"{found.model} {found.tokens} tokens"
         packed = body.encoding_format == "base64"
         return await CURRENT.get().budget.in_thread(found.size, lambda: _vectors(found, packed))
-
-    async def _truncates(self, body: EmbeddingsBody) -> bool:
-        if body.truncate_prompt_tokens is None:
-            return False
-        model = await self._embedder.settled(body.model)
-        if 0 < body.truncate_prompt_tokens < model.context:
-            field = "truncate_prompt_tokens"
-            raise InvalidRequest(
-                f"`{field}` can only cut at the model's context of {model.context} tokens", field
-            )
-        return True
 
     async def _models(self, request: web.Request) -> web.Response:
         """Lists the models in OpenAI's shape or in Anthropic's, whose clients call the same path."""

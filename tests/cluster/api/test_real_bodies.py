@@ -125,7 +125,7 @@ def test_vllms_truncation_of_embeddings_on_a_real_node(served):
         return served.call("/v1/embeddings", {"input": "x" * 100, "truncate_prompt_tokens": limit})[1]
 
     assert [embedded(limit)["usage"]["prompt_tokens"] for limit in (-1, 64, 512)] == [64] * 3
-    assert embedded(8)["error"]["param"] == "truncate_prompt_tokens"
+    assert embedded(8)["usage"]["prompt_tokens"] == 8
 
 
 @pytest.mark.parametrize(

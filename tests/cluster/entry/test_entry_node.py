@@ -32,7 +32,7 @@ class Script:
     """Everything that an entry node calls on. Each token's logprob is minus its position."""
 
     def __init__(self, language, reply=b"ok", embeds=False):
-        self.model = SimpleNamespace(name="model", context=CONTEXT, embeds=embeds)
+        self.model = SimpleNamespace(name="model", context=CONTEXT, embeds=embeds, reranks=False)
         self.reply, self.jobs, self.running, self.most = [*reply, END], [], 0, 0
         catalog = SimpleNamespace(find=lambda name: self.model)
         languages = SimpleNamespace(load=AsyncMock(return_value=language))
@@ -140,7 +140,7 @@ async def test_a_bad_request_is_refused_before_any_job(language, request_, error
 
 async def test_a_sentence_model_is_refused_but_can_tokenize(language):
     entry = Script(language, embeds=True).entry
-    with pytest.raises(InvalidRequest, match=r"sentence model.*/v1/embeddings"):
+    with pytest.raises(InvalidRequest, match=r"embedding model.*/v1/embeddings"):
         await entry.answer(Request(("a",)))
     assert [await entry.tokenize("", text) for text in ("", "a" * 99)] == [(), (97,) * 99]
     with pytest.raises(InvalidRequest, match="`tokens` has token 999"):

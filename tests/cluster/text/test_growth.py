@@ -49,8 +49,8 @@ def test_a_prompt_a_little_beyond_the_context_is_counted_exactly(speaking):
 
 
 def test_a_sentence_is_encoded_little_further_than_its_context(speaking, encoded):
-    reader = SentenceReader(speaking("hermes"), SimpleNamespace(prefix="", lower_case=False))
-    assert reader.tokens(EMOJI, 32768, True, "it") == tuple(EMOJI[:8192].encode())
+    reader = SentenceReader(speaking("hermes"), SimpleNamespace(prefix="", prompts={}, lower_case=False))
+    assert reader.tokens(EMOJI, 32768, True, "it", "") == tuple(EMOJI[:8192].encode())
     assert max(encoded) <= PIECE_CHARACTERS
 
 
