@@ -1,5 +1,6 @@
 """Tells from their names which GGUF files make one model, and which are only a model's companions."""
 
+import contextlib
 import re
 from collections import defaultdict
 
@@ -51,6 +52,16 @@ def choose_gguf(names: list[str], tag: str) -> list[str]:
             f"it has no {tag}; name one of its GGUF files, by ending the model's name with one of {tags}"
         )
     return models[min(matching, key=len)]
+
+
+def shortest_tag(names: list[str], stem: str) -> str:
+    """Returns the type at the end of the stem if that chooses its file, and otherwise the whole stem."""
+    tag = re.split("[-./]", stem)[-1]
+    if tag and tag.lower() not in set(Precision):
+        with contextlib.suppress(ModelError):
+            if stem_of(choose_gguf(names, tag)[0]) == stem:
+                return tag
+    return stem
 
 
 def _split_of(name: str) -> tuple[str, int]:

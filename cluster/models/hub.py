@@ -54,14 +54,32 @@ def _list(client: HubClient, repo: str, choose: Choose) -> Listing:
     if not info.sha:
         raise ModelError(f"the hub at {constants.ENDPOINT} gave no revision for {repo}")
     sizes = {file.rfilename: file.size for file in info.siblings or ()}  # some mirrors give none
-    return info.sha, {name: sizes[name] or client.size(info.sha, name) for name in choose(sorted(sizes))}
+    chosen = {name: sizes[name] or client.size(info.sha, name) for name in choose(sorted(sizes))}
+    hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
+    return _cached_revision(repo, {name: hashes[name] for name in chosen}) or info.sha, chosen
+
+
+def _cached_revision(repo: str, hashes: Mapping[str, str | None]) -> str | None:
+    """Returns the revision in the hub client's cache, if it has these very files.
+
+    A commit that changed only a README then costs no download. The cache names a blob by its hash.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        snapshot = _snapshot(repo)
+        if hashes and all((snapshot / name).resolve(True).name == hashes[name] for name in hashes):
+            return snapshot.name
+    return None
+
+
+def _snapshot(repo: str) -> Path:
+    root = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+    return root / "snapshots" / (root / "refs/main").read_text().strip()
 
 
 def look_up_cached(repo: str, choose: Choose) -> Listing | None:
     """Returns what `look_up` does, but from the hub client's own cache."""
     try:
-        root = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
-        snapshot = root / "snapshots" / (root / "refs/main").read_text().strip()
+        snapshot = _snapshot(repo)
         paths = {
             path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()
         }

@@ -11,6 +11,7 @@ from huggingface_hub import HfApi, ModelInfo, constants, errors, get_hf_file_met
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
 
 from cluster.models.calls import current_call, within
+from cluster.models.names import NoSuchModel
 from cluster.models.retries import Transient, next_request_at, rate_limited
 from engines.errors import ModelError
 
@@ -164,6 +165,23 @@ class HubClient:
         return _explain(self._repo, error)
 
 
+def search_hub(words: str, limit: int) -> list[ModelInfo]:
+    """Returns the repositories whose names have the words, the most downloaded first."""
+
+    def request() -> list[ModelInfo]:
+        found = HfApi().list_models(
+            search=words, sort="downloads", limit=limit, expand=["gguf", "safetensors", "pipeline_tag"]
+        )
+        return list(found)
+
+    try:
+        return within(LOOKUP_SECONDS, request)
+    except errors.HfHubHTTPError as error:
+        raise ModelError(f"the hub answered HTTP {error.response.status_code}") from None
+    except (*_FAILURES, LookupError, TypeError, AttributeError) as error:  # a mirror may answer with anything
+        raise ModelError(f"the hub gave no list ({type(error).__name__})") from None
+
+
 def _is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
@@ -174,16 +192,16 @@ def _too_long(name: str) -> ModelError:
 
 def _explain(repo: str, error: Exception) -> ModelError:
     if isinstance(error, errors.HFValidationError):
-        return ModelError(f"{repo!r} is neither a folder nor a name like org/repo")
+        return NoSuchModel(f"{repo!r} is neither a folder nor a name like org/repo")
     if isinstance(error, errors.GatedRepoError):
         return ModelError(f"{repo} is gated: accept its terms on the hub, and set HF_TOKEN on this node")
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return ModelError(
+        return NoSuchModel(
             f"the hub has no model {repo} (HTTP {error.response.status_code}); "
             "check the name or, if it is private or gated, set HF_TOKEN on this node"
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return ModelError(f"{repo} is not on this machine, and HF_HUB_OFFLINE is set")
+        return NoSuchModel(f"{repo} is not on this machine, and HF_HUB_OFFLINE is set")
     if isinstance(error, httpx.LocalProtocolError | UnicodeError):  # its own message would quote the token
         return ModelError(
             f"can't download {repo}: HF_TOKEN or HF_ENDPOINT has a character that can't be sent"

@@ -9,10 +9,22 @@ from pathlib import Path
 
 from cluster.config.paths import typed_path
 from cluster.models.folder import Folder, is_needed
-from cluster.models.gguf_names import DEFAULT_TAG, choose_gguf, gguf_models, is_same_gguf, stem_of
+from cluster.models.gguf_names import (
+    DEFAULT_TAG,
+    choose_gguf,
+    gguf_models,
+    is_same_gguf,
+    shortest_tag,
+    stem_of,
+)
 from cluster.models.hub import look_up
-from cluster.models.names import split_precision
+from cluster.models.installed import HUB_CLIENT, Installed, installed, read_modelfile
+from cluster.models.names import NoSuchModel, split_precision
+from cluster.models.recommended import recommended
+from cluster.models.resolve import find_installed, is_path, resolve, was_at
 from cluster.models.revisions import FolderRevisions
+from cluster.models.spellings import is_from_ollama, matching, standard_name, suggestion
+from cluster.protocol.preset import preset_of
 from engines.errors import ModelError
 from engines.formats.checkpoint import INDEX, WEIGHTS
 from topology.state import Model
@@ -27,6 +39,7 @@ class Location:
     folder: str  # empty on the hub
     revision: str
     sizes: dict[str, int]
+    preset: str = ""
 
 
 def locate(text: str, remembered: dict[str, Model], revisions: FolderRevisions) -> Location:
@@ -35,21 +48,80 @@ def locate(text: str, remembered: dict[str, Model], revisions: FolderRevisions) 
     `remembered` are the models that this node has served. They stand in for a hub that is out of reach,
     and for a folder that is gone.
     """
-    name, precision = split_precision(text)
+    typed, _ = split_precision(text)
+    name, precision = resolve(text, remembered)
     path = typed_path(name)
-    if name and path.exists():
+    if name == typed and name and os.path.exists(path):  # noqa: PTH110 (a long name makes `Path.exists` raise)
         return _on_disk(path, precision, remembered, revisions)
-    gone = next((model for model in remembered.values() if name and _was_at(model, path)), None)
+    gone = next((model for model in remembered.values() if name and was_at(model, path)), None)
     if gone:
         log.warning("%s is gone, so %s is served from what the cluster has stored", path, gone.name)
-        return Location(gone.name, precision, gone.folder, gone.revision, _sizes(gone))
-    if path.is_absolute() or name.startswith((".", "~")) or name.endswith(".gguf"):
-        raise ModelError("there is no such folder or file on this node")
-    return _on_hub(name, precision, remembered)
+        return _as_recorded(gone, precision)
+    if is_path(name):
+        raise NoSuchModel("there is no such folder or file on this node")
+    return _by_name(name, precision, remembered, revisions, respelled=name != typed)
 
 
-def _on_hub(name: str, precision: str, remembered: dict[str, Model]) -> Location:
-    """A GGUF that is chosen by default goes by its tag, so that one name never stands for two files' weights."""
+def _by_name(
+    name: str, precision: str, remembered: dict[str, Model], revisions: FolderRevisions, respelled: bool
+) -> Location:
+    """Looks in other programs' folders, and then on the hub."""
+    listed = {key: model for key, model in remembered.items() if not model.removed}
+    known = listed.get(name)
+    if known and not known.folder:
+        return _on_hub(name, precision, remembered)
+    here = installed()
+    found = find_installed(name, here)
+    if found and found.owner != HUB_CLIENT:
+        return _in_other_program(found, precision, remembered, revisions)
+    if known and (respelled or "/" in name or is_from_ollama(known)):
+        return _as_recorded(known, precision)
+    wanted = standard_name(name)
+    # The hub takes any case, but its client's cache doesn't.
+    if found and found.name.lower() == wanted.lower():
+        wanted = found.name
+    try:
+        return _on_hub(wanted, precision, remembered, shortens_tag=".gguf" in name)
+    except ModelError as error:
+        # A name without `org/` comes last, since the hub has a few such names of its own.
+        close = matching(name, {key: list(each.sizes) for key, each in here.items()}, any_tag=False)
+        if len(close) == 1 and close[0] not in (name, wanted):
+            return _by_name(close[0], precision, remembered, revisions, respelled=True)
+        offer = suggestion(name, [*listed, *here])
+        if offer and isinstance(error, NoSuchModel) and not recommended(name):
+            raise NoSuchModel(f"{error}.{offer}") from None
+        raise
+
+
+def _in_other_program(
+    found: Installed, precision: str, remembered: dict[str, Model], revisions: FolderRevisions
+) -> Location:
+    try:
+        preset = preset_of(read_modelfile(found.manifest, found.folder)) if found.manifest else ""
+    except ValueError as error:
+        raise ModelError(f"{found.manifest} is damaged: {error}") from None
+    files = Folder(found.folder, found.sizes.__contains__)
+    known = remembered.get(found.name)
+    log.info("Found %s in the folder of %s", found.name, found.owner)
+    return Location(
+        name=found.name,
+        precision=precision,
+        folder=str(found.folder),
+        revision=revisions.revision(found.name, files, known.revision if known and known.folder else ""),
+        sizes=dict(files.sizes),
+        preset=preset,
+    )
+
+
+def _as_recorded(model: Model, precision: str) -> Location:
+    return Location(model.name, precision, model.folder, model.revision, _sizes(model), model.preset)
+
+
+def _on_hub(name: str, precision: str, remembered: dict[str, Model], shortens_tag: bool = False) -> Location:
+    """A GGUF that is chosen by default goes by its tag, so that one name never stands for two files' weights.
+
+    With `shortens_tag`, the tag is a file's stem, and the model goes by the type at its end if it can.
+    """
     repo, _, tag = name.partition(":")
     tagged_name = f"{repo}:{DEFAULT_TAG}"
     names_a_file = not tag and precision in ("bf16", "f32")  # in a repository of GGUFs
@@ -61,7 +133,10 @@ def _on_hub(name: str, precision: str, remembered: dict[str, Model]) -> Location
         known = on_hub[tagged_name]
         default_files.update(_sizes(known))
 
+    listed: list[str] = []
+
     def choose(names: list[str]) -> list[str]:
+        listed[:] = names
         if gguf_models(list(own_files)) and own_files.issubset(names):
             return sorted(own_files)
         models = gguf_models(names)
@@ -77,20 +152,13 @@ def _on_hub(name: str, precision: str, remembered: dict[str, Model]) -> Location
 
     revision, sizes = look_up(repo, choose, (known.revision, _sizes(known)) if known else None)
     api_name = name if default_files.isdisjoint(sizes) else tagged_name
+    if shortens_tag and tag:
+        api_name = f"{repo}:{shortest_tag(listed, stem_of(min(sizes)) or tag)}"
     return Location(name=api_name, precision=precision, folder="", revision=revision, sizes=sizes)
 
 
 def _sizes(model: Model) -> dict[str, int]:
     return {file.name: file.size for file in model.files}
-
-
-def _was_at(model: Model, path: Path) -> bool:
-    if model.removed or not model.folder:
-        return False
-    is_gguf = any(stem_of(file.name) == model.name for file in model.files)
-    if is_gguf:
-        return stem_of(path.name) == model.name and os.path.realpath(path.parent) == model.folder
-    return os.path.realpath(path) == model.folder
 
 
 def _on_disk(

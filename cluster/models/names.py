@@ -1,6 +1,11 @@
 """Model names: `org/repo` or a folder, with an optional `:precision`."""
 
+from engines.errors import ModelError
 from engines.precision import Precision
+
+
+class NoSuchModel(ModelError):
+    """Nothing has that name, as opposed to a model that is there and can't be served."""
 
 
 def split_precision(text: str) -> tuple[str, str]:

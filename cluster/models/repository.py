@@ -1,6 +1,7 @@
 """Opens models on this node. Its methods block on the disk or the network: call them through `run`."""
 
 import asyncio
+import contextlib
 import shutil
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -96,7 +97,11 @@ class ModelRepository:
         return wait_warnings([*self._cache.calls, *for_peers])
 
     def stored_bytes(self, name: str) -> int:
-        return sum(path.stat().st_size for path in self._cache.folder(name).rglob("*.safetensors"))
+        total = 0
+        with contextlib.suppress(FileNotFoundError):  # it is being deleted
+            for path in self._cache.folder(name).rglob("*.safetensors"):
+                total += path.stat().st_size
+        return total
 
     def remove(self, name: str, keep: Collection[str] = ()) -> None:
         """Deletes what Ringlet stored of the model, except those revisions. Nobody else's files are touched."""

@@ -36,6 +36,8 @@ class Hub(ThreadingHTTPServer):
         self.dripping = set()  # the answers that are trickling out
         self.lists_sizes = True
         self.gives_hashes = True
+        self.lists_hashes = False
+        self.search_results = None  # without them, a search is refused
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *_):
@@ -103,11 +105,17 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests += 1
         time.sleep(hub.delay)
+        if self.path.partition("?")[0] == "/api/models":
+            if hub.search_results is None:
+                return self.refuse(403)
+            return self.reply(200, json.dumps(hub.search_results).encode())
         if self.path.partition("?")[0] == f"/api/models/{REPO}":
             files = [
                 {"rfilename": file.name, "size": file.stat().st_size if hub.lists_sizes else None}
                 for file in hub.folder.iterdir()
             ]
+            for file in files if hub.lists_hashes else ():
+                file["blobId"] = hub.etag(file["rfilename"]).strip('"')
             listing = json.dumps({"id": REPO, "sha": REVISION, "siblings": files}).encode()
             match hub.lookup_fault():
                 case int(status):
