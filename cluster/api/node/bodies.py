@@ -23,6 +23,10 @@ class ModelLoad(ModelName):
     dry_run: bool = False
 
 
+class Search(_Closed):
+    words: str = Field("", max_length=200, description="With none, the hub is not asked.")
+
+
 class AdapterName(_Closed):
     name: str
 

@@ -10,16 +10,15 @@ from cluster.api.dialect import Route, get, post
 from cluster.api.fields import Json
 from cluster.api.node.bodies import ModelLoad, ModelName
 from cluster.api.node.figures import model_fields, per_second
+from cluster.api.node.manager import ModelManager
 from cluster.control.catalog import Catalog
-from cluster.control.describer import ModelDescriber
+from cluster.control.copies import remove, reveal
 from cluster.control.snapshot import Snapshot
 from cluster.entry.dispatcher import Dispatcher
 from cluster.models.names import split_precision
 from cluster.models.repository import ModelRepository
-from cluster.protocol.errors import InvalidRequest, Unavailable
-from engines.errors import ModelError
+from cluster.protocol.errors import Unavailable
 from topology.cost import predict
-from topology.drafts import set_draft
 from topology.gguf_precisions import shown_precision
 from topology.layers import as_planned_by
 from topology.membership import group_of
@@ -37,16 +36,14 @@ class ModelRoutes:
         catalog: Catalog,
         snapshot: Snapshot,
         repository: ModelRepository,
-        describer: ModelDescriber,
+        manager: ModelManager,
         dispatcher: Dispatcher,
-        placement: str,
     ) -> None:
         self._catalog = catalog
         self._snapshot = snapshot
         self._repository = repository
-        self._describer = describer
+        self._manager = manager
         self._dispatcher = dispatcher
-        self._placement = placement or "auto"
 
     def routes(self) -> list[Route]:
         return [
@@ -61,16 +58,14 @@ class ModelRoutes:
         for model in self._catalog.models():
             state = _state(model, self._snapshot())
             stored = await self._repository.run(self._repository.stored_bytes, model.name)
-            listed.append({**_summary(model), "state": state, "stored_bytes": stored})
+            listed.append({**_summary(model), "state": state, "stored_bytes": stored, "copies": model.copies})
         return web.json_response({"models": listed})
 
     async def _load(self, request: web.Request, body: ModelLoad) -> web.Response:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""
-        model = await self._describe(body)
-        if any(adapter.name == model.name for adapter in self._catalog.adapters()):
-            raise InvalidRequest(
-                f"an adapter is called {model.name}; unload it, or rename the model's folder", "model"
-            )
+        model = await self._manager.describe(body.model, body.context or 0)
+        if body.draft:
+            model = await self._manager.with_draft(model, body.draft)
         if body.dry_run:
             return web.json_response({"model": model.name, "options": await self._options(model)})
         nodes = self._snapshot()
@@ -84,50 +79,10 @@ class ModelRoutes:
             _check_fits(model, nodes)
         has_failed = any(failure.model == model.name for node in nodes for failure in node.failures)
         self._catalog.add(model, afresh=has_failed)
+        reveal(self._catalog, self._catalog.find(model.name))
         settled = await self._dispatcher.settled(model.name)
         plan = await self._dispatcher.ready(settled)
         return web.json_response({**_summary(plan.model), "stages": len(plan.stages), "reason": plan.reason})
-
-    async def _describe(self, body: ModelLoad) -> Model:
-        known = {model.name: model for model in self._catalog.models()}
-        model = await self._find(body, known)
-        if not body.draft:
-            return model
-        try:
-            return await self._repository.run(self._describer.with_draft, model, body.draft, known)
-        except (ModelError, OSError) as error:
-            raise InvalidRequest(str(error), "draft") from None
-
-    async def _find(self, body: ModelLoad, known: dict[str, Model]) -> Model:
-        """Returns the record that the request asks for.
-
-        A model that the cluster knows goes by its API name too, on any node, and keeps its settings.
-        """
-        name, precision = split_precision(body.model)
-        model = known.get(name)
-        if model:
-            if (body.context or 0) > model.max_context:
-                raise InvalidRequest(
-                    f"--context {body.context} is over the model's limit of {model.max_context}", "context"
-                )
-            if not model.settled:  # it may have been refused for figures that count each layer as the largest
-                model = await self._repository.run(self._describer.with_layer_costs, model)
-            ask = replace(
-                model.ask, precision=precision or model.precision, context=body.context or model.ask.context
-            )
-            return replace(model, ask=ask, precision="", context=0, unloaded=False)
-        older_peers = any(node.protocol < 2 for node in self._snapshot())
-        try:
-            model = await self._repository.run(
-                self._describer.describe, body.model, body.context or 0, self._placement, known, older_peers
-            )
-        except (ModelError, OSError) as error:
-            raise InvalidRequest(str(error), "model") from None
-        old = known.get(model.name)
-        if old and old.folder == model.folder:  # named by its path
-            model = replace(model, ask=replace(model.ask, template=old.ask.template))
-            return set_draft(model, old.ask.draft, next(iter(old.drafts), None))
-        return model
 
     async def _options(self, model: Model) -> list[Json]:
         local = bool(model.folder) or await self._repository.run(
@@ -147,8 +102,7 @@ class ModelRoutes:
 
     async def _remove(self, request: web.Request, body: ModelName) -> web.Response:
         model = self._catalog.find(body.model)
-        self._catalog.model_list.withdraw(model)
-        return web.json_response(_summary(model))
+        return web.json_response(_summary(model) | {"model": remove(self._catalog, model, body.model)})
 
 
 def _check_fits(model: Model, nodes: Sequence[NodeState]) -> None:

@@ -1,7 +1,6 @@
 """Ollama's request bodies, and their translation into a `Request`."""
 
 import math
-import re
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -30,6 +29,8 @@ from cluster.api.fields import (
     joined,
     or_string,
 )
+from cluster.api.ollama.context import Context, decode_context
+from cluster.api.ollama.durations import KeepAlive
 from cluster.api.other_servers import Neutral
 from cluster.api.sampling_body import Prompted, SamplingBody
 from cluster.protocol.errors import InvalidRequest
@@ -112,16 +113,9 @@ class AnswerBody(GoFields, Prompted):
     think: Think = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    keep_alive: float | str | None = Field(
-        default=None, description="0, with nothing to answer, unloads the model."
-    )
+    keep_alive: KeepAlive = None
+    truncate: bool = Field(True, description="Drops the oldest turns of a chat that is beyond the context.")
     chat_template_kwargs: Json = {}
-
-    @property
-    def unloads(self) -> bool:
-        return self.keep_alive is not None and bool(
-            re.fullmatch(r"0+(\.0*)?(ms|[smh])?", str(self.keep_alive))
-        )
 
     def _chat(self, messages: list[Message]) -> Chat:
         chat = chat_of(messages, self.chat_template_kwargs)
@@ -196,7 +190,6 @@ class OllamaChatBody(AnswerBody):
 class GenerateBody(AnswerBody):
     unsupported = {
         **AnswerBody.unsupported,
-        "context": ([],),
         "images": ([],),
         "suffix": ("",),
         "template": ("",),
@@ -206,20 +199,30 @@ class GenerateBody(AnswerBody):
     prompt: str = Field("", description="An empty one only loads the model.")
     system: str = ""
     raw: bool = Field(False, description="Leaves out the chat template.")
+    context: Context = Field([], description="That of an earlier reply, whose conversation this continues.")
+
+    def conversation(self) -> list[Message]:
+        """Returns the messages of `context`, and then the prompt. A new `system` takes the place of the old."""
+        earlier = decode_context(self.context)
+        if self.system:
+            earlier = [Message("system", self.system), *(each for each in earlier if each.role != "system")]
+        return [*earlier, Message("user", self.prompt)]
 
     def request(self, has_template: bool) -> Request | None:
         if not self.prompt:
             return None
-        if self.raw and self.system:
+        if self.raw and (self.system or self.context):
+            field = "system" if self.system else "context"
             raise InvalidRequest(
-                "`raw` leaves out the chat template, so it has no place for `system`", "system"
+                f"`raw` leaves out the chat template, so it has no place for `{field}`", field
             )
         if self.raw:
             return self._request(self.prompt)
+        messages = self.conversation()
         if not has_template:
-            return self._request(f"{self.system}\n\n{self.prompt}" if self.system else self.prompt)
-        system = [Message("system", self.system)] if self.system else []
-        return self._request(self._chat([*system, Message("user", self.prompt)]))
+            texts = (f"{each.content}\n\n" if each.role == "system" else each.content for each in messages)
+            return self._request("".join(texts))
+        return self._request(self._chat(messages))
 
 
 class NameBody(GoFields):
@@ -231,7 +234,17 @@ class NameBody(GoFields):
         return self.model or self.name
 
 
+class PullBody(NameBody):
+    stream: bool = True
+
+
+class CopyBody(GoFields):
+    source: str = Field(min_length=1)
+    destination: str
+
+
 class EmbedBody(NameBody):
+    keep_alive: KeepAlive = None
     input: Annotated[
         Many[str], Field(max_length=MAX_INPUTS), or_string(list[str], lambda text: [text] if text else [])
     ] = []
@@ -240,4 +253,5 @@ class EmbedBody(NameBody):
 
 
 class OldEmbedBody(NameBody):
+    keep_alive: KeepAlive = None
     prompt: str = ""

@@ -4,16 +4,21 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from aiohttp import web
 from pydantic_core import from_json
 
 from cluster.api.dialect import LINES
 from cluster.api.encoding import HOLE, Template, json_line
 from cluster.api.fields import Json
+from cluster.api.ollama.context import encode_context
 from cluster.api.ollama.errors import error_body
 from cluster.api.reply import StreamedReply
 from cluster.api.transcript import Part, scored
 from cluster.protocol.errors import RequestError
 from cluster.protocol.events import Answers, Done, Event, Piece, Reasoning, Text, is_bare_text
+from cluster.protocol.request import Message
+
+DROPPED_HEADER = "X-Ringlet-Dropped-Messages"
 
 
 def now() -> str:
@@ -29,6 +34,7 @@ class OllamaReply(StreamedReply):
 
     def __init__(self, answers: Answers) -> None:
         super().__init__(answers)
+        self.dropped = 0  # messages, for which the context had no room
         self._ready = self.exchange.seconds
         self._first: float | None = None
         self._templates: dict[type[Event], Template] = {}
@@ -40,6 +46,14 @@ class OllamaReply(StreamedReply):
     def record(self, index: int, event: Event) -> None:
         super().record(index, event)
         self._first = self._first or self.exchange.seconds
+
+    def headers(self) -> dict[str, str]:
+        return {DROPPED_HEADER: str(self.dropped)} if self.dropped else {}
+
+    def response(self) -> web.Response:
+        response = super().response()
+        response.headers.update(self.headers())
+        return response
 
     def whole(self) -> Json:
         transcript = self.transcripts[0]
@@ -107,9 +121,20 @@ class OllamaChatReply(OllamaReply):
 
 
 class GenerateReply(OllamaReply):
+    conversation: Sequence[Message] = ()  # up to this answer, if the reply should have a `context`
+
     @staticmethod
     def content(text: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> Json:
         return {"response": text} | ({"thinking": thinking} if thinking else {})
+
+    def _size(self) -> int:
+        return super()._size() + 3 * sum(len(message.content) for message in self.conversation)
+
+    def _end(self) -> Json:
+        if not self.conversation:
+            return super()._end()
+        answer = Message("assistant", self.transcripts[0].text)
+        return super()._end() | {"context": encode_context([*self.conversation, answer])}
 
 
 def _calls(parts: Sequence[Part]) -> tuple[list[Json], str]:

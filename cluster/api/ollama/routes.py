@@ -1,6 +1,7 @@
 """Ollama's routes."""
 
 import hashlib
+from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 from aiohttp import web
@@ -20,14 +21,19 @@ from cluster.api.ollama.bodies import (
     OldEmbedBody,
     OllamaChatBody,
 )
+from cluster.api.ollama.durations import LEAST_SECONDS, idle_limit
+from cluster.api.ollama.names import ollama_name
 from cluster.api.ollama.replies import GenerateReply, OllamaChatReply, OllamaReply, nanoseconds, now
+from cluster.api.ollama.truncation import Fitted, answer_truncated
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
-from cluster.protocol.request import Request
+from cluster.protocol.preset import system_of
+from cluster.protocol.request import Chat, Request
 from topology.gguf_precisions import shown_precision
 from topology.reconcile import deployments
+from topology.state import Model
 
 B = TypeVar("B", bound=AnswerBody)
 
@@ -51,7 +57,6 @@ class Ollama:
             post("/api/embed", EmbedBody, self._embed, "Embed texts with a sentence model"),
             post("/api/embeddings", OldEmbedBody, self._embed_one, "Embed one text"),
             post("/api/show", NameBody, self._show, "Describe a model"),
-            post("/api/pull", NameBody, self._pull, "Succeed if the cluster has the model; download nothing"),
             get("/api/tags", self._tags, "List the models, adapters and aliases"),
             get("/api/ps", self._running, "List the models that are in memory"),
             get("/api/version", self._version, "The version of Ollama's API, and Ringlet's own"),
@@ -59,31 +64,61 @@ class Ollama:
 
     async def _chat(self, request: web.Request, body: OllamaChatBody) -> web.StreamResponse:
         body = self._untagged(body)
-        return await self._answer(request, body, await work_on_body(body.request), OllamaChatReply)
+        asked = await work_on_body(body.request)
+        if not asked:
+            return self._load_or_unload(body, OllamaChatReply)
+        fitted = await self._answer(body, asked)
+        reply = OllamaChatReply(fitted.answers)
+        reply.dropped = fitted.dropped
+        return await reply.send(request, body.stream)
 
     async def _generate(self, request: web.Request, body: GenerateBody) -> web.StreamResponse:
         body = self._untagged(body)
         templated = body.prompt and not body.raw and await self._template(self._look_up(body.target))
         asked = await work_on_body(lambda: body.request(bool(templated)))
-        return await self._answer(request, body, asked, GenerateReply)
+        if not asked:
+            return self._load_or_unload(body, GenerateReply)
+        fitted = await self._answer(body, asked)
+        reply = GenerateReply(fitted.answers)
+        reply.dropped = fitted.dropped
+        if isinstance(fitted.prompt, Chat):
+            reply.conversation = fitted.prompt.messages
+        elif isinstance(fitted.prompt, str) and not body.raw:
+            reply.conversation = await work_on_body(body.conversation)
+        return await reply.send(request, body.stream)
 
-    async def _answer(
-        self, request: web.Request, body: AnswerBody, asked: Request | None, reply: type[OllamaReply]
-    ) -> web.StreamResponse:
-        if asked:
-            return await reply(await self._entry.answer(asked)).send(request, body.stream)
-        listed = self._look_up(body.target)
-        if body.unloads:
-            self._catalog.unload(listed.model)
+    async def _answer(self, body: AnswerBody, asked: Request) -> Fitted:
+        if body.truncate:
+            fitted = await answer_truncated(self._entry.answer, asked)
         else:
-            self._catalog.wake(listed.model)
-        done = {"done": True, "done_reason": "unload" if body.unloads else "load"}
+            fitted = Fitted(await self._entry.answer(asked), asked.prompts[0])
+        self._keep_alive(fitted.answers.model, body.keep_alive)
+        return fitted
+
+    def _load_or_unload(self, body: AnswerBody, reply: type[OllamaReply]) -> web.Response:
+        listed = self._look_up(body.target)
+        model = listed.model
+        unloads = body.keep_alive == 0
+        if unloads:
+            self._catalog.unload(model)
+        else:
+            seconds = model.keep_alive if body.keep_alive is None else idle_limit(body.keep_alive)
+            self._catalog.keep_alive(model, seconds)
+        done = {"done": True, "done_reason": "unload" if unloads else "load"}
         return _one_line({"model": listed.name, "created_at": now(), **reply.content(), **done})
+
+    def _keep_alive(self, name: str, asked: float | None) -> None:
+        """Records a request's `keep_alive`. Without one, the model keeps the last that it was given."""
+        if asked is not None:
+            model = look_up(self._catalog, name).model
+            if idle_limit(asked) != model.keep_alive:
+                self._catalog.keep_alive(model, idle_limit(asked))
 
     async def _embed(self, request: web.Request, body: EmbedBody) -> web.Response:
         if not body.input:
             return web.json_response({"model": self._look_up(body.target).name, "embeddings": []})
         found = await self._vectors(body.target, body.input, body.truncate, body.dimensions)
+        self._keep_alive(found.model, body.keep_alive)
         cost = {"prompt_eval_count": found.tokens, "total_duration": nanoseconds(CURRENT.get().seconds)}
         reply = {"model": found.model, "embeddings": found.vectors, **cost}
         return await CURRENT.get().budget.in_thread(found.size, lambda: large_json(reply))
@@ -92,6 +127,7 @@ class Ollama:
         if not body.prompt:
             return web.json_response({"embedding": []})
         found = await self._vectors(body.target, [body.prompt], truncate=True, dimensions=0)
+        self._keep_alive(found.model, body.keep_alive)
         return web.json_response({"embedding": found.vectors[0]})
 
     async def _vectors(self, model: str, texts: list[str], truncate: bool, dimensions: int) -> Embeddings:
@@ -116,29 +152,30 @@ class Ollama:
             {
                 "modified_at": self._started,
                 "template": template,
+                "system": system_of(model.preset),
                 "details": _details(listed),
                 "model_info": info,
                 "capabilities": capabilities,
             }
         )
 
-    async def _pull(self, request: web.Request, body: NameBody) -> web.Response:
-        self._look_up(body.target)
-        return _one_line({"status": "success"})
-
     async def _tags(self, request: web.Request) -> web.Response:
-        cards = [_card(each) | {"modified_at": self._started} for each in listing(self._catalog)]
-        return web.json_response({"models": cards})
+        shown = (each for each in listing(self._catalog) if each.parent or not each.model.unlisted)
+        return web.json_response({"models": [_card(each) | {"modified_at": self._started} for each in shown]})
 
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
-        for plan in (deployment.plan for deployment in deployments(self._snapshot()) if deployment.ready):
-            memory = {
+        for deployment in filter(lambda each: each.ready, deployments(self._snapshot())):
+            plan = deployment.plan
+            record = self._catalog.model_list.get(plan.model.name) or plan.model
+            name = record.copies[0] if record.unlisted else record.name
+            state = {
                 "size": sum(stage.memory for stage in plan.stages),
                 "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),
+                "expires_at": _expiry(record, deployment.idle_seconds),
+                "context_length": plan.model.context,
             }
-            card = _card(Listed(plan.model.name, plan.model))
-            cards.append({**card, **memory, "expires_at": NEVER, "context_length": plan.model.context})
+            cards.append(_card(Listed(name, plan.model)) | state)
         return web.json_response({"models": cards})
 
     async def _version(self, request: web.Request) -> web.Response:
@@ -148,10 +185,7 @@ class Ollama:
         return "" if listed.model.embeds else await self._entry.template(listed.model.name)
 
     def _name(self, name: str) -> str:
-        """Drops the `:latest` that Ollama's clients add to a name without a tag, unless an alias has it."""
-        if self._catalog.is_alias(name):
-            return name
-        return name.removesuffix(":latest")
+        return ollama_name(self._catalog, name)
 
     def _untagged(self, body: B) -> B:
         return body.model_copy(update={"model": self._name(body.model)})
@@ -163,6 +197,15 @@ class Ollama:
 def _one_line(data: Json) -> web.Response:
     """Returns one line of JSON, which serves both as a whole reply and as a stream."""
     return web.json_response(text=dumps(data) + "\n")
+
+
+def _expiry(model: Model, idle_seconds: float) -> str:
+    if model.unloaded:  # Ollama's CLI shows a time in the past as "Stopping..."
+        return now()
+    if not model.keep_alive:
+        return NEVER
+    left = timedelta(seconds=max(LEAST_SECONDS, model.keep_alive - idle_seconds))
+    return (datetime.now(UTC) + left).isoformat().replace("+00:00", "Z")
 
 
 def _card(listed: Listed) -> Json:
