@@ -18,7 +18,11 @@ Json = dict[str, Any]
 
 
 class NoAnswer(SetupError):
-    """No node is listening."""
+    """No node answers."""
+
+    def __init__(self, message: str, is_refusal: bool = False) -> None:
+        super().__init__(message)
+        self.is_refusal = is_refusal  # nothing at all listens there
 
 
 class Client:
@@ -64,6 +68,14 @@ class Client:
                     yield chunk
         raise SetupError(f"{self.url} closed the connection in mid-answer")
 
+    def lines(self, path: str, body: Json) -> Iterator[Json]:
+        """Yields the objects of a stream in Ollama's dialect."""
+        with self._call(path, body, timeout=None) as response:
+            for line in map(json.loads, response):
+                if "error" in line:
+                    raise SetupError(line["error"])
+                yield line
+
     @contextlib.contextmanager
     def _call(
         self, path: str, body: Json | None, timeout: float | None
@@ -75,14 +87,17 @@ class Client:
                 yield response
         except urllib.error.HTTPError as error:
             try:
-                message = json.load(error)["error"]["message"]
+                problem = json.load(error)["error"]
+                message = problem if isinstance(problem, str) else problem["message"]
             except (ValueError, LookupError, TypeError):
                 message = f"{self.url} answered HTTP {error.code}; is it a Ringlet node?"
             raise SetupError(message) from None
         except json.JSONDecodeError:
             raise SetupError(f"{self.url} is not a Ringlet node") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
+            reason = getattr(error, "reason", error)
             raise NoAnswer(
-                f"can't reach a node at {self.url} ({getattr(error, 'reason', error)}). "
-                "Start one with `ringlet serve`, or name one with --url."
+                f"can't reach a node at {self.url} ({reason}). "
+                "Start one with `ringlet serve`, or name one with --url.",
+                is_refusal=isinstance(reason, ConnectionRefusedError),
             ) from None

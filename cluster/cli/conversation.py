@@ -35,10 +35,13 @@ class Conversation:
     fields: Json  # sent with every request
     system: str = ""
     turns: list[Json] = field(default_factory=list)
+    images: list[Json] = field(default_factory=list)  # parts for the next message
 
     def ask(self, question: str) -> PrintedAnswer:
         """Prints the answer as it comes. Ctrl-C stops it, and what had come stays in the history."""
-        turn = {"role": "user", "content": question}
+        content = [*self.images, {"type": "text", "text": question}] if self.images else question
+        turn = {"role": "user", "content": content}
+        self.images = []  # now, so that one which is refused doesn't spoil the next message
         reply = PrintedAnswer()
         system = [{"role": "system", "content": self.system}] if self.system else []
         chunks = self.client.stream(

@@ -5,10 +5,18 @@ MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # By command. Each is what it does, and what follows `ringlet`.
 EXAMPLES = {
     "ringlet": [
-        ("See it work, on this machine alone", "demo"),
+        ("Talk to a model", "run smollm2:1.7b"),
+        ("See a model split, on this machine alone", "demo"),
         ("Start a cluster; this prints the line for the other machines", f"serve --model {MODEL}:q4"),
         ("Talk to it", "chat"),
     ],
+    "run": [
+        ("A conversation", "run smollm2:1.7b"),
+        ("One answer", 'run smollm2:1.7b "Why is the sky blue?"'),
+        ("A GGUF on the hub", "run hf.co/unsloth/Qwen3.5-4B-GGUF:Q4_K_M"),
+    ],
+    "pull": [("Download at 4 bits", "pull smollm2:1.7b:q4")],
+    "search": [("Recommended and local models", "search"), ("The hub's too", "search qwen coder")],
     "serve": [
         ("On the first machine", f"serve --model {MODEL}:q4"),
         ("On each of the others", "serve --key KEY"),
@@ -22,6 +30,7 @@ EXAMPLES = {
         ("A conversation", "chat"),
         ("One answer", 'chat "Why is the sky blue?"'),
         ("About a file", 'chat "Summarize this." < notes.txt'),
+        ("About an image", 'chat --image photo.jpg "What is this?"'),
     ],
     "status": [
         ("Watch the ring", "status --watch"),

@@ -17,7 +17,11 @@ from cluster.cli.examples import epilog
 from cluster.cli.key import key
 from cluster.cli.load import load
 from cluster.cli.models import models
+from cluster.cli.ps import ps
+from cluster.cli.pull import pull
 from cluster.cli.rm import rm
+from cluster.cli.run import run
+from cluster.cli.search import search
 from cluster.cli.serve import serve
 from cluster.cli.status import status
 from cluster.cli.terminal import explain_failure
@@ -31,8 +35,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
 )
-for command in (serve, chat, status, key, load, unload, models, rm, doctor, bench, demo):
+for command in (
+    run,
+    serve,
+    chat,
+    status,
+    key,
+    search,
+    pull,
+    load,
+    unload,
+    models,
+    ps,
+    rm,
+    doctor,
+    bench,
+    demo,
+):
     app.command(epilog=epilog(command.__name__))(command)
+app.command("list", help="The same as `models`.")(models)
 app.add_typer(adapters)
 
 

@@ -5,6 +5,7 @@ import json
 from cluster.cli.client import DEFAULT_URL, Client
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag
 from cluster.cli.table import print_table
+from cluster.cli.terminal import plain
 from topology.sizes import show_bytes
 
 
@@ -21,3 +22,6 @@ def models(as_json: JsonFlag = False, url: UrlFlag = DEFAULT_URL, api_key: Token
             (*map(str.capitalize, keys), "On this node"),
             ([*(m[key] or "-" for key in keys), show_bytes(m["stored_bytes"])] for m in reply["models"]),
         )
+        for model in reply["models"]:
+            if model.get("copies"):
+                print(plain(f"{model['model']} is also called {', '.join(model['copies'])}."))

@@ -9,16 +9,20 @@ import sys
 import time
 from pathlib import Path
 
+# Nothing here answers a request for the cursor's position.
+TERMINAL = {"TERM": "xterm", "COLUMNS": "100", "LINES": "40", "PROMPT_TOOLKIT_NO_CPR": "1"}
+PROMPT = "\x1b[?2004h"  # a line editor asks for bracketed paste as it starts to read
+
 
 class Terminal:
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, **variables):
         self._side, other = pty.openpty()
         self.process = subprocess.Popen(
             [Path(sys.executable).with_name("ringlet"), *map(str, arguments)],
             stdin=other,
             stdout=other,
             stderr=other,
-            env=os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "40"},
+            env=os.environ | TERMINAL | variables,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         )
         os.close(other)

@@ -1,8 +1,11 @@
 """The commands that stay open in a terminal: `chat` and `status --watch`."""
 
+import json
 import shlex
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from cluster.cli.examples import EXAMPLES
 from cluster.cli.main import app
 from tests.support.cluster import Cluster, ringlet
 from tests.support.models import END_OF_TURN, scripted_llama
-from tests.support.terminal import Terminal
+from tests.support.terminal import PROMPT, Terminal
 
 REPLY = "[red]\x1bc!"  # rich's markup, and the sequence that resets a terminal
 SHOWN = r"[red]\x1bc!"
@@ -54,16 +57,18 @@ def test_a_question_that_cannot_be_asked_says_why(node, data, arguments, message
     assert result.returncode == 1 and message in result.stderr.decode() and b"Traceback" not in result.stderr
 
 
-def test_a_conversation_outlasts_ctrl_c_and_mistakes(node):
-    with Terminal("chat", "--url", node.url) as terminal:
+def test_a_conversation_outlasts_ctrl_c_and_mistakes(node, tmp_path):
+    with Terminal("chat", "--url", node.url, "--home", tmp_path) as terminal:
 
         def say(text, expected):
-            terminal.until("\n> ")
-            terminal.type(f"{text}\n")
+            terminal.until(PROMPT)
+            terminal.type(f"{text}\r")
             return terminal.until(expected)
 
         terminal.until("Chatting with brief")
-        assert f"{SHOWN}\r\n" in say('"""one\ntwo"""', "tokens")
+        say('"""one', "one")
+        assert f"{SHOWN}\r\n" in say('two"""', "tokens")
+        say("/image absent.png", "can't read absent.png")
         say("/model other", "no model 'other'")
         say("/nonsense", "no command /nonsense")
         say("/model endless", "Chatting with endless")
@@ -72,9 +77,64 @@ def test_a_conversation_outlasts_ctrl_c_and_mistakes(node):
         terminal.until("stopped")
         node.wait(lambda: not any(d["active_requests"] for d in node.status()["deployments"]), "it to stop")
         say("/help", "/clear")
-        terminal.until("\n> ")
+        terminal.until(PROMPT)
         terminal.type("\x04")
         assert terminal.process.wait(60) == 0
+
+
+class Recorder(BaseHTTPRequestHandler):
+    """Plays a node that answers "Noted", and keeps each chat's last message."""
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self.reply(json.dumps({"data": [{"id": "recorder"}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.asked.append(body["messages"][-1]["content"])
+        chunk = {"choices": [{"delta": {"content": "Noted"}, "finish_reason": "stop"}]}
+        self.reply(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+
+
+@pytest.fixture
+def recorder():
+    with HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_paste_is_one_message_and_history_outlasts_the_command(recorder, tmp_path):
+    for keys in ("\x1b[200~def f():\r\treturn 1\r\r/exit\x1b[201~\r", "\x1b[A\r"):  # a paste, and then Up
+        with Terminal("chat", "--url", recorder.url, "--home", tmp_path) as terminal:
+            terminal.until(PROMPT)
+            terminal.until(">")
+            terminal.type(keys)
+            terminal.until("Noted")
+    assert recorder.asked == ["def f():\n\treturn 1\n\n/exit"] * 2
+    assert (tmp_path / "chat-history-1").stat().st_mode & 0o077 == 0
+
+
+def test_an_image_goes_with_one_message_as_a_data_url(recorder, tmp_path):
+    photo = tmp_path / "my photo.PNG"
+    photo.write_bytes(b"\x89PNG")
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw=="}}
+    assert piped(recorder, b"What?", "--image", photo).stdout == b"Noted\n"
+    with Terminal("chat", "--url", recorder.url, "--home", tmp_path) as terminal:
+        for line, expected in ((f"/image '{photo}' ", "next message"), ("What?", "Noted"), ("And?", "Noted")):
+            terminal.until(PROMPT)
+            terminal.type(f"{line}\r")
+            terminal.until(expected)
+    assert recorder.asked == [[image, {"type": "text", "text": "What?"}]] * 2 + ["And?"]
+    assert b"not named as an image" in piped(recorder, b"What?", "--image", __file__).stderr
 
 
 class Scripted:
