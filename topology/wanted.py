@@ -70,10 +70,17 @@ def amend(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
 def publish(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
     """Amends the list, unless it already has what `record` asks for."""
     if not satisfies(known, record):
-        return amend(known, record)
+        return amend(known, _with_copies(record, known.get(record.name)))
     if isinstance(record, Model):
         return {**known, record.name: with_layer_costs(known[record.name], record)}
     return dict(known)
+
+
+def _with_copies(record: Record, old: Record | None) -> Record:
+    """A model keeps its further names when it is described again."""
+    if isinstance(record, Model) and isinstance(old, Model) and not old.removed:
+        return replace(record, copies=old.copies, unlisted=old.unlisted)
+    return record
 
 
 def with_layer_costs(old: Model, described: Model) -> Model:
@@ -119,6 +126,7 @@ def _serves(old: Model, new: Model) -> bool:
         and new.ask.placement in ("auto", old.ask.placement)
         and new.ask.draft in ("", old.ask.draft or "ngram")
         and new.ask.template in ("", old.ask.template)
+        and new.preset == old.preset
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from cluster.control.aliases import Aliases
 from cluster.control.versioned_list import VersionedList
 from cluster.models.names import split_precision
+from cluster.models.spellings import candidates_of, is_from_ollama, matching, original_of, suggestion
 from cluster.protocol.errors import UnknownModel
 from topology.state import Adapter, Alias, Model, NodeId, NodeState
 from topology.wanted import in_order
@@ -45,21 +46,27 @@ class Catalog:
         return name in self._aliases.by_name
 
     def find(self, text: str) -> Model:
-        """Finds a model by its name or an alias, or raises UnknownModel. An empty text is the default.
+        """Finds a model by its name, an alias or a copy, or raises UnknownModel. An empty text is the default.
 
-        A name without a precision, or without a GGUF's type, matches the model as it is.
+        A name without a precision, or without a GGUF's type, matches the model as it is. So does another
+        spelling of its name, if that fits no other model.
         """
-        name, precision = split_precision(self._resolve(text))
+        target = self._resolve(text)
         models = self.models()
-        for model in sorted(models, key=lambda model: model.name != name):
+        exact = next((model for model in models if model.name == target), None)
+        if exact:
+            return exact
+        name, precision = split_precision(target)
+        meant = _meant_by(name, models)
+        for model in meant:
             own_precision = model.precision or model.ask.precision
-            name_matches = name in ("", model.name, model.name.partition(":")[0])
-            precision_matches = not own_precision or precision in ("", own_precision)
-            if name_matches and precision_matches:
+            if not own_precision or precision in ("", own_precision):
                 return model
         known = ", ".join(f"{model.name}:{model.precision}".rstrip(":") for model in models) or "none"
-        problem = f"there is no model {text[:200]!r}" if text else "no model is loaded"
-        raise UnknownModel(f"{problem}. Available: {known}. Add one with `ringlet load NAME`.", "model")
+        problem = f"there is no model {text[:200]!r}." if text else "no model is loaded."
+        if not meant:
+            problem += suggestion(name, [each for model in models for each in (model.name, *model.copies)])
+        raise UnknownModel(f"{problem} Available: {known}. Add one with `ringlet load NAME`.", "model")
 
     def find_adapter(self, text: str) -> Adapter | None:
         """Finds an adapter by its name or an alias."""
@@ -102,7 +109,17 @@ class Catalog:
             self.model_list.amend(replace(model, unloaded=False))
 
     def unload(self, model: Model) -> None:
-        self.model_list.amend(replace(model, unloaded=True))
+        self.model_list.amend(replace(model, unloaded=True, keep_alive=0))
+
+    def keep_alive(self, model: Model, seconds: float) -> None:
+        """Wakes the model, and has it unloaded after so many idle seconds, which start now. 0 is never."""
+        if seconds or model.keep_alive or model.unloaded:
+            self.model_list.amend(replace(model, unloaded=False, keep_alive=seconds))
+
+    def set_copies(self, model: Model, copies: Iterable[str], unlisted: bool) -> None:
+        changed = replace(model, copies=tuple(copies), unlisted=unlisted)
+        if changed != model:
+            self.model_list.amend(changed)
 
     def _resolve(self, name: str) -> str:
         alias = self._aliases.by_name.get(name)
@@ -114,3 +131,17 @@ class Catalog:
         adapters = self.adapter_list.records()
         self.adapter_list.withdraw(*(a for a in adapters if a.model in removed and not a.removed))
         self._on_change()
+
+
+def _meant_by(name: str, models: list[Model]) -> list[Model]:
+    """Returns the models that a name without a precision stands for, the best first."""
+    exact = [model for model in models if name in ("", model.name)]
+    original = original_of(name, models)
+    if original and not exact:
+        return [original]
+    # To Ollama, no tag is the tag `latest`, and not any tag.
+    tagged = [m for m in models if m.name.partition(":")[0] == name and not is_from_ollama(m)]
+    if exact or tagged:
+        return exact + tagged
+    spelled = matching(name, candidates_of(models))
+    return [model for model in models if [model.name] == spelled]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cluster.models.costs import costs_of
 from cluster.models.locate import locate
+from cluster.models.names import NoSuchModel
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
 from engines.errors import ModelError
@@ -51,6 +52,7 @@ class ModelDescriber:
                 max_context=0,
                 own_precision="",
                 costs=(),
+                preset=found.preset,
             )
             opened = self._repository.open(located)
             engine = opened.engine
@@ -58,7 +60,8 @@ class ModelDescriber:
                 raise ModelError(f"--context {context} is over the model's limit of {engine.max_context}")
             self._languages.open(located)  # a bad tokenizer is refused now, and not at the first request
         except ModelError as error:
-            raise ModelError(f"can't serve {text}: {error}") from None
+            kind = NoSuchModel if isinstance(error, NoSuchModel) else ModelError
+            raise kind(f"can't serve {text}: {error}") from None
         return replace(
             located,
             engine=NEWLY_NATIVE_ENGINE if engine.capabilities.replaces_transformers else engine.name,

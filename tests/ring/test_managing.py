@@ -144,7 +144,7 @@ def test_a_model_in_ollamas_folder_is_served_on_both_nodes_and_never_deleted(
     a, b = clients
     root = pair.folder / "ollama-a"
     gguf = tmp_path / "plain.gguf"
-    write_gguf(tiny, gguf, "Q8_0")
+    write_gguf(tiny, gguf, "Q8_0", {"tokenizer.ggml.pre": "default"})  # as `ollama create` writes it
     manifest = "registry.ollama.ai/library/pet/latest"
     ollama_model(root, manifest, gguf, system="Be a cat", params=GREEDY)
     requests = hub.requests
