@@ -15,9 +15,12 @@ from cluster.api.app import build_app
 from cluster.api.auth import Auth
 from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
+from cluster.api.node.manager import ModelManager
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
+from cluster.api.node.search import SearchRoutes
 from cluster.api.node.status import StatusRoutes
+from cluster.api.ollama.models import OllamaModels
 from cluster.api.server import connection_limit, serving
 from cluster.budget.memory import bound_for
 from cluster.budget.work import RequestBudget
@@ -31,6 +34,7 @@ from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.default_model import DefaultModel
 from cluster.control.describer import ModelDescriber
+from cluster.control.keep_alive import KeepAlive
 from cluster.control.model_flags import ModelFlags
 from cluster.control.prefetcher import LayerPrefetcher
 from cluster.control.snapshot import Snapshot
@@ -414,6 +418,7 @@ class _ControlFloor:
             "Publishing its models": lambda: startup.model_flags.run(view.catalog, view.roster),
             "Choosing the default model": lambda: default_model.run(view.snapshot, view.roster.changed),
             "Publishing its adapters": lambda: startup.adapter_flags.run(view.catalog, view.roster),
+            "Unloading idle models": KeepAlive(view.catalog, view.snapshot).run,
             "Deleting unused weights": cleaner.run,
             "Copying adapters": functools.partial(self._adapter_mirror.run, store.adapters),
         }
@@ -447,13 +452,16 @@ class _ApiFloor:
             problems=peers.problems,
             covered=control.prefetcher.covered,
         )
+        manager = ModelManager(
+            view.catalog, view.snapshot, files.repository, files.describer, settings.placement
+        )
+        search = SearchRoutes(view.snapshot, files.repository)
         models = ModelRoutes(
             catalog=view.catalog,
             snapshot=view.snapshot,
             repository=files.repository,
-            describer=files.describer,
+            manager=manager,
             dispatcher=entry.dispatcher,
-            placement=settings.placement,
         )
         adapters = AdapterRoutes(
             catalog=view.catalog,
@@ -463,7 +471,7 @@ class _ApiFloor:
             leases=entry.leases,
         )
         metrics = MetricsRoutes(view.snapshot, entry.metrics.registry)
-        groups = (status, models, adapters, metrics, self.dashboard)
+        groups = (status, models, search, adapters, metrics, self.dashboard)
         token = settings.api_key or ports.trust.api_token
         self.app = build_app(
             entry=entry.node,
@@ -473,6 +481,7 @@ class _ApiFloor:
             node_routes=[route for group in groups for route in group.routes()],
             auth=Auth(token, settings.api_key is not None, settings.cors_origins),
             budget=budget,
+            ollama_routes=OllamaModels(view.catalog, manager).routes(),
         )
 
 

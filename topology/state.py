@@ -138,6 +138,11 @@ class Model:
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
     carried: int = 0  # the sum of its versions under earlier cluster keys
+    # For Ollama's dialect.
+    copies: tuple[str, ...] = ()  # further names
+    unlisted: bool = False  # its copies are listed in place of its own name
+    keep_alive: float = 0  # the idle seconds after which it is unloaded; 0 for never
+    preset: str = ""  # what its Modelfile gives a request, as JSON
 
     @property
     def settled(self) -> bool:

@@ -36,6 +36,7 @@ def build_app(
     node_routes: Sequence[Route],
     auth: Auth,
     budget: RequestBudget,
+    ollama_routes: Sequence[Route] = (),
 ) -> web.Application:
     """Builds the application from the dialects' routes and `node_routes`."""
 
@@ -48,7 +49,7 @@ def build_app(
     dialects = {
         "OpenAI": OpenAI(entry, embedder, catalog).routes() + Responses(entry, budget.memory.bound).routes(),
         "Anthropic": Anthropic(entry, catalog).routes(),
-        "Ollama": Ollama(entry, embedder, catalog, snapshot).routes(),
+        "Ollama": [*Ollama(entry, embedder, catalog, snapshot).routes(), *ollama_routes],
         "llama-server": LlamaServer(entry, catalog).routes() + TokenRoutes(entry, catalog).routes(),
         "Rerank": rerank.Rerank(embedder).routes(),
         "HELM": Helm(entry, catalog).routes(),

@@ -17,7 +17,7 @@ def preflight(request: web.Request, auth: Auth) -> web.Response:
     origin = request.headers["Origin"]
     if not auth.shares_with(origin):
         raise Forbidden(f"pages of {origin!r} may not call this node; allow them with --cors-origin")
-    headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+    headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
     asked = request.headers.get("Access-Control-Request-Headers", "")
     if asked and _is_plain(asked):
         headers["Access-Control-Allow-Headers"] = asked

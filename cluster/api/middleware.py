@@ -84,7 +84,7 @@ class Middleware:
             return cors.preflight(request, self._auth)
         if not _is_public(request.path):
             self._auth.check(request.remote or "", request.headers)
-        if request.method != "POST" or request.match_info.http_exception:
+        if request.method not in ("POST", "DELETE") or request.match_info.http_exception:
             return await handler(request)
         exchange.body = await receive(request)  # first, so that an unfinished upload takes no one's place
         if request.path == "/cluster/unload":  # which may be the remedy

@@ -35,21 +35,21 @@ def load(
 ) -> None:
     """Load a model onto the cluster. A path is one on the machine of the node at --url."""
     client = Client(url, api_key)
-    body: Json = {"model": _absolute(name), "context": context, "dry_run": dry_run}
+    body: Json = {"model": absolute(name), "context": context, "dry_run": dry_run}
     if draft:
-        body["draft"] = draft if draft in ("ngram", "off") else _absolute(draft)
+        body["draft"] = draft if draft in ("ngram", "off") else absolute(draft)
     if dry_run:
         reply = client.post("/cluster/load", body)
         print(plain(reply["model"]))
         headings = ("Precision", "Context", "Memory", "Download", "Disk", "Tokens/s", "Placement")
         print_table(headings, map(_row, reply["options"]))
         return
-    loaded = _with_progress(client, body)
+    loaded = load_with_progress(client, body)
     model = f"{loaded['model']}:{loaded['precision']}"
     print(plain(f"{model} is ready: {loaded['reason']}, context {loaded['context']}."))
 
 
-def _absolute(name: str) -> str:
+def absolute(name: str) -> str:
     """Makes a path absolute, since the daemon has another working folder."""
     bare, precision = split_precision(name)
     path = typed_path(bare)
@@ -58,7 +58,7 @@ def _absolute(name: str) -> str:
     return f"{path.absolute()}:{precision}".rstrip(":")
 
 
-def _with_progress(client: Client, body: Json) -> Json:
+def load_with_progress(client: Client, body: Json) -> Json:
     answer: Future[Json] = Future()
 
     def ask() -> None:

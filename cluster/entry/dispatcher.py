@@ -118,6 +118,8 @@ class Dispatcher:
             self._tracker.check(attempts)
             return self._ready_plan(model, shunned_until)
 
+        if model.keep_alive:  # which may have run out while the prompt was prepared
+            self._catalog.wake(self._catalog.find(model.name))
         with _counting(self._awaited, model.name), self._leases.hold(adapters):
             while True:
                 retrying = bool(shunned_until)

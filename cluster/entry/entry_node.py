@@ -18,6 +18,7 @@ from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, InvalidRequest, TooLarge, Unavailable
 from cluster.protocol.events import Answers, Event
 from cluster.protocol.job import Biases, Job, Sampling
+from cluster.protocol.preset import with_preset
 from cluster.protocol.request import Chat, Options, Request
 from cluster.text.language import Language
 from cluster.text.language_cache import LanguageCache
@@ -61,6 +62,7 @@ class EntryNode:
         found = self._catalog.find(selection.model)
         if found.embeds:
             raise InvalidRequest(f"{found.name} writes no text: {what_it_serves(found)}", "model")
+        request = with_preset(request, found.preset)
         model, language = await self._open(selection.model)
         given = with_defaults(request.options.over(selection.options), language.sampling, request.defaults)
         given = given.over(Options(seed=secrets.randbits(64)))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from cluster.models.links import TEMPLATES, WEIGHT_SUFFIXES, may_follow
+from cluster.models.spellings import is_ollama_blob
 from engines.errors import ModelError
 from topology.state import File, Model
 
@@ -57,16 +58,22 @@ def read_range(path: Path, offset: int, length: int) -> bytearray:
     return data
 
 
+def _path(folder: Path, name: str) -> Path:
+    """Returns where a model's file is. Ollama's GGUFs have no suffix on disk."""
+    path = folder / name
+    return path.with_suffix("") if is_ollama_blob(name) and not path.exists() else path
+
+
 def _names(folder: Path) -> Iterator[str]:
     for path in sorted(folder.iterdir()):
-        yield path.name
+        yield f"{path.name}.gguf" if is_ollama_blob(f"{path.name}.gguf") else path.name
         if re.fullmatch(_MODULE, path.name):
             yield from (f"{path.name}/{inner.name}" for inner in sorted(path.glob("*")))
 
 
 def _stat(folder: Path, name: str) -> os.stat_result | None:
     """Returns the status of one of a model's files, or None for a template that is passed over."""
-    path = folder / name
+    path = _path(folder, name)
     if path.is_symlink() and not path.exists():
         raise ModelError(f"{path} is a link to a file that is not there")
     status = path.stat()
@@ -104,7 +111,7 @@ class Folder:
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
         """Reads from the file as it was when the folder was opened, or raises ModelError."""
-        data = read_range(self.path / name, offset, length)
+        data = read_range(_path(self.path, name), offset, length)
         if not self._is_unchanged(name):
             raise ModelError(f"{self.path / name} changed while it was being read; is a trainer saving it?")
         return data
@@ -158,7 +165,7 @@ class Folder:
     def _is_unchanged(self, name: str) -> bool:
         then = self._stats[name]
         try:
-            now = (self.path / name).stat()
+            now = _path(self.path, name).stat()
         except OSError:
             return False
         return (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)

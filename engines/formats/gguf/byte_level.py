@@ -61,6 +61,15 @@ SPLITTINGS = {
     "gpt-4o": _Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),  # Phi-4-mini
     "glm4": _Splitting(_LLAMA3.pattern, whole_words=True),
     "deepseek-v3": _Splitting(_DEEPSEEK_WORDS, (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")),
+    # `ollama create` writes this for a splitting that it doesn't know, and Ollama then splits so.
+    "default": _Splitting(
+        "[0-9]{3}",
+        (
+            r"[\p{P}$+<=>^~|]+",
+            r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)",
+            r"\p{N}+",
+        ),
+    ),
 }
 
 

@@ -268,8 +268,8 @@ async def test_anthropics_settings_of_turns_results_and_tools(api):
     assert (chat.effort, chat.tools[0].description) == ("low", 'Tells\nExample input: {"city": "Oslo"}')
 
 
-@pytest.mark.parametrize("path", ["/api/show", "/api/pull"])
-async def test_ollamas_client_names_a_model_in_either_field(api, path):
+async def test_ollamas_client_names_a_model_in_either_field(api):
+    path = "/api/show"
     missing = await api.post(path, json={"model": "", "name": "nosuch"})
     assert missing.status == 404 and "nosuch" in await missing.text()
     for body in ({"model": "", "name": "played"}, {"model": "played", "name": ""}, {"Name": "played"}):

@@ -211,7 +211,6 @@ async def test_listings(api):
     assert validated(ollama.ListResponse, await get("/api/tags")).models[0].model == "played"
     assert validated(ollama.ProcessResponse, await get("/api/ps")).models == []
     assert validated(ollama.ShowResponse, await post("/api/show", model="played")).template == "a template"
-    assert validated(ollama.ProgressResponse, await post("/api/pull", model="played")).status == "success"
     assert validated(ollama.ChatResponse, await post("/api/chat", model="played")).done
     assert validated(ollama.GenerateResponse, await post("/api/generate", model="played")).done
 
@@ -229,4 +228,7 @@ def test_the_routes_that_need_a_model(served):
     ).embedding
     counted = post("/v1/messages/count_tokens", messages=WHOLE[MESSAGES]["messages"])
     assert validated(anthropic.types.MessageTokensCount, counted).input_tokens
+    assert (
+        validated(ollama.ProgressResponse, post("/api/pull", name="tiny", stream=False)).status == "success"
+    )
     assert validated(ollama.ProcessResponse, served.call("/api/ps")[1]).models

@@ -84,11 +84,11 @@ HARMLESS = {
         "it tunes what is refused": "mirostat_tau mirostat_eta",
         "Ollama has dropped it": "penalize_newline f16_kv",
     },
-    "OllamaChatBody": {"a prompt beyond the context gets an error": "truncate shift"},
-    "GenerateBody": {"a prompt beyond the context gets an error": "truncate shift"},
-    "EmbedBody": {"the cluster settles it": "options keep_alive"},
-    "OldEmbedBody": {"the cluster settles it": "options keep_alive"},
-    "NameBody": {"nothing is downloaded": "insecure stream"},
+    "OllamaChatBody": {"an answer ends with the context": "shift"},
+    "GenerateBody": {"an answer ends with the context": "shift"},
+    "EmbedBody": {"the cluster settles it": "options"},
+    "OldEmbedBody": {"the cluster settles it": "options"},
+    "PullBody": {"no registry of Ollama's is asked": "insecure"},
 }
 OPAQUE = {"WebSearch"}  # it is left out whole
 
@@ -237,7 +237,8 @@ class Walk:
         (ollama._types.EmbedRequest, ollama_bodies.EmbedBody, 1),
         (ollama._types.EmbeddingsRequest, ollama_bodies.OldEmbedBody, 1),
         (ollama._types.ShowRequest, ollama_bodies.NameBody, 1),
-        (ollama._types.PullRequest, ollama_bodies.NameBody, 1),
+        (ollama._types.PullRequest, ollama_bodies.PullBody, 1),
+        (ollama._types.CopyRequest, ollama_bodies.CopyBody, 1),
     ],
 )
 def test_every_field_of_the_official_clients_has_a_class(theirs, ours, least_objects):
@@ -270,8 +271,8 @@ def test_the_walk_finds_a_nested_field_that_has_no_class():
         (helm.ProcessBody, HELM),
         (tokens.TokenizeBody, "text truncation max_length | tokenizer encode"),
         (helm.DecodeBody, "tokens clean_up_tokenization_spaces | tokenizer"),
-        (ollama_bodies.OllamaChatBody, "_debug_render_only | truncate shift"),
-        (ollama_bodies.GenerateBody, "_debug_render_only | truncate shift"),
+        (ollama_bodies.OllamaChatBody, "_debug_render_only truncate | shift"),
+        (ollama_bodies.GenerateBody, "_debug_render_only truncate | shift"),
         (ollama_bodies.ModelOptions, "min_p | draft_num_predict"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
