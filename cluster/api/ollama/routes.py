@@ -140,6 +140,8 @@ class Ollama:
         model = listed.model
         template = await self._template(listed)
         capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
+        if not model.embeds and (await self._entry.language(model.name)).tokenizer.fim:
+            capabilities.append("insert")
         if "think" in template or "reasoning" in template:
             capabilities.append("thinking")
         info = {

@@ -96,8 +96,10 @@ class Restorer:
     async def _load(self, wanted: PoolKeys) -> bool:
         """Returns False if the pools have no room."""
         outcome = asyncio.Queue[bool]()
-        finish = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, outcome.put_nowait)
-        self._loop.restore(Restore(wanted, finish))
+        event_loop = asyncio.get_running_loop()
+        self._loop.restore(
+            Restore(wanted, lambda room: event_loop.call_soon_threadsafe(outcome.put_nowait, room))
+        )
         return await outcome.get()
 
     async def _cached(self, page_keys: Sequence[bytes]) -> list[Need]:
