@@ -35,7 +35,10 @@ def _blocks(weight: Weight, form: Format) -> Iterator[Tensor]:
     first = weight.first
     if weight.from_stack:
         for (matrix,) in first.read(1):
-            yield from _matrix_blocks(form, first, matrix.T if weight.transposed else matrix)
+            if weight.verbatim:
+                yield from_ggml(form, _checked_raw(matrix, first, form))
+            else:
+                yield from _matrix_blocks(form, first, matrix.T if weight.transposed else matrix)
     elif weight.transposed:
         yield _transposed_blocks(weight, form)
     else:
@@ -66,9 +69,7 @@ def _joined_rows(sources: Sequence[WeightSource], raw_form: Format | None) -> It
     for source in sources:
         for some in _slices(source, multiple=PANEL):
             for rows in some.split(CONVERT_ROWS):
-                if raw_form and not has_finite_scales(raw_form, rows):
-                    raise _not_finite(source)
-                yield rows if raw_form else _checked(rows, source)
+                yield _checked_raw(rows, source, raw_form) if raw_form else _checked(rows, source)
 
 
 def _slices(source: WeightSource, multiple: int) -> Iterator[Tensor]:
@@ -84,6 +85,12 @@ def _checked(values: Tensor, source: WeightSource, allows_infinity: bool = False
     if total.isnan() or (total.isinf() and not allows_infinity):
         raise _not_finite(source)
     return values
+
+
+def _checked_raw(rows: Tensor, source: WeightSource, form: Format) -> Tensor:
+    if not has_finite_scales(form, rows):
+        raise _not_finite(source)
+    return rows
 
 
 def _not_finite(source: WeightSource) -> ModelError:

@@ -22,11 +22,7 @@ def mxfp4_source(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> W
     They are stored by output, as pairs of 4-bit floats with a power of two for each group.
     """
     experts, inputs, outputs = shape
-    groups = (experts, outputs, inputs // MXFP4_GROUP)
-    for suffix, expected in (("_blocks", (*groups, MXFP4_GROUP // 2)), ("_scales", groups)):
-        entry = checkpoint.entries.get(name + suffix)
-        if entry is None or entry.dtype != "U8" or entry.shape != expected or inputs % MXFP4_GROUP:
-            raise ModelError(f"MXFP4 needs {name}{suffix} as U8 of shape {list(expected)}")
+    _expect_mxfp4(checkpoint, name, experts, inputs, outputs)
 
     def read(step: int) -> Iterator[Tensor]:
         values = torch.tensor([*MXFP4_MAGNITUDES, *(-value for value in MXFP4_MAGNITUDES)])
@@ -41,12 +37,43 @@ def mxfp4_source(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> W
     return WeightSource(f"{name}_blocks", shape, read, checkpoint.entries[f"{name}_blocks"].file)
 
 
-def deinterleaved(source: WeightSource) -> WeightSource:
-    """Puts the even indices of the last dimension before the odd ones."""
+def raw_mxfp4_source(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> WeightSource:
+    """Reads the experts that `mxfp4_source` decodes as GGUF's blocks: uint8 [experts, outputs, bytes of a row].
+
+    A byte of the checkpoint holds two neighbouring levels, and one of GGUF's holds two that are 16 apart.
+    """
+    experts, inputs, outputs = shape
+    _expect_mxfp4(checkpoint, name, experts, inputs, outputs)
+
+    def read(step: int) -> Iterator[Tensor]:
+        for at in range(0, experts, step):
+            end = min(at + step, experts)
+            first, second = checkpoint.rows(f"{name}_blocks", at, end).chunk(2, dim=3)
+            exponents = checkpoint.rows(f"{name}_scales", at, end)
+            even = first & 0x0F | second << 4
+            odd = first >> 4 | second & 0xF0
+            levels = torch.stack([even, odd], dim=4).flatten(3)
+            yield torch.cat([exponents[..., None], levels], dim=3).flatten(2)
+
+    file = checkpoint.entries[f"{name}_blocks"].file
+    return WeightSource(f"{name}_blocks", (experts, outputs, inputs), read, file)
+
+
+def _expect_mxfp4(checkpoint: Checkpoint, name: str, experts: int, inputs: int, outputs: int) -> None:
+    groups = (experts, outputs, inputs // MXFP4_GROUP)
+    for suffix, expected in (("_blocks", (*groups, MXFP4_GROUP // 2)), ("_scales", groups)):
+        entry = checkpoint.entries.get(name + suffix)
+        if entry is None or entry.dtype != "U8" or entry.shape != expected or inputs % MXFP4_GROUP:
+            raise ModelError(f"MXFP4 needs {name}{suffix} as U8 of shape {list(expected)}")
+
+
+def deinterleaved(source: WeightSource, dim: int = -1) -> WeightSource:
+    """Puts the even indices of a dimension before the odd ones."""
 
     def read(step: int) -> Iterator[Tensor]:
         for rows in source.read(step):
-            yield torch.cat([rows[..., ::2], rows[..., 1::2]], dim=-1)
+            by_dim = rows.movedim(dim, 0)
+            yield torch.cat([by_dim[::2].movedim(0, dim), by_dim[1::2].movedim(0, dim)], dim=dim)
 
     return replace(source, read=read)
 

@@ -70,7 +70,7 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     dtype = values.get("dtype") or values.get("torch_dtype")
     own_precision = Precision.BF16 if dtype in ("bfloat16", "float16") else Precision.F32
     if ConfigJson(top.get("quantization_config") or {}, "quantization_config").get("quant_method") == "mxfp4":
-        own_precision = Precision.Q8  # its levels are unevenly spaced, so q4 would round them a second time
+        own_precision = Precision.Q8  # which leaves its experts as they are
     return DecoderConfig(
         family=family,
         layers=read_layers(family, settings),

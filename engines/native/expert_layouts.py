@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from engines.backends.ops import Mixture
-from engines.conversion.source import WeightSource
-from engines.conversion.views import deinterleaved, mxfp4_source
+from engines.conversion.views import deinterleaved, mxfp4_source, raw_mxfp4_source
 from engines.conversion.weight import Weight
 from engines.native.parts import Parts
+from engines.precision import GgufType, Precision
 
 _STACK_NAMES = (
     ("input_linear.weight", "output_linear.weight"),
@@ -54,19 +54,25 @@ def _gpt_oss(parts: Parts, mixture: Mixture, width: int) -> dict[str, Weight]:
     count = mixture.experts
     mlp = mixture.mlp_width
     experts = parts.under("experts")
-
-    def stack(name: str, *shape: int) -> WeightSource:
-        if experts.has(f"{name}_blocks"):
-            return mxfp4_source(experts.checkpoint, experts.prefix + name, shape)
-        return experts.source(name, *shape)
-
     if experts.has("gate_proj_bias"):
         gate_up, down = _one_by_one(parts, mixture, width)
         biases = {name: experts.source(f"{name}_proj_bias", count, mlp) for name in ("gate", "up")}
     else:
-        gate_up = parts.derived(deinterleaved(stack("gate_up_proj", count, width, 2 * mlp)), transposed=True)
-        down = parts.derived(stack("down_proj", count, mlp, width), transposed=True)
+        gate_up = _gpt_oss_stack(experts, "gate_up_proj", (count, width, 2 * mlp), interleaved=True)
+        down = _gpt_oss_stack(experts, "down_proj", (count, mlp, width), interleaved=False)
         biases = {"gate_up": deinterleaved(experts.source("gate_up_proj_bias", count, 2 * mlp))}
     biases["down"] = experts.source("down_proj_bias", count, width)
     weights = {f"expert_{name}_bias": Weight(((source,),)) for name, source in biases.items()}
     return weights | {"gate_up.0": gate_up, "down.0": down}
+
+
+def _gpt_oss_stack(experts: Parts, name: str, shape: tuple[int, int, int], interleaved: bool) -> Weight:
+    """At q8 and q4, MXFP4 stays as it is, which is exact and smaller than either."""
+    if not experts.has(f"{name}_blocks"):
+        source = experts.source(name, *shape)
+    elif experts.precision in (Precision.F32, Precision.BF16):
+        source = mxfp4_source(experts.checkpoint, experts.prefix + name, shape)
+    else:
+        raw = raw_mxfp4_source(experts.checkpoint, experts.prefix + name, shape)
+        return Weight(((deinterleaved(raw, dim=1) if interleaved else raw,),), GgufType.MXFP4, verbatim=True)
+    return experts.derived(deinterleaved(source) if interleaved else source, transposed=True)

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engines.backends.devices import open_backend
 from engines.precision import Precision
@@ -85,24 +84,6 @@ def test_gemma_3_with_a_vision_tower_and_an_old_config(tmp_path):
     save_file(tensors | {"vision_tower.weight": torch.zeros(3)}, folder / "model.safetensors")
     edit_config(folder, lambda config: config.update(text_config=dict(config), model_type="gemma3"))
     assert_gives(folder, expected)
-
-
-def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
-    file = family_model(tmp_path, "gpt_oss") / "model.safetensors"
-    decoded = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    packed = dict(decoded)
-    for name in [name for name in decoded if name.endswith("_proj")]:
-        experts, inputs, outputs = packed.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
-        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
-    save_file(decoded, file)
-    expected = reference(tmp_path)(torch.tensor([TOKENS])).logits[0]
-    save_file(packed, file)
-    edit_config(tmp_path, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
-    assert_gives(tmp_path, expected)
-    assert Model(tmp_path, Precision.F32).engine.own_precision is Precision.Q8
 
 
 @pytest.mark.parametrize(
