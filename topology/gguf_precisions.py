@@ -6,7 +6,7 @@ A precision is part of the key of stored parts, of peers' copies and of costs, s
 from collections.abc import Sequence
 from dataclasses import replace
 
-from topology.state import COMPACT_GGUF, Model, NodeState
+from topology.state import COMPACT_GGUF, Q8_KV_MARK, Model, NodeState
 
 # Types that protocol 1 has no kernel for are held as q8. It is every GGUF's `own_precision`, because a
 # coordinator of that protocol settles on that.
@@ -18,7 +18,8 @@ def with_common_precisions(group: Sequence[NodeState], model: Model) -> Model:
     """Takes the compact precision from a model that has yet to choose, unless the whole group can hold it."""
     if model.precision or model.ask.precision or all(node.protocol >= COMPACT_PROTOCOL for node in group):
         return model
-    return replace(model, costs=tuple(cost for cost in model.costs if cost.precision != COMPACT_GGUF))
+    compact = (COMPACT_GGUF, COMPACT_GGUF + Q8_KV_MARK)
+    return replace(model, costs=tuple(cost for cost in model.costs if cost.precision not in compact))
 
 
 def kept_precision(model: Model) -> str:

@@ -22,6 +22,8 @@ NEWLY_NATIVE_ENGINE = "native-2"
 # The precision at which every type of a GGUF keeps its own size. Only a file with a type that protocol 1 holds
 # as q8 has costs at it.
 COMPACT_GGUF = "gguf2"
+# Follows a precision's name in the costs of KV in q8, which a record has beside its others once that is asked for.
+Q8_KV_MARK = "+kv8"
 
 
 def pages_for(tokens: int) -> int:
@@ -107,6 +109,7 @@ class LoadOptions:
     placement: str = "auto"
     draft: str = ""  # "ngram", "off" or a model's name; empty is "ngram"
     template: str = ""  # a chat template in place of the model's own
+    kv: str = ""  # "f16" or "q8"; empty is "f16"
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,10 @@ class Model:
         return self.context > 0
 
     @property
+    def kv(self) -> str:
+        return self.ask.kv or "f16"
+
+    @property
     def adapter_room(self) -> int:
         """The bytes that each layer keeps for adapters."""
         return self.adapter_bytes * (2 if self.precision == "f32" else 1)
@@ -147,11 +154,12 @@ class Model:
     @property
     def precisions(self) -> list[str]:
         """The precisions that it can be loaded at."""
-        return list(dict.fromkeys(cost.precision for cost in self.costs))
+        return list(dict.fromkeys(cost.precision.removesuffix(Q8_KV_MARK) for cost in self.costs))
 
     def cost(self, backend: str) -> Cost:
-        """Its recorded cost at its precision, which has no room for adapters."""
-        return next(c for c in self.costs if c.precision == self.precision and c.backend == backend)
+        """Its recorded cost at its precision and that of its KV, which has no room for adapters."""
+        precision = self.precision + Q8_KV_MARK if self.kv == "q8" else self.precision
+        return next(c for c in self.costs if c.precision == precision and c.backend == backend)
 
     @property
     def weights(self) -> str:
@@ -160,13 +168,13 @@ class Model:
         return f"{key} {self.engine}" if self.engine == NEWLY_NATIVE_ENGINE else key
 
     def runs_on(self, node: "NodeState") -> bool:
-        """Whether the node has the engine that this record names, and can read its parts."""
+        """Whether the node has the engine that this record names, and can hold its parts and its KV."""
         compact = (self.precision or self.ask.precision) == COMPACT_GGUF
-        return node.protocol >= 2 or not (compact or self.engine == NEWLY_NATIVE_ENGINE)
+        return node.protocol >= 2 or not (compact or self.engine == NEWLY_NATIVE_ENGINE or self.kv == "q8")
 
     def serves_like(self, other: "Model") -> bool:
         """Whether a request that began on one of the two can go on with the other."""
-        return (self.weights, self.context) == (other.weights, other.context)
+        return (self.weights, self.context, self.kv) == (other.weights, other.context, other.kv)
 
 
 @dataclass(frozen=True)

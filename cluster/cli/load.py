@@ -2,16 +2,17 @@
 
 import threading
 from concurrent.futures import Future
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from cluster.cli.client import DEFAULT_URL, Client, Json
-from cluster.cli.options import TokenFlag, UrlFlag, flag
+from cluster.cli.options import TokenFlag, UrlFlag, flag, typer_option
 from cluster.cli.table import print_table
 from cluster.cli.terminal import plain
 from cluster.config.paths import typed_path
+from cluster.config.settings import FLAGS
 from cluster.models.names import split_precision
 from topology.sizes import show_bytes
 
@@ -23,6 +24,7 @@ def load(
         str, typer.Argument(help="org/repo, org/repo:Q4_K_M, a folder or a .gguf, with :q4 and so on.")
     ],
     context: Annotated[int | None, flag("context", "The longest sequence.", min=2, metavar="N")] = None,
+    kv: Annotated[Literal["f16", "q8"] | None, typer_option(FLAGS["kv"])] = None,
     draft: Annotated[
         str | None,
         flag("draft", "Where draft tokens come from: ngram, off, or a small model.", metavar="NAME"),
@@ -36,6 +38,8 @@ def load(
     """Load a model onto the cluster. A path is one on the machine of the node at --url."""
     client = Client(url, api_key)
     body: Json = {"model": _absolute(name), "context": context, "dry_run": dry_run}
+    if kv:
+        body["kv"] = kv
     if draft:
         body["draft"] = draft if draft in ("ngram", "off") else _absolute(draft)
     if dry_run:

@@ -172,6 +172,10 @@ class Settings:
             "context", "The longest sequence.", takes=Takes.NUMBER, metavar="N", limits=Limits(ge=2, lt=2**31)
         ),
     ] = None
+    kv: Annotated[
+        str,  # empty for what each model has, or else "f16"
+        Flag("kv", "The precision of KV. q8 about halves it.", shown_default="f16", choices=("f16", "q8")),
+    ] = ""
     draft: Annotated[
         str,  # empty for what the model was loaded with, or else n-grams
         Flag(

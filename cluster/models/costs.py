@@ -1,6 +1,7 @@
 """Turns an engine's footprints into the costs that the planner takes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engines.capabilities import Capabilities
 from engines.interface import Footprint
@@ -8,17 +9,27 @@ from engines.precision import Precision, storage_precision
 from engines.select import Opened
 from topology.backends import FRAME_TOKENS
 from topology.layers import pack_layers
-from topology.state import PAGE_TOKENS, Cost, LayerCost
+from topology.state import PAGE_TOKENS, Q8_KV_MARK, Cost, LayerCost
 
 
-def costs_of(opened: Opened) -> tuple[Cost, ...]:
-    """The model's cost at each precision that it can have, on each backend."""
+def costs_of(opened: Opened, kv: str = "f16") -> tuple[Cost, ...]:
+    """The model's cost at each precision that it can have, on each backend.
+
+    With KV in q8 it has each cost twice, since a node of protocol 1 looks up precisions by their plain names.
+    """
     engine = opened.engine
-    return tuple(
-        cost_of(engine.footprint(storage_precision(name), rows, backend), name, backend, engine.capabilities)
-        for name in (*map(str, Precision), *opened.kept_as)
-        for backend, rows in FRAME_TOKENS.items()
-    )
+    costs = []
+    for name in (*map(str, Precision), *opened.kept_as):
+        for backend, rows in FRAME_TOKENS.items():
+            footprint = engine.footprint(storage_precision(name), rows, backend)
+            costs.append(cost_of(footprint, name, backend, engine.capabilities))
+            if kv == "q8":
+                costs.append(cost_of(_with_q8_kv(footprint), name + Q8_KV_MARK, backend, engine.capabilities))
+    return tuple(costs)
+
+
+def _with_q8_kv(footprint: Footprint) -> Footprint:
+    return replace(footprint, layers=tuple(replace(layer, page=layer.q8_page) for layer in footprint.layers))
 
 
 def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Capabilities) -> Cost:

@@ -47,6 +47,16 @@ def kv_token_bytes(heads: Heads, exact: bool) -> int:
     return heads.kv_vectors * heads.kv * padded_dim(heads) * (4 if exact else 2)
 
 
+def q8_vector_bytes(dim: int) -> int:
+    """Returns the bytes of one key or value in q8: a level for each dimension, and an f16 scale for each group."""
+    return dim + 2 * -(-dim // GROUP)
+
+
+def q8_token_bytes(heads: Heads) -> int:
+    """Like `kv_token_bytes`, for KV in q8."""
+    return heads.kv_vectors * heads.kv * q8_vector_bytes(padded_dim(heads))
+
+
 def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: str) -> int:
     """Returns the working space of attention, which the C core does without."""
     if backend == CORE:

@@ -32,6 +32,7 @@ def footprint_of(
                 read=size - experts.unread,
                 experts=experts.total,
                 window=layer.mixer.window,
+                q8_page=mixer.q8_page,
             )
         )
         activations = rows * layer.activations

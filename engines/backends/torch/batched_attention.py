@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from engines.backends.ops import Attend, Heads
 from engines.backends.sizes import GATHER_TOKENS, SCORE_PAIRS
+from engines.backends.torch.kv_rows import from_stored, to_stored
 from engines.backends.torch.ops import cache_rows, page_check, softmax_with_sinks, visible
 from engines.batch import Batch
 
@@ -91,13 +92,13 @@ def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Atten
         check_pages(cache)
         split = qkv.unflatten(1, (-1, heads.dim))
         if not heads.borrows_kv:
-            cache[written] = split[:, heads.queries :].unflatten(1, (-1, heads.kv)).to(cache.dtype)
+            cache[written] = to_stored(split[:, heads.queries :].unflatten(1, (-1, heads.kv)), cache.dtype)
         queries = split[:, : heads.queries].unflatten(1, (heads.kv, sharing))
         out = qkv.new_empty(len(qkv), heads.queries * heads.dim)
         for bucket in buckets:
             # The heads that share a KV head go in as more rows of it, so KV is never repeated.
             q = queries[bucket.rows].transpose(1, 2).flatten(2, 3)  # [pieces, kv, rows * sharing, dim]
-            stored = cache[bucket.places].to(qkv.dtype).permute(2, 0, 3, 1, 4)
+            stored = from_stored(cache[bucket.places], heads.dim, qkv.dtype).permute(2, 0, 3, 1, 4)
             keys = stored[0]
             values = stored[-1]
             if heads.cap or sinks is not None:  # the fused kernel has neither

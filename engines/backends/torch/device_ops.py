@@ -48,11 +48,11 @@ class DeviceOps(TorchOps):
             return packed_linear(matrix, self.device, self._dtype)
         return super().linear(matrix)
 
-    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
-        results = functools.partial(self._attention_results, heads, exact)
-        if not self._passes("batched attention", (heads, exact), results):
+    def new_cache(self, heads: Heads, pages: int, exact: bool, q8: bool = False) -> Tensor:
+        results = functools.partial(self._attention_results, heads, exact, q8)
+        if not self._passes("batched attention", (heads, exact, q8), results):
             self._plain_attention.add(heads)
-        return super().new_cache(heads, pages, exact)
+        return super().new_cache(heads, pages, exact, q8)
 
     def attention(self, heads: Heads, batch: Batch) -> Attend[Tensor]:
         if replace(heads, borrows_kv=False) not in self._plain_attention:
@@ -83,7 +83,7 @@ class DeviceOps(TorchOps):
         plain = TorchOps(torch.device("cpu")).linear(matrix)
         return torch.cat([fast(x[:1]), fast(x[1:])]), plain(x.float().cpu())
 
-    def _attention_results(self, heads: Heads, exact: bool) -> tuple[Tensor, Tensor]:
+    def _attention_results(self, heads: Heads, exact: bool, q8: bool) -> tuple[Tensor, Tensor]:
         first = np.array([2, 0], dtype=np.int32)
         second = np.array([1], dtype=np.int32)
         batches = [
@@ -92,7 +92,7 @@ class DeviceOps(TorchOps):
         ]
         fast = []
         plain = []
-        caches = [TorchOps.new_cache(self, heads, 3, exact) for _ in range(2)]
+        caches = [TorchOps.new_cache(self, heads, 3, exact, q8) for _ in range(2)]
         for batch in batches:
             qkv = self._sample(batch.rows, heads.qkv_width, self.activation_dtype(exact))
             fast.append(batched_attention(heads, batch, self.device)(qkv, caches[0]))
