@@ -9,6 +9,12 @@
 
 enum { RUN_PAGES = 4, RUN_TOKENS = RUN_PAGES * PAGE_TOKENS };
 
+// Widening levels costs twice what widening f16 does. So where half a tile's vectors still make a group,
+// twice the queries share that work.
+enum { Q8_QUERIES = TILE_VECS * LANES >= 2 * GROUP ? 2 * TILE_QUERIES : TILE_QUERIES };
+
+INLINE int tile_vecs(int queries) { return queries > TILE_QUERIES ? (TILE_VECS + 1) / 2 : TILE_VECS; }
+
 typedef struct {
     float q[MAX_HEAD_DIM], out[MAX_HEAD_DIM];
     float weights[RUN_TOKENS];  // this run's scores, and then their exponentials
@@ -103,18 +109,19 @@ INLINE void fetch_kv(KvType type, const Run *run, int page, int from, int at) {
 INLINE int vecs_in_line(KvType type) { return CACHE_LINE / LANES / kv_item_bytes(type); }
 
 INLINE void score_q8(int count, Query *queries, const Run *run) {
-    for (int page = 0; page < RUN_PAGES; page += TILE_VECS) {
+    const int vecs = tile_vecs(count);
+    for (int page = 0; page < RUN_PAGES; page += vecs) {
         for (int first = 0; first < run->dim; first += GROUP) {
-            vec sums[TILE_QUERIES][TILE_VECS];
-            UNROLL for (int i = 0; i < count; i++) UNROLL for (int p = 0; p < TILE_VECS; p++) sums[i][p] = v_set(0);
+            vec sums[Q8_QUERIES][TILE_VECS];
+            UNROLL for (int i = 0; i < count; i++) UNROLL for (int p = 0; p < vecs; p++) sums[i][p] = v_set(0);
             for (int line = first; line < min_int(first + GROUP, run->dim); line += vecs_in_line(KV_Q8)) {
-                UNROLL for (int p = 0; p < TILE_VECS; p++) fetch_kv(KV_Q8, run, page + p, 0, line * PAGE_TOKENS);
-                UNROLL for (int k = 0; k < vecs_in_line(KV_Q8); k++) UNROLL for (int p = 0; p < TILE_VECS; p++) {
+                UNROLL for (int p = 0; p < vecs; p++) fetch_kv(KV_Q8, run, page + p, 0, line * PAGE_TOKENS);
+                UNROLL for (int k = 0; k < vecs_in_line(KV_Q8); k++) UNROLL for (int p = 0; p < vecs; p++) {
                     const vec keys = load_kv(KV_Q8, run->pages[page + p], (line + k) * PAGE_TOKENS);
                     UNROLL for (int i = 0; i < count; i++) sums[i][p] = v_fma(keys, v_set(queries[i].q[line + k]), sums[i][p]);
                 }
             }
-            UNROLL for (int p = 0; p < TILE_VECS; p++) {
+            UNROLL for (int p = 0; p < vecs; p++) {
                 const vec scales = v_load_f16(kv_scales(run->pages[page + p], run->dim, first / GROUP));
                 PREFETCH(kv_scales(run->next[page + p], run->dim, first / GROUP));
                 UNROLL for (int i = 0; i < count; i++) {
@@ -169,7 +176,7 @@ INLINE void update_softmax(Query *query, const Run *run) {
 // Adds the values at the run's positions [from, to) to `vecs` vectors of each output.
 INLINE void mix_vecs(KvType type, int count, int vecs, Query *queries, const Run *run, int d, int from, int to) {
     enum { GROUP_VECS = GROUP / LANES };
-    float scaled[TILE_QUERIES][(TILE_VECS + 1) / GROUP_VECS][RUN_TOKENS];  // q8: the weights times each group's scales
+    float scaled[Q8_QUERIES][(TILE_VECS + 1) / GROUP_VECS][RUN_TOKENS];  // q8: the weights times each group's scales
     if (type == KV_Q8) {
         UNROLL for (int g = 0; g * GROUP_VECS < vecs; g++) UNROLL for (int page = 0; page < RUN_PAGES; page++) {
             const int t = page * PAGE_TOKENS;
@@ -178,7 +185,7 @@ INLINE void mix_vecs(KvType type, int count, int vecs, Query *queries, const Run
             UNROLL for (int i = 0; i < count; i++) v_store(scaled[i][g] + t, v_mul(v_load(queries[i].weights + t), scales));
         }
     }
-    vec sums[TILE_QUERIES][TILE_VECS];
+    vec sums[Q8_QUERIES][TILE_VECS];
     UNROLL for (int i = 0; i < count; i++) UNROLL for (int v = 0; v < vecs; v++)
         sums[i][v] = v_load(queries[i].out + d + v * LANES);
     for (unsigned t = from; t < (unsigned)to; t++) {
@@ -197,9 +204,9 @@ INLINE void mix_vecs(KvType type, int count, int vecs, Query *queries, const Run
 }
 
 INLINE void mix(KvType type, int count, Query *queries, const Run *run, int from, int to) {
+    const int vecs = tile_vecs(count);
     int d = 0;
-    for (; d + TILE_VECS * LANES <= run->dim; d += TILE_VECS * LANES)
-        mix_vecs(type, count, TILE_VECS, queries, run, d, from, to);
+    for (; d + vecs * LANES <= run->dim; d += vecs * LANES) mix_vecs(type, count, vecs, queries, run, d, from, to);
     for (; d < run->dim; d += LANES) mix_vecs(type, count, 1, queries, run, d, from, to);
 }
 
@@ -275,8 +282,9 @@ INLINE void attend_runs(KvType type, const Attention *a, const Span *span, int k
         int i = 0, end = count;
         while (queries[i].end <= run.first) i++;
         while (queries[end - 1].start >= run.first + RUN_TOKENS) end--;
+        if (type == KV_Q8 && tile_vecs(Q8_QUERIES) < TILE_VECS)
+            for (; i + Q8_QUERIES <= end; i += Q8_QUERIES) attend_run(type, Q8_QUERIES, &queries[i], &run);
         for (; i + TILE_QUERIES <= end; i += TILE_QUERIES) attend_run(type, TILE_QUERIES, &queries[i], &run);
-        // Widening levels costs more than widening f16, so fewer queries than a tile share that too.
         if (type == KV_Q8 && TILE_QUERIES > 3 && end - i == 3) attend_run(type, 3, &queries[i], &run);
         else if (type == KV_Q8 && TILE_QUERIES > 2 && end - i == 2) attend_run(type, 2, &queries[i], &run);
         else for (; i < end; i++) attend_run(type, 1, &queries[i], &run);
