@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, groupby
 
+from topology.backends import STORAGE_BACKEND
 from topology.gguf_precisions import with_common_precisions
 from topology.state import Cost, LayerCost, Model, NodeState, pages_for
 from topology.windows import window_room
@@ -41,6 +42,11 @@ class ModelSizes:
     read: Sums
     experts: Sums
     alike: bool  # every layer costs the same
+    boundaries: tuple[int, ...]  # where a stage may start or end, from 0 to the count of layers
+
+    @property
+    def most_stages(self) -> int:
+        return len(self.boundaries) - 1
 
     def layer_bytes(self, layers: range, pages: int) -> int:
         """What these layers hold: their weights, their state and their part of the KV pool."""
@@ -60,7 +66,9 @@ def sizes_of(model: Model, backend: str) -> ModelSizes:
         sizes = sizes_of(replace(draft, context=0), backend)  # its windowed layers keep all their pages
         real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
         head += real - recorded_draft_bytes(draft, backend)
-    return _sizes(cost, model.layers, head, model.adapter_room, pages_for(model.context))
+    return _sizes(
+        cost, model.layers, head, model.adapter_room, pages_for(model.context), bool(model.unsplittable)
+    )
 
 
 def recorded_draft_bytes(draft: Model, backend: str) -> int:
@@ -73,7 +81,9 @@ def recorded_draft_bytes(draft: Model, backend: str) -> int:
 
 
 @lru_cache(maxsize=256)
-def _sizes(cost: Cost, count: int, head: int, adapter_room: int, context_pages: int) -> ModelSizes:
+def _sizes(
+    cost: Cost, count: int, head: int, adapter_room: int, context_pages: int, unsplittable: bool
+) -> ModelSizes:
     layers = unpack_layers(cost)
     if not layers:
         layers = (LayerCost(1, cost.layer, cost.page, read=cost.layer_read, experts=cost.experts),) * count
@@ -83,6 +93,7 @@ def _sizes(cost: Cost, count: int, head: int, adapter_room: int, context_pages: 
             replace(layer, page=-(-layer.page * room // context_pages)) if layer.window else layer
             for layer in layers
         )
+    cuts = [index for index in range(1, count) if layers[index].may_start or not unsplittable]
     state = Sums(layer.state for layer in layers)
     return ModelSizes(
         layers=layers,
@@ -95,7 +106,12 @@ def _sizes(cost: Cost, count: int, head: int, adapter_room: int, context_pages: 
         read=Sums(layer.read or layer.weights + adapter_room for layer in layers),
         experts=Sums(layer.experts for layer in layers),
         alike=len(set(layers)) == 1,
+        boundaries=(0, *cuts, count),
     )
+
+
+def most_stages(model: Model) -> int:
+    return sizes_of(model, STORAGE_BACKEND).most_stages
 
 
 def pack_layers(cost: Cost, layers: Sequence[LayerCost]) -> Cost:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from topology.auto import GAIN, TOLERANCE, by_speed
 from topology.cost import hop_seconds, layer_seconds, ring_of, stage_seconds, token_seconds
-from topology.layers import as_planned_by
+from topology.layers import as_planned_by, most_stages
 from topology.placement import Offer, Ring, layer_ranges, offers
 from topology.reconcile import HOLD_SECONDS, successor
 from topology.state import Model, NodeId, NodeState, Plan
@@ -32,13 +32,15 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
         if coming and node.id in coming.plan.nodes:
             hold = f", and the gain has lasted {HOLD_SECONDS} s" if coming.held else ""
             return f"it joins once the next plan's layers are on disk{hold}"
-        if model.unsplittable:
+        if model.unsplittable and most_stages(model) == 1:
             return f"the model must be on one device: {model.unsplittable}"
         own = [offer for offer in offered if offer.node == node.id and offer.room(model).holds_a_layer()]
         if not own:
             return "it has no room for a layer"
         if len(plan.stages) == model.layers:
             return "each layer has a device of its own already"
+        if len(plan.stages) == most_stages(model):
+            return f"the model can't be split further: {model.unsplittable}"
         if not by_speed(offered, model):
             return "the model fits without it"
         ring = ring_of(offered, plan)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from topology.adapters import unreserved_bytes
 from topology.backends import common_backend, frame_tokens
-from topology.layers import ModelSizes, sizes_of
+from topology.layers import ModelSizes, most_stages, sizes_of
 from topology.shares import Room, split_by_memory
 from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan, pages_for
 from topology.windows import window_room
@@ -107,6 +107,7 @@ def place(offered: Sequence[Offer], model: Model, previous: Plan | None = None) 
     """A plan for a settled model, without its id. The order of `offered` doesn't matter.
 
     It finds one whenever some contiguous split fits `ring_order`, with any one device moved to the front.
+    If some layers must stay together, the device with the most room may also move to the back.
     """
     main = main_offers(offered)
     ring = _first_ring(ring_order(main, previous), model)
@@ -129,13 +130,30 @@ def _first_ring(ordered: list[Offer], model: Model) -> Ring | None:
     if not ordered or sum(offer.free for offer in ordered) < _least_bytes(ordered, model):
         return None
     rooms = [offer.room(model) for offer in ordered]
-    for head in range(len(ordered)):
-        others = [] if model.unsplittable else [index for index in range(len(ordered)) if index != head]
-        ring = [head, *others]
+    for ring in _orders(ordered, model):
         counts = split_by_memory([rooms[index] for index in ring])
         if counts:
             return [(ordered[index], count) for index, count in zip(ring, counts, strict=True) if count]
     return None
+
+
+def _orders(ordered: Sequence[Offer], model: Model) -> Iterator[list[int]]:
+    """The rings to try, as indexes into `ordered`."""
+    indexes = range(len(ordered))
+    if most_stages(model) == 1:
+        yield from ([head] for head in indexes)
+        return
+    if (
+        most_stages(model) < model.layers
+    ):  # the layers that stay together are the last, and make the largest stage
+        last = max(
+            reversed(indexes), key=lambda index: (not ordered[index].device.spare, ordered[index].free)
+        )
+        rest = [index for index in indexes if index != last]
+        for head in rest:
+            yield [head, *(index for index in rest if index != head), last]
+    for head in indexes:
+        yield [head, *(index for index in indexes if index != head)]
 
 
 def _least_bytes(offered: Sequence[Offer], model: Model) -> int:
@@ -199,7 +217,7 @@ def build(ring: Ring, model: Model, offered: str) -> Plan:
         for offer, layers in layer_ranges(ring)
     )
     reason = "split by memory" if len(stages) > 1 else "whole on one device"
-    if model.unsplittable:
+    if model.unsplittable and most_stages(model) == 1:
         reason += f": {model.unsplittable}"
     return Plan(
         id=PlanId(""),

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from topology.cost import head_seconds, hop_seconds, layer_seconds
+from topology.layers import most_stages
 from topology.placement import Offer
 from topology.state import Model, NodeId
 from topology.tours import NOTHING, detour, inserted, length, untangled
@@ -29,7 +30,7 @@ class Search:
         self.offered = [offer for offer in offered if rooms[offer].average_layers(head=False)]
         self.alike = all(offer.sizes(model).alike for offer in offered)
         self.layers = model.layers
-        self.most_stages = 1 if model.unsplittable else model.layers
+        self.most_stages = most_stages(model)
         self.layer = [layer_seconds(offer, model) for offer in self.offered]
         self.head = [head_seconds(offer, model) for offer in self.offered]
         self.rooms = [rooms[offer] for offer in self.offered]

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from topology.auto import by_speed, choose
 from topology.gguf_precisions import kept_precision, shown_precision
-from topology.layers import ModelSizes
+from topology.layers import ModelSizes, most_stages
 from topology.offload import has_experts, place_somehow
 from topology.placement import DoesNotFit, Offer, common_sizes, fits, main_offers
 from topology.sizes import show_bytes
@@ -40,8 +41,11 @@ def explain(offered: Sequence[Offer], model: Model, refusal: DoesNotFit) -> str:
         f"does not fit{even}: it needs {show_bytes(refusal.needed)} ({refusal.needed} bytes) and the cluster has "
         f"{show_bytes(refusal.available)} ({refusal.available} bytes) free"
     )
-    if model.unsplittable:
+    first, end = max(pairwise(common_sizes(offered, model).boundaries), key=lambda run: run[1] - run[0])
+    if model.unsplittable and most_stages(model) == 1:
         text += f", and all of it must be on one device: {model.unsplittable}"
+    elif end - first > 1:
+        text += f", and layers {first} to {end - 1} must be on one device: {model.unsplittable}"
     elif refusal.needed <= refusal.available:
         text += ", in pieces that whole layers can't fill"
     remedies = _remedies(offered, model)
@@ -79,8 +83,14 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
     left = free - sizes.head - sizes.layer_bytes(range(model.layers), pages=0)
     tokens = _context_pages(left // 2, sizes, window_room(model.costs)) * PAGE_TOKENS
     context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
-    longer = replace(model, context=context)
-    return longer if context > least.context and fits(devices, longer) else least
+    while context > least.context:
+        longer = replace(model, context=context)
+        if fits(devices, longer):
+            return longer
+        if not model.unsplittable:
+            break
+        context = context // 2 // CONTEXT_STEP * CONTEXT_STEP  # its KV can't be spread over all that memory
+    return least
 
 
 def _context_pages(kv_bytes: int, sizes: ModelSizes, room: int) -> int:
@@ -98,7 +108,7 @@ def _devices_for_context(offered: Sequence[Offer], least: Model) -> Sequence[Off
             return _fast_enough(offered, plan)
     main = main_offers(offered)
     devices = main if fits(main, least) else offered
-    if least.unsplittable:
+    if least.unsplittable and most_stages(least) == 1:
         return sorted(devices, key=lambda offer: offer.free)[-1:]
     return devices
 

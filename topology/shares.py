@@ -2,7 +2,7 @@
 
 It takes two steps. Shares are first counted in average layers, as if all layers were alike. `cut` then
 moves each boundary to the nearest real one with which every stage fits. If the layers are alike, the second
-step changes nothing.
+step changes nothing. Layers that share state have no boundary between them.
 """
 
 import heapq
@@ -18,6 +18,7 @@ class Room:
 
     def __init__(self, sizes: ModelSizes, pages: int, free: int, spare: bool) -> None:
         self.layers = len(sizes.layers)
+        self.boundaries = sizes.boundaries
         self.spare = spare
         self._sizes = sizes
         self._bytes = _layer_bytes(sizes, pages)
@@ -34,25 +35,35 @@ class Room:
 
     def holds_a_layer(self) -> bool:
         """Whether any one of the layers fits, in a stage that is not the head."""
-        return any(self.earliest_start(end) < end for end in range(1, self.layers + 1))
+        return any(self.earliest_start(end) < end for end in self.boundaries)
 
     def furthest_end(self, start: int) -> int:
         """The end of the longest stage from `start` that fits. It is `start` if no layer does."""
         before = self._bytes.before
         most = before[start] + self._free - self._fixed(head=start == 0)
-        return max(start, bisect_right(before, most) - 1)
+        return max(start, self._boundary_up_to(bisect_right(before, most) - 1))
 
     def earliest_start(self, end: int) -> int:
         """The start of the longest stage up to `end` that fits, if it is not the head."""
         before = self._bytes.before
-        return min(end, bisect_left(before, before[end] - self._free + self._sizes.working))
+        return self.boundary_from(
+            min(end, bisect_left(before, before[end] - self._free + self._sizes.working))
+        )
 
     def nearest_boundary(self, average_layers: int) -> int:
         """How many of the first layers come closest to the bytes of so many average ones."""
         before = self._bytes.before
         wanted = average_layers * self._bytes.total / self.layers
-        above = bisect_left(before, wanted, lo=1, hi=self.layers)
-        return above if before[above] - wanted <= wanted - before[above - 1] else above - 1
+        above = self.boundary_from(bisect_left(before, wanted, lo=1, hi=self.layers))
+        below = self._boundary_up_to(above - 1)
+        return above if before[above] - wanted <= wanted - before[below] else below
+
+    def boundary_from(self, layer: int) -> int:
+        """The first boundary at or after that layer's start."""
+        return self.boundaries[bisect_left(self.boundaries, min(layer, self.layers))]
+
+    def _boundary_up_to(self, layer: int) -> int:
+        return self.boundaries[bisect_right(self.boundaries, max(layer, 0)) - 1]
 
     def _fixed(self, head: bool) -> int:
         return self._sizes.working + (self._sizes.head if head else 0)
@@ -144,7 +155,8 @@ def cut(ring: Sequence[Room], shares: Sequence[int]) -> list[int] | None:
                 wanted = end
             else:
                 wanted = room.nearest_boundary(shared)
-            end = max(end, start + 1, min(wanted, layers - waiting))
+            latest = room.boundaries[max(0, len(room.boundaries) - 1 - waiting)]
+            end = max(end, room.boundary_from(start + 1), min(wanted, latest))
         end = min(end, room.furthest_end(start))
         if end < max(1, least_ends[index]):
             return None

@@ -70,6 +70,7 @@ class LayerCost:
     read: int = 0  # the weights that one token reads
     experts: int = 0  # the weights that can stay on disk
     window: int = 0  # the positions that it reads, if not all; see windows.py
+    may_start: bool = False  # a stage may start with it, although the model is `unsplittable`
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Model:
     # Settled before the first placement, and kept by every later plan.
     precision: str = ""
     context: int = 0
-    unsplittable: str = ""  # why all its layers must be on one device
+    unsplittable: str = ""  # why its layers stay together, but for those that `may_start` a stage
     unloaded: bool = False  # until a request or the user asks for it again
     removed: bool = False  # the record stays, so that a node that was away deletes its weights too
     embeds: bool = False  # a sentence model
@@ -169,8 +170,12 @@ class Model:
 
     def runs_on(self, node: "NodeState") -> bool:
         """Whether the node has the engine that this record names, and can hold its parts and its KV."""
-        compact = (self.precision or self.ask.precision) == COMPACT_GGUF
-        return node.protocol >= 2 or not (compact or self.engine == NEWLY_NATIVE_ENGINE or self.kv == "q8")
+        return node.protocol >= 2 or not (self.fails_on_protocol_1 or self.engine == NEWLY_NATIVE_ENGINE)
+
+    @property
+    def fails_on_protocol_1(self) -> bool:
+        """Whether such a node refuses it by itself, since it sees a precision that it doesn't know."""
+        return (self.precision or self.ask.precision) == COMPACT_GGUF or self.kv == "q8"
 
     def serves_like(self, other: "Model") -> bool:
         """Whether a request that began on one of the two can go on with the other."""

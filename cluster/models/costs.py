@@ -43,8 +43,9 @@ def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Ca
             read=layer.read,
             experts=layer.experts,
             window=layer.window,
+            may_start=index in capabilities.cuts,
         )
-        for layer in footprint.layers
+        for index, layer in enumerate(footprint.layers)
     ]
     weights = _one_for_all([layer.weights for layer in layers], capabilities)
     dense = _one_for_all([layer.weights - layer.experts for layer in layers], capabilities)

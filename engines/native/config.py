@@ -39,10 +39,16 @@ class DecoderConfig:
 
     @property
     def unsplittable(self) -> str:
-        """Why all the layers must be on one device, or an empty string."""
+        """Why the layers stay together but for `cuts`, or an empty string. Protocol 1 knows no such cuts."""
         if any(layer.state_owner != index for index, layer in enumerate(self.layers)):
             return "its layers share state"
         return "each of its layers reads the tokens" if self.layer_inputs else ""
+
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        """The layers with which a later stage may start: none from there on reads an earlier layer's state."""
+        owners = [layer.state_owner for layer in self.layers]
+        return tuple(index for index in range(1, len(owners)) if min(owners[index:]) >= index)
 
     @functools.cached_property
     def lora_sites(self) -> list[LayerSites]:

@@ -11,6 +11,7 @@ from engines.native.config import DecoderConfig
 from engines.native.forward_pass import ForwardPass
 from engines.native.head import DecoderHead
 from engines.native.layer import DecoderLayer
+from engines.native.layer_inputs import CarriedInputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Decoder:
     states: dict[int, Value]
     head: DecoderHead | None
     adapters: LoraSet
+    carried: CarriedInputs | None  # of a model with per-layer inputs
 
     @property
     def vocab_size(self) -> int:
@@ -32,23 +34,22 @@ class Decoder:
 
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
-        h = self._first_rows(inputs, batch.rows)
+        h, layer_inputs = self._first_rows(inputs, batch.rows)
         forward = ForwardPass(self.ops, batch, self.adapters)
-        if self.head and self.head.layer_inputs:
-            if isinstance(inputs, HiddenStates):
-                raise ValueError("this model's layers need the tokens, not hidden states")
-            forward.layer_inputs = self.head.layer_inputs(inputs, h, self.ops)
+        forward.layer_inputs = layer_inputs
         for index, layer in self.layers.items():
             h = layer(h, self.states[index], forward)  # [rows, width]
             if not forward.batch.spans:  # all state is written, and no row needs logits
                 break
+        if self.carried and self.carried.leaving and layer_inputs is not None:
+            h = self.ops.concat_columns([h, self.carried.leaving(layer_inputs)])
         return self.ops.download(h)
 
     def logits(self, hidden: HiddenStates) -> Floats:
         config = self.config
         ops = self.ops
         head = self._head()
-        h = self._upload(hidden, hidden.rows)
+        h = self._upload(hidden, hidden.rows, config.width)
         logits = ops.to_f32(head.output(head.norm(h)))
         if config.logit_divisor != 1:
             logits = ops.scale(logits, 1 / config.logit_divisor)
@@ -61,15 +62,21 @@ class Decoder:
             raise ValueError("only the shard with layer 0 holds the head")
         return self.head
 
-    def _first_rows(self, inputs: Sequence[int] | HiddenStates, rows: int) -> Value:
+    def _first_rows(self, inputs: Sequence[int] | HiddenStates, rows: int) -> tuple[Value, Value | None]:
+        """Returns the hidden states for the first layer, and any per-layer inputs."""
         if isinstance(inputs, HiddenStates):
-            return self._upload(inputs, rows)
+            if self.carried is None:
+                return self._upload(inputs, rows, self.config.width), None
+            both = self._upload(inputs, rows, self.carried.arriving_width)
+            return self.carried.hidden(both), self.carried.arrived(both)
         if len(inputs) != rows:
             raise ValueError(f"expected {rows} tokens for the spans, not {len(inputs)}")
-        return self._head().embed(inputs)
+        head = self._head()
+        h = head.embed(inputs)
+        return h, head.layer_inputs(inputs, h, self.ops) if head.layer_inputs else None
 
-    def _upload(self, hidden: HiddenStates, rows: int) -> Value:
-        expected = [rows, self.config.width]
+    def _upload(self, hidden: HiddenStates, rows: int, width: int) -> Value:
+        expected = [rows, width]
         given = [hidden.rows, hidden.width]
         if given != expected:
             raise ValueError(f"expected hidden states {expected}, not {given}")

@@ -60,6 +60,7 @@ class NativeEngine:
             recurrent=any(layer.mixer.state_kind is StateKind.RECURRENT for layer in config.layers),
             recompute_after=recompute_after,
             unsplittable=config.unsplittable,
+            cuts=config.cuts if config.unsplittable else (),
             lora=True,
             replaces_transformers=config.was_on_transformers and not native_only,
         )
@@ -134,8 +135,12 @@ class NativeEngine:
         backend: Backend,
         expert_cache: ExpertCache | None = None,
     ) -> Shard:
-        if self.capabilities.unsplittable and layers != range(self.layers):
-            raise ValueError(f"the model can't be split: {self.capabilities.unsplittable}")
+        forbidden = {layers.start, layers.stop} - {0, self.layers, *self._config.cuts}
+        if forbidden:
+            raise ValueError(
+                f"the model can't be split before layer {min(forbidden)}: its layers share state"
+            )
+        layer_inputs = self._config.layer_inputs
         exact = precision is Precision.F32
         loaded: dict[int, DecoderLayer] = {index: parts[layer_part(index)] for index in layers}
         chain_prefetching(layer.mlp for layer in loaded.values())
@@ -148,6 +153,7 @@ class NativeEngine:
             states={index: states[self._config.layers[index].state_owner] for index in layers},
             head=parts[HEAD_PART] if layers.start == 0 else None,
             adapters=LoraSet(self._config.lora_sites, backend.ops, exact),
+            carried=layer_inputs.carried(layers, backend.ops) if layer_inputs else None,
         )
 
     @functools.cached_property

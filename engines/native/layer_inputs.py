@@ -44,6 +44,16 @@ class LayerInputBlock:
         return ops.add(self.norm(self.project(ops.gate(both, True))), h)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CarriedInputs:
+    """Between stages, a row is its hidden state and then the inputs of the layers that are still to come."""
+
+    arriving_width: int
+    hidden: Callable[[Value], Value]
+    arrived: Callable[[Value], Value]  # all the layers' inputs, with filler for those that have run
+    leaving: Callable[[Value], Value] | None  # picks from those. None in the last stage.
+
+
 @dataclass(frozen=True)
 class LayerInputSpec:
     width: int  # the model's
@@ -75,6 +85,17 @@ class LayerInputSpec:
         embed = loader.ops.embedding(loader.matrix(TABLE), self.each**0.5, exact)
         norm = loader.head_norms("layer_input_norm", [self.layers])
         return LayerInputs(self, embed, loader.linear("layer_projection"), norm)
+
+    def carried(self, layers: range, ops: Ops[Value]) -> CarriedInputs:
+        total = self.layers * self.each
+        before = layers.start * self.each
+        after = layers.stop * self.each
+        return CarriedInputs(
+            arriving_width=self.width + total - before,
+            hidden=ops.columns(np.arange(self.width)),
+            arrived=ops.columns(self.width + np.maximum(np.arange(total) - before, 0)),
+            leaving=ops.columns(np.arange(after, total)) if after < total else None,
+        )
 
     def load_layer(self, loader: PartLoader, index: int) -> LayerInputBlock:
         own = loader.ops.columns(index * self.each + np.arange(self.each))
