@@ -25,6 +25,8 @@ RERANKER_ENGINE = "reranker"
 # The precision at which every type of a GGUF keeps its own size. Only a file with a type that protocol 1 holds
 # as q8 has costs at it.
 COMPACT_GGUF = "gguf2"
+# Follows a precision's name in the costs of KV in q8, which a record has beside its others once that is asked for.
+Q8_KV_MARK = "+kv8"
 
 
 def pages_for(tokens: int) -> int:
@@ -71,6 +73,7 @@ class LayerCost:
     read: int = 0  # the weights that one token reads
     experts: int = 0  # the weights that can stay on disk
     window: int = 0  # the positions that it reads, if not all; see windows.py
+    may_start: bool = False  # a stage may start with it, although the model is `unsplittable`
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,7 @@ class LoadOptions:
     placement: str = "auto"
     draft: str = ""  # "ngram", "off" or a model's name; empty is "ngram"
     template: str = ""  # a chat template in place of the model's own
+    kv: str = ""  # "f16" or "q8"; empty is "f16"
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class Model:
     # Settled before the first placement, and kept by every later plan.
     precision: str = ""
     context: int = 0
-    unsplittable: str = ""  # why all its layers must be on one device
+    unsplittable: str = ""  # why its layers stay together, but for those that `may_start` a stage
     unloaded: bool = False  # until a request or the user asks for it again
     removed: bool = False  # the record stays, so that a node that was away deletes its weights too
     embeds: bool = False  # a sentence model
@@ -154,6 +158,10 @@ class Model:
         return self.engine == RERANKER_ENGINE
 
     @property
+    def kv(self) -> str:
+        return self.ask.kv or "f16"
+
+    @property
     def adapter_room(self) -> int:
         """The bytes that each layer keeps for adapters."""
         return self.adapter_bytes * (2 if self.precision == "f32" else 1)
@@ -161,11 +169,12 @@ class Model:
     @property
     def precisions(self) -> list[str]:
         """The precisions that it can be loaded at."""
-        return list(dict.fromkeys(cost.precision for cost in self.costs))
+        return list(dict.fromkeys(cost.precision.removesuffix(Q8_KV_MARK) for cost in self.costs))
 
     def cost(self, backend: str) -> Cost:
-        """Its recorded cost at its precision, which has no room for adapters."""
-        return next(c for c in self.costs if c.precision == self.precision and c.backend == backend)
+        """Its recorded cost at its precision and that of its KV, which has no room for adapters."""
+        precision = self.precision + Q8_KV_MARK if self.kv == "q8" else self.precision
+        return next(c for c in self.costs if c.precision == precision and c.backend == backend)
 
     @property
     def weights(self) -> str:
@@ -174,14 +183,18 @@ class Model:
         return f"{key} {self.engine}" if self.engine == NEWLY_NATIVE_ENGINE else key
 
     def runs_on(self, node: "NodeState") -> bool:
-        """Whether the node has the engine that this record names, and can read its parts."""
-        compact = (self.precision or self.ask.precision) == COMPACT_GGUF
+        """Whether the node has the engine that this record names, and can hold its parts and its KV."""
         new_engine = self.engine in (NEWLY_NATIVE_ENGINE, NEW_SENTENCE_ENGINE, RERANKER_ENGINE)
-        return node.protocol >= 2 or not (compact or new_engine)
+        return node.protocol >= 2 or not (self.fails_on_protocol_1 or new_engine)
+
+    @property
+    def fails_on_protocol_1(self) -> bool:
+        """Whether such a node refuses it by itself, since it sees a precision that it doesn't know."""
+        return (self.precision or self.ask.precision) == COMPACT_GGUF or self.kv == "q8"
 
     def serves_like(self, other: "Model") -> bool:
         """Whether a request that began on one of the two can go on with the other."""
-        return (self.weights, self.context) == (other.weights, other.context)
+        return (self.weights, self.context, self.kv) == (other.weights, other.context, other.kv)
 
 
 @dataclass(frozen=True)
