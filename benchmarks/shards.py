@@ -8,7 +8,9 @@ from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 
 
-def whole_model(weights: Weights, pages: int, expert_cache: ExpertCache | None = None) -> Shard:
+def whole_model(
+    weights: Weights, pages: int, expert_cache: ExpertCache | None = None, q8_kv: bool = False
+) -> Shard:
     backend = open_backend("cpu", len(CORES))
     engine = weights.engine
     precision = weights.precision
@@ -17,5 +19,7 @@ def whole_model(weights: Weights, pages: int, expert_cache: ExpertCache | None =
         name: engine.load_part(name, weights.read(name), precision, backend, expert_cache)
         for name in shard_parts(layers)
     }
-    states = {layer: engine.new_state(layer, precision, KvPools(pages), backend) for layer in layers}
+    states = {
+        layer: engine.new_state(layer, precision, KvPools(pages, q8=q8_kv), backend) for layer in layers
+    }
     return engine.shard(layers, parts, states, precision, pages, backend, expert_cache)

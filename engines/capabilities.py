@@ -16,7 +16,8 @@ class Capabilities:
     # With pages, what each layer keeps. None in a layer that reads another's.
     states: tuple[StateKind | None, ...] = ()
     slots: int = MAX_SLOTS  # sequences that can run at once
-    unsplittable: str = ""  # why all the layers must be on one device
+    unsplittable: str = ""  # why the layers must be on one device
+    cuts: tuple[int, ...] = ()  # the layers with which a stage may start in spite of that
     # An encoder-decoder: a sequence's first span holds all of its prompt, which the answer doesn't continue.
     whole_prompt: bool = False
     # LongRoPE: all of a sequence's KV changes when it grows longer than this. 0 for never.

@@ -60,6 +60,7 @@ class LayerFootprint:
     read: int  # the weights that one token reads, which set its speed: of a mixture, only the routed experts
     experts: int  # the weights that can stay on disk
     window: int = 0  # the positions that it reads, if its pages can come from windowed layers' own pool
+    q8_page: int = 0  # in place of `page` with KV in q8, which only a `paged` engine has
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class StateKind(IntEnum):
 class KvPools:
     pages: int
     window_pages: int = 0  # windowed layers' own pool. Without one, they use `pages` like any other layer.
+    q8: bool = False  # keys and values are held in 8 bits
 
     @property
     def cells(self) -> int:

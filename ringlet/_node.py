@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from cluster.cli.background import in_background
 from cluster.cli.client import Client
@@ -88,10 +88,14 @@ class Node:
         with _explained():
             return self._now.client.status()
 
-    def load(self, model: str | Path, *, context: int | None = None) -> str:
+    def load(
+        self, model: str | Path, *, context: int | None = None, kv: Literal["f16", "q8"] | None = None
+    ) -> str:
         """Loads a model. Returns once it is ready, with the name by which requests know it."""
         with _explained():
-            loaded = self._now.client.post("/cluster/load", {"model": str(model), "context": context})
+            loaded = self._now.client.post(
+                "/cluster/load", {"model": str(model), "context": context, "kv": kv}
+            )
         return str(loaded["model"])
 
     def unload(self, model: str) -> None:

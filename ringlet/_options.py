@@ -24,6 +24,7 @@ class NodeOptions(TypedDict, total=False):
     kernels: str | None
     placement: Literal["auto", "memory"] | None
     context: int | None
+    kv: Literal["f16", "q8"] | None
     draft: str | None
     adapter: str | Sequence[str] | None
     experts: str | Path | None

@@ -95,7 +95,8 @@ def with_layer_costs(old: Model, described: Model) -> Model:
         source = fresh.get((cost.precision, cost.backend), cost)
         costs.append(replace(cost, layers=source.layers, order=source.order))
     if not old.settled:  # it may have been refused only because a GGUF's types were held as q8
-        costs += [cost for cost in described.costs if cost.precision not in old.precisions]
+        had = {cost.precision for cost in old.costs}
+        costs += [cost for cost in described.costs if cost.precision not in had]
     return replace(old, costs=tuple(costs))
 
 
@@ -127,6 +128,7 @@ def _serves(old: Model, new: Model) -> bool:
         and new.ask.draft in ("", old.ask.draft or "ngram")
         and new.ask.template in ("", old.ask.template)
         and new.preset == old.preset
+        and new.ask.kv in ("", old.kv)
     )
 
 

@@ -109,7 +109,8 @@ def _summary(deployment: Json) -> str:
     parts = [deployment["reason"]]
     if deployment["embeds"]:
         parts.append("embeddings")
-    parts += [f"context {deployment['context']}", f"{deployment['active_requests']} active"]
+    kv = " with KV in q8" if deployment.get("kv") == "q8" else ""
+    parts += [f"context {deployment['context']}{kv}", f"{deployment['active_requests']} active"]
     if deployment["waiting_requests"]:
         parts.append(f"{deployment['waiting_requests']} waiting")
     if deployment["covered"]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from cluster.config.state_file import StateFile
 from cluster.control.catalog import Catalog
 from cluster.tasks import Signal
+from topology.protocol_1 import with_kv_unmarked
 from topology.state import Adapter, Alias, Model, Plan
 from topology.wanted import carry
 
@@ -58,7 +59,9 @@ class CatalogStore:
 
     @property
     def models(self) -> tuple[Model, ...]:
-        return self._models.value.models
+        return tuple(
+            map(with_kv_unmarked, self._models.value.models)
+        )  # protocol 1 stores them as it got them
 
     @property
     def adapters(self) -> tuple[Adapter, ...]:

@@ -77,7 +77,9 @@ class ModelDescriber:
     def with_layer_costs(self, model: Model) -> Model:
         """Completes a record of protocol 1, if this node can read the model."""
         try:
-            return with_layer_costs(model, replace(model, costs=costs_of(self._repository.open(model))))
+            return with_layer_costs(
+                model, replace(model, costs=costs_of(self._repository.open(model), model.kv))
+            )
         except (ModelError, OSError):
             return model
 
@@ -88,6 +90,16 @@ class ModelDescriber:
         if fault:
             raise ModelError(f"the template given with --chat-template can't be used: {fault}")
         return model
+
+    def with_kv(self, model: Model, kv: str) -> Model:
+        """Returns the model with its KV in that precision, as `--kv` does. A sentence model has no KV."""
+        if not kv or model.embeds:
+            return model
+        opened = self._repository.open(model)
+        if kv == "q8" and not opened.engine.capabilities.paged:
+            raise ModelError(f"--kv q8 needs the native engine, and {model.name} runs on {model.engine}")
+        plain = replace(model, ask=replace(model.ask, kv=kv), costs=costs_of(opened, kv), drafts=())
+        return set_draft(plain, model.ask.draft, next(iter(model.drafts), None))
 
     def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:
         """Returns the model with the draft that `text` names, as `--draft` does."""

@@ -128,7 +128,7 @@ class ModelFlags:
         models: dict[str, Model] = {}
         for rank, text in enumerate(settings.models):
             model = self._describer.describe(text, settings.context or 0, settings.placement or "auto", known)
-            model = replace(model, rank=rank)
+            model = self._describer.with_kv(replace(model, rank=rank), settings.kv)
             if rank == 0 and settings.chat_template:
                 model = self._describer.with_template(model, settings.chat_template)
             if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):

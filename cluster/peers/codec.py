@@ -20,7 +20,8 @@ from cluster.protocol.errors import (
 )
 from cluster.protocol.job import Biases
 from cluster.protocol.legacy import backend_of
-from topology.state import Cost, Device, NodeState
+from topology.protocol_1 import with_kv_marked, with_kv_unmarked
+from topology.state import Cost, Device, Model, NodeState
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -51,6 +52,8 @@ def _plain(value: Any) -> Any:
         return encode_biases(value)
     if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
         return [_plain(item) for item in value]
+    if isinstance(value, Model):
+        value = with_kv_marked(value)
     if dataclasses.is_dataclass(value):
         fields = {name: _plain(field) for name, field in vars(value).items()}
         if isinstance(value, Device | Cost):
@@ -90,7 +93,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
             values = {name: read(getattr(message, name)) for name, read in fields.items()}
             if kind in (Device, Cost) and not message.backend:
                 values["backend"] = backend_of(message.on_core)
-            return kind(**values)
+            return with_kv_unmarked(Model(**values)) if kind is Model else kind(**values)
 
         return read_record
     return lambda value: value

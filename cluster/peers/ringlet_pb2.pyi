@@ -234,6 +234,7 @@ class LayerCost(_message.Message):
     READ_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    MAY_START_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     weights: _builtins.int
     page: _builtins.int
@@ -241,6 +242,7 @@ class LayerCost(_message.Message):
     read: _builtins.int
     experts: _builtins.int
     window: _builtins.int
+    may_start: _builtins.bool
     def __init__(
         self,
         *,
@@ -251,10 +253,11 @@ class LayerCost(_message.Message):
         read: _builtins.int = ...,
         experts: _builtins.int = ...,
         window: _builtins.int = ...,
+        may_start: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "experts", b"experts", "page", b"page", "read", b"read", "state", b"state", "weights", b"weights", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "experts", b"experts", "may_start", b"may_start", "page", b"page", "read", b"read", "state", b"state", "weights", b"weights", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -349,11 +352,14 @@ class LoadOptions(_message.Message):
     PLACEMENT_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
+    KV_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     context: _builtins.int
     placement: _builtins.str
     draft: _builtins.str
     template: _builtins.str
+    kv: _builtins.str
+    """q8 is also said in the model's precisions, for protocol 1"""
     def __init__(
         self,
         *,
@@ -362,10 +368,11 @@ class LoadOptions(_message.Message):
         placement: _builtins.str = ...,
         draft: _builtins.str = ...,
         template: _builtins.str = ...,
+        kv: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "placement", b"placement", "precision", b"precision", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "kv", b"kv", "placement", b"placement", "precision", b"precision", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

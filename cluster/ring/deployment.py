@@ -194,7 +194,8 @@ class Deployment:
         """Loads what the stage's device lacks, and starts the stage. Returns the place for its adapters."""
         model = self.plan.model
         for peer in self._roster.peers():  # an older coordinator knows no better than to plan such a ring
-            if peer.id in self.plan.nodes and not model.runs_on(peer):
+            # If the peer fails by itself, this node must not, or the next plan would leave out both.
+            if peer.id in self.plan.nodes and not model.runs_on(peer) and not model.fails_on_protocol_1:
                 raise NodeFault(f"it can't share {model.name} with {peer.name}, which needs a newer Ringlet")
         loaded = self._loaded[stage.index].shard
         log.info(

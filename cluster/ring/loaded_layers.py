@@ -137,7 +137,7 @@ class LoadedStage:
         placed = plan.stages[index]
         self.plan = plan.id
         self.memory = placed.memory
-        pools = KvPools(plan.pages, window_pages(plan))
+        pools = KvPools(plan.pages, window_pages(plan), q8=plan.model.kv == "q8")
         self.shard = LoadedShard(worker, plan.model, placed.layers, pools, placed.expert_cache)
         self.draft: LoadedShard | None = None
         if index == 0 and plan.model.drafts:

@@ -237,8 +237,8 @@ class Ops(Protocol[V]):
 
     # Attention. `rope` and `attention` are prepared once for a batch, and then called by every layer.
 
-    def new_cache(self, heads: Heads, pages: int, exact: bool) -> V:
-        """Allocates one layer's KV pages, in a layout of the backend's own."""
+    def new_cache(self, heads: Heads, pages: int, exact: bool, q8: bool = False) -> V:
+        """Allocates one layer's KV pages, in a layout of the backend's own. `q8` overrides `exact`."""
 
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[V], V]:
         """The function rotates the queries and keys of `qkv`, which is used up, and scales the queries."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from engines.adapters.sites import LayerSites, Site
 from engines.backends.ops import Attend, Heads, Ops, Rotary, Value
-from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes
+from engines.backends.sizes import attention_scratch_bytes, kv_token_bytes, q8_token_bytes
 from engines.batch import PAGE_TOKENS, Batch
 from engines.kv_pools import KvPools, StateKind
 from engines.native.blocks import MixerCost
@@ -77,6 +77,7 @@ class AttentionSpec:
             page=0 if self.heads.borrows_kv else PAGE_TOKENS * kv_token_bytes(self.heads, exact),
             state=0,
             scratch=attention_scratch_bytes(self.heads, context, exact, backend),
+            q8_page=0 if self.heads.borrows_kv else PAGE_TOKENS * q8_token_bytes(self.heads),
         )
 
     def lora_sites(self) -> LayerSites:
@@ -101,7 +102,7 @@ class AttentionSpec:
         if self.heads.borrows_kv:
             return None
         pages = pools.window_pages if self.window and pools.window_pages else pools.pages
-        return ops.new_cache(self.heads, pages, exact)
+        return ops.new_cache(self.heads, pages, exact, pools.q8)
 
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under("self_attn")

@@ -23,6 +23,7 @@ class MixerCost:
     page: int  # for each page of the KV pool
     state: int  # however many pages there are
     scratch: int  # while it runs, beside its activations
+    q8_page: int = 0  # in place of `page`, with KV in q8
 
 
 class Block(Protocol):

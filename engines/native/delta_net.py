@@ -76,8 +76,10 @@ class DeltaNetSpec:
 
     def cost(self, context: int, exact: bool, backend: str) -> MixerCost:
         cell = 4 * self.heads.cell_floats
+        share = -(-cell // PAGES_PER_CELL)
         return MixerCost(
-            page=-(-cell // PAGES_PER_CELL),
+            page=share,
+            q8_page=share,  # a state is f32 whatever the KV is
             state=LEAST_CELLS * cell,
             scratch=0 if backend == CORE else 3 * SEQUENCES_AT_ONCE * cell,
         )

@@ -13,7 +13,12 @@ from numpy.typing import NDArray
 
 from engines.adapters.sites import LayerSites, Site
 from engines.backends.ops import Attend, Heads, Ops, Rotary, Value
-from engines.backends.sizes import attention_scratch_bytes, head_linear_scratch_bytes, kv_token_bytes
+from engines.backends.sizes import (
+    attention_scratch_bytes,
+    head_linear_scratch_bytes,
+    kv_token_bytes,
+    q8_token_bytes,
+)
 from engines.batch import PAGE_TOKENS, Batch
 from engines.conversion.views import head_slices
 from engines.conversion.weight import Weight
@@ -95,6 +100,7 @@ class LatentAttentionSpec:
             page=PAGE_TOKENS * kv_token_bytes(self.heads, exact),
             state=0,
             scratch=attention + head_linear_scratch_bytes(stack, backend),
+            q8_page=PAGE_TOKENS * q8_token_bytes(self.heads),
         )
 
     def lora_sites(self) -> LayerSites:
@@ -104,7 +110,7 @@ class LatentAttentionSpec:
         }
 
     def new_state(self, ops: Ops[Value], pools: KvPools, exact: bool) -> Value:
-        return ops.new_cache(self.heads, pools.pages, exact)
+        return ops.new_cache(self.heads, pools.pages, exact, pools.q8)
 
     def weights(self, layer: Parts) -> PartWeights:
         parts = layer.under("self_attn")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+from types import SimpleNamespace
 
 from aiohttp.test_utils import TestClient, TestServer
 from yarl import URL
@@ -58,6 +59,9 @@ class Player:
     async def answer(self, request):
         self.requests.append(request)
         return Answers("played", ((1, 2, 3),), [self._play() for _ in range(request.samples)], self.routing)
+
+    async def language(self, model):
+        return SimpleNamespace(tokenizer=SimpleNamespace(fim=None))
 
     async def template(self, model):
         return "a template"

@@ -1,6 +1,6 @@
 """What the node's own routes take. No other server's clients call them, so an unknown field is a mistake."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -19,6 +19,7 @@ class ModelName(_Closed):
 
 class ModelLoad(ModelName):
     context: int | None = Field(default=None, ge=2, lt=2**31)
+    kv: Literal["f16", "q8"] | None = None
     draft: Typed | None = None
     dry_run: bool = False
 

@@ -75,6 +75,12 @@ class ModelManager:
             )
         return model
 
+    async def with_kv(self, model: Model, kv: str) -> Model:
+        try:
+            return await self._repository.run(self._describer.with_kv, model, kv)
+        except (ModelError, OSError) as error:
+            raise InvalidRequest(str(error), "kv") from None
+
     async def with_draft(self, model: Model, draft: str) -> Model:
         try:
             return await self._repository.run(self._describer.with_draft, model, draft, self._known())
@@ -140,6 +146,8 @@ class ModelManager:
         old = known.get(model.name)
         if old and old.folder == model.folder:  # named by its path
             model = replace(model, ask=replace(model.ask, template=old.ask.template))
+            if old.engine == model.engine:
+                model = await self.with_kv(model, old.ask.kv)
             return set_draft(model, old.ask.draft, next(iter(old.drafts), None))
         return model
 

@@ -64,6 +64,7 @@ class ModelRoutes:
     async def _load(self, request: web.Request, body: ModelLoad) -> web.Response:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""
         model = await self._manager.describe(body.model, body.context or 0)
+        model = await self._manager.with_kv(model, body.kv or "")
         if body.draft:
             model = await self._manager.with_draft(model, body.draft)
         if body.dry_run:
@@ -71,11 +72,11 @@ class ModelRoutes:
         nodes = self._snapshot()
         running = deployments(nodes, model.name)
         _, precision = split_precision(body.model)
-        if running and body.draft and not (body.context or precision):
+        if running and body.draft and not (body.context or precision or body.kv):
             # Another draft is no reason to settle again, and answers go on across it.
             old = running[0].plan.model
             model = replace(model, precision=old.precision, context=old.context)
-        if running and (model.ask.precision or model.ask.context or body.draft):
+        if running and (model.ask.precision or model.ask.context or body.draft or body.kv):
             _check_fits(model, nodes)
         has_failed = any(failure.model == model.name for node in nodes for failure in node.failures)
         self._catalog.add(model, afresh=has_failed)

@@ -33,7 +33,7 @@ from engines.backends.ops import (
     Mixture,
     Rotary,
 )
-from engines.backends.sizes import CORE, padded_dim
+from engines.backends.sizes import CORE, padded_dim, q8_token_bytes
 from engines.batch import PAGE_TOKENS, Batch
 from engines.buffers import HiddenStates
 from engines.errors import ModelError
@@ -45,6 +45,7 @@ Array = NDArray[Any]
 
 F32 = np.dtype(np.float32)
 SPAN = struct.Struct("4i")  # a `Span` of core.h
+KV_TYPES = {4: 0, 2: 1, 1: 2}  # its `KvType`, by the bytes of a cache's item
 
 try:
     _library: Any = importlib.import_module("engines.backends.core._kernels")
@@ -251,11 +252,13 @@ class CoreOps:
         self._c.soft_cap(self._core, rows, width, cap, x)
         return x
 
-    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Array:
+    def new_cache(self, heads: Heads, pages: int, exact: bool, q8: bool = False) -> Array:
         if heads.dim > MAX_HEAD_DIM:
             raise ModelError(
                 f"head_dim {heads.dim} is over the C kernels' {MAX_HEAD_DIM}; try --kernels torch"
             )
+        if q8:
+            return zeros((pages, PAGE_TOKENS * q8_token_bytes(heads)), torch.int8).numpy()
         dtype = torch.float32 if exact else torch.float16
         return zeros((pages, heads.kv, heads.kv_vectors, PAGE_TOKENS * padded_dim(heads)), dtype).numpy()
 
@@ -305,8 +308,7 @@ class CoreOps:
 
         def attend(qkv: Array, cache: Array, sinks: Array | None = None) -> Array:
             out = np.empty(out_shape, F32)
-            half = cache.itemsize == 2
-            kernel(half, sinks, spans, pages, cache, qkv, out)
+            kernel(KV_TYPES[cache.itemsize], sinks, spans, pages, cache, qkv, out)
             return out
 
         return attend

@@ -23,9 +23,10 @@ from engines.backends.ops import (
     Rotary,
 )
 from engines.backends.routing import ExpertRunner
-from engines.backends.sizes import TORCH
+from engines.backends.sizes import TORCH, q8_vector_bytes
 from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.backends.torch.delta_net import delta_net, new_cells
+from engines.backends.torch.kv_rows import from_stored, to_stored
 from engines.batch import PAGE_TOKENS, Batch, Span
 from engines.buffers import HiddenStates
 from engines.formats.layouts import has_whole_groups
@@ -111,7 +112,10 @@ class TorchOps:
 
         return embed
 
-    def new_cache(self, heads: Heads, pages: int, exact: bool) -> Tensor:
+    def new_cache(self, heads: Heads, pages: int, exact: bool, q8: bool = False) -> Tensor:
+        if q8:
+            shape = (pages * PAGE_TOKENS, heads.kv_vectors, heads.kv, q8_vector_bytes(heads.dim))
+            return torch.empty(shape, dtype=torch.int8, device=self.device)
         dtype = torch.float16 if self._dtype is torch.float32 else self._dtype
         shape = (pages * PAGE_TOKENS, heads.kv_vectors, heads.kv, heads.dim)
         return torch.empty(shape, dtype=torch.float32 if exact else dtype, device=self.device)
@@ -318,10 +322,12 @@ class TorchOps:
             for span, rows, piece in zip(batch.spans, places, pieces, strict=True):
                 if not heads.borrows_kv:
                     own = piece[:, heads.queries :].unflatten(1, (-1, heads.kv))
-                    cache[rows[span.position :]] = own.to(cache.dtype)
-                stored = cache[rows].float()
+                    cache[rows[span.position :]] = to_stored(own, cache.dtype)
+                stored = from_stored(cache[rows], heads.dim, torch.float32)
                 keys = stored[:, 0]  # [length, kv, dim]
                 values = stored[:, -1]
+                if heads.window:  # what lies before it may be anything, and NaN times 0 is NaN
+                    values[: max(0, span.position + 1 - heads.window)] = 0
                 queries = piece[:, : heads.queries].float().unflatten(1, (heads.kv, -1))
                 scores = torch.einsum("rkgd,lkd->kgrl", queries, keys) * heads.scale
                 if heads.cap:

@@ -36,3 +36,15 @@ def test_a_page_of_bf16_is_not_taken_for_f16():
     page = backend.read_page(torch.ones(2, 8, dtype=torch.bfloat16), 0, 2)
     with pytest.raises(ValueError, match="float16"):
         backend.write_page(torch.ones(2, 8, dtype=torch.float16), 0, 2, memoryview(page))
+
+
+@pytest.mark.parametrize("open_backend", [core_backend, oracle_backend])
+def test_a_windowed_layer_reads_nothing_of_the_pages_before_its_window(tmp_path, open_backend):
+    backend = open_backend()
+    tokens = TOKENS * 2
+    ring = Model(family_model(tmp_path, "mistral"), Precision.F32).ring(backend, pages=6)
+    ring.run(tokens[:72], span(0, 72, wanted=0))
+    expected = ring.run(tokens[72:], span(72, 8))
+    for state in ring[0].states.values():
+        state.reshape(6, -1)[5] = torch.nan
+    assert torch.equal(ring.run(tokens[72:], span(72, 8, [5, 5, 5, 3, 4])), expected)

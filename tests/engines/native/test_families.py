@@ -1,6 +1,5 @@
 """A tiny random model of each family, split over three stages, against transformers."""
 
-import contextlib
 import random
 
 import pytest
@@ -9,10 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engines.backends.devices import open_backend
+from engines.batch import Batch
 from engines.precision import Precision
 from tests.support.families import FAMILIES, family_model
 from tests.support.models import VOCAB, edit_config, reference, tiny_config
-from tests.support.shards import Model, oracle_backend
+from tests.support.shards import Model, oracle_backend, span
 
 TOKENS = random.Random(0).choices(range(VOCAB), k=100)  # past every window and RoPE threshold
 
@@ -20,7 +20,7 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=100)  # past every window and 
 def assert_gives(folder, expected, tokens=TOKENS):
     model = Model(folder, Precision.F32)
     assert model.engine.name == "native"
-    cuts = [] if model.engine.capabilities.unsplittable else [1, 3]
+    cuts = [cut for cut in (1, 3) if cut in model.engine.config.cuts]
     for backend in (open_backend("cpu", 1), oracle_backend(), open_backend("cpu", 1, "torch")):
         torch.testing.assert_close(
             model.ring(backend, cuts=cuts).logits(tokens, 23), expected, atol=1e-4, rtol=0
@@ -86,14 +86,18 @@ def test_gemma_3_with_a_vision_tower_and_an_old_config(tmp_path):
     assert_gives(folder, expected)
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"),
-    [("gemma4", "share state"), ("gemma4 inputs alone", "reads the tokens"), ("gemma4 moe", None)],
-)
-def test_gemma_4_splits_unless_its_layers_share_something(tmp_path, family, reason):
-    model = Model(family_model(tmp_path, family), Precision.F32)
-    with pytest.raises(ValueError, match=reason) if reason else contextlib.nullcontext():
-        assert len(model.ring(oracle_backend(), cuts=[2])) == 2
+@pytest.mark.parametrize(("shared_layers", "cuts"), [(3, (1,)), (1, (1, 2)), (0, (1, 2, 3, 4, 5))])
+def test_gemma_4_splits_wherever_no_state_is_shared_across(tmp_path, shared_layers, cuts):
+    model = Model(family_model(tmp_path, "gemma4", num_kv_shared_layers=shared_layers), Precision.Q4)
+    backend = open_backend("cpu", 1)
+    assert model.engine.capabilities.cuts == cuts
+    ring = model.ring(backend, cuts=cuts)
+    assert torch.equal(ring.logits(TOKENS, chunk=33), model.ring(backend).logits(TOKENS))
+    sent = ring[0].forward(TOKENS[:3], Batch((span(0, 3, wanted=0),)))
+    assert (sent.rows, sent.width) == (3, model.engine.config.width + 5 * 32)
+    for cut in range(cuts[-1] + 1, 6):
+        with pytest.raises(ValueError, match=f"before layer {cut}: its layers share state"):
+            model.ring(backend, cuts=[cut])
 
 
 def test_gemma_4_with_the_keys_that_it_was_published_with(tmp_path):

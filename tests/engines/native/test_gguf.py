@@ -47,11 +47,7 @@ def our_logits(path, precision):
             8,
             open_backend("cpu", 1),
         )
-        for layers in (
-            [range(engine.layers)]
-            if engine.capabilities.unsplittable
-            else [range(1), range(1, engine.layers)]
-        )
+        for layers in (range(1), range(1, engine.layers))
     )
     return ring.logits(TOKENS, 40)
 

@@ -38,14 +38,17 @@ def folder(request, tmp_path_factory):
 
 
 def cuts_of(model, *cuts):
-    return () if model.engine.capabilities.unsplittable else cuts
+    """Those cuts or, for one that would part layers that share state, the last that doesn't."""
+    return sorted({min(cut, model.engine.config.cuts[-1]) for cut in cuts})
 
 
-@pytest.mark.parametrize("precision", [Precision.F32, Precision.Q4])
-def test_chunks_batches_a_cache_hit_and_a_rejected_draft_give_the_same_bits(folder, precision):
+@pytest.mark.parametrize(
+    ("precision", "q8_kv"), [(Precision.F32, False), (Precision.Q4, False), (Precision.Q4, True)]
+)
+def test_chunks_batches_a_cache_hit_and_a_rejected_draft_give_the_same_bits(folder, precision, q8_kv):
     model = Model(folder, precision)
-    whole = model.ring(core_backend(), pages=8).logits(TOKENS)
-    ring = model.ring(core_backend(2), cuts=cuts_of(model, 1, 3), pages=16)
+    whole = model.ring(core_backend(), pages=8, q8_kv=q8_kv).logits(TOKENS)
+    ring = model.ring(core_backend(2), cuts=cuts_of(model, 1, 3), pages=16, q8_kv=q8_kv)
 
     assert not len(ring.run(TOKENS[:37], span(0, 37, PAGES, wanted=0)))
     with_a_snapshot = span(37, 33, PAGES, wanted=2, saves=[(48, SNAPSHOT)])
@@ -80,6 +83,11 @@ def test_the_footprint_is_what_is_stored_and_allocated(folder, precision):
         assert on_core >= on_torch
         # A page's share of a cell is rounded up to a byte.
         assert 0 <= layer.state + pools.pages * layer.page - on_core < pools.pages
+        if layer.state:
+            assert layer.q8_page == layer.page
+        elif layer.page:
+            in_q8 = model.engine.new_state(index, precision, KvPools(pools.pages, q8=True), core_backend())
+            assert pools.pages * layer.q8_page == in_q8.nbytes < 0.6 * on_core
 
 
 def test_experts_behind_a_small_cache_give_the_same_bits(folder):

@@ -176,7 +176,7 @@ double core_attention_work(const Attention *a) {
 }
 
 size_t core_page_bytes(const Attention *a) {
-    return (size_t)a->kv_heads * kv_vectors(a) * PAGE_TOKENS * ceil_div(a->head_dim, LANES) * LANES * (a->half ? 2 : 4);
+    return (size_t)a->kv_heads * kv_vectors(a) * kv_bytes(a->kv_type, ceil_div(a->head_dim, LANES) * LANES);
 }
 
 void core_attend(Core *core, const Attention *a) {

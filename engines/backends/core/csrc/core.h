@@ -24,6 +24,15 @@ static inline int min_int(int a, int b) { return a < b ? a : b; }
 // The rows of a batch that belong to one sequence.
 typedef struct { int32_t first_row, rows, position, first_page; } Span;
 
+// In q8, a page's keys and its values are each i8 levels, and then f16 scales [groups][PAGE_TOKENS].
+typedef enum { KV_F32, KV_F16, KV_Q8 } KvType;
+
+static inline int kv_item_bytes(KvType type) { return 4 >> type; }
+// Of one KV head's keys, or its values, in a page.
+static inline size_t kv_bytes(KvType type, int padded_dim) {
+    return (size_t)PAGE_TOKENS * (padded_dim * kv_item_bytes(type) + (type == KV_Q8 ? 2 * ceil_div(padded_dim, GROUP) : 0));
+}
+
 typedef struct {
     const float *qkv;  // [rows][row_heads][head_dim]: the queries, the keys and the values
     void *cache;       // [page][kv_head]{keys [padded dim][PAGE_TOKENS], values [PAGE_TOKENS][padded dim]}
@@ -31,7 +40,7 @@ typedef struct {
     const int32_t *pages;  // every span's page numbers, end to end
     float *out;            // [rows][heads][head_dim]
     int span_count, heads, kv_heads, head_dim;
-    int half;    // the cache holds f16, not f32
+    KvType kv_type;
     int window;  // positions that a query sees, its own included; 0 for all
     float scale;
     float cap;  // scores go through cap * tanh(score / cap); 0 for none

@@ -397,7 +397,7 @@ FUNCTION(attend) {
     a.cap = take_float(call);
     a.keys_are_values = take_flag(call);
     a.borrows_kv = take_flag(call);
-    a.half = take_flag(call);
+    a.kv_type = (KvType)take_up_to(call, KV_Q8);
     a.sinks = take_floats_or_none(call, 1, a.heads);
     require(call, a.head_dim && a.kv_heads && a.heads && a.heads % a.kv_heads == 0, "the heads are malformed");
     a.spans = take_bytes(call, READ, a.span_count * sizeof *a.spans);
