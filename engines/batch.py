@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from engines.buffers import HiddenStates
+from engines.capabilities import Bidirectional
+
 PAGE_TOKENS = 16
 
 
@@ -50,6 +53,9 @@ class Span:
     source_cell: int = 0
     # In order of position. The last is at `end`, and only its cell may be the source.
     saves: tuple[Save, ...] = ()
+    # For multimodal RoPE, three numbers a row: its position, and its row and column in an image or else zeros.
+    places: tuple[int, ...] = ()
+    bidirectional: int = Bidirectional.NONE  # if it is anything else, the span is the rest of one image
 
     @property
     def end(self) -> int:
@@ -57,8 +63,22 @@ class Span:
 
 
 @dataclass(frozen=True, eq=False)
+class ImageRows:
+    """The rows of a batch that stand for images, and the encoder's features for them."""
+
+    rows: tuple[int, ...]
+    embeddings: HiddenStates | None  # in place of their tokens'. Only the first shard gets them.
+    additions: tuple[HiddenStates, ...] = ()  # one for each of the shard's first layers, added after it
+
+    def after(self, layers: int) -> "ImageRows | None":
+        """Returns what is left for the shards behind one of so many layers."""
+        return ImageRows(self.rows, None, self.additions[layers:]) if self.additions[layers:] else None
+
+
+@dataclass(frozen=True, eq=False)
 class Batch:
     spans: tuple[Span, ...]
+    images: ImageRows | None = None
 
     @property
     def rows(self) -> int:
@@ -111,6 +131,8 @@ class Batch:
         for span in self.spans:
             if span.position < 0 or span.count < 1 or not 0 <= span.logit_rows <= span.count:
                 raise ValueError(f"a span wants {span.logit_rows} of {span.count} tokens at {span.position}")
+            if span.places and len(span.places) != 3 * span.count:
+                raise ValueError(f"a span has {len(span.places)} numbers for the places of {span.count} rows")
             if len(span.pages) != pages_for(span.end):
                 raise ValueError(f"a span lists {len(span.pages)} pages for {span.end} tokens")
             for page in span.pages[span.position // PAGE_TOKENS :].tolist():

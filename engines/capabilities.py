@@ -1,8 +1,17 @@
 """What the planner and the scheduler must allow for in a model."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 MAX_SLOTS = 64
+
+
+class Bidirectional(IntEnum):
+    """The layers in which an image's rows see each other in both directions."""
+
+    NONE = 0
+    WINDOWED = 1
+    ALL = 2
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,12 @@ from engines.native.engine import NativeEngine
 from engines.native.wrappers import was_on_transformers
 from engines.precision import AS_STORED, FIRST_TYPES
 from engines.sentence.engine import SentenceEngine, is_sentence_model
+from engines.vision.select import Vision, vision_of
 
 log = logging.getLogger(__name__)
+
+NO_MMPROJ = "it is a GGUF, and Ringlet reads image encoders only from safetensors"
+NOT_NATIVE = "it runs on the transformers engine, which takes only text"
 
 _QUANTIZED_SUFFIX = re.compile(
     r"[-_.](unsloth|bnb|awq|gptq|fp8|int[48]|w\da\d+|[48]-?bit)\b.*", re.IGNORECASE
@@ -35,6 +39,7 @@ class Opened:
     text: Files  # the tokenizer's and the chat template's
     # For a checkpoint that is quantized already, the precisions that keep it so. The first is its own.
     kept_as: tuple[str, ...] = ()
+    vision: Vision | str = ""  # or why a model that was trained to see can't do so here
 
 
 class _GgufText:
@@ -67,7 +72,7 @@ def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened
                 ", ".join(sorted(slow)),
             )
         kept_as = (FIRST_TYPES, AS_STORED) if has_later_types(gguf) else (FIRST_TYPES,)
-        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), kept_as)
+        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), kept_as, NO_MMPROJ)
     if "config.json" not in files.sizes:
         raise ModelError("there is no config.json")
     config = read_json(files, "config.json")
@@ -78,7 +83,11 @@ def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened
         return _open_quantized(name, config, files, *quantization)
     if is_sentence_model(config, files):
         return Opened(SentenceEngine(config, files), files)
-    return Opened(engine_for(config, Safetensors(files), on_transformers), files)
+    checkpoint = Safetensors(files)
+    engine = engine_for(config, checkpoint, on_transformers)
+    if isinstance(engine, NativeEngine):
+        return Opened(engine, files, vision=vision_of(config, checkpoint))
+    return Opened(engine, files, vision=NOT_NATIVE if config.get("vision_config") else "")
 
 
 def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint, on_transformers: bool = False) -> Engine:
@@ -103,7 +112,8 @@ def _open_quantized(
         raise _refusal(name, config, f"{tool}, which Ringlet doesn't read")
     try:
         checkpoint = QuantizedCheckpoint(Safetensors(files), tool, settings)
-        return Opened(NativeEngine(read_config(config), checkpoint), files, (checkpoint.precision,))
+        engine = NativeEngine(read_config(config), checkpoint)
+        return Opened(engine, files, (checkpoint.precision,), vision_of(config, checkpoint))
     except UnreadSettings as unread:
         raise _refusal(name, config, f"{tool} and {unread}, which Ringlet doesn't read") from None
     except Declined as declined:

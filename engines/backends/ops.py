@@ -72,6 +72,7 @@ class Rotary:
     # Queries are multiplied by 1 + query_growth * ln(1 + position // growth_period).
     query_growth: float = 0
     growth_period: int = 1
+    sections: tuple[int, ...] = ()  # multimodal RoPE: how many pairs each of its three axes has
 
     def query_scales(self, batch: Batch) -> Floats | None:
         """Returns [rows, 1], or None if all are 1."""

@@ -12,6 +12,8 @@ from engines.batch import PAGE_TOKENS, Batch
 from engines.kv_pools import KvPools
 from engines.native.blocks import MixerCost, StateKind
 from engines.native.forward_pass import ForwardPass, Projection
+from engines.native.image_attention import prepare_attention
+from engines.native.image_rows import prepare_rope
 from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts
 
@@ -134,8 +136,8 @@ class AttentionSpec:
         )
 
     def prepare(self, ops: Ops[Value], batch: Batch) -> tuple[Rope | None, Attend[Value]]:
-        rope = ops.rope(self.heads, self.rotary, batch) if self.rotary else None
-        return rope, ops.attention(self.heads, batch.for_windows() if self.window else batch)
+        rope = prepare_rope(ops, self.heads, self.rotary, batch) if self.rotary else None
+        return rope, prepare_attention(ops, self.heads, batch.for_windows() if self.window else batch)
 
     @property
     def _projected_width(self) -> int:

@@ -10,6 +10,7 @@ from engines.buffers import HiddenStates
 from engines.native.config import DecoderConfig
 from engines.native.forward_pass import ForwardPass
 from engines.native.head import DecoderHead
+from engines.native.image_rows import with_addition, with_embeddings
 from engines.native.layer import DecoderLayer
 
 
@@ -33,6 +34,7 @@ class Decoder:
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
         h = self._first_rows(inputs, batch.rows)
+        h = with_embeddings(h, batch, self.ops, self.exact)
         forward = ForwardPass(self.ops, batch, self.adapters)
         if self.head and self.head.layer_inputs:
             if isinstance(inputs, HiddenStates):
@@ -42,6 +44,8 @@ class Decoder:
             h = layer(h, self.states[index], forward)  # [rows, width]
             if not forward.batch.spans:  # all state is written, and no row needs logits
                 break
+            if forward.batch.images:
+                h = with_addition(h, batch, index - min(self.layers), self.ops, self.exact)
         return self.ops.download(h)
 
     def logits(self, hidden: HiddenStates) -> Floats:

@@ -12,6 +12,12 @@ from engines.formats.config_json import ConfigJson
 def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> Rotary:
     """Reads the RoPE settings in `values`. Older models keep some of them beside the others, in `model`."""
     rope = ConfigJson(values or {}, "config.json: the RoPE settings")
+    return replace(
+        _read_frequencies(rope, model, head_dim, theta), sections=tuple(rope.get("mrope_section", ()))
+    )
+
+
+def _read_frequencies(rope: ConfigJson, model: ConfigJson, head_dim: int, theta: float) -> Rotary:
     if rope.get("rope_type") == "proportional":
         return _proportional(rope, head_dim, rope.number("rope_theta", theta))
     dim = int(head_dim * rope.number("partial_rotary_factor", model.number("partial_rotary_factor", 1)))

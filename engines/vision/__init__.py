@@ -1,0 +1,1 @@
+"""Image encoders, borrowed from transformers. Their rows take the place of image tokens' embeddings."""

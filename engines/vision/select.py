@@ -1,0 +1,78 @@
+"""Says whether a model can see, and what the cluster asks of its image encoder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from engines.backends.interface import Backend
+from engines.buffers import HiddenStates
+from engines.errors import ModelError
+from engines.formats.checkpoint import Checkpoint
+from engines.formats.config_json import ConfigJson
+from engines.formats.pieces import Pieces
+from engines.interface import Part
+from engines.vision.layouts import LAYOUTS, ImageLayout, QwenLayout
+
+ENCODER_PART = "encoder-1"  # the number changes with its contents
+_TOWER_NAMES = ("vision_model.", "vision_tower.", "visual.")
+
+
+class Encoder(Protocol):
+    """An image encoder on a device. It is used only on that device's thread."""
+
+    def tiles(self, data: bytes) -> Sequence[Any]:
+        """Decodes an image's file, and preprocesses it into the tiles that `encode` takes."""
+
+    def encode(self, tile: Any) -> tuple[HiddenStates, ...]:
+        """Returns the tile's embeddings, and then what is added to them after each of the first layers."""
+
+
+class EncoderSpec(Protocol):
+    """An image encoder without its weights. They are one stored part."""
+
+    def memory(self, backend: str) -> int:
+        """Returns the bytes of its weights and its working space."""
+
+    def convert(self) -> Mapping[str, Tensor | Pieces]: ...
+
+    def load(self, part: Part, backend: Backend) -> Encoder:
+        """It runs on the device's thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class Vision:
+    layout: ImageLayout
+    config: Mapping[str, Any]
+    checkpoint: Checkpoint
+
+    def encoder(self, exact: bool) -> EncoderSpec:
+        """Checks the encoder's tensors, or raises ModelError. `exact` is true at `:f32`."""
+        from engines.vision.encoder import BorrowedEncoder  # importing transformers takes seconds
+
+        return BorrowedEncoder(self.config, self.layout, self.checkpoint, exact)
+
+
+def vision_of(config: Mapping[str, Any], checkpoint: Checkpoint) -> Vision | str:
+    """Returns a native model's vision, or why it has none. No fault in that keeps the model from serving text."""
+    kind = str(config.get("model_type"))
+    if not config.get("vision_config"):
+        return ""
+    if kind not in LAYOUTS:
+        return f"Ringlet has no image encoder for models of type {kind!r}"
+    if not any(name.removeprefix("model.").startswith(_TOWER_NAMES) for name in checkpoint.entries):
+        return "its checkpoint has no image encoder"
+    try:
+        top = ConfigJson(config)
+        layout = LAYOUTS[kind](top, ConfigJson(config["vision_config"], "config.json: vision_config"))
+        _check_decoder(layout, ConfigJson(top.get("text_config", {}), "config.json: text_config"))
+    except ModelError as error:
+        return str(error)
+    return Vision(layout, config, checkpoint)
+
+
+def _check_decoder(layout: ImageLayout, text: ConfigJson) -> None:
+    rope = ConfigJson(text.get("rope_parameters") or text.get("rope_scaling") or {})
+    if isinstance(layout, QwenLayout) and not rope.get("mrope_section"):
+        raise ModelError("config.json has no mrope_section")

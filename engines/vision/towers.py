@@ -1,0 +1,134 @@
+"""How each family's image processor and encoder are called in transformers."""
+
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from engines.vision.layouts import (
+    Gemma3Layout,
+    Gemma4Layout,
+    ImageLayout,
+    PixtralLayout,
+    QwenLayout,
+    TiledLayout,
+)
+
+Tile = dict[str, Any]  # the arguments of the model's `get_image_features`
+
+
+class Tower:
+    modules: tuple[str, ...]  # the children of transformers' model that turn pixels into rows
+
+    def __init__(self, layout: Any, config: Any) -> None:
+        self.layout = layout
+        self.config = config  # transformers' `vision_config`
+
+    def tiles(self, picture: Image.Image) -> list[Tile]:
+        raise NotImplementedError
+
+    def levels(self, output: Any) -> list[Tensor]:
+        """Returns one tile's embeddings, and then what is added to them after each of the first layers."""
+        return [output.pooler_output[0]]
+
+    def most_patches(self) -> int:
+        """Returns how many positions the encoder runs on for the largest tile."""
+        patches: int = self.layout.MOST_ROWS * (self.layout.cell // self.config.patch_size) ** 2
+        return patches
+
+    def working_bytes(self) -> int:
+        """Estimates the activations of the largest tile, at f32."""
+        values: int = 10 * self.config.hidden_size + 3 * self.config.intermediate_size
+        return 4 * self.most_patches() * values
+
+
+class _Tiled(Tower):
+    modules = ("vision_model", "connector")
+
+    def tiles(self, picture: Image.Image) -> list[Tile]:
+        tile = self.layout.tile
+        processor = Idefics3ImageProcessorPil(
+            size={"longest_edge": self.layout.TILES_ACROSS * tile}, max_image_size={"longest_edge": tile}
+        )
+        pixels = processor([[picture]], return_tensors="pt")["pixel_values"]
+        return [{"pixel_values": each} for each in pixels.split(1, dim=1)]
+
+    def most_patches(self) -> int:
+        return int(self.layout.tile // self.config.patch_size) ** 2
+
+
+class _Pixtral(Tower):
+    modules = ("vision_tower", "multi_modal_projector")
+
+    def tiles(self, picture: Image.Image) -> list[Tile]:
+        processor = PixtralImageProcessorPil(size={"longest_edge": self.layout.longest})
+        return [dict(processor([picture], patch_size=self.layout.cell, return_tensors="pt"))]
+
+    def most_patches(self) -> int:
+        return int(self.layout.longest // self.config.patch_size) ** 2
+
+    def working_bytes(self) -> int:
+        """It also builds a mask over all pairs of patches, and keeps each layer's output."""
+        patches = self.most_patches()
+        kept: int = self.config.num_hidden_layers * self.config.hidden_size
+        return super().working_bytes() + 4 * patches * (patches + kept)
+
+
+class _Qwen(Tower):
+    modules = ("visual",)
+
+    def tiles(self, picture: Image.Image) -> list[Tile]:
+        layout = self.layout
+        area = layout.cell**2
+        processor = Qwen2VLImageProcessorPil(
+            size={"shortest_edge": layout.LEAST_ROWS * area, "longest_edge": layout.MOST_ROWS * area},
+            patch_size=self.config.patch_size,
+            temporal_patch_size=self.config.temporal_patch_size,
+            merge_size=self.config.spatial_merge_size,
+            image_mean=[0.5] * 3,
+            image_std=[0.5] * 3,
+        )
+        return [dict(processor([picture], return_tensors="pt"))]
+
+    def levels(self, output: Any) -> list[Tensor]:
+        deepstack = getattr(output, "deepstack_features", None) or []  # Qwen3.5 has none
+        return [output.pooler_output[0], *(level[0] for level in deepstack)]
+
+
+class _Gemma3(Tower):
+    modules = ("vision_tower", "multi_modal_projector")
+
+    def tiles(self, picture: Image.Image) -> list[Tile]:
+        side = self.config.image_size
+        processor = Gemma3ImageProcessorPil(size={"height": side, "width": side})
+        return [{"pixel_values": processor([picture], return_tensors="pt")["pixel_values"]}]
+
+    def most_patches(self) -> int:
+        return int(self.config.image_size // self.config.patch_size) ** 2
+
+
+class _Gemma4(Tower):
+    modules = ("vision_tower", "embed_vision")
+
+    def tiles(self, picture: Image.Image) -> list[Tile]:
+        processor = Gemma4ImageProcessorPil(
+            patch_size=self.config.patch_size,
+            pooling_kernel_size=self.config.pooling_kernel_size,
+            max_soft_tokens=self.layout.MOST_ROWS,
+        )
+        inputs = processor([picture], return_tensors="pt")
+        return [{name: inputs[name] for name in ("pixel_values", "image_position_ids")}]
+
+
+TOWERS: dict[type[ImageLayout], type[Tower]] = {
+    Gemma3Layout: _Gemma3,
+    Gemma4Layout: _Gemma4,
+    PixtralLayout: _Pixtral,
+    QwenLayout: _Qwen,
+    TiledLayout: _Tiled,
+}
