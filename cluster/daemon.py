@@ -65,6 +65,7 @@ from cluster.peers.transport import Transport
 from cluster.peers.trust import Trust
 from cluster.protocol.node_api import NodeApi
 from cluster.ring.deployment import Deployment
+from cluster.ring.encoders import EncoderLoader
 from cluster.ring.local_node import LocalNode
 from cluster.text.language_cache import LanguageCache
 from topology.state import Alias, Device, NodeId, NodeState
@@ -327,12 +328,19 @@ class _RingFloor:
             own_devices=self.devices,
             make_room=lambda: self.local_node.make_room(),
         )
+        self._encoders = EncoderLoader(
+            repository=files.repository,
+            roster=view.roster,
+            own_devices=self.devices,
+            make_room=lambda: self.local_node.make_room(),
+        )
         new_deployment = functools.partial(
             Deployment,
             workers={worker.device.name: worker for worker in hardware.workers},
             repository=files.repository,
             language_of=files.languages.open,
             adapters=self.adapter_loader,
+            encoders=self._encoders,
             roster=view.roster,
             api_of=view.api_of,
         )
@@ -341,13 +349,16 @@ class _RingFloor:
             roster=view.roster,
             model_records=view.catalog.model_records,
             new_deployment=new_deployment,
-            adapter_bytes=self.adapter_loader.unreserved_bytes,
+            adapter_bytes=self._unreserved_bytes,
             tasks=tasks,
         )
 
     def devices(self) -> tuple[Device, ...]:
-        adapter_bytes = self.adapter_loader.unreserved_bytes
-        return tuple(replace(d, used=d.used + adapter_bytes(d.name)) for d in self.local_node.devices())
+        unreserved = self._unreserved_bytes
+        return tuple(replace(d, used=d.used + unreserved(d.name)) for d in self.local_node.devices())
+
+    def _unreserved_bytes(self, device: str) -> int:
+        return self.adapter_loader.unreserved_bytes(device) + self._encoders.held_bytes(device)
 
     def warnings(self) -> list[str]:
         return [*self.local_node.warnings(), *self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]

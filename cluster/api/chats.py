@@ -99,6 +99,6 @@ def continued(chat: Chat) -> Chat:
     last = chat.messages[-1]
     if last.role != "assistant" or last.calls:
         return chat
-    if last.content:
+    if last.content or last.images:
         return replace(chat, continues=True)
     return replace(chat, messages=chat.messages[:-1] or chat.messages)

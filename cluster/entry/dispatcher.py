@@ -122,6 +122,8 @@ class Dispatcher:
             while True:
                 retrying = bool(shunned_until)
                 plan = await self._wait_for(model.name, look, resuming=retrying)
+                if job.images:
+                    self._check_takes_images(plan)
                 with self._tracker.following(attempts):
                     try:
                         await self._leases.wait_until_loaded(plan, adapters, patient=retrying)
@@ -153,6 +155,14 @@ class Dispatcher:
                         if attempts.position == first_position and not resumed:
                             raise
                 shunned_until = {plan.id: time.monotonic() + SHUN_SECONDS}
+
+    def _check_takes_images(self, plan: Plan) -> None:
+        """A node of protocol 1 would pass over a job's images, and answer about their bare tokens."""
+        for node in self._snapshot():
+            if node.id in plan.nodes and node.protocol < 2:
+                raise Unavailable(
+                    f"node {node.name} holds part of {plan.model.name}, and needs a newer Ringlet for images"
+                )
 
     def _ready_plan(self, model: Model, shunned_until: dict[PlanId, float]) -> Plan | None:
         for deployment in deployments(self._snapshot(), model.name):

@@ -15,8 +15,9 @@ from cluster.entry.routing.router import Router
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Busy, InvalidRequest, TooLarge, Unavailable
 from cluster.protocol.events import Answers, Event
+from cluster.protocol.images import ImageFile
 from cluster.protocol.job import Biases, Job, Sampling
-from cluster.protocol.request import Chat, Options, Request
+from cluster.protocol.request import Chat, Options, Prompt, Request
 from cluster.text.language import Language
 from cluster.text.language_cache import LanguageCache
 from cluster.text.sampling import with_defaults
@@ -70,7 +71,8 @@ class EntryNode:
         job_slots = asyncio.Semaphore(MAX_JOBS)
         charge(_jobs_bytes(request, prompts, scores_prompt))
         streams = []
-        for prompt in prompts:
+        for asked, prompt in zip(request.prompts, prompts, strict=True):
+            image_files = _image_files(asked) if prompt.images else ()
             # Only a stop token can follow a grammar's end.
             endless = request.ignore_eos and not prompt.grammar
             for sample in range(request.samples):
@@ -84,6 +86,8 @@ class EntryNode:
                     alternatives=request.logprobs or 0,
                     score_from=1 if scores_prompt and len(prompt.tokens) > 1 else 0,
                     mix=selection.mix,
+                    images=prompt.images,
+                    image_files=image_files,
                 )
                 answer = Answer(request, prompt, language.tokenizer)
                 streams.append(self._events(model, job, answer, job_slots))
@@ -102,6 +106,11 @@ class EntryNode:
         """Returns the source of the model's chat template, or "" if it has none. It loads no weights."""
         language = await self._language(self._catalog.find(model))
         return language.template.source
+
+    async def sees(self, model: str) -> bool:
+        """Says whether the model takes images. It loads no weights."""
+        language = await self._language(self._catalog.find(model))
+        return language.image_layout is not None
 
     async def _open(self, name: str) -> tuple[Model, Language]:
         model = await self._dispatcher.settled(self._catalog.find(name).name)
@@ -128,6 +137,12 @@ class EntryNode:
                         break
         for event in answer.end():
             yield event
+
+
+def _image_files(prompt: Prompt) -> tuple[ImageFile, ...]:
+    """Returns each of the prompt's files once."""
+    images = prompt.images if isinstance(prompt, Chat) else []
+    return tuple(dict.fromkeys(ImageFile(image.digest, image.data) for image in images))
 
 
 def _charge_answer(job: Job) -> None:

@@ -28,7 +28,7 @@ class Preprocessor:
         required = any(chat.tool_choice == "required" for chat in chats)
         arguments = (request, context, answered)
         if not required and request.schema is None:
-            with _refusing_prompt(bool(chats), "prompt"):
+            with _refusing_prompt(chats, "prompt"):
                 return await self._budget.in_sandbox(_prepare, language, *arguments)
         subject = "the tools' parameters" if required else "the JSON schema"
         slow = len(pickle.dumps((request.schema, [chat.tools for chat in chats]))) > QUICK_SCHEMA_BYTES
@@ -38,7 +38,7 @@ class Preprocessor:
             )
 
     async def tokenize(self, prompt: Chat | str, language: Language) -> Tokens:
-        with _refusing_prompt(isinstance(prompt, Chat), "text"):
+        with _refusing_prompt([prompt] if isinstance(prompt, Chat) else [], "text"):
             return await self._budget.in_sandbox(_tokenize, language, prompt)
 
     async def decode(self, tokens: Sequence[int], language: Language) -> str:
@@ -65,8 +65,10 @@ def _refusing(work: str, param: str) -> Iterator[None]:
         raise InvalidRequest(f"{work} {error}; send less, or something simpler", param) from None
 
 
-def _refusing_prompt(is_chat: bool, param: str) -> contextlib.AbstractContextManager[None]:
-    if is_chat:
+def _refusing_prompt(chats: Sequence[Chat], param: str) -> contextlib.AbstractContextManager[None]:
+    if any(chat.images for chat in chats):
+        return _refusing("decoding the images and rendering `messages`", "messages")
+    if chats:
         return _refusing("rendering `messages` with the model's chat template", "messages")
     return _refusing(f"tokenizing `{param}`", param)
 

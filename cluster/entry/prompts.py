@@ -4,12 +4,14 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from cluster.entry.images import Rendered, render_chat
 from cluster.entry.stops import Stops
 from cluster.protocol.errors import ContextExceeded, InvalidRequest
+from cluster.protocol.images import JobImage
 from cluster.protocol.request import Chat, Prompt, Request
 from cluster.text.grammar import grammar_for
 from cluster.text.language import Language
-from cluster.text.prompt import Turn, render
+from cluster.text.prompt import Turn
 
 MAX_TOKENIZED = 1 << 20  # tokens, each of which takes hundreds of bytes to encode
 MAX_COUNTED = 1 << 17  # tokens. A prompt that is too long is still counted exactly up to here, for its error.
@@ -24,6 +26,7 @@ class Prepared:
     continued: bool  # the answer's text goes on from the prompt's
     stop_tokens: tuple[int, ...]
     stops: Stops
+    images: tuple[JobImage, ...] = ()
 
 
 def prepare(request: Request, language: Language, context: int, answered: bool) -> list[Prepared]:
@@ -35,11 +38,14 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
     plain_stops = functools.cache(lambda: _stops(request, None, language))
     for prompt in request.prompts:
         param = _param(prompt)
-        text, turn = _text(prompt, language)
+        rendered = _render(prompt, language)
+        text = rendered.text
+        turn = rendered.turn
         count = language.tokenizer.count_beyond(text, max(context, MAX_COUNTED))
         if count:
             raise _too_long(count, context, param, "at least ")
         tokens = _encode(text, prompt, language, request.add_special_tokens)
+        tokens, images = rendered.locate(tokens, language)
         if not tokens:
             raise InvalidRequest(f"`{param}` is empty", param)
         if len(tokens) > longest:
@@ -58,13 +64,14 @@ def prepare(request: Request, language: Language, context: int, answered: bool) 
                 continued=continued,
                 stop_tokens=_stop_tokens(tokens, language, is_turn=bool(turn or grammar)),
                 stops=_stops(request, turn, language) if turn else plain_stops(),
+                images=images,
             )
         )
     return prepared
 
 
 def tokenize(prompt: Chat | str, language: Language) -> tuple[int, ...]:
-    text, _ = _text(prompt, language)
+    text = _render(prompt, language).text
     count = language.tokenizer.count_beyond(text, MAX_TOKENIZED)
     tokens = () if count else _encode(text, prompt, language)
     if count or len(tokens) > MAX_TOKENIZED:
@@ -89,17 +96,15 @@ def _param(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def _text(prompt: Prompt, language: Language) -> tuple[str, Turn | None]:
+def _render(prompt: Prompt, language: Language) -> Rendered:
     if isinstance(prompt, tuple):
-        return "", None
-    text, turn = (
-        render(prompt, language.template, language.style) if isinstance(prompt, Chat) else (prompt, None)
-    )
+        return Rendered("")
+    rendered = render_chat(prompt, language) if isinstance(prompt, Chat) else Rendered(prompt)
     try:
-        text.encode()
+        rendered.text.encode()
     except UnicodeEncodeError:
         raise InvalidRequest(f"`{_param(prompt)}` has half of a surrogate pair", _param(prompt)) from None
-    return text, turn
+    return rendered
 
 
 def _encode(

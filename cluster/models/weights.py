@@ -1,10 +1,12 @@
 """A model's parts at one precision: from the store, or else fetched into it."""
 
 import functools
+from collections.abc import Callable
 
 from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PartSet, PeerFiles
 from cluster.models.store import Copies, PartOrigin, PartStore
+from engines.formats.part_file import PartTensors
 from engines.interface import Engine, Part, shard_parts
 from engines.precision import storage_precision
 from topology.state import Model
@@ -28,6 +30,14 @@ class Weights:
 
     def read(self, part: str) -> Part:
         return self.store.read_fetched(self.engine.stored_name(part), self._origin(part))
+
+    def read_other(self, stored_name: str, convert: Callable[[], PartTensors]) -> Part:
+        """Fetches and reads a part that is not the engine's, such as the image encoder."""
+
+        def write(name: str) -> None:
+            self.store.write_checked(name, convert, self._files.refusing_zeros(name))
+
+        return self.store.read_fetched(stored_name, PartOrigin(self._copies, write))
 
     def stock(self) -> tuple[int, ...]:
         """Returns the layers that are in the store. Layer 0 counts only with the head."""

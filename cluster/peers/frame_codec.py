@@ -5,7 +5,7 @@ import struct
 from cluster.peers import ringlet_pb2 as pb
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame, FrameSpan
-from engines.batch import LoraWeight, Save
+from engines.batch import ImageRows, LoraWeight, Save
 from engines.buffers import HiddenStates
 from topology.state import PlanId
 
@@ -26,6 +26,8 @@ def encode_frame(frame: Frame) -> pb.Frame:
             length=span.length,
             window_pages=span.window_pages,
             source_cell=span.source_cell,
+            places=span.places,
+            bidirectional=span.bidirectional,
         )
         for save in span.saves:
             added.saves.add(position=save.position, cell=save.cell)
@@ -35,6 +37,9 @@ def encode_frame(frame: Frame) -> pb.Frame:
         message.dtype = frame.hidden.dtype
         message.width = frame.hidden.width
         message.hidden = frame.hidden.data
+    if frame.images:
+        message.image_rows.extend(frame.images.rows)
+        message.image_additions.extend(addition.data for addition in frame.images.additions)
     return message
 
 
@@ -43,6 +48,7 @@ def decode_frame(message: pb.Frame) -> Frame:
     data = message.hidden
     try:
         hidden = HiddenStates(message.dtype, message.width, data) if data else None
+        images = _decode_images(message) if message.image_rows else None
     except ValueError:
         raise Interrupted("a frame's hidden states are malformed") from None
     return Frame(
@@ -53,7 +59,13 @@ def decode_frame(message: pb.Frame) -> Frame:
         seconds=message.seconds,
         error=message.error,
         kv_from=message.kv_from,
+        images=images,
     )
+
+
+def _decode_images(message: pb.Frame) -> ImageRows:
+    additions = tuple(HiddenStates("f32", message.width, data) for data in message.image_additions)
+    return ImageRows(tuple(message.image_rows), None, additions)
 
 
 def _decode_span(span: pb.Span) -> FrameSpan:
@@ -73,4 +85,6 @@ def _decode_span(span: pb.Span) -> FrameSpan:
         window_pages=tuple(span.window_pages),
         source_cell=span.source_cell,
         saves=tuple([Save(save.position, save.cell) for save in span.saves]),
+        places=tuple(span.places),
+        bidirectional=span.bidirectional,
     )

@@ -985,6 +985,8 @@ class Span(_message.Message):
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     SOURCE_CELL_FIELD_NUMBER: _builtins.int
     SAVES_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     position: _builtins.int
     count: _builtins.int
@@ -996,12 +998,15 @@ class Span(_message.Message):
     first_page: _builtins.int
     """always 0 in a ring that has a node of protocol 1"""
     source_cell: _builtins.int
+    bidirectional: _builtins.int
     @_builtins.property
     def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraWeight]: ...
     @_builtins.property
     def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def saves(self) -> _containers.RepeatedCompositeFieldContainer[Global___Save]: ...
+    @_builtins.property
+    def places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1017,10 +1022,12 @@ class Span(_message.Message):
         window_pages: _abc.Iterable[_builtins.int] | None = ...,
         source_cell: _builtins.int = ...,
         saves: _abc.Iterable[Global___Save] | None = ...,
+        places: _abc.Iterable[_builtins.int] | None = ...,
+        bidirectional: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "first_page", b"first_page", "length", b"length", "logit_rows", b"logit_rows", "mix", b"mix", "pages", b"pages", "position", b"position", "prompt", b"prompt", "saves", b"saves", "slot", b"slot", "source_cell", b"source_cell", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "count", b"count", "first_page", b"first_page", "length", b"length", "logit_rows", b"logit_rows", "mix", b"mix", "pages", b"pages", "places", b"places", "position", b"position", "prompt", b"prompt", "saves", b"saves", "slot", b"slot", "source_cell", b"source_cell", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1061,6 +1068,8 @@ class Frame(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     KV_FROM_FIELD_NUMBER: _builtins.int
+    IMAGE_ROWS_FIELD_NUMBER: _builtins.int
+    IMAGE_ADDITIONS_FIELD_NUMBER: _builtins.int
     plan: _builtins.str
     number: _builtins.int
     dtype: _builtins.str
@@ -1072,6 +1081,12 @@ class Frame(_message.Message):
     kv_from: _builtins.str
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    @_builtins.property
+    def image_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def image_additions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """each [image rows, width] of f32"""
+
     def __init__(
         self,
         *,
@@ -1084,10 +1099,12 @@ class Frame(_message.Message):
         error: _builtins.str = ...,
         seconds: _builtins.float = ...,
         kv_from: _builtins.str = ...,
+        image_rows: _abc.Iterable[_builtins.int] | None = ...,
+        image_additions: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "kv_from", b"kv_from", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "image_additions", b"image_additions", "image_rows", b"image_rows", "kv_from", b"kv_from", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1226,6 +1243,60 @@ class Sampling(_message.Message):
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
+class ImageFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageFile: _TypeAlias = ImageFile  # noqa: Y015
+
+@_typing.final
+class JobImage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    tiles: _builtins.int
+    columns: _builtins.int
+    bidirectional: _builtins.int
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        tiles: _builtins.int = ...,
+        columns: _builtins.int = ...,
+        bidirectional: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "columns", b"columns", "digest", b"digest", "positions", b"positions", "tiles", b"tiles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobImage: _TypeAlias = JobImage  # noqa: Y015
+
+@_typing.final
 class Job(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1239,6 +1310,8 @@ class Job(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     SCORE_FROM_FIELD_NUMBER: _builtins.int
     MIX_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    IMAGE_FILES_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     answered: _builtins.int
     grammar: _builtins.str
@@ -1253,6 +1326,12 @@ class Job(_message.Message):
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def mix(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraWeight]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobImage]:
+        """never sent to a ring that has a node of protocol 1"""
+
+    @_builtins.property
+    def image_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageFile]: ...
     def __init__(
         self,
         *,
@@ -1266,10 +1345,12 @@ class Job(_message.Message):
         alternatives: _builtins.int = ...,
         score_from: _builtins.int = ...,
         mix: _abc.Iterable[Global___LoraWeight] | None = ...,
+        images: _abc.Iterable[Global___JobImage] | None = ...,
+        image_files: _abc.Iterable[Global___ImageFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mix", b"mix", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "answered", b"answered", "grammar", b"grammar", "image_files", b"image_files", "images", b"images", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mix", b"mix", "sampling", b"sampling", "score_from", b"score_from", "stop_tokens", b"stop_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

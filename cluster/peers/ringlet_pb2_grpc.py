@@ -132,7 +132,7 @@ class NodeServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Share(self, request, context):
-        """A job that has only a prompt, biases or a grammar. The head answers once, and holds it until the call ends.
+        """A job that has only a prompt, an image, biases or a grammar. The head answers once, and holds it until the call ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,4 +1,4 @@
-"""Sends the bulk of a job once for all the jobs that share it: a prompt, biases or a grammar.
+"""Sends the bulk of a job once for all the jobs that share it: a prompt, an image, biases or a grammar.
 
 The entry node opens a `Share` call with the part, and the head answers with a handle that jobs then name. The
 head holds the part for exactly as long as that call stays open, so it has no cache to bound.
@@ -21,6 +21,7 @@ from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import decode, encode, encode_biases
 from cluster.peers.transport import MAX_MESSAGE_BYTES
 from cluster.protocol.errors import Interrupted, InvalidRequest
+from cluster.protocol.images import ImageFile
 from cluster.protocol.job import Biases, Job
 from topology.state import PlanId
 
@@ -30,7 +31,7 @@ LEAST_BIASES = 256
 LEAST_GRAMMAR_CHARACTERS = 4096
 LINGER_SECONDS = 1  # after a job's end, since the request's next job may only then begin
 
-Part = tuple[int, ...] | Biases | str
+Part = tuple[int, ...] | Biases | ImageFile | str
 
 
 class _Upload:
@@ -139,6 +140,7 @@ class PartHolder:
             job = replace(
                 job,
                 tokens=part.tokens + job.tokens,
+                image_files=part.image_files + job.image_files,
                 grammar=part.grammar or job.grammar,
                 sampling=replace(job.sampling, biases=part.sampling.biases or job.sampling.biases),
             )
@@ -152,7 +154,8 @@ class PartHolder:
 
 def _split(job: Job) -> tuple[list[Part], Job]:
     """Returns the job's large parts, and the job without them. A resumed job shares only its prompt."""
-    parts: list[Part] = []
+    parts: list[Part] = [*job.image_files]
+    job = replace(job, image_files=())
     prompt_length = len(job.tokens) - job.answered
     if prompt_length >= LEAST_TOKENS:
         parts.append(job.tokens[:prompt_length])
@@ -170,6 +173,8 @@ def _encode_part(part: Part) -> pb.Job:
     """Returns a job that has only this part."""
     if isinstance(part, Biases):
         message = pb.Job(sampling=pb.Sampling(biases=encode_biases(part)))
+    elif isinstance(part, ImageFile):
+        message = pb.Job(image_files=[encode(part, pb.ImageFile)])
     elif isinstance(part, str):
         message = pb.Job(grammar=part)
     else:

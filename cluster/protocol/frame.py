@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engines.batch import Mix, Save
+from engines.batch import ImageRows, Mix, Save
 from engines.buffers import HiddenStates
 from topology.state import PlanId
 
@@ -25,6 +25,8 @@ class FrameSpan(NamedTuple):
     ] = ()  # the last of windowed layers' table, up to the page that holds the last row
     source_cell: int = 0
     saves: tuple[Save, ...] = ()
+    places: tuple[int, ...] = ()
+    bidirectional: int = 0
 
     @property
     def end(self) -> int:
@@ -42,3 +44,4 @@ class Frame:
     seconds: float = 0  # the compute time of the stages after the head
     error: str = ""  # once a stage has raised, the others only pass the frame on
     kv_from: str = ""  # in frame 0: the earlier plan whose KV every stage so far still holds
+    images: ImageRows | None = None  # as far as later layers need them

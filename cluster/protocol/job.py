@@ -7,6 +7,7 @@ from typing import Never
 import numpy as np
 from numpy.typing import NDArray
 
+from cluster.protocol.images import ImageFile, JobImage
 from cluster.protocol.sampling import SamplingFields, always_set
 from engines.batch import Mix
 
@@ -69,6 +70,8 @@ class Job:
     alternatives: int = 0  # how many of the likeliest tokens to report at each position
     score_from: int = 0  # from this position on, `tokens` come back too, with logprobs. 0 for none.
     mix: Mix = ()  # the LoRA adapters to apply, with their weights
+    images: tuple[JobImage, ...] = ()  # in order of position
+    image_files: tuple[ImageFile, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,16 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Image:
+    """An image's file, not yet decoded."""
+
+    data: bytes = field(default=b"", repr=False)
+    digest: str = ""  # of `data`
+    offset: int = 0  # how many characters of its message's content come before it
+    fault: str = ""  # why there is no data. It completes a sentence, as in "is not valid base64".
+
+
+@dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
@@ -36,6 +46,7 @@ class Message:
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # the call that a tool's result answers
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,10 @@ class Chat:
     continues: bool = False  # the last message is the assistant's, and the answer goes on from it
     thinking: bool | None = None  # None leaves it to the template
     effort: str = ""  # of reasoning: "low", "medium" or "high"
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
 
 Prompt = Chat | str | tuple[int, ...]

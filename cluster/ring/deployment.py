@@ -1,9 +1,10 @@
 """This node's part in one plan, from its reservation to its end."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from dataclasses import replace
 
 from cluster.adapters.loader import AdapterLoader
@@ -12,7 +13,9 @@ from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
+from cluster.protocol.job import Job, Token
 from cluster.protocol.node_api import NodeApi
+from cluster.ring.encoders import EncoderLoader, HeadEncoder
 from cluster.ring.faults import NodeFault, OutOfMemory
 from cluster.ring.head.head import Head
 from cluster.ring.loaded_layers import LoadedLayers, LoadedShard, LoadedStage
@@ -39,6 +42,7 @@ class Deployment:
         repository: ModelRepository,
         language_of: Callable[[Model], Language],
         adapters: AdapterLoader,
+        encoders: EncoderLoader,
         roster: Roster,
         api_of: Callable[[NodeId], NodeApi],
     ) -> None:
@@ -73,6 +77,7 @@ class Deployment:
                         peer.protocol < 2 for peer in roster.peers() if peer.id in plan.nodes
                     ),
                 )
+                self._encoder = HeadEncoder(encoders, plan.model, worker)
                 self._stages[index] = self.head.loop
             else:
                 self._stages[index] = Stage(plan, index, worker, send)
@@ -104,6 +109,16 @@ class Deployment:
             await first_of(self._until_ended(), self._watch_nodes(), self._work(on_loaded))
         except Interrupted as error:
             raise self._fault or error from None  # a fault closes the links, which may be noticed first
+
+    async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
+        if self.head is None:
+            raise Interrupted("this node is not the plan's head")
+        if job.images and not self.head.ready:
+            raise Interrupted("the deployment is not ready")
+        encoder = self._encoder.in_use() if job.images else contextlib.nullcontext()
+        async with encoder, contextlib.aclosing(self.head.generate(job)) as tokens:
+            async for token in tokens:
+                yield token
 
     async def feed(self, index: int, frames: AsyncIterator[Frame]) -> None:
         """Takes a stage's frames from the node before it, until the link or the plan ends."""
@@ -173,6 +188,7 @@ class Deployment:
                 chores.append(self._adapters.supply(self.plan, index, loras[index], stage.worker.thread))
             if self.head:
                 chores += [self.head.watch_for_stalls(), self._once_ready(self.head)]
+                chores.append(self._encoder.run(self.head.loop.images.use))
             await first_of(*chores)
         except Exception as error:
             self._fault = error

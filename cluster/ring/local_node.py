@@ -55,7 +55,7 @@ class LocalNode:
         adapter_bytes: Callable[[str], int],
         tasks: asyncio.TaskGroup,
     ) -> None:
-        """`adapter_bytes` gives what adapters take of a device beyond the plans' reservations."""
+        """`adapter_bytes` gives what adapters and image encoders take of a device beyond the plans' reservations."""
         self._adapter_bytes = adapter_bytes
         self._workers = {worker.device.name: worker for worker in workers}
         self._roster = roster
@@ -151,13 +151,8 @@ class LocalNode:
     async def feed(self, plan: PlanId, stage: int, frames: AsyncIterator[Frame]) -> None:
         await self._find(plan).feed(stage, frames)
 
-    async def generate(self, plan: PlanId, job: Job) -> AsyncGenerator[Token, None]:
-        head = self._find(plan).head
-        if head is None:
-            raise Interrupted("this node is not the plan's head")
-        async with contextlib.aclosing(head.generate(job)) as tokens:
-            async for token in tokens:
-                yield token
+    def generate(self, plan: PlanId, job: Job) -> AsyncGenerator[Token, None]:
+        return self._find(plan).generate(job)
 
     def note_failure(self, model: str, text: str) -> None:
         """Keeps this node out of the model's plans, for twice as long each time."""

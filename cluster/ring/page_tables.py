@@ -44,6 +44,8 @@ class PageTables:
             window_pages=self._update_window(span, length) if span.window_pages else None,
             source_cell=span.source_cell,
             saves=span.saves,
+            places=span.places,
+            bidirectional=span.bidirectional,
         )
 
     def _update_window(self, span: FrameSpan, length: int) -> NDArray[np.int32]:

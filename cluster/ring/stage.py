@@ -14,6 +14,7 @@ from cluster.ring.average import Average
 from cluster.ring.faults import NodeFault, OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
 from cluster.ring.page_tables import PageTables
+from engines.batch import Batch
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
 from engines.interface import Shard
@@ -150,10 +151,12 @@ class Stage:
             batch = self._page_tables.update(frame.spans)
             if frame.error:
                 return frame
+            if frame.images:
+                batch = replace(batch, images=frame.images)
             self._frames_run += 1
-            if inputs is None or (self.index > 0 and batch.rows > self.plan.frame_tokens):
+            if inputs is None or (self.index > 0 and self._is_too_large(batch)):
                 raise ValueError("the frame has no hidden states, or more than the plan allows")
-            if batch.rows > self.plan.frame_tokens:  # some engines take a prompt whole
+            if batch.rows > self.plan.frame_tokens:  # some engines take a prompt or an image whole
                 self._expect(batch.rows)
             hidden = shard.forward(inputs, batch)
         except Exception as error:
@@ -172,6 +175,14 @@ class Stage:
             spans=() if is_last else frame.spans,
             hidden=hidden,
             seconds=frame.seconds + seconds if self.index > 0 else 0,
+            images=frame.images and frame.images.after(len(self.plan.stages[self.index].layers)),
+        )
+
+    def _is_too_large(self, batch: Batch) -> bool:
+        """An image whose rows see each other can't be cut into chunks, so it may go beyond the limit."""
+        limit = self.plan.frame_tokens
+        return (
+            batch.rows > limit and sum(span.count for span in batch.spans if not span.bidirectional) > limit
         )
 
     def _failed(self, frame: Frame, error: Exception) -> Frame:
@@ -181,7 +192,7 @@ class Stage:
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= MAX_FAILED_FRAMES:
             raise NodeFault(f"{self.worker.device.name} keeps failing: {error}") from None
-        return replace(frame, hidden=None, error=f"stage {self.index} failed: {error}")
+        return replace(frame, hidden=None, images=None, error=f"stage {self.index} failed: {error}")
 
     def _report_fault(self, fault: Exception) -> None:
         forget_locals(fault)

@@ -11,6 +11,7 @@ from cluster.text.style import Style, style_of
 from cluster.text.template import ChatTemplate
 from cluster.text.tokenizer import Tokenizer
 from engines.errors import ModelError
+from engines.vision.layouts import ImageLayout
 
 if TYPE_CHECKING:  # it imports torch, which a sandbox does without
     from engines.select import Opened
@@ -26,6 +27,8 @@ class Language:
     vocab_size: int
     continues_prompt: bool
     sampling: Options  # the model's own defaults
+    image_layout: ImageLayout | None = None  # if it can see
+    why_blind: str = ""  # if it can't, and there is more to say than that it is a text model
 
     @classmethod
     def open(
@@ -37,6 +40,7 @@ class Language:
         """
         engine = opened.engine
         text = opened.text
+        vision = opened.vision
         chat_template = ChatTemplate(text, template)
         style = probe(chat_template)
         if template and style.fault:
@@ -50,6 +54,8 @@ class Language:
             vocab_size=engine.vocab_size,
             continues_prompt=not engine.capabilities.whole_prompt,
             sampling=model_defaults(name, text),
+            image_layout=None if isinstance(vision, str) else vision.layout,
+            why_blind=vision if isinstance(vision, str) else "",
         )
 
 

@@ -14,7 +14,7 @@ from cluster.text.formats.harmony import Harmony
 from cluster.text.history import for_template
 from cluster.text.schemas import plain_parameters
 from cluster.text.style import EFFORTS, Style
-from cluster.text.template import ChatTemplate
+from cluster.text.template import Renderer
 
 GENERIC_PROMPT = """\
 You can call tools. Each line here describes one, with a JSON Schema of its arguments:
@@ -67,7 +67,7 @@ class Turn:
         return tuple(dict.fromkeys([*tags, *inner, *(format.markers if self.tools else ())]))
 
 
-def render(chat: Chat, template: ChatTemplate, style: Style) -> tuple[str, Turn]:
+def render(chat: Chat, template: Renderer, style: Style) -> tuple[str, Turn]:
     offered = () if chat.tool_choice == "none" else chat.tools
     must_call = chat.tool_choice == "required"
     named = chat.tool_name if must_call else ""

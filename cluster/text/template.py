@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from types import GeneratorType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -94,6 +94,10 @@ def _compile(source: str) -> Template | str:
         if re.search(r"\{\{-?\s*(if |range )?\.[A-Z]", source):
             return "the chat template is in Go's language, as Ollama's are, and not in Jinja"
         return f"the chat template is broken ({error})"
+
+
+class Renderer(Protocol):
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str: ...
 
 
 class ChatTemplate:

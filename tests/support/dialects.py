@@ -62,6 +62,9 @@ class Player:
     async def template(self, model):
         return "a template"
 
+    async def sees(self, model):
+        return False
+
     async def _play(self):
         try:
             for event in self.events:

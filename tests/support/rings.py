@@ -44,7 +44,7 @@ class RunningRing:
 
 
 @contextlib.asynccontextmanager
-async def running_ring(plan, shards, kv=None, **options):
+async def running_ring(plan, shards, kv=None, capabilities=None, **options):
     """Each stage has a thread of its own."""
 
     def link(index):
@@ -61,7 +61,7 @@ async def running_ring(plan, shards, kv=None, **options):
         stages = [head.loop, *(Stage(plan, i, workers[i], link(i)) for i in range(1, len(shards)))]
         for stage, shard, cache in zip(stages, shards, kv or new_kv(plan), strict=True):
             stack.callback(stage.stop)
-            stage.start(shard, cache, Capabilities())
+            stage.start(shard, cache, capabilities or Capabilities())
         await asyncio.wait_for(head.wait_until_ready(), 60)
         yield RunningRing(head, stages, frames)
 

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from cluster.api.fields import Fields, Json, Many, one_text, or_string
-from cluster.protocol.request import Message
+from cluster.api.images import NOT_DATA, ImageFields, image_from, images_of, text_of
+from cluster.protocol.request import Image, Message
 
 
 class TextBlock(Fields):
@@ -15,6 +16,26 @@ class TextBlock(Fields):
 
 
 TextBlocks = Annotated[Many[TextBlock], or_string(list[TextBlock], one_text)]
+
+
+class ImageSource(Fields):
+    type: Literal["base64", "url", "file"]
+    data: str = ""
+    url: str = Field("", description="Only a `data:` URL.")
+
+
+class ImageTransformations(Fields):
+    oversized_image: Literal["downsize"] = "downsize"
+
+
+class ImageBlock(ImageFields):
+    type: Literal["image"]
+    source: ImageSource
+    transformations: ImageTransformations = ImageTransformations()
+
+    def image(self) -> Image:
+        source = self.source
+        return Image(fault=NOT_DATA) if source.type == "file" else image_from(source.data or source.url)
 
 
 class ThinkingBlock(Fields):
@@ -84,7 +105,7 @@ class ToolReference(Fields):
 
 
 Readable = TextBlock | DocumentBlock | SearchResultBlock
-ResultPart = Annotated[Readable | ToolReference, Field(discriminator="type")]
+ResultPart = Annotated[Readable | ImageBlock | ToolReference, Field(discriminator="type")]
 
 
 class ToolResultBlock(Fields):
@@ -97,15 +118,18 @@ class ToolResultBlock(Fields):
     status: Literal["completed", "failed"] = "completed"
 
     def message(self) -> Message:
-        text = _lines(self.content)
         failed = self.is_error or self.status == "failed"
-        return Message("tool", f"Error: {text}" if failed else text, call_id=self.tool_use_id)
+        prefix = "Error: " if failed else ""
+        images = images_of(self.content, len(prefix))
+        return Message("tool", prefix + text_of(self.content), call_id=self.tool_use_id, images=images)
 
 
-Block = Annotated[Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
+Block = Annotated[
+    Readable | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+]
 
 
-def _lines(blocks: Iterable[Readable | ToolReference]) -> str:
+def _lines(blocks: Iterable[TextBlock]) -> str:
     return "\n".join(block.text for block in blocks)
 
 

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from cluster.api.anthropic.blocks import (
     Block,
+    ImageBlock,
     Readable,
     ThinkingBlock,
     ToolReference,
@@ -29,6 +30,7 @@ from cluster.api.fields import (
     one_text,
     or_string,
 )
+from cluster.api.images import images_of, text_of
 from cluster.api.other_servers import OTHER_SERVERS, Neutral
 from cluster.api.sampling_body import Prompted, SamplingBody, TokenLimit
 from cluster.protocol.errors import InvalidRequest
@@ -74,9 +76,11 @@ class AnthropicMessage(Fields):
         results = [block.message() for block in self.content if isinstance(block, ToolResultBlock)]
         yield from results
         if len(results) < len(self.content) or not results:
+            shown = [block for block in self.content if isinstance(block, Readable | ImageBlock)]
             yield Message(
                 self.role,
-                "\n".join(block.text for block in self.content if isinstance(block, Readable)),
+                text_of(shown),
+                images=images_of(shown),
                 reasoning="".join(
                     block.thinking for block in self.content if isinstance(block, ThinkingBlock)
                 ),

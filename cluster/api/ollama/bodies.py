@@ -30,6 +30,7 @@ from cluster.api.fields import (
     joined,
     or_string,
 )
+from cluster.api.images import image_from
 from cluster.api.other_servers import Neutral
 from cluster.api.sampling_body import Prompted, SamplingBody
 from cluster.protocol.errors import InvalidRequest
@@ -148,10 +149,9 @@ class OllamaCall(GoFields):
 
 
 class OllamaMessage(GoFields):
-    unsupported = {"images": ([],)}
-
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: Content = []
+    images: Many[str] = Field([], description="Files in base64. They come before the text.")
     thinking: str = ""
     tool_calls: Many[OllamaCall] = []
     tool_name: str = Field("", validation_alias=AliasChoices("tool_name", "name"))
@@ -164,6 +164,7 @@ class OllamaMessage(GoFields):
         return Message(
             role=self.role,
             content=joined(self.content),
+            images=tuple(map(image_from, self.images)),
             name=self.tool_name,
             reasoning=self.thinking,
             calls=calls,
@@ -197,13 +198,13 @@ class GenerateBody(AnswerBody):
     unsupported = {
         **AnswerBody.unsupported,
         "context": ([],),
-        "images": ([],),
         "suffix": ("",),
         "template": ("",),
         **dict.fromkeys(("width", "height", "steps"), (0,)),  # of an image to draw
     }
 
     prompt: str = Field("", description="An empty one only loads the model.")
+    images: Many[str] = Field([], description="Files in base64. They come before the prompt.")
     system: str = ""
     raw: bool = Field(False, description="Leaves out the chat template.")
 
@@ -214,12 +215,15 @@ class GenerateBody(AnswerBody):
             raise InvalidRequest(
                 "`raw` leaves out the chat template, so it has no place for `system`", "system"
             )
+        if self.images and (self.raw or not has_template):
+            raise InvalidRequest("`images` are not supported without the chat template", "images")
         if self.raw:
             return self._request(self.prompt)
         if not has_template:
             return self._request(f"{self.system}\n\n{self.prompt}" if self.system else self.prompt)
         system = [Message("system", self.system)] if self.system else []
-        return self._request(self._chat([*system, Message("user", self.prompt)]))
+        question = Message("user", self.prompt, images=tuple(map(image_from, self.images)))
+        return self._request(self._chat([*system, question]))
 
 
 class NameBody(GoFields):

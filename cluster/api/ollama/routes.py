@@ -106,6 +106,8 @@ class Ollama:
         capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
         if "think" in template or "reasoning" in template:
             capabilities.append("thinking")
+        if not model.embeds and await self._entry.sees(model.name):
+            capabilities.append("vision")
         info = {
             "general.architecture": FAMILY,
             "general.basename": listed.name,

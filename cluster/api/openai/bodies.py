@@ -21,7 +21,6 @@ from cluster.api.fields import (
     MAX_TOOLS,
     Alternatives,
     Choices,
-    Content,
     Effort,
     Fields,
     Inputs,
@@ -29,9 +28,9 @@ from cluster.api.fields import (
     Many,
     Stops,
     check_answers,
-    joined,
     or_string,
 )
+from cluster.api.images import MixedContent, images_of, text_of
 from cluster.api.other_servers import EMBEDDINGS, OTHER_SERVERS
 from cluster.api.sampling_body import NonzeroLimit, Prompted, SamplingBody, TokenLimit
 from cluster.protocol.errors import InvalidRequest
@@ -53,7 +52,7 @@ class ChatMessage(Fields):
     unsupported = {"audio": (), "images": ([],), "tools": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content = Field([], validation_alias=AliasChoices("content", "refusal"))
+    content: MixedContent = Field([], validation_alias=AliasChoices("content", "refusal"))
     name: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Many[ToolCall] = []
@@ -64,7 +63,8 @@ class ChatMessage(Fields):
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
         return Message(
             role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
-            content=joined(self.content),
+            content=text_of(self.content),
+            images=images_of(self.content),
             name=self.name,
             reasoning=self.reasoning_content,
             calls=tuple(

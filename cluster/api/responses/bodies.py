@@ -22,6 +22,7 @@ from cluster.api.fields import (
     joined,
     or_string,
 )
+from cluster.api.images import MixedContent, images_of, text_of
 from cluster.api.other_servers import OTHER_SERVERS
 from cluster.api.responses.built_in import BuiltInItem
 from cluster.api.responses.tools import AnyTool, full_name, offered
@@ -33,10 +34,11 @@ from cluster.protocol.request import Call, Chat, Message, Request, Schema
 class MessageItem(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: MixedContent
 
     def message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, joined(self.content))
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, text_of(self.content), images=images_of(self.content))
 
 
 class ReasoningItem(Fields):
@@ -68,13 +70,15 @@ class ResultItem(Fields):
     call_id: str = ""
     name: str = ""
     namespace: str = ""
-    output: Content
+    output: MixedContent
 
     def message(self) -> Message:
         if not self.call_id and not self.name:
             raise InvalidRequest(f"`input` has a {self.type} with neither `call_id` nor `name`", "input")
         name = full_name(self.namespace, self.name) if self.name else ""
-        return Message("tool", joined(self.output), name=name, call_id=self.call_id)
+        return Message(
+            "tool", text_of(self.output), name=name, call_id=self.call_id, images=images_of(self.output)
+        )
 
 
 def _typed(item: Any) -> Any:
@@ -239,6 +243,7 @@ def _turns(messages: Iterable[Message]) -> list[Message]:
             content = "\n".join(each.content for each in run if each.content)
             reasoning = "\n".join(each.reasoning for each in run if each.reasoning)
             calls = tuple(call for each in run for call in each.calls)
-            run = [Message(role, content, reasoning=reasoning, calls=calls)]
+            images = tuple(replace(image, offset=0) for each in run for image in each.images)
+            run = [Message(role, content, reasoning=reasoning, calls=calls, images=images)]
         turns += run
     return turns

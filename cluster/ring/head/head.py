@@ -13,6 +13,7 @@ from llguidance import LLTokenizer
 from cluster.machine.worker import Worker
 from cluster.protocol.errors import Busy, Interrupted, InvalidRequest, RequestError, Unavailable
 from cluster.protocol.job import MAX_WAITING, Job, Token
+from cluster.ring.head.image_positions import check_images
 from cluster.ring.head.loop import HeadLoop, Output
 from cluster.ring.head.sampler import Sampler
 from cluster.ring.head.sequence import Sequence
@@ -117,7 +118,8 @@ class Head:
         stalled = 0.0
         while stalled < limit:
             returned = self.loop.frames_returned
-            waiting_for_one = bool(self.loop.scheduler.in_flight)
+            # While an image is encoded, frames that have returned wait their turn.
+            waiting_for_one = bool(self.loop.scheduler.in_flight) and not self.loop.images.busy
             seconds = await sleep_awake(limit / STALL_LOOKS)
             stalled = stalled + seconds if waiting_for_one and self.loop.frames_returned == returned else 0
         raise Interrupted(f"no frame has returned for {limit} s")
@@ -154,6 +156,7 @@ class Head:
             raise InvalidRequest(f"{model.name} does not predict its prompt, so it can't score one")
         if length > self.loop.longest_sequence:
             raise self.loop.too_long()
+        check_images(job)
         highest = max(max(job.tokens), job.sampling.biases.highest_token)
         if highest >= self.loop.vocab_size:
             raise InvalidRequest(f"token {highest} is outside the vocabulary of {self.loop.vocab_size}")

@@ -9,6 +9,7 @@ from cluster.machine.worker import Worker
 from cluster.protocol.errors import RequestError, Unavailable
 from cluster.protocol.frame import Frame
 from cluster.protocol.job import Token
+from cluster.ring.head.images import ImageFeatures
 from cluster.ring.head.recurrent_cache import RecurrentCache
 from cluster.ring.head.sampler import Sampler
 from cluster.ring.head.scheduler import Scheduler, Step
@@ -58,6 +59,7 @@ class HeadLoop(Stage):
         self.capabilities = Capabilities()
         self.vocab_size = 0
         self.longest_sequence = plan.pages * PAGE_TOKENS  # less than the context only after a loss
+        self.images = ImageFeatures(worker.thread, self._encoded)
         self._use_cache(PrefixCache(self._kv.pools))  # until frame 0 has returned
         self._frames_sent = 0
         self.frames_returned = 0
@@ -137,6 +139,7 @@ class HeadLoop(Stage):
             return True
         step = self.scheduler.schedule()
         if step is None:
+            self.images.encode_next(self.scheduler.running)
             self._hand_over(outputs)
             return bool(self._inbox)
         if self._is_brief(step):
@@ -145,7 +148,14 @@ class HeadLoop(Stage):
         else:
             self._hand_over(outputs)
             self._run(shard, step)
+        self.images.encode_next(self.scheduler.running)
         return True
+
+    def _encoded(self, sequence: Sequence, fault: RequestError | None) -> None:
+        if fault:
+            self.scheduler.cancel(sequence)
+            self._hand_over([(sequence, fault)])
+        self.wake()
 
     def _is_brief(self, step: Step) -> bool:
         return 0 < len(step.tokens) * self._token_seconds.value < BRIEF_FRAME_SECONDS
@@ -182,6 +192,7 @@ class HeadLoop(Stage):
             capabilities=self.capabilities,
             whole_page_tables=self._whole_page_tables,
             side_caches=tuple(side_caches),
+            ready_rows=self.images.ready_rows,
         )
         # Without pages, an engine can't go back to before a rejected draft token.
         self.speculator = Speculator(
@@ -209,7 +220,8 @@ class HeadLoop(Stage):
 
     def _run(self, shard: Shard, step: Step) -> None:
         began = time.monotonic()
-        frame = self._forward(shard, Frame(self.plan.id, self._frames_sent, step.spans), step.tokens)
+        frame = Frame(self.plan.id, self._frames_sent, step.spans, images=self.images.rows_of(step))
+        frame = self._forward(shard, frame, step.tokens)
         self._frames_sent += 1
         self.speculator.sent(step, began, time.monotonic())
         self._send(frame)

@@ -5,11 +5,12 @@ It is integer bookkeeping, with no tensors, clock or I/O.
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from cluster.protocol.frame import FrameSpan
 from cluster.protocol.job import Token
+from cluster.ring.head.image_positions import rows_before_whole, whole_rows
 from cluster.ring.head.sequence import Sequence, SequenceStatus
 from cluster.ring.head.side_cache import SideCache
 from cluster.ring.pages import PagePool
@@ -56,8 +57,12 @@ class Scheduler:
         capabilities: Capabilities,
         whole_page_tables: bool = False,
         side_caches: tuple[SideCache, ...] = (),
+        ready_rows: Callable[[Sequence], int] = lambda sequence: sequence.unsent,
     ) -> None:
-        """A stage of protocol 1 remembers no pages, and needs `whole_page_tables` in every span."""
+        """A stage of protocol 1 remembers no pages, and needs `whole_page_tables` in every span.
+
+        `ready_rows` says how many of a sequence's next rows don't wait for an image to be encoded.
+        """
         self.pool = pool
         self.stages = stages
         # The extra frame covers the time on the links, of which a ring of one has none.
@@ -69,6 +74,7 @@ class Scheduler:
         self._capabilities = capabilities
         self._whole_page_tables = whole_page_tables
         self._side_caches = side_caches
+        self._ready_rows = ready_rows
         self._free_slots = list(reversed(range(capabilities.slots)))
         self._oldest_first = False
 
@@ -220,10 +226,10 @@ class Scheduler:
 
     def _schedule_oldest(self) -> Rows:
         """Prompts may have taken all the window pages between them. Then the oldest preempts the others."""
-        if self.in_flight or not self.running:
+        if self.in_flight or not self.running or not self._ready_rows(self.running[0]):
             return {}
         oldest = self.running[0]
-        self._grow(oldest)
+        self._grow(oldest, whole_rows(oldest.job.images, oldest.sent) or 1)
         return {oldest: self._chunk(oldest, self._frame_tokens)}
 
     def _chunk_size(self, prompts: list[Sequence]) -> int:
@@ -237,7 +243,13 @@ class Scheduler:
         return max(1, tokens // (CHUNKS_PER_STAGE * self.stages * unit)) * unit
 
     def _chunk(self, sequence: Sequence, room: int) -> int:
-        rows = min(room, sequence.unsent)
+        rows = min(room, self._ready_rows(sequence))
+        if not rows:
+            return 0
+        whole = whole_rows(sequence.job.images, sequence.sent)
+        if whole:
+            return whole if self._reserve(sequence, whole) == whole else 0
+        rows = rows_before_whole(sequence.job.images, sequence.sent, rows)
         if self._capabilities.whole_prompt and sequence.sent == 0:
             return max(rows, sequence.prompt_length)
         return self._reserve(sequence, rows)
@@ -265,9 +277,9 @@ class Scheduler:
             sequence.pages.append(self.pool.take())
         return rows
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for the next token, if need be by preempting the youngest sequence."""
-        while sequence.missing_pages > self.pool.available or not self._reserve(sequence, 1):
+    def _grow(self, sequence: Sequence, rows: int = 1) -> bool:
+        """Finds room for the next rows, if need be by preempting the youngest sequence."""
+        while sequence.missing_pages > self.pool.available or self._reserve(sequence, rows) < rows:
             youngest = self.running[-1]
             if youngest.in_flight:
                 return False

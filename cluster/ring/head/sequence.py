@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from cluster.protocol.frame import FrameSpan
 from cluster.protocol.job import Job, Token
+from cluster.ring.head.image_positions import bidirectional_at, page_salt, rope_places
 from cluster.ring.pages import page_key
 from engines.batch import PAGE_TOKENS, pages_for
 
@@ -130,7 +131,8 @@ class Sequence:
         keys = self._page_keys
         for page in range(len(keys), index + 1):
             tokens = self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-            keys.append(page_key(keys[-1] if page else self._root_key, tokens))
+            salt = page_salt(self.job.images, page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
+            keys.append(page_key((keys[-1] if page else self._root_key) + salt, tokens))
         return keys[index]
 
     def use_long_rope_keys(self) -> None:
@@ -147,6 +149,7 @@ class Sequence:
         self.planned_rows = 0
         first_page = start // PAGE_TOKENS if self._stages_know_pages and not whole_page_table else 0
         self._stages_know_pages = True
+        images = self.job.images
         return FrameSpan(
             slot=self.slot,
             position=start,
@@ -158,6 +161,8 @@ class Sequence:
             prompt=self.prompt_length,
             length=max(self.sent, len(self.tokens)),
             mix=self.job.mix,
+            places=rope_places(images, start, self.sent) if images else (),
+            bidirectional=bidirectional_at(images, start) if images else 0,
         )
 
     def accept(self, token: Token) -> Token:

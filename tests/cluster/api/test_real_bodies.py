@@ -320,7 +320,7 @@ async def test_ollamas_keys_and_roles_in_any_case(api):
         Message("assistant", calls=(Call("c", "read", '{"Path": "A"}'),)),
     )
     assert (chat.tools, request.options.temperature) == ((Tool("read", "", {"properties": {"Path": {}}}),), 0)
-    for change in ({"Images": ["aGk="]}, {"options": {"Mirostat": 2}}):
+    for change in ({"Images": ["aGk="], "Raw": True}, {"options": {"Mirostat": 2}}):
         assert "not supported" in await refusal(api, "/api/generate", change)
 
 

@@ -71,6 +71,12 @@ HARMLESS = {
     "OutputConfig": {"it is a hint": "task_budget"},
     "Thinking": {"it is a hint": "budget_tokens", "thinking is not signed": "block_binding"},
     "ThinkingBlock": {"thinking is not signed": "signature data"},
+    "ImageUrl": {"it is a hint": "detail"},
+    "ImagePart": {"it is a hint": "detail", "an image with no data is refused": "file_id"},
+    "ImageSource": {
+        "a file's bytes say its type": "media_type",
+        "an image with no data is refused": "file_id",
+    },
     "TextBlock": {"it describes an earlier reply": "citations"},
     "DocumentBlock": {"a reply need not cite": "citations"},
     "SearchResultBlock": {"a reply need not cite": "citations"},

@@ -188,8 +188,8 @@ async def test_an_answer_can_be_begun_for_the_model(api, path, change):
         ),
         (
             "/v1/responses",
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "'input_image'",
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
+            "'input_file'",
         ),
         ("/v1/responses", {"input": [{"role": "user"}]}, "`input[0].content`"),
         ("/v1/responses", {"tools": [{"type": "file_search"}]}, "`tools[0].type`: 'file_search'"),
@@ -198,7 +198,7 @@ async def test_an_answer_can_be_begun_for_the_model(api, path, change):
         (
             "/v1/messages",
             {"messages": [USER | {"content": [{"type": "image"}]}]},
-            "content[0].type`: 'image'",
+            "content[0].source`",
         ),
         (
             "/v1/messages",
@@ -207,7 +207,7 @@ async def test_an_answer_can_be_begun_for_the_model(api, path, change):
         ),
         ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "'web_search_20250305'"),
         ("/v1/messages", {"mcp_servers": [{}]}, "`mcp_servers`"),
-        ("/api/chat", {"messages": [USER | {"images": ["aGk="]}]}, "`messages[0].images`"),
+        ("/api/chat", {"messages": [USER | {"images": [1]}]}, "`messages[0].images[0]`"),
         ("/api/chat", {"options": {"mirostat": 2}}, "`options.mirostat`"),
         ("/api/chat", {"format": "yaml"}, "`format`"),
         ("/api/generate", {"context": [1]}, "`context`"),

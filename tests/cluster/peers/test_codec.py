@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[3]
 def values(kind, outer=()):
     if kind is Biases:
         return st.dictionaries(values(int), values(float), max_size=3).map(Biases.of)
+    if kind is bytes:
+        return st.binary(max_size=3)
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind).items()
         fields = {name: values(hint, (*outer, kind)) for name, hint in hints}
