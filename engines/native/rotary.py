@@ -12,9 +12,9 @@ from engines.formats.config_json import ConfigJson
 def read_rotary(values: Any, model: ConfigJson, head_dim: int, theta: float) -> Rotary:
     """Reads the RoPE settings in `values`. Older models keep some of them beside the others, in `model`."""
     rope = ConfigJson(values or {}, "config.json: the RoPE settings")
-    return replace(
-        _read_frequencies(rope, model, head_dim, theta), sections=tuple(rope.get("mrope_section", ()))
-    )
+    rotary = _read_frequencies(rope, model, head_dim, theta)
+    sections = rope.get("mrope_section")  # only images need them, and a model that sees has them checked
+    return replace(rotary, sections=tuple(sections)) if isinstance(sections, list) else rotary
 
 
 def _read_frequencies(rope: ConfigJson, model: ConfigJson, head_dim: int, theta: float) -> Rotary:

@@ -66,13 +66,14 @@ def vision_of(config: Mapping[str, Any], checkpoint: Checkpoint) -> Vision | str
     try:
         top = ConfigJson(config)
         layout = LAYOUTS[kind](top, ConfigJson(config["vision_config"], "config.json: vision_config"))
-        _check_decoder(layout, ConfigJson(top.get("text_config", {}), "config.json: text_config"))
+        if isinstance(layout, QwenLayout):
+            _check_rope_sections(ConfigJson(top.get("text_config", {}), "config.json: text_config"))
     except ModelError as error:
         return str(error)
     return Vision(layout, config, checkpoint)
 
 
-def _check_decoder(layout: ImageLayout, text: ConfigJson) -> None:
+def _check_rope_sections(text: ConfigJson) -> None:
     rope = ConfigJson(text.get("rope_parameters") or text.get("rope_scaling") or {})
-    if isinstance(layout, QwenLayout) and not rope.get("mrope_section"):
-        raise ModelError("config.json has no mrope_section")
+    for section in rope.items("mrope_section", 3):
+        ConfigJson({"mrope_section": section}).count("mrope_section", least=0)

@@ -55,7 +55,7 @@ class _Tiled(Tower):
         processor = Idefics3ImageProcessorPil(
             size={"longest_edge": self.layout.TILES_ACROSS * tile}, max_image_size={"longest_edge": tile}
         )
-        pixels = processor([[picture]], return_tensors="pt")["pixel_values"]
+        pixels = processor([picture], return_tensors="pt")["pixel_values"]
         return [{"pixel_values": each} for each in pixels.split(1, dim=1)]
 
     def most_patches(self) -> int:
@@ -66,8 +66,10 @@ class _Pixtral(Tower):
     modules = ("vision_tower", "multi_modal_projector")
 
     def tiles(self, picture: Image.Image) -> list[Tile]:
-        processor = PixtralImageProcessorPil(size={"longest_edge": self.layout.longest})
-        return [dict(processor([picture], patch_size=self.layout.cell, return_tensors="pt"))]
+        processor = PixtralImageProcessorPil(
+            size={"longest_edge": self.layout.longest}, patch_size=self.layout.cell
+        )
+        return [dict(processor([picture], return_tensors="pt"))]
 
     def most_patches(self) -> int:
         return int(self.layout.longest // self.config.patch_size) ** 2

@@ -8,6 +8,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
+from tests.support.cluster import patched
 from tests.support.hub import REPO, Hub
 from tests.support.models import hub_folder, text_of
 from tests.support.vision import (
@@ -118,7 +119,7 @@ def used_bytes(node):
 def test_an_answer_about_images_survives_the_loss_of_its_head(cluster, tmp_path):
     folder = seeing_model(tmp_path / "seer", "qwen3_vl")
     hub = cluster.enter_context(Hub(folder))
-    cluster.ring(f"{REPO}:f32", 2, environment=hub.environment(tmp_path / "hub"))
+    cluster.ring(f"{REPO}:f32", 2, environment=hub.environment(tmp_path / "hub") | patched("leisure"))
     head, entry = (cluster[stage["node"]] for stage in cluster["a"].deployment()["stages"])
     parts = [picture(90, 37, 1), "and", picture(30, 71, 2), "Which?"]
     expected, _ = Reference("qwen3_vl", folder).greedy(parts, 20)
@@ -132,9 +133,9 @@ def test_an_answer_about_images_survives_the_loss_of_its_head(cluster, tmp_path)
     assert used_bytes(head) > before
     assert len(list(tmp_path.glob("*/cache/**/encoder-1.safetensors"))) == 1
 
-    whole = ask(entry, parts, 1200).choices[0].message.content
+    whole = ask(entry, parts, 800).choices[0].message.content
     pieces = []
-    for chunk in ask(entry, parts, 1200, stream=True):
+    for chunk in ask(entry, parts, 800, stream=True):
         pieces.append(chunk.choices[0].delta.content or "")
         if len(pieces) == 3:
             head.process.kill()
