@@ -15,6 +15,7 @@ from cluster.protocol.events import CallArguments, CallStart, Reasoning, Text
 from cluster.protocol.job import Token
 from cluster.protocol.request import Chat, Message, Request, Tool
 from cluster.text.language import Language
+from engines.select import Opened
 from tests.support.models import END, write_tokenizer
 
 OFFER = "{% if tools %}<s>tools: {{ tools | tojson }}<eot>{% endif %}"
@@ -126,7 +127,7 @@ def language_in(folder, template, special=True, markers=MARKERS):
 
 def language_of(folder, vocab_size=300, replacement=""):
     engine = SimpleNamespace(vocab_size=vocab_size, capabilities=SimpleNamespace(whole_prompt=False))
-    return Language.open(folder.name, SimpleNamespace(engine=engine, text=Folder(folder)), replacement)
+    return Language.open(folder.name, Opened(engine, Folder(folder)), replacement)
 
 
 def asking(tools=(WEATHER, CLOCK), schema=None, stop=(), logprobs=None, **chat):
