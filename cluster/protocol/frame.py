@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engines.batch import Mix, Save
+from engines.batch import ImageRows, Mix, Save
 from engines.buffers import HiddenStates
 from engines.kv_pools import StateKind
 from topology.state import PlanId
@@ -26,6 +26,8 @@ class FrameSpan(NamedTuple):
     ] = ()  # the last of windowed layers' table, up to the page that holds the last row
     source_cell: int = 0
     saves: tuple[Save, ...] = ()
+    places: tuple[int, ...] = ()
+    bidirectional: int = 0
 
     @property
     def end(self) -> int:
@@ -54,3 +56,4 @@ class Frame:
     to_store: tuple[Transfer, ...] = ()
     to_load: tuple[Transfer, ...] = ()  # only in a frame without spans
     not_loaded: tuple[int, ...] = ()  # the places in `to_load` of those that some stage so far has lacked
+    images: ImageRows | None = None  # as far as later layers need them

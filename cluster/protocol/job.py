@@ -7,6 +7,7 @@ from typing import Never
 import numpy as np
 from numpy.typing import NDArray
 
+from cluster.protocol.images import ImageFile, JobImage
 from cluster.protocol.sampling import SamplingFields, always_set
 from engines.batch import Mix
 
@@ -72,6 +73,8 @@ class Job:
     score_from: int = 0  # from this position on, `tokens` come back too, with logprobs. 0 for none.
     mix: Mix = ()  # the LoRA adapters to apply, with their weights
     request: int = 0  # the same in all of a request's jobs, which share its turns. 0 for a job on its own.
+    images: tuple[JobImage, ...] = ()  # in order of position
+    image_files: tuple[ImageFile, ...] = ()
 
 
 @dataclass(frozen=True)

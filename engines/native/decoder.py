@@ -10,6 +10,7 @@ from engines.buffers import HiddenStates
 from engines.native.config import DecoderConfig
 from engines.native.forward_pass import ForwardPass
 from engines.native.head import DecoderHead
+from engines.native.image_rows import with_addition, with_embeddings
 from engines.native.layer import DecoderLayer
 from engines.native.layer_inputs import CarriedInputs
 
@@ -35,12 +36,15 @@ class Decoder:
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
         h, layer_inputs = self._first_rows(inputs, batch.rows)
+        h = with_embeddings(h, batch, self.ops, self.exact)
         forward = ForwardPass(self.ops, batch, self.adapters)
         forward.layer_inputs = layer_inputs
         for index, layer in self.layers.items():
             h = layer(h, self.states[index], forward)  # [rows, width]
             if not forward.batch.spans:  # all state is written, and no row needs logits
                 break
+            if forward.batch.images:
+                h = with_addition(h, batch, index - min(self.layers), self.ops, self.exact)
         if self.carried and self.carried.leaving and layer_inputs is not None:
             h = self.ops.concat_columns([h, self.carried.leaving(layer_inputs)])
         return self.ops.download(h)

@@ -29,6 +29,7 @@ from cluster.api.fields import (
     joined,
     or_string,
 )
+from cluster.api.images import image_from
 from cluster.api.ollama.context import Context, decode_context
 from cluster.api.ollama.durations import KeepAlive
 from cluster.api.other_servers import Neutral
@@ -143,10 +144,9 @@ class OllamaCall(GoFields):
 
 
 class OllamaMessage(GoFields):
-    unsupported = {"images": ([],)}
-
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: Content = []
+    images: Many[str] = Field([], description="Files in base64. They come before the text.")
     thinking: str = ""
     tool_calls: Many[OllamaCall] = []
     tool_name: str = Field("", validation_alias=AliasChoices("tool_name", "name"))
@@ -159,6 +159,7 @@ class OllamaMessage(GoFields):
         return Message(
             role=self.role,
             content=joined(self.content),
+            images=tuple(map(image_from, self.images)),
             name=self.tool_name,
             reasoning=self.thinking,
             calls=calls,
@@ -191,13 +192,13 @@ class OllamaChatBody(AnswerBody):
 class GenerateBody(AnswerBody):
     unsupported = {
         **AnswerBody.unsupported,
-        "images": ([],),
         "template": ("",),
         **dict.fromkeys(("width", "height", "steps"), (0,)),  # of an image to draw
     }
 
     prompt: str = Field("", description="An empty one only loads the model.")
     suffix: str = Field("", description="The text after the answer, which fills in the middle.")
+    images: Many[str] = Field([], description="Files in base64. They come before the prompt.")
     system: str = ""
     raw: bool = Field(False, description="Leaves out the chat template.")
     context: Context = Field([], description="That of an earlier reply, whose conversation this continues.")
@@ -207,7 +208,7 @@ class GenerateBody(AnswerBody):
         earlier = decode_context(self.context)
         if self.system:
             earlier = [Message("system", self.system), *(each for each in earlier if each.role != "system")]
-        return [*earlier, Message("user", self.prompt)]
+        return [*earlier, Message("user", self.prompt, images=tuple(map(image_from, self.images)))]
 
     def request(self, has_template: bool) -> Request | None:
         if self.suffix:  # as in Ollama, such a prompt has no system message
@@ -219,6 +220,8 @@ class GenerateBody(AnswerBody):
             raise InvalidRequest(
                 f"`raw` leaves out the chat template, so it has no place for `{field}`", field
             )
+        if self.images and (self.raw or not has_template):
+            raise InvalidRequest("`images` are not supported without the chat template", "images")
         if self.raw:
             return self._request(self.prompt)
         messages = self.conversation()

@@ -9,6 +9,7 @@ from cluster.machine.worker import Worker
 from cluster.protocol.errors import RequestError, Unavailable
 from cluster.protocol.frame import Frame, Transfer
 from cluster.protocol.job import Token
+from cluster.ring.head.images import ImageFeatures
 from cluster.ring.head.prefill_share import PrefillShare
 from cluster.ring.head.recurrent_cache import RecurrentCache
 from cluster.ring.head.sampler import Sampler
@@ -62,6 +63,7 @@ class HeadLoop(Stage):
         self.capabilities = Capabilities()
         self.vocab_size = 0
         self.longest_sequence = plan.pages * PAGE_TOKENS  # less than the context only after a loss
+        self.images = ImageFeatures(worker.thread, self._encoded)
         self._use_cache(PrefixCache(self._kv.pools))  # until frame 0 has returned
         self._prefill_share = PrefillShare(plan.frame_tokens)
         self._is_loads_turn = False  # frames that load stored pages alternate with the others
@@ -164,6 +166,7 @@ class HeadLoop(Stage):
         if self._store and not self.scheduler.in_flight and self.prefix_cache.has_pages_to_store:
             step = self.scheduler.launch_empty()  # no other frame is coming to carry them
         if step is None:
+            self.images.encode_next(self.scheduler.running)
             self._hand_over(outputs)
             return bool(self._inbox)
         if self._is_brief(step):
@@ -172,6 +175,7 @@ class HeadLoop(Stage):
         else:
             self._hand_over(outputs)
             self._run(shard, step)
+        self.images.encode_next(self.scheduler.running)
         return True
 
     def _can_load(self) -> bool:
@@ -181,6 +185,11 @@ class HeadLoop(Stage):
         self._hand_over(outputs)
         self._run(shard, self.scheduler.launch_empty(), self._loads.next_frame())
         return True
+    def _encoded(self, sequence: Sequence, fault: RequestError | None) -> None:
+        if fault:
+            self.scheduler.cancel(sequence)
+            self._hand_over([(sequence, fault)])
+        self.wake()
 
     def _is_brief(self, step: Step) -> bool:
         return 0 < len(step.tokens) * self._token_seconds.value < BRIEF_FRAME_SECONDS
@@ -219,6 +228,7 @@ class HeadLoop(Stage):
             capabilities=self.capabilities,
             whole_page_tables=self._whole_page_tables,
             side_caches=tuple(side_caches),
+            ready_rows=self.images.ready_rows,
         )
         # Without pages, an engine can't go back to before a rejected draft token.
         self.speculator = Speculator(
@@ -253,6 +263,7 @@ class HeadLoop(Stage):
             step.spans,
             to_store=to_store if self._store else (),
             to_load=loads,
+            images=self.images.rows_of(step),
         )
         frame = self._forward(shard, frame, step.tokens)
         self._frames_sent += 1
