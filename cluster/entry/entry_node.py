@@ -129,11 +129,6 @@ class EntryNode:
         language = await self._language(self._catalog.find(model))
         return language.template.source
 
-    async def sees(self, model: str) -> bool:
-        """Says whether the model takes images. It loads no weights."""
-        language = await self._language(self._catalog.find(model))
-        return language.image_layout is not None
-
     async def _open(self, name: str) -> tuple[Model, Language]:
         model = await self._dispatcher.settled(self._catalog.find(name).name)
         self._catalog.find(name)  # only now is its precision known

@@ -35,8 +35,7 @@ class Decoder:
 
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
-        h, layer_inputs = self._first_rows(inputs, batch.rows)
-        h = with_embeddings(h, batch, self.ops, self.exact)
+        h, layer_inputs = self._first_rows(inputs, batch)
         forward = ForwardPass(self.ops, batch, self.adapters)
         forward.layer_inputs = layer_inputs
         for index, layer in self.layers.items():
@@ -66,8 +65,9 @@ class Decoder:
             raise ValueError("only the shard with layer 0 holds the head")
         return self.head
 
-    def _first_rows(self, inputs: Sequence[int] | HiddenStates, rows: int) -> tuple[Value, Value | None]:
+    def _first_rows(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> tuple[Value, Value | None]:
         """Returns the hidden states for the first layer, and any per-layer inputs."""
+        rows = batch.rows
         if isinstance(inputs, HiddenStates):
             if self.carried is None:
                 return self._upload(inputs, rows, self.config.width), None
@@ -76,7 +76,7 @@ class Decoder:
         if len(inputs) != rows:
             raise ValueError(f"expected {rows} tokens for the spans, not {len(inputs)}")
         head = self._head()
-        h = head.embed(inputs)
+        h = with_embeddings(head.embed(inputs), batch, self.ops, self.exact)
         return h, head.layer_inputs(inputs, h, self.ops) if head.layer_inputs else None
 
     def _upload(self, hidden: HiddenStates, rows: int, width: int) -> Value:

@@ -61,13 +61,10 @@ class Player:
         return Answers("played", ((1, 2, 3),), [self._play() for _ in range(request.samples)], self.routing)
 
     async def language(self, model):
-        return SimpleNamespace(tokenizer=SimpleNamespace(fim=None))
+        return SimpleNamespace(tokenizer=SimpleNamespace(fim=None), image_layout=None)
 
     async def template(self, model):
         return "a template"
-
-    async def sees(self, model):
-        return False
 
     async def _play(self):
         try:

@@ -37,10 +37,12 @@ class LlamaServer:
         listed = look_up(self._catalog, request.query.get("model", ""))
         model = listed.model
         template = ""
+        sees = False
         sampling = DEFAULTS
         if not model.embeds:
             language = await self._entry.language(model.name)
             template = language.template.source
+            sees = language.image_layout is not None
             sampling = with_defaults(Options(), language.sampling, DEFAULTS)
         params = {name: value for name, value in vars(sampling).items() if value is not None}
         params["repeat_penalty"] = params.pop("repetition_penalty", 1)
@@ -54,6 +56,7 @@ class LlamaServer:
                 "model_alias": listed.name,
                 "model_path": model.name,
                 "chat_template": template,
+                "modalities": {"vision": sees, "audio": False},
                 "is_sleeping": model.unloaded,
             }
         )

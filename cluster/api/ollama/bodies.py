@@ -211,6 +211,8 @@ class GenerateBody(AnswerBody):
         return [*earlier, Message("user", self.prompt, images=tuple(map(image_from, self.images)))]
 
     def request(self, has_template: bool) -> Request | None:
+        if self.images and (self.raw or self.suffix or not has_template):
+            raise InvalidRequest("`images` are not supported without the chat template", "images")
         if self.suffix:  # as in Ollama, such a prompt has no system message
             return self._request(Infill(self.prompt, self.suffix))
         if not self.prompt:
@@ -220,8 +222,6 @@ class GenerateBody(AnswerBody):
             raise InvalidRequest(
                 f"`raw` leaves out the chat template, so it has no place for `{field}`", field
             )
-        if self.images and (self.raw or not has_template):
-            raise InvalidRequest("`images` are not supported without the chat template", "images")
         if self.raw:
             return self._request(self.prompt)
         messages = self.conversation()

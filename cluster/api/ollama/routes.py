@@ -140,11 +140,12 @@ class Ollama:
         model = listed.model
         template = await self._template(listed)
         capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
-        if not model.embeds and (await self._entry.language(model.name)).tokenizer.fim:
+        language = None if model.embeds else await self._entry.language(model.name)
+        if language and language.tokenizer.fim:
             capabilities.append("insert")
         if "think" in template or "reasoning" in template:
             capabilities.append("thinking")
-        if not model.embeds and await self._entry.sees(model.name):
+        if language and language.image_layout:
             capabilities.append("vision")
         info = {
             "general.architecture": FAMILY,

@@ -185,6 +185,7 @@ class HeadLoop(Stage):
         self._hand_over(outputs)
         self._run(shard, self.scheduler.launch_empty(), self._loads.next_frame())
         return True
+
     def _encoded(self, sequence: Sequence, fault: RequestError | None) -> None:
         if fault:
             self.scheduler.cancel(sequence)
