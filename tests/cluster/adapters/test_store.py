@@ -116,7 +116,7 @@ def test_a_home_of_format_1_still_opens(tmp_path):
     assert torch.equal(part["self_attn.v_proj.b"], -torch.arange(64.0).view(32, 2))
     other = Catalog(lambda: None)
     CatalogStore(home, 0).restore(other, "another key")
-    assert other.adapter_list.records() == (replace(adapter, version=0),)
+    assert other.adapter_list.records() == (replace(adapter, version=0, carried=adapter.version),)
 
 
 async def test_a_load_whose_caller_hangs_up_leaves_no_files(base, original, tmp_path, monkeypatch):

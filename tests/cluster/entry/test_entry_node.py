@@ -32,7 +32,7 @@ class Script:
     """Everything that an entry node calls on. Each token's logprob is minus its position."""
 
     def __init__(self, language, reply=b"ok", embeds=False):
-        self.model = SimpleNamespace(name="model", context=CONTEXT, embeds=embeds, reranks=False)
+        self.model = SimpleNamespace(name="model", context=CONTEXT, embeds=embeds, reranks=False, preset="")
         self.reply, self.jobs, self.running, self.most = [*reply, END], [], 0, 0
         catalog = SimpleNamespace(find=lambda name: self.model)
         languages = SimpleNamespace(load=AsyncMock(return_value=language))

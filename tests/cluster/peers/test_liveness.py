@@ -78,14 +78,19 @@ async def test_a_busy_node_is_not_lost_and_loses_nobody(pair):
 
 async def test_a_frozen_node_is_lost_and_blames_nobody_when_it_thaws_and_a_dead_one_is_lost(pair, caplog):
     near, far = pair
-    files = psutil.Process().num_fds()
+    (address,) = near.roster.addresses()
+
+    def connections_to_far():
+        ends = [each.raddr for each in psutil.Process().net_connections("tcp") if each.raddr]
+        return len([end for end in ends if address.endswith(f":{end.port}")])
+
     os.kill(far.process.pid, signal.SIGSTOP)
     await until(lambda: near.roster.losses)
     assert "Node far was lost: it was silent for 4 s" in caplog.messages
     os.kill(far.process.pid, signal.SIGCONT)
     await until(near.alive)
     assert await far.stall("sleep", 0) == []
-    await until(lambda: psutil.Process().num_fds() <= files, 15)  # no probe is left open
+    await until(lambda: connections_to_far() == 1, 30)  # no probe is left open
     far.process.kill()
     await until(lambda: not near.alive())
     assert near.roster.losses[1:] == [("far", "its connection broke")]

@@ -33,7 +33,8 @@ TWO_CALLS = (
     Message("tool", "sun", call_id=ROME.id),
     Message("tool", "rain", call_id=OSLO.id),
 )
-TOOLS = [{"type": "function", "function": vars(WEATHER)}]
+FUNCTION = {"name": WEATHER.name, "description": WEATHER.description, "parameters": WEATHER.parameters}
+TOOLS = [{"type": "function", "function": FUNCTION}]
 USER = {"role": "user", "content": "Rain?"}
 
 
@@ -113,7 +114,7 @@ def test_a_template_without_tools_or_a_system_role_gets_it_all_in_alternating_tu
     text = text_of(speaking("generic"), rule, *TWO_CALLS, more, tools=(WEATHER,))
     first, said, results, _ = text.split("<eot>")
     assert re.fullmatch(r"(?s)<s>user: Be brief\.\n\nYou can call tools.*\n\nRain\?", first)
-    assert json.dumps(vars(WEATHER)) in first
+    assert json.dumps(FUNCTION) in first
     assert said.count('<tool_call>\n{"name": "weather", "arguments": {"city": ') == 2
     assert results == (
         "<s>user: <tool_response>\nsun\n</tool_response>\n\n<tool_response>\nrain\n</tool_response>\n\nAnd?"
