@@ -12,6 +12,10 @@ from pathlib import Path
 from benchmarks.common import pinned
 
 
+class PeerError(SystemExit):
+    """One of its programs failed. That ends a benchmark, unless it can do without the figure."""
+
+
 @dataclass(frozen=True)
 class Work:
     """One figure: a prompt's speed, or else that of decoding after `depth` tokens."""
@@ -34,7 +38,7 @@ class LlamaCpp:
         command = [*pinned(cores), self.binaries / program, "-t", len(cores), *arguments]
         result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if result.returncode:
-            raise SystemExit(f"{program} failed:\n{result.stderr[-2000:]}")
+            raise PeerError(f"{program} failed:\n{result.stderr[-2000:]}")
         return result
 
     def speed(self, gguf: Path, nodes: Sequence[Sequence[int]], work: Work, settings: str) -> float:

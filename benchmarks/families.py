@@ -1,0 +1,232 @@
+"""Ringlet against llama.cpp and ik_llama.cpp on one core, with today's families and GGUF types.
+
+docs/performance.md has the method.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+from benchmarks import perplexity, random_ggufs
+from benchmarks.common import CORES, processor, ring
+from benchmarks.llama_cpp import LlamaCpp, PeerError, Work
+from benchmarks.speed import our_speed
+from cluster.cli.client import Client
+from cluster.cli.timing import fresh_prompt, time_answer
+
+CORE = CORES[-1:]
+DECODE = Work(tokens=32)
+PROMPT = Work(prompt=512)
+DEEP = Work(depth=8192, tokens=32)
+WORKS = {"decode": DECODE, "prompt": PROMPT, "deep": DEEP}
+LABELS = {DECODE: "decode", PROMPT: "512-token prompt", DEEP: "decode at 8,192"}
+
+
+@dataclass(frozen=True)
+class Family:
+    shapes: Callable[[int], random_ggufs.Shapes]
+    all_layers: int
+    layers: int
+    deep_layers: int  # one run of its layer pattern, since a peer takes minutes to fill a context
+
+
+FAMILIES = {
+    "qwen3.5-0.8b": Family(random_ggufs.qwen3_5, all_layers=24, layers=24, deep_layers=4),
+    "gemma4-e2b": Family(random_ggufs.gemma4, all_layers=35, layers=10, deep_layers=5),
+    "gpt-oss-20b": Family(random_ggufs.gpt_oss, all_layers=24, layers=4, deep_layers=2),
+}
+TYPES = ("Q4_K_M", "Q3_K_M", "IQ4_XS")
+
+
+class Mainline(LlamaCpp):
+    name = "llama.cpp"
+
+    def settings(self, work: Work) -> list[str]:
+        return ["-fa on", "-fa off"]
+
+    def speeds(self, gguf: Path, work: Work, settings: str, samples: int) -> list[float]:
+        """`llama-bench` fills the context once, and restores it for each sample."""
+        if work.prompt:
+            return [self.speed(gguf, [CORE], work, settings) for _ in range(samples)]
+        shape = ("-p", 0, "-n", work.tokens, "-d", work.depth, "-r", samples)
+        output = self.run("llama-bench", CORE, "-m", gguf, *settings.split(), *shape, "-o", "json")
+        return json.loads(output.stdout)[0]["samples_ts"]
+
+
+class Ik(LlamaCpp):
+    name = "ik_llama.cpp"
+
+    def settings(self, work: Work) -> list[str]:
+        repacked = ["-rtr 1 -fa 1", "-rtr 1 -fa 0"]
+        return repacked if work is DEEP else [*repacked, "-rtr 0 -fa 1"]
+
+    def speeds(self, gguf: Path, work: Work, settings: str, samples: int) -> list[float]:
+        """Its `llama-bench` would fill the context for each sample, so it takes one that is as long as all."""
+        shape = (
+            ("-p", work.prompt) if work.prompt else ("-p", 0, "-gp", f"{work.depth},{samples * work.tokens}")
+        )
+        output = self.run(
+            "llama-bench", CORE, "-m", gguf, *settings.split(), *shape, "-n", 0, "-r", 1, "-o", "json"
+        )
+        return json.loads(output.stdout)[0]["samples_ts"]
+
+
+Peer = Mainline | Ik
+
+
+@dataclass
+class Entrant:
+    """A peer in one row."""
+
+    peer: Peer
+    settings: list[str]  # the first round keeps the best
+    speeds: list[float] = field(default_factory=list)
+
+    def take_turn(self, gguf: Path, work: Work, samples: int, after_each: Callable[[], None]) -> None:
+        results = {}
+        for settings in self.settings:
+            try:
+                results[settings] = self.peer.speeds(gguf, work, settings, samples)
+            except PeerError as error:
+                print(f"{self.peer.name} {settings} is left out for {gguf.name}: {error}", file=sys.stderr)
+                continue
+            print(f"  {self.peer.name} {settings}: {spread(results[settings])}", file=sys.stderr)
+            after_each()
+        self.settings = sorted(results, key=lambda settings: median(results[settings]))[-1:]
+        if results:
+            self.speeds += results[self.settings[0]]
+
+    def __str__(self) -> str:
+        return f"{spread(self.speeds)}, `{self.settings[0]}`" if self.settings else "Fails"
+
+
+def spread(speeds: Sequence[float]) -> str:
+    return f"{median(speeds):.1f} ({min(speeds):.1f}-{max(speeds):.1f})" if speeds[1:] else f"{speeds[0]:.1f}"
+
+
+def short_row(client: Client, gguf: Path, work: Work, entrants: list[Entrant], rounds: int) -> list[float]:
+    """Returns Ringlet's speeds. Each program has one turn in a round."""
+    ours = []
+    for _ in range(rounds):
+        ours.append(our_speed(client, work))
+        print(f"  Ringlet: {ours[-1]:.1f}", file=sys.stderr)
+        for entrant in entrants:
+            entrant.take_turn(gguf, work, samples=1, after_each=lambda: None)
+    return ours
+
+
+def deep_row(client: Client, gguf: Path, entrants: list[Entrant], samples: int) -> list[float]:
+    """Returns Ringlet's speeds. It keeps its context in the prefix cache, and runs between the peers' runs."""
+    prompt = fresh_prompt(DEEP.depth)
+    ours = []
+
+    def sample() -> None:
+        ours.append(time_answer(client, prompt, DEEP.tokens).decode_speed)
+        print(f"  Ringlet: {ours[-1]:.1f}", file=sys.stderr)
+
+    sample()
+    for entrant in entrants:
+        entrant.take_turn(gguf, DEEP, samples, after_each=sample)
+    return ours
+
+
+def speed_rows(gguf: Path, works: Sequence[Work], peers: Sequence[Peer], rounds: int) -> Iterator[str]:
+    context = str(DEEP.depth + 2 * DEEP.tokens)
+    with ring(str(gguf), [CORE], ["16G"], "--draft", "off", "--context", context) as (node,):
+        client = Client(node.url)
+        our_speed(client, Work(depth=64, tokens=4))  # it touches the weights, as a peer's loading does
+        for work in works:
+            label = f"{gguf.stem}: {LABELS[work]}"
+            print(label, file=sys.stderr)
+            entrants = [Entrant(peer, peer.settings(work)) for peer in peers]
+            if work is DEEP:
+                ours = deep_row(client, gguf, entrants, rounds)
+            else:
+                ours = short_row(client, gguf, work, entrants, rounds)
+            theirs = [median(entrant.speeds) for entrant in entrants if entrant.settings]
+            ratio = f"{median(ours) / max(theirs):.2f}x" if theirs else ""
+            yield table_row(label, spread(ours), *entrants, ratio)
+
+
+def files(arguments: argparse.Namespace) -> dict[Path, list[Work]]:
+    """Says what to time on each file, and writes the random ones that are missing."""
+    works: dict[Path, list[Work]] = {}
+    for name in arguments.models:
+        for work in (work for key, work in WORKS.items() if key in arguments.rows):
+            if name in FAMILIES:
+                family = FAMILIES[name]
+                few = family.deep_layers if work is DEEP else family.layers
+                layers = family.all_layers if arguments.all_layers else few
+                path = arguments.ggufs / f"{name}-{layers}-layers.gguf"
+                if not path.exists():
+                    random_ggufs.write(family.shapes(layers), path)
+                works.setdefault(path, []).append(work)
+            elif work is DECODE:
+                works[arguments.ggufs / f"{name}.gguf"] = [DECODE]
+    return works
+
+
+def perplexity_row(peer: LlamaCpp, gguf: Path, text: Path, chunks: int) -> str:
+    ours, _ = perplexity.ours(str(gguf), text.read_text(encoding="utf-8"), chunks)
+    theirs = perplexity.theirs(peer, gguf, text, chunks)
+    return table_row(gguf.stem, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
+
+
+def table_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def print_heading(*cells: str) -> None:
+    print(f"\n{table_row(*cells)}\n{table_row(*['---'] * len(cells))}", flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
+    models = [*FAMILIES, *TYPES]
+    rows = [*WORKS, "perplexity"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path, help="llama.cpp's build/bin, built for this CPU")
+    parser.add_argument("ggufs", type=Path, help="a folder with SmolLM2-1.7B as Q4_K_M.gguf, and so on")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's build/bin")
+    parser.add_argument("--text", type=Path, help="plain UTF-8 text, for perplexity")
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chunks", type=int, default=4, help="of 512 tokens, for perplexity")
+    parser.add_argument("--all-layers", action="store_true", help="as many as the real models have")
+    arguments = parser.parse_args()
+    arguments.ggufs = arguments.ggufs.resolve()
+    arguments.types = [name for name in arguments.models if name in TYPES]
+    for name in arguments.types:
+        if not (arguments.ggufs / f"{name}.gguf").exists():
+            parser.error(f"{arguments.ggufs} has no {name}.gguf; make it, or leave it out of --models")
+    if arguments.types and "perplexity" in arguments.rows and not arguments.text:
+        parser.error("perplexity needs --text; give it, or leave perplexity out of --rows")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    mainline = Mainline(arguments.binaries, arguments.ggufs)
+    peers: list[Peer] = [mainline]
+    if arguments.ik:
+        peers.append(Ik(arguments.ik, arguments.ggufs))
+    works = files(arguments)
+    if works:
+        print(f"{processor()}; tokens a second on one core, median (range)")
+        print_heading("Work", "Ringlet", *(peer.name for peer in peers), "Against the faster")
+    for gguf, its_works in works.items():
+        for row in speed_rows(gguf, its_works, peers, arguments.rounds):
+            print(row, flush=True)
+    if arguments.types and "perplexity" in arguments.rows:
+        print_heading("Perplexity", "Ringlet", "llama.cpp", "Difference")
+        for name in arguments.types:
+            gguf = arguments.ggufs / f"{name}.gguf"
+            print(perplexity_row(mainline, gguf, arguments.text, arguments.chunks), flush=True)
+
+
+if __name__ == "__main__":
+    main()
