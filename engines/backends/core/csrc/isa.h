@@ -80,7 +80,8 @@ INLINE int narrow_quads(Format format) {
 
 // Memory to request while a tile computes: with each block, the first `wanted` of `step` more bytes.
 // An integer, because it runs past the end of the matrix, where a prefetch is harmless and a pointer is not.
-typedef struct { uintptr_t next; int step, wanted; } Ahead;
+// With `in_order`, a quantized tile also reads each block's cache lines from first to last before it uses them.
+typedef struct { uintptr_t next; int step, wanted, in_order; } Ahead;
 
 INLINE void fetch_ahead(Ahead *ahead) {
     for (int at = 0; at < ahead->wanted; at += CACHE_LINE) PREFETCH(ahead->next + at);

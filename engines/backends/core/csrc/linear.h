@@ -3,7 +3,7 @@
 // A lane holds one output, and sums its inputs from first to last, so there is no horizontal sum.
 // A tile is one panel by a few rows of the batch.
 
-enum { MAX_TILE_ROWS = 8, STREAM_AHEAD = 4096, GRID_ROWS = 64 };
+enum { MAX_TILE_ROWS = 8, STREAM_AHEAD = 4096, STREAMED_ROWS = 2, GRID_ROWS = 64 };
 
 static void quantize_row(const Linear *l, int row) {
     const int groups = ceil_div(l->inputs, GROUP);
@@ -68,16 +68,26 @@ INLINE void add_product(vec *held, float *stored, vec a, vec b) {
     else v_store(stored, v_fma(a, b, v_load(stored)));
 }
 
+// Reads a byte of each cache line from `from` to `to`, and returns where to go on. A tile takes a block's
+// scales, low bits and upper bits out of order, and a CPU's prefetcher follows only loads that ascend.
+INLINE size_t read_in_order(const uint8_t *panel, size_t from, size_t to) {
+    KEEP_LOOP for (; from < to; from += CACHE_LINE) (void)((const volatile uint8_t *)panel)[from];
+    return from;
+}
+
 // A panel's sums start at zero. EXPANDED is only one super-group of a panel, and adds to those in `out`.
 INLINE void quantized_tile(Format format, const uint8_t *block, const Activations *x, int groups, int rows,
                            float out[][PANEL], Ahead *ahead) {
-    const uint8_t *header = block;
+    const uint8_t *const panel = block, *header = block;
+    size_t read = 0;
     vec held[QUANTIZED_ROWS][DOT_VECS];
     UNROLL for (int m = 0; m < rows; m++) UNROLL for (int v = 0; v < DOT_VECS; v++)
         held[m][v] = format == EXPANDED ? v_load(out[m] + v * LANES) : v_set(0);
     if (DOT_VECS == 1 && format != EXPANDED) memset(out, 0, rows * sizeof *out);
     for (int g = 0; g < (format == EXPANDED ? SUPER_GROUPS : groups); g++, x++, block += block_bytes(format)) {
         if (has_header(format) && g % SUPER_GROUPS == 0) header = block, block += header_bytes(format);
+        if (rows <= STREAMED_ROWS && ahead->in_order)
+            read = read_in_order(panel, read, block - panel + block_bytes(format));
         fetch_ahead(ahead);
         KEEP_LOOP for (int half = 0; half < 2; half += DOT_VECS) UNROLL for (int part = 0; part < parts_of(format); part++) {
             vec dots[QUANTIZED_ROWS][DOT_VECS];
@@ -170,12 +180,12 @@ static void multiply(const Linear *l, int first_panel, int end_panel) {
     const int passes = ceil_div(l->rows, l->format == F32 || l->format == BF16 ? DENSE_ROWS : QUANTIZED_ROWS);
     const int step = ceil_div((int)(bytes / groups), passes);
     // With more rows the arithmetic is too slow to keep the CPU's own prefetcher ahead.
-    const int wanted = streams_unaided && l->rows <= 2 ? CACHE_LINE : step;
+    const int unaided = streams_unaided && l->rows <= STREAMED_ROWS;
     for (int p = first_panel; p < end_panel; p++) {
         const uint8_t *panel = l->weights + p * bytes;
         // One pass streams the weights. Several share out the fetching of the next panel, so that
         // memory is read evenly behind the arithmetic.
-        Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : bytes), step, wanted};
+        Ahead ahead = {(uintptr_t)panel + (passes == 1 ? STREAM_AHEAD : bytes), step, unaided ? CACHE_LINE : step, unaided};
         for (int row = 0, left = passes; left > 0; left--) {
             const int rows = ceil_div(l->rows - row, left);
             _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][PANEL];
