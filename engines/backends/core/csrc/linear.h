@@ -149,6 +149,15 @@ INLINE void write_row(const Linear *l, const float *sums, size_t row, int first_
     }
 }
 
+// A prompt's outputs outgrow the cache, and a panel's share of them is too scattered for a CPU to foresee.
+INLINE void fetch_row(const Linear *l, size_t row, int first_output) {
+    const size_t at = (row * l->outputs + first_output) * sizeof(float);
+    UNROLL for (size_t line = 0; line <= PANEL * sizeof(float); line += CACHE_LINE) {
+        PREFETCH((uintptr_t)l->out + at + line);
+        if (l->add) PREFETCH((uintptr_t)l->add + at + line);
+    }
+}
+
 // A panel of a grid format by up to GRID_ROWS rows. Each super-group is expanded once for all of them.
 static void multiply_grid(const Linear *l, int panel, int first_row) {
     const int groups = l->inputs / GROUP, rows = min_int(GRID_ROWS, l->rows - first_row);
@@ -189,6 +198,7 @@ static void multiply(const Linear *l, int first_panel, int end_panel) {
         for (int row = 0, left = passes; left > 0; left--) {
             const int rows = ceil_div(l->rows - row, left);
             _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][PANEL];
+            for (int m = 0; passes > 1 && m < rows; m++) fetch_row(l, row + m, p * PANEL);
             tiles[l->format][rows - 1](l, panel, row, sums, &ahead);
             for (int m = 0; m < rows; m++) write_row(l, sums[m], row++, p * PANEL);
         }
