@@ -134,11 +134,19 @@ def deep_row(client: Client, gguf: Path, entrants: list[Entrant], samples: int) 
     return ours
 
 
+def read_through(path: Path) -> None:
+    """Brings a file into the page cache, since a peer may first touch some of its weights while it is timed."""
+    with path.open("rb") as file:
+        while file.read(1 << 24):
+            pass
+
+
 def speed_rows(gguf: Path, works: Sequence[Work], peers: Sequence[Peer], rounds: int) -> Iterator[str]:
     context = str(DEEP.depth + 2 * DEEP.tokens)
     with ring(str(gguf), [CORE], ["16G"], "--draft", "off", "--context", context) as (node,):
         client = Client(node.url)
         our_speed(client, Work(depth=64, tokens=4))  # it touches the weights, as a peer's loading does
+        read_through(gguf)
         for work in works:
             label = f"{gguf.stem}: {LABELS[work]}"
             print(label, file=sys.stderr)
