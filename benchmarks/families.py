@@ -142,7 +142,7 @@ def read_through(path: Path) -> None:
 
 
 def speed_rows(gguf: Path, works: Sequence[Work], peers: Sequence[Peer], rounds: int) -> Iterator[str]:
-    context = str(DEEP.depth + 2 * DEEP.tokens)
+    context = str(max(work.depth for work in works) + 1024)
     with ring(str(gguf), [CORE], ["16G"], "--draft", "off", "--context", context) as (node,):
         client = Client(node.url)
         our_speed(client, Work(depth=64, tokens=4))  # it touches the weights, as a peer's loading does
