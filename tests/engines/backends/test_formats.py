@@ -67,7 +67,7 @@ def test_the_largest_integers_do_not_overflow(open_ops, name):
     length = random_ggml(name, 1, 256).shape[1]
     raw = with_scales(name, torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, length), torch.ones)
     x = torch.tensor([[127.0], [-127.0]]).repeat(3, 256)
-    expected = x @ dequantized(name, raw).T
+    expected = (x.double() @ dequantized(name, raw).double().T).float()
     linear = open_ops().linear(ggml_matrix(name, raw))
     for rows in (1, 6):
         torch.testing.assert_close(linear(x[:rows]), expected[:rows], atol=0, rtol=1e-6)
