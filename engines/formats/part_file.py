@@ -115,6 +115,9 @@ def _read_header(path: Path, region: mmap.mmap) -> tuple[dict[str, TensorInfo], 
 
     The `safetensors` package gives no offsets. It does check that the tensors lie end to end and fill the file.
     """
+    # This read must be the file's first. Linux then reads all of it in huge pages, but after the package's own
+    # read it goes on in small ones.
+    offset = LENGTH_BYTES + int.from_bytes(region[:LENGTH_BYTES], "little")
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
@@ -123,7 +126,6 @@ def _read_header(path: Path, region: mmap.mmap) -> tuple[dict[str, TensorInfo], 
     except SafetensorError as error:
         raise DamagedPart(str(error)) from None
     entries = {}
-    offset = LENGTH_BYTES + int.from_bytes(region[:LENGTH_BYTES], "little")
     for name, (dtype, shape) in layouts.items():
         if dtype not in DTYPES or 0 in shape:
             raise DamagedPart(f"{name} is {dtype} of shape {list(shape)}")
