@@ -1,16 +1,11 @@
-"""Wires a node together, and runs it. Each class here builds one floor from those that it is given."""
+"""Each class here builds one floor of a node from those that it is given."""
 
-import asyncio
-import contextlib
 import functools
-import socket
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
-from cluster import __version__
 from cluster.adapters.loader import AdapterLoader
 from cluster.adapters.mirror import AdapterMirror
-from cluster.adapters.store import AdapterStore
 from cluster.api.app import build_app
 from cluster.api.auth import Auth
 from cluster.api.node.adapters import AdapterRoutes
@@ -21,23 +16,14 @@ from cluster.api.node.models import ModelRoutes
 from cluster.api.node.search import SearchRoutes
 from cluster.api.node.status import StatusRoutes
 from cluster.api.ollama.models import OllamaModels
-from cluster.api.server import connection_limit, serving
-from cluster.budget.memory import bound_for
 from cluster.budget.work import RequestBudget
-from cluster.config.addresses import HTTP_PORT, PEER_PORT
-from cluster.config.home import Home
 from cluster.config.settings import Settings
-from cluster.control.adapter_flags import AdapterFlags
-from cluster.control.catalog import Catalog
-from cluster.control.catalog_store import CatalogStore
 from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.default_model import DefaultModel
-from cluster.control.describer import ModelDescriber
 from cluster.control.keep_alive import KeepAlive
-from cluster.control.model_flags import ModelFlags
 from cluster.control.prefetcher import LayerPrefetcher
-from cluster.control.snapshot import Snapshot
+from cluster.daemon.ground import Chores, Files, Hardware, Ports, Startup, View
 from cluster.entry.dispatcher import Dispatcher
 from cluster.entry.embedding import Embedder
 from cluster.entry.entry_node import EntryNode
@@ -46,205 +32,30 @@ from cluster.entry.metrics import RequestMetrics
 from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
-from cluster.kv_store import KvStore
-from cluster.machine.crashes import reporting_crashes
-from cluster.machine.hardware import open_workers
-from cluster.machine.health import Machine
-from cluster.machine.limits import host_memory, usable_cores
-from cluster.machine.rlimits import raise_file_limit, within_memory_limits
-from cluster.machine.speed import SpeedMonitor
-from cluster.machine.supervisor import Chore, Supervisor
-from cluster.machine.watchdog import Watchdog
-from cluster.machine.worker import Worker
-from cluster.models.repository import ModelRepository
+from cluster.machine.supervisor import Supervisor
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.digests import DigestCodec
 from cluster.peers.discovery import Discovery
 from cluster.peers.kv_exchange import KvExchange
 from cluster.peers.mesh import Mesh
-from cluster.peers.ports import bind, http_socket
 from cluster.peers.problems import PeerProblems
-from cluster.peers.roster import Roster
 from cluster.peers.service import NodeService
-from cluster.peers.transfer import PeerFileClient, PeerFileServer
-from cluster.peers.transport import Transport
-from cluster.peers.trust import Trust
+from cluster.peers.transfer import PeerFileServer
 from cluster.protocol.node_api import NodeApi
 from cluster.ring.deployment import Deployment
 from cluster.ring.encoders import EncoderLoader
 from cluster.ring.lasting.writer import KvWriter
 from cluster.ring.local_node import LocalNode
-from cluster.text.language_cache import LanguageCache
-from topology.state import Alias, Device, NodeId, NodeState
-
-Chores = dict[str, Chore]  # by what each does. One that fails is called again.
+from topology.state import Alias, Device, NodeId
 
 
-@dataclass(frozen=True)
-class Started:
-    """What the user should know once the node serves."""
-
-    name: str
-    url: str
-    peer_addresses: tuple[str, ...]
-    workers: Sequence[Worker]
-    new_key: str | None
-
-
-async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
-    """Runs until it is cancelled."""
-    home = Home.at(settings.home)
-    open_files = raise_file_limit()
-    budget = RequestBudget(bound_for(within_memory_limits(host_memory().total)))
-    files = _Files(home, budget, settings.kv_disk)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.callback(budget.close)
-        stack.enter_context(reporting_crashes(home.cache))
-        hardware = await _open_hardware(settings, home, stack)
-        node_id, number = stack.enter_context(home.identity())
-        startup = await _read_startup(settings, CatalogStore(home.data, number), files)
-        ports = _Ports(settings, home, stack)
-        # Entered before the servers, so that they stop first and add no task to a closed group.
-        tasks = await stack.enter_async_context(Supervisor())
-
-        # Only these two reach from a lower floor to a higher one. Nothing calls them until all are built.
-        def own_state() -> NodeState:
-            return _own_state(view, hardware, peers, ring, control, entry, tasks)
-
-        def api_of(node: NodeId) -> NodeApi:
-            return ring.local_node if node == roster.id else peers.mesh.api_of(node)
-
-        roster = Roster(node_id, settings.name or _default_name(number), renamable=not settings.name)
-        view = _View(roster, Catalog(on_change=roster.announce), own_state, api_of)
-        peers = _PeersFloor(settings, view, files, ports, tasks, functools.partial(home.store_id, number))
-        entry = _EntryFloor(view, files, budget)
-        ring = _RingFloor(view, files, hardware, entry.leases, peers.kv_exchange, tasks)
-        control = _ControlFloor(view, files, startup, ring)
-        api = _ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget)
-
-        control.fill_catalog(settings, ports.trust.fingerprint)
-        await peers.start(ring.local_node)
-        await stack.enter_async_context(serving(api.app, ports.http_socket, connection_limit(open_files)))
-        # On the way out, last first: peers learn at once, and open streams end with an error while they can.
-        stack.callback(ring.kv_writer.close)
-        stack.push_async_callback(ports.peer_server.stop, None)
-        stack.callback(ring.local_node.close)
-        stack.callback(entry.dispatcher.close)
-
-        chores: Chores = {
-            **control.chores(),
-            **hardware.chores(view.snapshot, ring.local_node.review_devices),
-            **peers.chores(),
-            "Copying KV to peers": ring.kv_writer.run,
-            "Fitting the router": entry.scorer.run,
-            "Recording events": api.dashboard.run,
-        }
-        for name, chore in chores.items():
-            tasks.keep_running(name, chore)
-
-        on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
-        await asyncio.Future()
-
-
-def _default_name(number: int) -> str:
-    host = socket.gethostname()
-    return f"{host}-{number + 1}" if number else host
-
-
-@dataclass(frozen=True)
-class _View:
-    """What the floors know of the cluster. It stays in this file: a class gets only the parts that it needs."""
-
-    roster: Roster
-    catalog: Catalog
-    own_state: Callable[[], NodeState]
-    api_of: Callable[[NodeId], NodeApi]
-
-    def snapshot(self) -> list[NodeState]:
-        return [self.own_state(), *self.roster.peers()]
-
-
-class _Files:
-    """Models and adapters, from this node's disk, the hub or a peer."""
-
-    def __init__(self, home: Home, budget: RequestBudget, kv_disk: int | None) -> None:
-        self.kv_store = KvStore(home.cache, kv_disk)
-        self.peer_client = PeerFileClient()
-        self.repository = ModelRepository(home.cache, self.peer_client)
-        self.languages = LanguageCache(self.repository, budget)
-        self.describer = ModelDescriber(self.repository, self.languages)
-        self.adapter_store = AdapterStore(home.cache, self.repository, self.peer_client)
-
-
-@dataclass(frozen=True)
-class _Hardware:
-    workers: Sequence[Worker]
-    monitors: Sequence[SpeedMonitor]
-    machine: Machine
-
-    def chores(self, snapshot: Snapshot, on_hang_or_return: Callable[[], None]) -> Chores:
-        chores: Chores = {"Watching the disk": self.machine.watch}
-        for worker, monitor in zip(self.workers, self.monitors, strict=True):
-            name = worker.device.name
-            chores[f"Measuring {name}"] = functools.partial(monitor.run, snapshot)
-            chores[f"Watching {name}"] = functools.partial(Watchdog(worker).run, on_hang_or_return)
-        return chores
-
-
-async def _open_hardware(settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> _Hardware:
-    workers = await open_workers(settings, settings.threads or usable_cores())
-    for worker in workers:
-        stack.callback(worker.thread.close)
-    monitors = [SpeedMonitor(worker) for worker in workers]
-    for monitor in monitors:
-        await monitor.read()
-    return _Hardware(workers, monitors, Machine(settings.devices, home.cache))
-
-
-@dataclass(frozen=True)
-class _Startup:
-    """What the catalog starts with: the stored records, and those of the flags."""
-
-    store: CatalogStore
-    model_flags: ModelFlags
-    adapter_flags: AdapterFlags
-
-
-async def _read_startup(settings: Settings, store: CatalogStore, files: _Files) -> _Startup:
-    adapter_flags = AdapterFlags(settings, files.adapter_store, store)
-    model_flags = ModelFlags(settings, files.describer, files.repository, store)
-    await model_flags.describe()
-    await files.adapter_store.run(adapter_flags.describe, model_flags.models)
-    return _Startup(store, model_flags, adapter_flags)
-
-
-class _Ports:
-    """The two ports, bound but not yet served, and the key that guards them."""
-
-    def __init__(self, settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> None:
-        listen = functools.partial(http_socket, settings.host)
-        self.http_socket = stack.enter_context(bind("--port", settings.port, HTTP_PORT, listen))
-        self.url = f"http://{join(settings.host or '127.0.0.1', self.http_socket.getsockname()[1])}"
-        with home.key(settings.key) as (key, key_is_new):
-            self.new_key = key if key_is_new else None
-            self.trust = Trust(key)
-            self.transport = Transport(self.trust.certificates())
-            self.peer_server = self.transport.server()
-            self.peer_port = bind(
-                "--peer-port",
-                settings.peer_port,
-                PEER_PORT,
-                lambda port: self.transport.listen(self.peer_server, join(settings.host or "::", port)),
-            )
-
-
-class _PeersFloor:
+class PeersFloor:
     def __init__(
         self,
         settings: Settings,
-        view: _View,
-        files: _Files,
-        ports: _Ports,
+        view: View,
+        files: Files,
+        ports: Ports,
         tasks: Supervisor,
         store_id: Callable[[NodeId], None],
     ) -> None:
@@ -295,8 +106,8 @@ class _PeersFloor:
         return self._discovery.warnings() if self._settings.mdns else []
 
 
-class _EntryFloor:
-    def __init__(self, view: _View, files: _Files, budget: RequestBudget) -> None:
+class EntryFloor:
+    def __init__(self, view: View, files: Files, budget: RequestBudget) -> None:
         preprocessor = Preprocessor(budget)
         self.metrics = RequestMetrics()
         self.leases = AdapterLeases(view.roster, view.catalog, view.snapshot)
@@ -329,12 +140,12 @@ class _EntryFloor:
         )
 
 
-class _RingFloor:
+class RingFloor:
     def __init__(
         self,
-        view: _View,
-        files: _Files,
-        hardware: _Hardware,
+        view: View,
+        files: Files,
+        hardware: Hardware,
         leases: AdapterLeases,
         kv_exchange: KvExchange,
         tasks: Supervisor,
@@ -385,8 +196,8 @@ class _RingFloor:
         return [*self.local_node.warnings(), *self.adapter_loader.warnings(), *self.adapter_mirror.warnings()]
 
 
-class _ControlFloor:
-    def __init__(self, view: _View, files: _Files, startup: _Startup, ring: _RingFloor) -> None:
+class ControlFloor:
+    def __init__(self, view: View, files: Files, startup: Startup, ring: RingFloor) -> None:
         self._view = view
         self._files = files
         self._startup = startup
@@ -442,17 +253,17 @@ class _ControlFloor:
         ]
 
 
-class _ApiFloor:
+class ApiFloor:
     def __init__(
         self,
         settings: Settings,
-        view: _View,
-        files: _Files,
-        ports: _Ports,
-        peers: _PeersFloor,
-        ring: _RingFloor,
-        control: _ControlFloor,
-        entry: _EntryFloor,
+        view: View,
+        files: Files,
+        ports: Ports,
+        peers: PeersFloor,
+        ring: RingFloor,
+        control: ControlFloor,
+        entry: EntryFloor,
         budget: RequestBudget,
     ) -> None:
         self.dashboard = Dashboard(view.snapshot, view.roster.changed)
@@ -494,40 +305,3 @@ class _ApiFloor:
             budget=budget,
             ollama_routes=OllamaModels(view.catalog, manager).routes(),
         )
-
-
-def _own_state(
-    view: _View,
-    hardware: _Hardware,
-    peers: _PeersFloor,
-    ring: _RingFloor,
-    control: _ControlFloor,
-    entry: _EntryFloor,
-    tasks: Supervisor,
-) -> NodeState:
-    """Gathers what this node tells its peers. It never awaits, so all the fields are of one moment."""
-    return replace(
-        view.roster.membership(),
-        version=__version__,
-        addresses=peers.own.addresses,
-        models=view.catalog.model_records(),
-        adapters=view.catalog.adapter_list.records(),
-        aliases=view.catalog.aliases_to_announce(view.roster.peers()),
-        devices=ring.devices(),
-        deployments=ring.local_node.deployments(),
-        failures=ring.local_node.failures(),
-        adapter_statuses=ring.adapter_loader.statuses(),
-        stored_adapters=ring.adapter_mirror.revisions(),
-        stock=control.prefetcher.stored_layers(),
-        unplaced=control.coordinator.unplaced(),
-        awaited=entry.dispatcher.awaited(),
-        leases=entry.leases.held(),
-        disk_free=hardware.machine.disk_free,
-        warnings=(
-            *hardware.machine.warnings,
-            *control.warnings(),
-            *ring.warnings(),
-            *peers.warnings(),
-            *tasks.warnings(),
-        ),
-    )
