@@ -72,6 +72,13 @@ def _by_name(
         return _on_hub(name, precision, remembered)
     here = installed()
     found = find_installed(name, here)
+    if (
+        found
+        and found.owner != HUB_CLIENT
+        and found.name != name
+        and _chooses_a_file(name, precision, listed)
+    ):
+        found = None
     if found and found.owner != HUB_CLIENT:
         return _in_other_program(found, precision, remembered, revisions)
     if known and (respelled or "/" in name or is_from_ollama(known)):
@@ -91,6 +98,14 @@ def _by_name(
         if offer and isinstance(error, NoSuchModel) and not recommended(name):
             raise NoSuchModel(f"{error}.{offer}") from None
         raise
+
+
+def _chooses_a_file(name: str, precision: str, listed: dict[str, Model]) -> bool:
+    """Says whether `org/repo` means one GGUF on the hub: that of its precision, or the default that is served."""
+    if "/" not in name or ":" in name or name.endswith(".gguf"):
+        return False
+    default = listed.get(f"{name}:{DEFAULT_TAG}")
+    return precision in ("bf16", "f32") or (default is not None and not default.folder)
 
 
 def _in_other_program(

@@ -240,3 +240,16 @@ def test_search_joins_three_sources_and_outlasts_the_hub(home, hub):
     assert ([(m.name, m.weights, m.read_share) for m in models[2:]], problem) == (expected, "")
     hub.search_results = {"error": "a mirror's own page"}
     assert "no list" in search("coder")[1]
+
+
+def test_lm_studios_file_does_not_displace_the_one_that_a_name_chooses(home, hub):
+    hub.folder = home / "repo"
+    own = home / ".lmstudio/models" / REPO
+    for folder, tags in ((hub.folder, ("Q2_K", "Q4_K_M", "BF16")), (own, ("Q2_K",))):
+        folder.mkdir(parents=True)
+        for tag in tags:
+            shutil.copy(home / "weights.gguf", folder / f"m-{tag}.gguf")
+    served = record(f"{REPO}:Q4_K_M", "m-Q4_K_M.gguf")
+    assert list(found(home, REPO).sizes) == ["m-Q2_K.gguf"]
+    assert list(found(home, f"{REPO}:bf16").sizes) == ["m-BF16.gguf"]
+    assert list(found(home, REPO, served).sizes) == ["m-Q4_K_M.gguf"]
