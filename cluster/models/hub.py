@@ -39,7 +39,7 @@ def look_up(repo: str, choose: Choose, known: Listing | None = None) -> Listing:
 
     def attempt() -> Listing:
         try:
-            return _list(client, repo, choose)
+            return _list(client, repo, choose, known[0] if known else "")
         except ModelError:
             listing = stand_in()
             if listing is None:
@@ -49,12 +49,14 @@ def look_up(repo: str, choose: Choose, known: Listing | None = None) -> Listing:
     return retrying(attempt, LOOKUP_RETRIES)
 
 
-def _list(client: HubClient, repo: str, choose: Choose) -> Listing:
+def _list(client: HubClient, repo: str, choose: Choose, known_revision: str) -> Listing:
     info = client.model_info()
     if not info.sha:
         raise ModelError(f"the hub at {constants.ENDPOINT} gave no revision for {repo}")
     sizes = {file.rfilename: file.size for file in info.siblings or ()}  # some mirrors give none
     chosen = {name: sizes[name] or client.size(info.sha, name) for name in choose(sorted(sizes))}
+    if info.sha == known_revision:  # its converted weights are stored under that revision
+        return info.sha, chosen
     hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()}
     return _cached_revision(repo, {name: hashes[name] for name in chosen}) or info.sha, chosen
 

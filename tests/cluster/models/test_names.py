@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -204,6 +205,7 @@ def test_the_hub_clients_copy_serves_for_as_long_as_the_hub_has_the_same_files(h
     hub.lists_hashes = True
     for typed in (REPO, REPO.upper(), "Tiny"):
         assert (found(home, typed).name, found(home, typed).revision) == (REPO, older)
+    assert found(home, REPO, replace(record(REPO), revision=REVISION)).revision == REVISION
     hub.folder = shutil.copytree(tiny, home / "newer")
     (hub.folder / "config.json").write_text("{}")
     assert found(home, REPO).revision == REVISION
