@@ -17,7 +17,7 @@ from cluster.api.listing import Listed, look_up
 from cluster.api.node.manager import ModelManager, UnknownName
 from cluster.api.ollama.bodies import CopyBody, NameBody, PullBody
 from cluster.api.ollama.errors import error_body
-from cluster.api.ollama.names import ollama_name
+from cluster.api.ollama.names import ollama_name, pulled_name
 from cluster.control.catalog import Catalog
 from cluster.control.copies import add_copy, copy_named, delete_name, reveal
 from cluster.models.names import split_precision
@@ -51,7 +51,7 @@ class OllamaModels:
         if self._catalog.is_alias(name) or self._catalog.find_adapter(name.removesuffix(LATEST)):
             self._look_up(name)
             return web.json_response({"status": "success", "model": name}, dumps=json_line)
-        model = await self._add(name.removesuffix(LATEST))
+        model = await self._add(pulled_name(self._catalog, name))
         async with contextlib.aclosing(self._progress(model)) as lines:
             if body.stream:
                 return await _send_lines(request, lines)

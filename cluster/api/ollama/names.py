@@ -23,3 +23,13 @@ def ollama_name(catalog: Catalog, name: str) -> str:
     if model and own_name_is_deleted(model) and not copy_named(name, model):
         raise UnknownModel(f"{name[:200]!r} was deleted. It lives on as {', '.join(model.copies)}.", "model")
     return name
+
+
+def pulled_name(catalog: Catalog, name: str) -> str:
+    """Drops `:latest`. A repository's name means the GGUF of it that answers requests, if the cluster has one."""
+    name = name.removesuffix(LATEST)
+    with contextlib.suppress(UnknownModel):
+        model = catalog.find(name)
+        if model.name.partition(":")[0] == name:
+            return model.name
+    return name

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cluster.api.ollama.names import pulled_name
 from cluster.control.catalog import Catalog
 from cluster.models.installed import installed
 from cluster.models.locate import locate
@@ -255,3 +256,10 @@ def test_lm_studios_file_does_not_displace_the_one_that_a_name_chooses(home, hub
     assert list(found(home, REPO).sizes) == ["m-Q2_K.gguf"]
     assert list(found(home, f"{REPO}:bf16").sizes) == ["m-BF16.gguf"]
     assert list(found(home, REPO, served).sizes) == ["m-Q4_K_M.gguf"]
+
+
+def test_pulling_a_repository_means_the_gguf_of_it_that_the_cluster_has():
+    catalog = catalog_of(record("org/G:Q8_0", "g-Q8_0.gguf"))
+    typed = ("org/G", "org/G:latest", "org/G:Q4_K_M", "org/other:latest")
+    meant = ["org/G:Q8_0", "org/G:Q8_0", "org/G:Q4_K_M", "org/other"]
+    assert [pulled_name(catalog, name) for name in typed] == meant
