@@ -19,7 +19,7 @@ from cluster.protocol.errors import Busy, InvalidRequest, TooLarge, Unavailable
 from cluster.protocol.events import Answers, Event
 from cluster.protocol.images import ImageFile
 from cluster.protocol.job import Biases, Job, Sampling
-from cluster.protocol.preset import with_preset
+from cluster.protocol.preset import with_messages, with_preset
 from cluster.protocol.request import Chat, Options, Prompt, Request
 from cluster.text.language import Language
 from cluster.text.language_cache import LanguageCache
@@ -106,8 +106,8 @@ class EntryNode:
 
     async def tokenize(self, model: str, prompt: Chat | str) -> tuple[int, ...]:
         """Tokenizes as `answer` would, except that an empty prompt or one beyond the context is no fault."""
-        _, language = await self._open(model)
-        return await self._preprocessor.tokenize(prompt, language)
+        found, language = await self._open(model)
+        return await self._preprocessor.tokenize(with_messages(prompt, found.preset), language)
 
     async def decode(self, model: str, tokens: Sequence[int]) -> str:
         _, language = await self._open(model)

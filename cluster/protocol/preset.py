@@ -4,10 +4,12 @@ import functools
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from cluster.protocol.request import Chat, Message, Options, Prompt, Request
 from cluster.protocol.sampling import SamplingFields, declared_fields
+
+P = TypeVar("P", bound=Prompt)
 
 PRESET_FORMAT = 1
 MAX_WHOLE = 2**31 - 1
@@ -45,7 +47,7 @@ def with_preset(request: Request, text: str) -> Request:
     preset = _parse(text)
     return replace(
         request,
-        prompts=tuple(_with_messages(prompt, preset) for prompt in request.prompts),
+        prompts=tuple(with_messages(prompt, text) for prompt in request.prompts),
         options=request.options.over(Options(**preset["options"])),
         stop=request.stop or tuple(preset["stop"]),
     )
@@ -60,9 +62,11 @@ def _parse(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def _with_messages(prompt: Prompt, preset: Mapping[str, Any]) -> Prompt:
-    if not isinstance(prompt, Chat):
+def with_messages(prompt: P, text: str) -> P | Chat:
+    """Puts the preset's system prompt and opening messages into a chat."""
+    if not (text and isinstance(prompt, Chat)):
         return prompt
+    preset = _parse(text)
     own = prompt.messages
     opening = tuple(Message(role, content) for role, content in preset["messages"])
     if own and own[0].role == "system":

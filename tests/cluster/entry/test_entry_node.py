@@ -14,6 +14,7 @@ from cluster.entry.routing.router import Selection
 from cluster.protocol.errors import Busy, ContextExceeded, InvalidRequest, TooLarge
 from cluster.protocol.events import CallStart, Done, Echo, Piece, Text
 from cluster.protocol.job import MAX_WAITING, Alternative, Biases, Token
+from cluster.protocol.preset import preset_of
 from cluster.protocol.request import Chat, Message, Options, Request
 from tests.support.budgets import PREPROCESSOR
 from tests.support.chats import QUESTION, TEMPLATES, asking, events_of, joined, language_in
@@ -215,3 +216,11 @@ async def test_echoes_are_charged_before_any_job(language, fields):
             Request(("a" * 60,) * (1 if fields else 64), samples=16, echo=True, **fields)
         )
     assert not script.jobs
+
+
+async def test_counting_a_chat_takes_in_the_modelfiles_system_prompt(language):
+    script = Script(language)
+    script.model.preset = preset_of({"system": "S"})
+    question = Message("user", "Q")
+    counted = await script.entry.tokenize("model", Chat((question,)))
+    assert counted == tokenize(Chat((Message("system", "S"), question)), language)
