@@ -211,6 +211,10 @@ class GenerateBody(AnswerBody):
         return [*earlier, Message("user", self.prompt, images=tuple(map(image_from, self.images)))]
 
     def request(self, has_template: bool) -> Request | None:
+        if self.images and not self.prompt:
+            raise InvalidRequest(
+                "`images` need a `prompt`, since an empty one only loads the model", "prompt"
+            )
         if self.images and (self.raw or self.suffix or not has_template):
             raise InvalidRequest("`images` are not supported without the chat template", "images")
         if self.suffix:  # as in Ollama, such a prompt has no system message

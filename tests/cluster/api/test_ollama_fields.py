@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cluster.api.ollama.bodies import GenerateBody
 from cluster.api.ollama.context import FORMAT_1, decode_context, encode_context
 from cluster.api.ollama.durations import idle_limit, parse_duration
 from cluster.api.ollama.truncation import droppable
@@ -52,3 +53,8 @@ def test_a_damaged_context_is_refused(noise, lost):
 )
 def test_turns_go_whole_and_a_result_goes_with_its_call(roles, groups):
     assert droppable([Message(ROLES[letter]) for letter in roles]) == groups
+
+
+def test_images_with_no_prompt_are_refused_for_that():
+    with pytest.raises(InvalidRequest, match="need a `prompt`"):
+        GenerateBody(images=["AAAA"]).request(has_template=False)
