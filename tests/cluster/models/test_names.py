@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cluster.api.ollama.names import pulled_name
 from cluster.control.catalog import Catalog
 from cluster.models.installed import installed
 from cluster.models.locate import locate
@@ -204,6 +206,7 @@ def test_the_hub_clients_copy_serves_for_as_long_as_the_hub_has_the_same_files(h
     hub.lists_hashes = True
     for typed in (REPO, REPO.upper(), "Tiny"):
         assert (found(home, typed).name, found(home, typed).revision) == (REPO, older)
+    assert found(home, REPO, replace(record(REPO), revision=REVISION)).revision == REVISION
     hub.folder = shutil.copytree(tiny, home / "newer")
     (hub.folder / "config.json").write_text("{}")
     assert found(home, REPO).revision == REVISION
@@ -240,3 +243,23 @@ def test_search_joins_three_sources_and_outlasts_the_hub(home, hub):
     assert ([(m.name, m.weights, m.read_share) for m in models[2:]], problem) == (expected, "")
     hub.search_results = {"error": "a mirror's own page"}
     assert "no list" in search("coder")[1]
+
+
+def test_lm_studios_file_does_not_displace_the_one_that_a_name_chooses(home, hub):
+    hub.folder = home / "repo"
+    own = home / ".lmstudio/models" / REPO
+    for folder, tags in ((hub.folder, ("Q2_K", "Q4_K_M", "BF16")), (own, ("Q2_K",))):
+        folder.mkdir(parents=True)
+        for tag in tags:
+            shutil.copy(home / "weights.gguf", folder / f"m-{tag}.gguf")
+    served = record(f"{REPO}:Q4_K_M", "m-Q4_K_M.gguf")
+    assert list(found(home, REPO).sizes) == ["m-Q2_K.gguf"]
+    assert list(found(home, f"{REPO}:bf16").sizes) == ["m-BF16.gguf"]
+    assert list(found(home, REPO, served).sizes) == ["m-Q4_K_M.gguf"]
+
+
+def test_pulling_a_repository_means_the_gguf_of_it_that_the_cluster_has():
+    catalog = catalog_of(record("org/G:Q8_0", "g-Q8_0.gguf"))
+    typed = ("org/G", "org/G:latest", "org/G:Q4_K_M", "org/other:latest")
+    meant = ["org/G:Q8_0", "org/G:Q8_0", "org/G:Q4_K_M", "org/other"]
+    assert [pulled_name(catalog, name) for name in typed] == meant
