@@ -80,14 +80,17 @@ def convert_whole(engine, name, precision):
     return {key: whole(tensor) for key, tensor in engine.convert(name, precision).items()}
 
 
-def load_shard(engine, layers, read, precision, pages, backend, expert_cache=None, q8_kv=False):
+def load_shard(
+    engine, layers, read, precision, pages, backend, expert_cache=None, q8_kv=False, window_pages=0
+):
     """Takes the three steps by which a node makes a shard. `read` gives a part by its name."""
     parts = {
         name: engine.load_part(name, read(name), precision, backend, expert_cache)
         for name in shard_parts(layers)
     }
     states = {
-        layer: engine.new_state(layer, precision, KvPools(pages, q8=q8_kv), backend) for layer in layers
+        layer: engine.new_state(layer, precision, KvPools(pages, window_pages, q8_kv), backend)
+        for layer in layers
     }
     return engine.shard(layers, parts, states, precision, pages, backend, expert_cache)
 
@@ -105,13 +108,11 @@ class Model:
             self._parts[name] = convert_whole(self.engine, name, self.precision)
         return self._parts[name]
 
-    def ring(self, *backends, cuts=(), pages=64, q8_kv=False):
+    def ring(self, *backends, cuts=(), pages=64, **options):
         """Loads shards that are cut before those layers. They take turns at the given backends."""
         bounds = [0, *cuts, self.engine.layers]
         return Ring(
-            load_shard(
-                self.engine, range(start, stop), self.part, self.precision, pages, backend, q8_kv=q8_kv
-            )
+            load_shard(self.engine, range(start, stop), self.part, self.precision, pages, backend, **options)
             for (start, stop), backend in zip(itertools.pairwise(bounds), itertools.cycle(backends))
         )
 

@@ -13,10 +13,13 @@ from cluster.peers.frame_codec import decode_frame, encode_frame
 from cluster.protocol.errors import InvalidRequest, RequestError
 from cluster.protocol.images import ImageFile
 from cluster.protocol.job import Job, Sampling
+from cluster.ring.kv_cache import KvCache
 from cluster.text.language import Language
 from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
+from engines.batch import pages_for
 from engines.formats.pieces import whole
+from engines.kv_pools import KvPools
 from engines.precision import Precision
 from engines.select import open_model
 from tests.support.rings import running_ring
@@ -54,15 +57,14 @@ class Seer:
         )
 
     @contextlib.asynccontextmanager
-    async def ring(self, pages=128, frame_tokens=48):
+    async def ring(self, pages=128, frame_tokens=48, window_pages=0, q8_kv=False):
         """The first stage has one layer, so that DeepStack's features must cross the link."""
         engine = self.model.engine
-        cut = engine.layers if engine.capabilities.unsplittable else 1
-        stages = [
-            replace(PLAN.stages[0], start=0, end=cut),
-            replace(PLAN.stages[1], start=cut, end=engine.layers),
-        ]
-        stages = tuple(stage for stage in stages if stage.layers)
+        assert 1 in engine.config.cuts
+        stages = (
+            replace(PLAN.stages[0], start=0, end=1),
+            replace(PLAN.stages[1], start=1, end=engine.layers),
+        )
         plan = replace(
             PLAN,
             model=replace(PLAN.model, context=2048),
@@ -70,8 +72,9 @@ class Seer:
             pages=pages,
             frame_tokens=frame_tokens,
         )
-        shards = self.model.ring(self.backend, cuts=[stage.start for stage in stages[1:]], pages=pages)
-        async with running_ring(plan, shards, capabilities=engine.capabilities) as ring:
+        shards = self.model.ring(self.backend, cuts=[1], pages=pages, window_pages=window_pages, q8_kv=q8_kv)
+        kv = [KvCache(stage.layers, KvPools(pages, window_pages, q8_kv)) for stage in stages]
+        async with running_ring(plan, shards, kv, capabilities=engine.capabilities) as ring:
             receive = ring.stages[-1].receive
             ring.stages[-1].receive = lambda frame: receive(decode_frame(encode_frame(frame)))
             ring.head.loop.images.use(self.encoder)
@@ -128,6 +131,33 @@ async def test_two_images_give_transformers_logits_on_each_backend_and_the_same_
     assert torch.equal(logprobs(batched), logprobs(alone))
     async with seer.ring() as head:
         assert torch.equal(logprobs(await answer(head, jobs[1])), logprobs(text))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4 large", "qwen3_5"])
+async def test_a_small_window_pool_q8_kv_and_a_shared_prefix_change_no_bit(tmp_path, name):
+    seer = Seer(seeing_model(tmp_path, name), precision=Precision.Q8)
+    jobs = [
+        seer.job("Here is one:", WIDE, QUESTION),
+        seer.job("Here is one:", WIDE, QUESTION, TALL, "And this?"),
+        seer.job(TALL, "Hm?", count=20),
+        seer.job(QUESTION, count=30),
+    ]
+    alone = []
+    for job in jobs:
+        async with seer.ring(q8_kv=True) as head:
+            alone.append(logprobs(await answer(head, job)))
+
+    # The pool holds a window and one image, so the prompts must take turns at it.
+    window = seer.model.engine.capabilities.window
+    rows = max(len(image.positions) for image in jobs[1].images)
+    window_pages = pages_for(window + rows) + 4 if window else 0
+    async with seer.ring(frame_tokens=23, window_pages=window_pages, q8_kv=True) as head:
+        crowded = await asyncio.gather(*(answer(head, job) for job in jobs))
+        await answer(head, jobs[0])
+        next_turn = await answer(head, jobs[1])
+    assert all(map(torch.equal, map(logprobs, crowded), alone))
+    assert next_turn[0].cached > jobs[1].images[0].positions[-1]
+    assert torch.equal(logprobs(next_turn), alone[1])
 
 
 async def test_an_image_is_encoded_once_and_shares_no_pages_with_another_of_its_size(tiled):
