@@ -7,7 +7,17 @@ PROMPT = (
     "A ring passes each frame on, and a ring passes each frame on again. "  # drafts come from its repeats
 )
 TOKENS = 24
-STAGES = {"deepseek_v3": 2, "gpt_oss": 2, "gemma4 moe": 2, "gemma4": 2, "qwen3_5_moe": 2, "qwen3_next": 2}
+STAGES = {
+    "ministral3": 2,
+    "glm4_moe": 2,
+    "glm4_moe_lite": 2,
+    "deepseek_v3": 2,
+    "gpt_oss": 2,
+    "gemma4 moe": 2,
+    "gemma4": 2,
+    "qwen3_5_moe": 2,
+    "qwen3_next": 2,
+}
 
 
 def test_each_gives_transformers_text_with_a_cache_hit_and_on_the_survivor(cluster, tmp_path):

@@ -25,6 +25,7 @@ BEFORE_THE_DRAFT = 9
         "ministral3",
         "gpt_oss clamped",
         "glm4_moe",
+        "glm4_moe_lite",
         "deepseek_v3",
         "gemma4",
         "gemma4 moe",
