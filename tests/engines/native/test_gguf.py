@@ -67,6 +67,13 @@ def test_each_family(tmp_path, path, family):
     torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
 
 
+def test_ministral_3_gives_the_logits_of_the_model_that_was_converted(tmp_path, path):
+    folder = family_model(tmp_path / "model", "ministral3")
+    expected = reference(folder)(torch.tensor([TOKENS])).logits[0]
+    ours = our_logits(write_gguf(folder, path, "F32"), Precision.F32)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     "family", [name for name in FAMILIES if name not in INEXPRESSIBLE and has_own_writer(name)]
 )
