@@ -159,7 +159,8 @@ def schemathesis(tools: Tools, url: str) -> bool:
     (pinned := tools.scratch / "pinned.json").write_text(json.dumps(document))
     common = ("--url", url, "--checks", "not_a_server_error", "--max-examples", 30, "--seed", 1)
     common += ("--request-timeout", 300, "--suppress-health-check", "all", "--no-color")
-    common += ("--exclude-path-regex", "load|remove")  # they would take the models away, or ask the hub
+    # These would take the models away, or ask the hub.
+    common += ("--exclude-path-regex", "load|remove|pull|delete|copy|search")
     passes = (f"{url}/openapi.json", "all", "coverage,fuzzing"), (pinned, "positive", "fuzzing")
     for source, mode, phases in passes:
         report = tools.run("schemathesis", "run", source, "--mode", mode, "--phases", phases, *common)

@@ -1,5 +1,6 @@
 """The grammar that holds a reply to a schema or another constraint, and its calls to their tools."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -38,8 +39,16 @@ def grammar_for(turn: Turn | None, request: Request, tokenizer: Tokenizer) -> st
     form = _form(request)
     must_call = turn is not None and turn.must_call
     strict = turn is not None and any(tool.strict for tool in turn.tools)
-    if form is None and not must_call and not strict:
-        return ""
+    if form is not None or must_call:
+        return _checked_grammar(turn, form, request, tokenizer)
+    # Release 70dc826 passed over `strict`, so no request is refused for it.
+    with contextlib.suppress(InvalidRequest):
+        return _checked_grammar(turn, form, request, tokenizer) if strict else ""
+    return ""
+
+
+def _checked_grammar(turn: Turn | None, form: Form | None, request: Request, tokenizer: Tokenizer) -> str:
+    must_call = turn is not None and turn.must_call
     param, subject = subject_of(request.schema, request.constraint, must_call)
     if turn and turn.opening is Opening.CONTINUING and (form is not None or must_call):
         raise InvalidRequest(

@@ -77,7 +77,9 @@ def test_pull_downloads_with_progress_and_loads_nothing(pair, hub, clients):
     assert done == sorted(done) and (done[0], done[-1]) == (0, steps[-1].total) and len(stored(pair)) == 5
     assert names(b) == [typed] and not pair["b"].status()["deployments"]
     downloaded = hub.weight_bytes()
-    assert a.pull(typed).status == "success"
+    assert (
+        pair["a"].call("/api/pull", {"model": typed})[1]["status"] == "success"
+    )  # one line, as a whole reply
     assert b.chat(typed, [USER], options=GREEDY).eval_count
     assert hub.weight_bytes() < 1.1 * downloaded  # only headers are read again
     assert [card.model for card in b.ps().models] == [typed]
@@ -107,6 +109,8 @@ def test_the_weights_stay_for_as_long_as_any_name_does(pair, clients):
     assert pair["b"].call("/cluster/load", {"model": "pet", "context": 256})[0] == 200
     assert b.chat("Pet", [USER], options=GREEDY).message.content == answer
     assert names(b) == [REPO, "pet", "me/pet:v2"]
+    status, reply = pair["b"].call("/cluster/remove", {"model": REPO.partition("/")[2]})
+    assert status == 404 and f"Did you mean {REPO}?" in reply["error"]["message"]
     assert pair["b"].call("/cluster/remove", {"model": "pet"})[1]["model"] == "pet"
     assert names(b) == [REPO, "me/pet:v2"]
     pair["a"].wait(lambda: names(a) == names(b), "the other node to hear of it")

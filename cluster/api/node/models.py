@@ -17,7 +17,8 @@ from cluster.control.snapshot import Snapshot
 from cluster.entry.dispatcher import Dispatcher
 from cluster.models.names import split_precision
 from cluster.models.repository import ModelRepository
-from cluster.protocol.errors import Unavailable
+from cluster.models.spellings import standard_name
+from cluster.protocol.errors import Unavailable, UnknownModel
 from topology.cost import predict
 from topology.gguf_precisions import shown_precision
 from topology.layers import as_planned_by
@@ -102,7 +103,15 @@ class ModelRoutes:
         return web.json_response(_summary(model))
 
     async def _remove(self, request: web.Request, body: ModelName) -> web.Response:
+        """It takes no other case, and no name without its organisation: that may be a model that is gone already."""
         model = self._catalog.find(body.model)
+        name, _ = split_precision(body.model)
+        is_exact = body.model in ("", model.name) or standard_name(name) in (
+            model.name,
+            model.name.partition(":")[0],
+        )
+        if not (is_exact or name in (model.name, *model.copies) or self._catalog.is_alias(body.model)):
+            raise UnknownModel(f"there is no model {name[:200]!r}. Did you mean {model.name}?", "model")
         return web.json_response(_summary(model) | {"model": remove(self._catalog, model, body.model)})
 
 

@@ -16,19 +16,17 @@ _LONGEST = 100
 
 
 def parse_duration(value: Any) -> Any:
-    """Turns a text into seconds. An empty one is as if the field were left out."""
+    """Turns a text into seconds. One that is no duration is ignored, as in release 70dc826."""
     if not isinstance(value, str):
         return value
-    if not value:
-        return None
-    sign = -1 if value[0] == "-" else 1
-    text = value[1:] if value[0] in "+-" else value
+    sign = -1 if value.startswith("-") else 1
+    text = value[1:] if value.startswith(("+", "-")) else value
     if len(text) <= _LONGEST:
         if re.fullmatch(_NUMBER, text):
             return sign * float(text)
         if text and not _TERM.sub("", text):
             return sign * math.fsum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(text))
-    raise ValueError('must be a number of seconds, or a duration such as "90s", "5m" or "1h30m"')
+    return None
 
 
 def idle_limit(keep_alive: float) -> float:

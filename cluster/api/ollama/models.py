@@ -75,11 +75,15 @@ class OllamaModels:
         return model
 
     async def _progress(self, model: Model) -> AsyncGenerator[Json, None]:
-        yield {"status": "pulling manifest"}
+        """With nothing to download there is one line, which serves as a whole reply too."""
         digest = hashlib.sha256(f"{model.name} {model.revision}".encode()).hexdigest()
         total = sum(file.size for file in model.files)
         async with contextlib.aclosing(self._manager.download(model)) as shares:
+            has_begun = False
             async for share in shares:
+                if not has_begun:
+                    has_begun = True
+                    yield {"status": "pulling manifest"}
                 yield {
                     "status": f"pulling {digest[:12]}",
                     "digest": f"sha256:{digest}",

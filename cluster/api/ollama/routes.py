@@ -140,6 +140,8 @@ class Ollama:
         model = listed.model
         template = await self._template(listed)
         capabilities = ["embedding"] if model.embeds else ["completion", "tools"]
+        if model.reranks:  # Ollama has no word or route for that
+            capabilities = []
         language = None if model.embeds else await self._entry.language(model.name)
         if language and language.tokenizer.fim:
             capabilities.append("insert")

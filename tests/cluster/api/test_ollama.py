@@ -113,7 +113,6 @@ def test_errors(client):
         (lambda: client.chat("absent", [USER]), 404, "ringlet load"),
         (lambda: client.show("scriptd"), 404, "not found.*Did you mean scripted"),
         (lambda: client.generate("tiny", "hi", context=[1, 2]), 400, "not one that Ringlet returned"),
-        (lambda: client.generate("tiny", "hi", keep_alive="soon"), 400, "keep_alive"),
         (lambda: list(client.generate("tiny", "x" * 600, stream=True)), 400, "exceeds the context length"),
         (lambda: client.embed("encoder", "x" * 100, truncate=False), 400, "exceeds the context length"),
     ]:

@@ -24,9 +24,8 @@ def test_keep_alive(given, seconds):
 
 
 @pytest.mark.parametrize("text", ["soon", "5d", "m", "-", "1h 2m", "1h2", "nan", "1e9", "9" * 500])
-def test_what_is_no_duration(text):
-    with pytest.raises(ValueError, match="duration"):
-        parse_duration(text)
+def test_what_is_no_duration_is_ignored(text):
+    assert parse_duration(text) is None
 
 
 @given(st.lists(st.builds(Message, st.sampled_from(["system", "user", "assistant"]), st.text())))

@@ -125,3 +125,12 @@ def test_a_continued_answer_may_go_on_to_a_call(speaking):
 @pytest.mark.parametrize("request_", [asking(), asking(TOOLS, tool_choice="none")])
 def test_without_a_strict_tool_on_offer_there_is_no_grammar(speaking, request_):
     assert prepare(request_, speaking("hermes"), 10**4, True)[0].grammar == ""
+
+
+def test_a_tokenizer_that_takes_no_grammar_leaves_a_strict_reply_free(speaking, monkeypatch):
+    def unreadable(_):
+        raise ValueError("its decoder is unknown")
+
+    language = speaking("hermes")
+    monkeypatch.setattr(type(language.tokenizer), "for_grammars", property(unreadable))
+    assert prepare(STRICT, language, 10**4, True)[0].grammar == ""
