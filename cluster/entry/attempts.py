@@ -72,7 +72,7 @@ class _Break:
 @dataclass(frozen=True)
 class _Refusal:
     weights: str
-    job: Job  # without its seed, which is new each time that a client leaves it out
+    job: Job  # from `_as_repeated`
     text: str
     until: float
 
@@ -95,7 +95,7 @@ class AttemptTracker:
                 self._examine(each)
         for refusal in self._refusals:
             applies = refusal.weights == attempts.model.weights and time.monotonic() < refusal.until
-            if applies and refusal.job == _without_seed(attempts.job):
+            if applies and refusal.job == _as_repeated(attempts.job):
                 raise FatalRequest(refusal.text)
 
     @contextlib.contextmanager
@@ -234,7 +234,7 @@ class AttemptTracker:
         )
         log.error("A request is refused, since it took down a stage each time that it ran: %s", events)
         until = time.monotonic() + MEMORY_SECONDS
-        self._refusals.append(_Refusal(suspect.model.weights, _without_seed(suspect.job), text, until))
+        self._refusals.append(_Refusal(suspect.model.weights, _as_repeated(suspect.job), text, until))
 
 
 def _end_turn(attempts: Attempts) -> None:
@@ -246,5 +246,6 @@ def _end_turn(attempts: Attempts) -> None:
         attempts.turn = None
 
 
-def _without_seed(job: Job) -> Job:
-    return replace(job, sampling=replace(job.sampling, seed=0))
+def _as_repeated(job: Job) -> Job:
+    """Returns the job less what is new each time that a client sends the same request."""
+    return replace(job, sampling=replace(job.sampling, seed=0), request=0)

@@ -34,6 +34,7 @@ from topology.state import DeploymentStatus, Model, NodeId, Plan, StageReport
 log = logging.getLogger(__name__)
 
 RESERVATION_SECONDS = 10
+OLD_PEER_SECONDS = 20
 FIRST_RETRY_SECONDS = 10
 LAST_RETRY_SECONDS = 600
 
@@ -212,6 +213,8 @@ class Deployment:
         for peer in self._roster.peers():  # an older coordinator knows no better than to plan such a ring
             # If the peer fails by itself, this node must not, or the next plan would leave out both.
             if peer.id in self.plan.nodes and not model.runs_on(peer) and not model.fails_on_protocol_1:
+                if model.embeds:  # it refuses most of these by itself, which ends the plan
+                    await asyncio.sleep(OLD_PEER_SECONDS)
                 raise NodeFault(f"it can't share {model.name} with {peer.name}, which needs a newer Ringlet")
         loaded = self._loaded[stage.index].shard
         log.info(

@@ -37,7 +37,7 @@ def test_it_is_set_changed_kept_and_the_same_on_any_ring(cluster, tiny, tmp_path
     assert in_f16 != in_q8 and cached == 0
     loaded = ringlet("load", name, "--kv", "q8", "--url", b.url)
     assert loaded.returncode == 0, loaded.stderr
-    assert answer(a, name) == (in_q8, 0)
+    assert answer(a, name) == (in_q8, 64)  # from the store
     b.process.kill()
     assert answer(a, name)[0] == in_q8
 

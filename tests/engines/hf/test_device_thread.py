@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import torch
 
@@ -42,12 +43,12 @@ async def test_an_unlisted_family_is_checked_on_the_thread_where_another_model_d
     calls_of_an_answer = len(library.threads) - 1  # the first opened the core
 
     unlisted = await asyncio.to_thread(Model, saved("xglm"), Precision.Q8)
-    weights = SimpleNamespace(
-        engine=unlisted.engine, precision=Precision.Q8, fetch=unlisted.part, read=unlisted.part
-    )
+    weights = SimpleNamespace(engine=unlisted.engine, precision=Precision.Q8, read=unlisted.part)
     worker = SimpleNamespace(backend=backend, thread=thread)
     shard = LoadedShard(worker, model(), range(unlisted.engine.layers), KvPools(8))
-    loading = asyncio.create_task(shard.load(SimpleNamespace(run=asyncio.to_thread), weights))
+    loading = asyncio.create_task(
+        shard.load(SimpleNamespace(run=asyncio.to_thread, fetch=AsyncMock()), weights)
+    )
     answers = 1
     while not loading.done():
         assert torch.equal(await thread.run(lambda: running.logits([1, 2, 3])), expected)
