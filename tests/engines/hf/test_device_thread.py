@@ -39,8 +39,9 @@ async def test_an_unlisted_family_is_checked_on_the_thread_where_another_model_d
     thread = DeviceThread("cpu")
     backend = await thread.run(lambda: CoreBackend(CoreOps(instruction_sets()[0], 2, library)))
     running = await thread.run(lambda: Model(tiny, Precision.Q8).ring(backend))
+    calls_to_open = len(library.threads)
     expected = await thread.run(lambda: running.logits([1, 2, 3]))
-    calls_of_an_answer = len(library.threads) - 1  # the first opened the core
+    calls_of_an_answer = len(library.threads) - calls_to_open
 
     unlisted = await asyncio.to_thread(Model, saved("xglm"), Precision.Q8)
     weights = SimpleNamespace(engine=unlisted.engine, precision=Precision.Q8, read=unlisted.part)
@@ -56,5 +57,5 @@ async def test_an_unlisted_family_is_checked_on_the_thread_where_another_model_d
     await loading
     thread.close()
 
-    assert len(library.threads) > 1 + answers * calls_of_an_answer  # the check did use the core
+    assert len(library.threads) > calls_to_open + answers * calls_of_an_answer  # the check did use the core
     assert set(library.threads) == {"compute-cpu"}
