@@ -26,6 +26,7 @@ from topology.tours import NOTHING, inserted, length
 
 TOLERANCE = 1.1  # a token may take this many times as long as on the fastest ring
 GAIN = 1.2  # in decode or in prefill speed, for which a working plan is replaced
+SHARING = 1.3  # a model takes a ring that is so much slower, to keep off another model's devices
 MOST_TURNED = 6  # devices in a ring of uneven layers that is tried under each head
 AIMS = (1, 0.96, 0)  # shares of the time limit that a split aims at, until its real layers meet the limit
 
@@ -37,6 +38,26 @@ def by_speed(offered: Sequence[Offer], model: Model) -> bool:
 
 def choose(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | DoesNotFit:
     """A plan under the model's own kind of placement. It fits exactly when `place` does."""
+    best = _choose_alone(offered, model, previous)
+    ring = ring_of(offered, best) if isinstance(best, Plan) and by_speed(offered, model) else None
+    if not (ring and _is_shared(ring)):
+        return best
+    apart = _choose_alone([offer for offer in offered if not offer.shared], model, previous)
+    if isinstance(apart, DoesNotFit):
+        return best
+    ring_apart = ring_of(offered, apart)
+    assert ring_apart, "its devices are offered and measured"
+    if _gain(ring, ring_apart, model, model) > SHARING:
+        return best
+    return replace(apart, offered=digest(offered), reason=f"{apart.reason}, away from other models")
+
+
+def _is_shared(ring: Ring) -> bool:
+    return any(offer.shared for offer, _ in ring)
+
+
+def _choose_alone(offered: Sequence[Offer], model: Model, previous: Plan | None) -> Plan | DoesNotFit:
+    """The plan that is best if no other model has requests."""
     plain = place(offered, model, previous)
     if isinstance(plain, DoesNotFit) or not by_speed(offered, model):
         return plain
@@ -69,9 +90,15 @@ def gains(offered: Sequence[Offer], plan: Plan, current: Plan) -> bool:
     old = ring_of(offered, current)
     if not (new and old):
         return False
-    decode = token_seconds(old, current.model) / token_seconds(new, plan.model)
-    prefill = prefill_cost(old, current.model) / prefill_cost(new, plan.model)
-    return max(decode, prefill) >= GAIN
+    needed = GAIN * SHARING if _is_shared(new) and not _is_shared(old) else GAIN
+    return _gain(new, old, plan.model, current.model) >= needed
+
+
+def _gain(new: Ring, old: Ring, new_model: Model, old_model: Model) -> float:
+    """How many times as fast the new ring is, at decode or at prefill, whichever gains more."""
+    decode = token_seconds(old, old_model) / token_seconds(new, new_model)
+    prefill = prefill_cost(old, old_model) / prefill_cost(new, new_model)
+    return max(decode, prefill)
 
 
 def _fastest(search: Search, last_resort: Ring) -> Ring:

@@ -25,6 +25,7 @@ class Offer:
     device: Device
     free: int
     round_trips: Mapping[NodeId, float] = field(default_factory=dict, compare=False)  # from its node
+    shared: bool = False  # another model that writes text has a stage on it
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -52,14 +53,23 @@ Ring = Sequence[tuple[Offer, int]]  # each device and its count of layers, the h
 
 def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
     """Every device of the nodes. What those models hold now counts as free, since a new plan replaces it."""
+    # Every node must come to the same plan, and one of protocol 1 takes no notice of other models.
+    spreads = all(node.protocol >= 2 for node in nodes)
     found = []
     for node in nodes:
         held = _held_bytes(node, models)
+        shared = _shared_devices(node, models) if spreads else set()
         round_trips = {peer.id: peer.round_trip for peer in node.peers}
         for device in node.devices:
             free = max(0, device.budget - device.used + held[device.name])
-            found.append(Offer(node.id, node.incarnation, device, free, round_trips))
+            found.append(Offer(node.id, node.incarnation, device, free, round_trips, device.name in shared))
     return found
+
+
+def _shared_devices(node: NodeState, models: Sequence[str]) -> set[str]:
+    plans = (deployment.plan for deployment in node.deployments)
+    others = (plan for plan in plans if plan.model.name not in models and not plan.model.embeds)
+    return {stage.device for plan in others for stage in plan.stages if stage.node == node.id}
 
 
 def _held_bytes(node: NodeState, models: Sequence[str]) -> Counter[str]:

@@ -22,8 +22,37 @@ def settle(offered: Sequence[Offer], model: Model) -> Model:
     """The model with its precision and context chosen. It may still not fit."""
     if model.settled:
         return model
-    if model.ask.precision:
-        return _with_context(offered, replace(model, precision=model.ask.precision))
+    if model.ask.precision and model.ask.context:
+        return replace(model, precision=model.ask.precision, context=model.ask.context)
+    default = _default(offered, model)
+    return _at_precision(offered, default, model.ask.precision) if model.ask.precision else default
+
+
+def _at_precision(offered: Sequence[Offer], default: Model, precision: str) -> Model:
+    """The model at another precision than its default, with no smaller a context than any larger one has.
+
+    Each precision's context follows from its own devices, and a smaller one may need fewer. So the contexts are
+    taken in turn, from the default's outwards.
+    """
+    names = dict.fromkeys(
+        [*(name for name in PRECISIONS if name in default.precisions), default.precision, precision]
+    )
+    ladder = sorted(
+        names, key=lambda name: -common_sizes(offered, replace(default, precision=name)).weights.total
+    )
+    start = ladder.index(default.precision)
+    end = ladder.index(precision)
+    step = 1 if end > start else -1
+    last = default
+    for index in range(start + step, end + step, step):
+        own = _with_context(offered, replace(default, precision=ladder[index], context=0))
+        kept = replace(own, context=last.context)
+        is_out_of_order = own.context < last.context if end > start else own.context > last.context
+        last = kept if is_out_of_order and fits(offered, kept) else own
+    return last
+
+
+def _default(offered: Sequence[Offer], model: Model) -> Model:
     if model.own_precision not in PRECISIONS:  # a GGUF stays as it is
         return _with_context(offered, replace(model, precision=kept_precision(model)))
     accelerators = [offer for offer in offered if offer.device.accelerator]

@@ -1,8 +1,11 @@
+import random
+from dataclasses import replace
+
 import pytest
 
-from tests.support.states import MIB, model, offered
-from topology.placement import place
-from topology.settling import explain, settle
+from tests.support.states import MIB, model, nodes, offered, speed, timed
+from topology.placement import fits, offers, place
+from topology.settling import PRECISIONS, explain, settle
 from topology.state import Device, LoadOptions
 
 
@@ -40,3 +43,25 @@ def test_a_model_that_does_not_fit_says_what_would():
     text = explain(cluster, wanted, place(cluster, wanted))
     assert f"({2889 * MIB} bytes)" in text and f"({2500 * MIB} bytes)" in text
     assert "would fit as :q4 or with --context 1024" in text
+
+
+def test_a_smaller_precision_never_gets_a_smaller_context():
+    rng = random.Random(0)
+    compared = 0
+    for _ in range(300):
+        budgets = [rng.choice([1500, 2500, 4000, 9000, 30_000]) for _ in range(rng.randint(1, 3))]
+        states = nodes(*budgets)
+        if rng.random() < 0.5:
+            gpu = Device("cuda:0", rng.choice([2000, 3500, 6000]) * MIB, backend="torch", speed=speed(300))
+            states[0] = replace(states[0], devices=(gpu, replace(states[0].devices[0], spare=True)))
+        speeds = [rng.choice([10, 30, 90]) for _ in budgets]
+        delay = rng.choice([0.0005, 0.04])
+        devices = offers(timed(states, speeds, lambda one, other, delay=delay: delay))
+        record = model(precision="", context=0, page=64 << 10)
+        settled = [settle(devices, replace(record, ask=LoadOptions(name))) for name in PRECISIONS]
+        contexts = [each.context for each in settled if fits(devices, each)]
+        assert contexts == sorted(contexts), (budgets, speeds, delay)
+        default = settle(devices, record)
+        assert default.context == settled[PRECISIONS.index(default.precision)].context
+        compared += len(set(contexts)) > 1
+    assert compared > 50
