@@ -14,6 +14,7 @@ from engines.errors import Declined, ModelError
 from engines.formats.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors
 from engines.formats.files import Files, read_json
 from engines.formats.ggml import GGML_FORMATS
+from engines.formats.gguf.mmproj import Mmproj
 from engines.formats.gguf.model import GgufModel
 from engines.interface import Engine
 from engines.native.config import read_config
@@ -26,7 +27,7 @@ from engines.vision.select import Vision, vision_of
 
 log = logging.getLogger(__name__)
 
-NO_MMPROJ = "it is a GGUF, and Ringlet reads image encoders only from safetensors"
+NO_MMPROJ = "it is a GGUF with no mmproj file beside it"
 NOT_NATIVE = "it runs on the transformers engine, which takes only text"
 
 _QUANTIZED_SUFFIX = re.compile(
@@ -61,7 +62,7 @@ class _GgufText:
         return bytearray(self._contents[name][offset : offset + length])
 
 
-def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened:
+def open_model(name: str, files: Files, on_transformers: bool = False, mmproj: Files | None = None) -> Opened:
     """Reads settings and headers, but no weights. `on_transformers` is for `engine_for`."""
     if any(file.endswith(".gguf") for file in files.sizes):
         gguf = GgufModel(files)
@@ -73,7 +74,8 @@ def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened
                 ", ".join(sorted(slow)),
             )
         kept_as = (FIRST_TYPES, AS_STORED) if has_later_types(gguf) else (FIRST_TYPES,)
-        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), kept_as, NO_MMPROJ)
+        vision = _gguf_vision(name, gguf, mmproj) if mmproj else NO_MMPROJ
+        return Opened(NativeEngine(read_config(gguf.config), gguf), _GgufText(gguf), kept_as, vision)
     if "config.json" not in files.sizes:
         raise ModelError("there is no config.json")
     config = read_json(files, "config.json")
@@ -90,6 +92,19 @@ def open_model(name: str, files: Files, on_transformers: bool = False) -> Opened
     if isinstance(engine, NativeEngine):
         return Opened(engine, files, vision=vision_of(config, checkpoint))
     return Opened(engine, files, vision=NOT_NATIVE if config.get("vision_config") else "")
+
+
+def _gguf_vision(name: str, gguf: GgufModel, files: Files) -> Vision | str:
+    """No fault in the mmproj keeps the model from serving text."""
+    try:
+        mmproj = Mmproj(files, gguf.config)
+        vision = vision_of(mmproj.config, mmproj)
+    except ModelError as error:
+        vision = str(error)
+    if isinstance(vision, str):
+        vision = f"{min(files.sizes)} can't be used: {vision}"
+        log.warning("%s takes no images, since %s", name, vision)
+    return vision
 
 
 def engine_for(config: Mapping[str, Any], checkpoint: Checkpoint, on_transformers: bool = False) -> Engine:

@@ -24,7 +24,7 @@ def _settled(draft: Model, model: Model) -> Model:
     precision = draft.ask.precision or ("q8" if draft.own_precision in PRECISIONS else draft.own_precision)
     context = max(2 * PAGE_TOKENS, min(DRAFT_CONTEXT, draft.max_context, model.max_context))
     costs = tuple(cost for cost in draft.costs if cost.precision == precision)
-    return replace(draft, precision=precision, context=context, costs=costs)
+    return replace(draft, precision=precision, context=context, costs=costs, mmproj=())
 
 
 def _bytes(drafts: Sequence[Model], cost: Cost) -> int:

@@ -33,7 +33,7 @@ class ModelSizes:
     """A model's bytes at its precision on one backend. `LayerCost` explains the sums."""
 
     layers: tuple[LayerCost, ...]  # one for each layer
-    head: int  # with the draft model
+    head: int  # with the draft model and the image encoder
     head_read: int
     working: int  # on each stage
     weights: Sums  # with the room for adapters
@@ -61,7 +61,7 @@ class ModelSizes:
 def sizes_of(model: Model, backend: str) -> ModelSizes:
     """The sizes of a model whose precision is set."""
     cost = model.cost(backend)
-    head = cost.head
+    head = cost.head + cost.encoder if model.holds_encoder else cost.head
     for draft in model.drafts:
         sizes = sizes_of(replace(draft, context=0), backend)  # its windowed layers keep all their pages
         real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
@@ -131,7 +131,7 @@ def unpack_layers(cost: Cost) -> tuple[LayerCost, ...]:
 
 def without_layers(model: Model) -> Model:
     """The record as a node of protocol 1 sees it."""
-    costs = tuple(replace(cost, layers=(), order=()) if cost.layers else cost for cost in model.costs)
+    costs = tuple(replace(cost, layers=(), order=(), encoder=0) for cost in model.costs)
     return replace(model, costs=costs, drafts=tuple(without_layers(draft) for draft in model.drafts))
 
 

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from topology.state import NodeState
 
 
-def leftovers(nodes: Sequence[NodeState], drafts: Iterable[tuple[str, str]]) -> dict[str, frozenset[str]]:
+def leftovers(nodes: Sequence[NodeState], companions: Iterable[tuple[str, str]]) -> dict[str, frozenset[str]]:
     """The models whose stores the first node may prune, each with the revisions that must stay.
 
-    `drafts` pairs the names of a model and of a draft that it has had: no record outlives their use.
+    `companions` pairs the names of a model and of a draft or mmproj that it has had: no record outlives their use.
     """
     deployments = [deployment for node in nodes for deployment in node.deployments]
     listed = [model for model in nodes[0].models if not model.removed]
     wanted = defaultdict[str, set[str]](set)
     for model in (*listed, *(deployment.plan.model for deployment in deployments)):
-        for each in (model, *model.drafts):
+        for each in (model, *model.companions):
             wanted[each.name].add(each.revision)
     # What a model had before stays until it has shown that it runs without.
     proven = {
@@ -25,5 +25,5 @@ def leftovers(nodes: Sequence[NodeState], drafts: Iterable[tuple[str, str]]) -> 
     }
     unproven = {model.name for model in listed if (model.name, model.revision) not in proven}
     names = {model.name for model in nodes[0].models} - unproven
-    names |= {draft for owner, draft in drafts if owner in names} - unproven
+    names |= {companion for owner, companion in companions if owner in names} - unproven
     return {name: frozenset(wanted[name]) for name in names}

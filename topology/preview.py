@@ -57,7 +57,7 @@ def download_bytes(nodes: Sequence[NodeState], model: Model) -> int:
     """
     stocks = (stored for node in nodes for stored in node.stock if stored.weights == model.weights)
     on_disk = {layer for stored in stocks for layer in stored.layers}
-    sizes = sizes_of(replace(model, adapter_bytes=0), STORAGE_BACKEND)
+    sizes = sizes_of(model.unplanned, STORAGE_BACKEND)
     missing = sum(layer.weights for index, layer in enumerate(sizes.layers) if index not in on_disk)
     return sum(file.size for file in model.files) * missing // sizes.weights.total
 
@@ -66,6 +66,6 @@ def disk_bytes(model: Model, layers: range | None = None) -> int:
     """The size of a settled model's converted weights, or of some of its layers. Layer 0 includes the head."""
     if layers is None:
         layers = range(model.layers)
-    sizes = sizes_of(replace(model, adapter_bytes=0), STORAGE_BACKEND)
+    sizes = sizes_of(model.unplanned, STORAGE_BACKEND)
     head = sizes.head if layers.start == 0 else 0
     return head + sizes.weights.over(layers)

@@ -79,13 +79,24 @@ def stocked(nodes: Sequence[NodeState], plan: Plan) -> bool:
 
 def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
     """The plan that the model should have. Every node of the group comes to the same one."""
-    planned = with_adapters(group, as_planned_by(group, model))
-    plan = _target(group, planned, previous)
+    planned = with_adapters(group, as_planned_by(group, model.unplanned))
+    plan = _target_with_encoder(group, planned, previous)
     if plan is None and planned.adapter_bytes:
         # Adapters never cost the base model its place. Each then takes what is left.
-        plan = _target(group, replace(planned, adapter_bytes=0), previous)
+        plan = _target_with_encoder(group, planned.unplanned, previous)
     # A plan's record goes back into the catalog, so it keeps its layers even if they were not planned by.
     return replace(plan, model=with_costs_of(plan.model, model)) if plan else None
+
+
+def _target_with_encoder(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
+    """A plan with room for the model's image encoder, unless only a lesser kind of plan has that."""
+    if not any(cost.encoder for cost in model.costs):
+        return _target(group, model, previous)
+    seeing = _target(group, replace(model, holds_encoder=True), previous)
+    if seeing and not (seeing.reduced or seeing.offloaded):
+        return seeing
+    blind = _target(group, model, previous)
+    return seeing if seeing and not seeing.reduced and blind and blind.offloaded else blind
 
 
 def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
@@ -155,7 +166,11 @@ def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentSta
     current = deployment.plan
     asked = (model.ask.placement, model.ask.template)
     running = (current.model.ask.placement, current.model.ask.template)
-    if asked != running or not _same_draft(model, current.model):
+    # A node of protocol 1 drops the mmproj from the records that it passes on.
+    new_mmproj = model.mmproj_revision != current.model.mmproj_revision and all(
+        n.protocol >= 2 for n in group
+    )
+    if asked != running or new_mmproj or not _same_draft(model, current.model):
         return _change_options(group, model, current)
     # The nodes fetch ahead by the plan's record. If an older node passed on only one of the two records, that
     # one has lost its layers, and the coordinator would wait for layers that nobody fetches.
@@ -178,7 +193,7 @@ def _same_draft(one: Model, other: Model) -> bool:
 
 
 def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> Deploy | None:
-    """Deploys another draft, template or placement. The first two keep the stages and pages if they still fit."""
+    """Deploys another placement, or another draft, template or mmproj, which keep the stages if they still fit."""
     fresh = target(group, model, current)
     if fresh is None:
         return None
@@ -201,6 +216,9 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
         return None
     if (current.reduced and plan.pages > current.pages) or supersedes(plan, current):
         return Deploy(plan, current, cause="there is more memory for it now")
+    is_lesser = (plan.reduced, plan.offloaded) > (current.reduced, current.offloaded)
+    if plan.model.holds_encoder and not (current.model.holds_encoder or is_lesser):
+        return Deploy(plan, current, cause="there is memory for its image encoder now")
     if _layout(plan) == _layout(current):
         return None
     offered = offers(group, current.model.name)

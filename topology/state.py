@@ -1,6 +1,6 @@
 """What nodes tell each other. proto/ringlet.proto has a message for each class, field for field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NewType
 
 NodeId = NewType("NodeId", str)
@@ -96,6 +96,7 @@ class Cost:
     least_cache: int = 0  # what a stage then needs for the experts in use
     layers: tuple[LayerCost, ...] = ()  # none if the fields above say it all, or after protocol 1
     order: tuple[int, ...] = ()  # indexes into `layers`, if runs recur. Without it, each comes once in turn.
+    encoder: int = 0  # the image encoder and its working space, on the head
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,10 @@ class Model:
     embeds: bool = False  # a sentence model
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
+    holds_encoder: bool = False  # in a plan: the head has room for `Cost.encoder`
     carried: int = 0  # the sum of its versions under earlier cluster keys
+    # A GGUF's image encoder, if it has one. As a record of its own, it changes neither `files` nor `revision`.
+    mmproj: tuple["Model", ...] = ()
     # For Ollama's dialect.
     copies: tuple[str, ...] = ()  # further names
     unlisted: bool = False  # its copies are listed in place of its own name
@@ -165,6 +169,20 @@ class Model:
     def adapter_room(self) -> int:
         """The bytes that each layer keeps for adapters."""
         return self.adapter_bytes * (2 if self.precision == "f32" else 1)
+
+    @property
+    def companions(self) -> tuple["Model", ...]:
+        """The records inside it, each of which has files and stored parts of its own."""
+        return (*self.drafts, *self.mmproj)
+
+    @property
+    def mmproj_revision(self) -> str:
+        return self.mmproj[0].revision if self.mmproj else ""
+
+    @property
+    def unplanned(self) -> "Model":
+        """The record without the room that a plan has made."""
+        return replace(self, adapter_bytes=0, holds_encoder=False)
 
     @property
     def precisions(self) -> list[str]:

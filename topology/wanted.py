@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from topology.protocol_1 import repr_in_protocol_1
-from topology.state import Adapter, Model
+from topology.state import Q8_KV_MARK, Adapter, Model
 
 Record = TypeVar("Record", Model, Adapter)
 
@@ -71,9 +71,27 @@ def publish(known: Mapping[str, Record], record: Record) -> dict[str, Record]:
     """Amends the list, unless it already has what `record` asks for."""
     if not satisfies(known, record):
         return amend(known, _with_copies(record, known.get(record.name)))
-    if isinstance(record, Model):
-        return {**known, record.name: with_layer_costs(known[record.name], record)}
-    return dict(known)
+    if not isinstance(record, Model):
+        return dict(known)
+    old = with_layer_costs(known[record.name], record)
+    seeing = with_mmproj(old, record)
+    return {**known, record.name: old} if seeing == old else amend(known, seeing)
+
+
+def with_mmproj(old: Model, described: Model) -> Model:
+    """Gives a record the mmproj that has since appeared beside its file, or replaced the last one there.
+
+    One that is gone stays, since a peer may have it, and so does one on the hub.
+    """
+    is_pinned = bool(old.mmproj) and not old.folder
+    if is_pinned or described.mmproj_revision in ("", old.mmproj_revision):
+        return old
+    encoders = {(cost.precision, cost.backend): cost.encoder for cost in described.costs}
+    costs = tuple(
+        replace(cost, encoder=encoders.get((cost.precision.removesuffix(Q8_KV_MARK), cost.backend), 0))
+        for cost in old.costs
+    )
+    return replace(old, mmproj=described.mmproj, costs=costs)
 
 
 def _with_copies(record: Record, old: Record | None) -> Record:
@@ -93,7 +111,7 @@ def with_layer_costs(old: Model, described: Model) -> Model:
     costs = []
     for cost in old.costs:
         source = fresh.get((cost.precision, cost.backend), cost)
-        costs.append(replace(cost, layers=source.layers, order=source.order))
+        costs.append(replace(cost, layers=source.layers, order=source.order, encoder=source.encoder))
     if not old.settled:  # it may have been refused only because a GGUF's types were held as q8
         had = {cost.precision for cost in old.costs}
         costs += [cost for cost in described.costs if cost.precision not in had]

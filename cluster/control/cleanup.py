@@ -1,4 +1,4 @@
-"""Deletes removed models, replaced drafts, and a model's other revisions once it runs on a new one."""
+"""Deletes removed models, replaced drafts and mmprojs, and a model's other revisions once it runs on a new one."""
 
 import asyncio
 from collections import Counter
@@ -29,15 +29,15 @@ class LeftoverCleaner:
         self._languages = languages
         self._kv_store = kv_store
         self._snapshot = snapshot
-        self._drafts = _drafts_of(stored)  # any that this node may have on disk
+        self._companions = _companions_of(stored)  # any that this node may have on disk
 
     async def run(self) -> None:
         passes = Counter[tuple[str, frozenset[str]]]()
         while True:
             await asyncio.sleep(POLL_SECONDS)
             nodes = self._snapshot()
-            self._drafts |= _drafts_of(nodes[0].models)
-            found = leftovers(nodes, self._drafts)
+            self._companions |= _companions_of(nodes[0].models)
+            found = leftovers(nodes, self._companions)
             passes = Counter({leftover: passes[leftover] + 1 for leftover in found.items()})
             for (name, revisions_to_keep), count in passes.items():
                 if count <= PASSES:
@@ -47,5 +47,5 @@ class LeftoverCleaner:
                         await self._repository.run(self._kv_store.remove, name)
 
 
-def _drafts_of(models: Iterable[Model]) -> set[tuple[str, str]]:
-    return {(model.name, draft.name) for model in models for draft in model.drafts}
+def _companions_of(models: Iterable[Model]) -> set[tuple[str, str]]:
+    return {(model.name, each.name) for model in models for each in model.companions}

@@ -167,7 +167,7 @@ class Coordinator:
             await _on_all(nodes, lambda node: node.reserve(plan, old.id if old else None))
             if old:
                 await self._release(old, force)
-            self._catalog.model_list.merge([replace(plan.model, adapter_bytes=0)])  # it is now settled
+            self._catalog.model_list.merge([plan.model.unplanned])  # it is now settled
             await _on_all(nodes, lambda node: node.start(plan.id))
         except Exception:
             await asyncio.gather(*(node.release(plan.id) for node in nodes), return_exceptions=True)

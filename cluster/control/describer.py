@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cluster.models.costs import costs_of
-from cluster.models.locate import locate
+from cluster.models.locate import Location, locate
 from cluster.models.names import NoSuchModel
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
@@ -42,18 +42,7 @@ class ModelDescriber:
                 wanted_engine = recorded.engine
             else:
                 wanted_engine = TRANSFORMERS_ENGINE if older_peers else ""
-            located = Model(
-                name=found.name,
-                folder=found.folder,
-                revision=found.revision,
-                files=tuple(File(name, size) for name, size in sorted(found.sizes.items())),
-                engine=wanted_engine,
-                layers=0,
-                max_context=0,
-                own_precision="",
-                costs=(),
-                preset=found.preset,
-            )
+            located = replace(_record(found), engine=wanted_engine)
             opened = self._repository.open(located)
             engine = opened.engine
             if context > engine.max_context:
@@ -118,3 +107,20 @@ class ModelDescriber:
         if difference:
             raise ModelError(f"--draft {text} has another vocabulary than {model.name}: {difference}")
         return set_draft(model, text, draft)
+
+
+def _record(found: Location) -> Model:
+    """Returns a record that says only where the files are."""
+    return Model(
+        name=found.name,
+        folder=found.folder,
+        revision=found.revision,
+        files=tuple(File(name, size) for name, size in sorted(found.sizes.items())),
+        engine="",
+        layers=0,
+        max_context=0,
+        own_precision="",
+        costs=(),
+        preset=found.preset,
+        mmproj=(_record(found.mmproj),) if found.mmproj else (),
+    )

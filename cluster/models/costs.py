@@ -18,13 +18,17 @@ def costs_of(opened: Opened, kv: str = "f16") -> tuple[Cost, ...]:
     With KV in q8 it has each cost twice, since a node of protocol 1 looks up precisions by their plain names.
     """
     engine = opened.engine
+    vision = opened.vision
     costs = []
     for name in (*map(str, Precision), *opened.kept_as):
         for backend, rows in FRAME_TOKENS.items():
             footprint = engine.footprint(storage_precision(name), rows, backend)
-            costs.append(cost_of(footprint, name, backend, engine.capabilities))
+            encoder = 0 if isinstance(vision, str) else vision.memory(name == Precision.F32, backend)
+            footprints = {name: footprint}
             if kv == "q8":
-                costs.append(cost_of(_with_q8_kv(footprint), name + Q8_KV_MARK, backend, engine.capabilities))
+                footprints[name + Q8_KV_MARK] = _with_q8_kv(footprint)
+            for precision, each in footprints.items():
+                costs.append(replace(cost_of(each, precision, backend, engine.capabilities), encoder=encoder))
     return tuple(costs)
 
 

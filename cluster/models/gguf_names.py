@@ -13,6 +13,9 @@ _GGUF = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?\.gguf", re.DOTAL
 _NO_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)
 # A draft head says so first or last, or has a folder. `MTP` further inside marks a whole model that includes one.
 _DRAFT = re.compile(r"(^|/)mtp[-_./]|[-_.]mtp$|(^|[-_./])(draft|dflash|eagle3)([-_./]|$)", re.IGNORECASE)
+_TYPE = re.compile(r"(?<![a-z0-9])((ud|i1)[-.])?([it]?q\d\w*|b?fp?(16|32)|mxfp4\w*)(?![a-z0-9])")
+# An encoder is held in 16 bits, so these lose nothing, and the smaller come first.
+_MMPROJ_TYPES = ("bf16", "f16", "fp16", "f32", "fp32")
 
 
 def stem_of(name: str) -> str | None:
@@ -52,6 +55,31 @@ def choose_gguf(names: list[str], tag: str) -> list[str]:
             f"it has no {tag}; name one of its GGUF files, by ending the model's name with one of {tags}"
         )
     return models[min(matching, key=len)]
+
+
+def choose_mmproj(names: list[str], model_file: str) -> str | None:
+    """Returns the mmproj that goes with one of the files of a folder or a repository.
+
+    It is named for the model or, where there is no other model, it may be named for nothing.
+    """
+    own = _words(model_file)
+    is_alone = all(_words(files[0]) == own for files in gguf_models(names).values())
+    ranks = {}
+    for name in names:
+        if "mmproj" not in name.rpartition("/")[2].lower() or stem_of(name) is None:
+            continue
+        words = _words(name)
+        if (words <= own or own <= words) and (is_alone or (words and own)):
+            types = [kind for kind in _MMPROJ_TYPES if kind in re.split("[-._/]", name.lower())]
+            precision = _MMPROJ_TYPES.index(types[0]) if types else len(_MMPROJ_TYPES)
+            ranks[name] = (len(words ^ own), precision, name)
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def _words(name: str) -> set[str]:
+    """Returns the words of a GGUF's name that say which model it is."""
+    stem = _split_of(name.rpartition("/")[2])[0].lower()
+    return set(re.split("[-._ ]", _TYPE.sub("", stem))) - {"", "mmproj", "model"}
 
 
 def shortest_tag(names: list[str], stem: str) -> str:

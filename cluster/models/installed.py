@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from cluster.config.paths import typed_path
 from cluster.models.folder import is_needed
-from cluster.models.gguf_names import gguf_models, shortest_tag
+from cluster.models.gguf_names import choose_mmproj, gguf_models, shortest_tag
 from cluster.models.spellings import LATEST
 from engines.errors import ModelError
 
@@ -37,6 +37,7 @@ class Installed:
     folder: Path
     sizes: dict[str, int]  # of the model's files
     manifest: Path | None = None  # Ollama's
+    mmproj: str | None = None  # the name of that file
 
 
 def installed() -> dict[str, Installed]:
@@ -69,9 +70,11 @@ def _of_ollama() -> Iterator[Installed]:
                 host, namespace, model, tag = manifest.parts[-4:]
                 name = f"{host}/{namespace}/{model}:{tag}".removesuffix(LATEST)
                 name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
-                blob = root / "blobs" / _layers(manifest)["model"]
+                layers = _layers(manifest)
+                blob = root / "blobs" / layers["model"]
                 sizes = {f"{blob.name}.gguf": blob.stat().st_size}
-                yield Installed(name, OLLAMA, blob.parent.resolve(), sizes, manifest)
+                mmproj = f"{layers['projector']}.gguf" if "projector" in layers else None
+                yield Installed(name, OLLAMA, blob.parent.resolve(), sizes, manifest, mmproj)
 
 
 def _layers(manifest: Path) -> dict[str, str]:
@@ -113,7 +116,9 @@ def _ggufs(repo: str, owner: str, folder: Path, sizes: dict[str, int]) -> Iterat
     names = sorted(sizes)
     for stem, files in gguf_models(names).items():
         name = f"{repo}:{shortest_tag(names, stem)}"
-        yield Installed(name, owner, folder, {file: sizes[file] for file in files})
+        yield Installed(
+            name, owner, folder, {file: sizes[file] for file in files}, mmproj=choose_mmproj(names, files[0])
+        )
 
 
 def _glob(folder: Path, pattern: str) -> list[Path]:

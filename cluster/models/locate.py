@@ -12,6 +12,7 @@ from cluster.models.folder import Folder, is_needed
 from cluster.models.gguf_names import (
     DEFAULT_TAG,
     choose_gguf,
+    choose_mmproj,
     gguf_models,
     is_same_gguf,
     shortest_tag,
@@ -31,6 +32,8 @@ from topology.state import Model
 
 log = logging.getLogger(__name__)
 
+MMPROJ_TAG = ":mmproj"  # follows a model's name in that of its mmproj's record
+
 
 @dataclass(frozen=True)
 class Location:
@@ -40,6 +43,7 @@ class Location:
     revision: str
     sizes: dict[str, int]
     preset: str = ""
+    mmproj: "Location | None" = None
 
 
 def locate(text: str, remembered: dict[str, Model], revisions: FolderRevisions) -> Location:
@@ -125,11 +129,43 @@ def _in_other_program(
         revision=revisions.revision(found.name, files, known.revision if known and known.folder else ""),
         sizes=dict(files.sizes),
         preset=preset,
+        mmproj=_mmproj_in(found.folder, found.mmproj, found.name, known, revisions),
     )
 
 
 def _as_recorded(model: Model, precision: str) -> Location:
-    return Location(model.name, precision, model.folder, model.revision, _sizes(model), model.preset)
+    mmproj = _as_recorded(model.mmproj[0], "") if model.mmproj else None
+    return Location(model.name, precision, model.folder, model.revision, _sizes(model), model.preset, mmproj)
+
+
+def _mmproj_in(
+    folder: Path, file: str | None, owner: str, known: Model | None, revisions: FolderRevisions
+) -> Location | None:
+    """`known` is the last record of the model that it goes with. One that can't be read costs only images."""
+    if file is None:
+        return None
+    name = owner + MMPROJ_TAG
+    try:
+        files = Folder(folder, file.__eq__)
+        revision = revisions.revision(name, files, known.mmproj_revision if known and known.folder else "")
+    except ModelError as error:
+        log.warning("%s takes no images: %s", owner, error)
+        return None
+    return Location(name, "", str(folder), revision, dict(files.sizes)) if files.sizes else None
+
+
+def _mmproj_on_hub(owner: str, file: str | None, known: Model | None) -> Location | None:
+    """A known one stays, as a known model does."""
+    if known and known.mmproj and not known.removed:
+        return _as_recorded(known.mmproj[0], "")
+    if file is None:
+        return None
+    try:
+        revision, sizes = look_up(owner.partition(":")[0], lambda names: [file] if file in names else [])
+    except ModelError as error:
+        log.warning("%s takes no images: %s", owner, error)
+        return None
+    return Location(owner + MMPROJ_TAG, "", "", revision, sizes) if sizes else None
 
 
 def _on_hub(name: str, precision: str, remembered: dict[str, Model], shortens_tag: bool = False) -> Location:
@@ -169,7 +205,11 @@ def _on_hub(name: str, precision: str, remembered: dict[str, Model], shortens_ta
     api_name = name if default_files.isdisjoint(sizes) else tagged_name
     if shortens_tag and tag:
         api_name = f"{repo}:{shortest_tag(listed, stem_of(min(sizes)) or tag)}"
-    return Location(name=api_name, precision=precision, folder="", revision=revision, sizes=sizes)
+    ggufs = sorted(filter(stem_of, sizes))
+    mmproj = _mmproj_on_hub(api_name, choose_mmproj(listed, ggufs[0]), known) if ggufs else None
+    return Location(
+        name=api_name, precision=precision, folder="", revision=revision, sizes=sizes, mmproj=mmproj
+    )
 
 
 def _sizes(model: Model) -> dict[str, int]:
@@ -186,14 +226,21 @@ def _on_disk(
         name = path.resolve().name if path.name in ("", "..") else path.name
         folder = path.resolve()
         files = Folder(folder)
+        mmproj = None
     elif stem is not None:
         name = stem
         folder = path.parent.resolve()
         files = Folder(folder, functools.partial(is_same_gguf, path.name))
+        mmproj = choose_mmproj([each.name for each in folder.glob("*.gguf")], path.name)
     else:
         raise ModelError("that file is not a .gguf; for safetensors, name the folder that holds config.json")
     known = remembered.get(name)
     revision = revisions.revision(name, files, known.revision if known and known.folder else "")
     return Location(
-        name=name, precision=precision, folder=str(folder), revision=revision, sizes=dict(files.sizes)
+        name=name,
+        precision=precision,
+        folder=str(folder),
+        revision=revision,
+        sizes=dict(files.sizes),
+        mmproj=_mmproj_in(folder, mmproj, name, known, revisions),
     )

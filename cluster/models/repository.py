@@ -5,6 +5,7 @@ import contextlib
 import shutil
 import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cluster.models.files import ModelFiles
@@ -12,7 +13,7 @@ from cluster.models.peer_files import PeerFiles
 from cluster.models.retries import wait_warnings
 from cluster.models.revisions import FolderRevisions
 from cluster.models.store import PartCache, PartStore
-from cluster.models.weights import Weights
+from cluster.models.weights import Parts, Weights
 from engines.interface import Engine
 from engines.select import Opened, open_model
 from topology.state import TRANSFORMERS_ENGINE, Model
@@ -28,7 +29,7 @@ class _Revision:
         self.files = files
         self.lock = threading.Lock()
         self.weights: dict[str, Weights] = {}  # by `Model.weights`
-        self.opened: dict[bool, Opened] = {}  # by whether it is on the transformers engine
+        self.opened: dict[tuple[bool, str], Opened] = {}  # by whether it is on transformers, and its mmproj
 
 
 class ModelRepository:
@@ -49,13 +50,15 @@ class ModelRepository:
         """
         revision = self._revision(model)
         on_transformers = model.engine == TRANSFORMERS_ENGINE
+        key = (on_transformers, model.mmproj_revision)
         with revision.lock:
-            if on_transformers not in revision.opened:
-                opened = open_model(model.name, revision.files, on_transformers)
-                revision.opened[on_transformers] = opened
+            if key not in revision.opened:
+                mmproj = self.files(model.mmproj[0]) if model.mmproj else None
+                opened = open_model(model.name, revision.files, on_transformers, mmproj)
+                revision.opened[key] = opened
                 if not (on_transformers or opened.engine.capabilities.replaces_transformers):
-                    revision.opened[True] = opened  # there is only one engine for it
-            return revision.opened[on_transformers]
+                    revision.opened[True, model.mmproj_revision] = opened  # there is only one engine for it
+            return revision.opened[key]
 
     def engine(self, model: Model) -> Engine:
         return self.open(model).engine
@@ -67,6 +70,13 @@ class ModelRepository:
             revision.files.complete_revision()
         made = Weights(model, engine, revision.files, self.store(model), self._peers)
         return revision.weights.setdefault(model.weights, made)
+
+    def encoder_parts(self, model: Model) -> Parts:
+        """Returns those that the model's image encoder is among: its mmproj's, or else its own."""
+        owner = replace(model.mmproj[0], precision=model.precision) if model.mmproj else model
+        files = self.files(owner)
+        files.complete_revision()
+        return Parts(owner, files, self.store(owner), self._peers)
 
     def store(self, model: Model) -> PartStore:
         return self._cache.store(model.name, model.revision, model.precision)

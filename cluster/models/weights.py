@@ -12,32 +12,45 @@ from engines.precision import storage_precision
 from topology.state import Model
 
 
-class Weights:
-    """One model's parts. Its methods block on the disk or the network."""
+class Parts:
+    """One record's parts. Its methods block on the disk or the network."""
+
+    def __init__(self, model: Model, files: ModelFiles, store: PartStore, peers: PeerFiles | None) -> None:
+        self.store = store
+        self._parts = PartSet(model.revision, model.name, model.precision)
+        self._files = files
+        self._peers = peers
+
+    def read_converted(self, stored_name: str, convert: Callable[[], PartTensors]) -> Part:
+        """Fetches and reads a part that is no engine's, such as the image encoder."""
+
+        def write(name: str) -> None:
+            self.store.write_checked(name, convert, self._files.refusing_zeros(name))
+
+        return self.store.read_fetched(stored_name, PartOrigin(self._copies, write))
+
+    def _copies(self, stored_name: str) -> Copies:
+        """Asks peers unless the checkpoint is here. Their copy is smaller than its tensors, and spares the hub."""
+        if self._peers is None or self._files.is_local:
+            return ()
+        return self._peers.copies(self._parts, stored_name)
+
+
+class Weights(Parts):
+    """The parts of a model's engine."""
 
     def __init__(
         self, model: Model, engine: Engine, files: ModelFiles, store: PartStore, peers: PeerFiles | None
     ) -> None:
+        super().__init__(model, files, store, peers)
         self.engine = engine
-        self.store = store
         self.precision = storage_precision(model.precision)
-        self._parts = PartSet(model.revision, model.name, model.precision)
-        self._files = files
-        self._peers = peers
 
     def fetch(self, part: str) -> None:
         self.store.fetch(self.engine.stored_name(part), self._origin(part))
 
     def read(self, part: str) -> Part:
         return self.store.read_fetched(self.engine.stored_name(part), self._origin(part))
-
-    def read_other(self, stored_name: str, convert: Callable[[], PartTensors]) -> Part:
-        """Fetches and reads a part that is not the engine's, such as the image encoder."""
-
-        def write(name: str) -> None:
-            self.store.write_checked(name, convert, self._files.refusing_zeros(name))
-
-        return self.store.read_fetched(stored_name, PartOrigin(self._copies, write))
 
     def stock(self) -> tuple[int, ...]:
         """Returns the layers that are in the store. Layer 0 counts only with the head."""
@@ -51,12 +64,6 @@ class Weights:
 
     def _origin(self, part: str) -> PartOrigin:
         return PartOrigin(self._copies, functools.partial(self._convert, part))
-
-    def _copies(self, stored_name: str) -> Copies:
-        """Asks peers unless the checkpoint is here. Their copy is smaller than its tensors, and spares the hub."""
-        if self._peers is None or self._files.is_local:
-            return ()
-        return self._peers.copies(self._parts, stored_name)
 
     def _convert(self, part: str, stored_name: str) -> None:
         convert = functools.partial(self.engine.convert, part, self.precision)

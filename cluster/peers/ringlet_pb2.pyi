@@ -280,6 +280,7 @@ class Cost(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     on_core: _builtins.bool
     """for protocol 1, which has no `backend`"""
@@ -292,6 +293,7 @@ class Cost(_message.Message):
     experts: _builtins.int
     least_cache: _builtins.int
     backend: _builtins.str
+    encoder: _builtins.int
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerCost]: ...
     @_builtins.property
@@ -312,10 +314,11 @@ class Cost(_message.Message):
         backend: _builtins.str = ...,
         layers: _abc.Iterable[Global___LayerCost] | None = ...,
         order: _abc.Iterable[_builtins.int] | None = ...,
+        encoder: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "layers", b"layers", "least_cache", b"least_cache", "on_core", b"on_core", "order", b"order", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "encoder", b"encoder", "experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "layers", b"layers", "least_cache", b"least_cache", "on_core", b"on_core", "order", b"order", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -407,6 +410,8 @@ class Model(_message.Message):
     UNLISTED_FIELD_NUMBER: _builtins.int
     KEEP_ALIVE_FIELD_NUMBER: _builtins.int
     PRESET_FIELD_NUMBER: _builtins.int
+    HOLDS_ENCODER_FIELD_NUMBER: _builtins.int
+    MMPROJ_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -427,6 +432,7 @@ class Model(_message.Message):
     unlisted: _builtins.bool
     keep_alive: _builtins.float
     preset: _builtins.str
+    holds_encoder: _builtins.bool
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -437,6 +443,8 @@ class Model(_message.Message):
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     @_builtins.property
     def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def mmproj(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     def __init__(
         self,
         *,
@@ -465,10 +473,12 @@ class Model(_message.Message):
         unlisted: _builtins.bool = ...,
         keep_alive: _builtins.float = ...,
         preset: _builtins.str = ...,
+        holds_encoder: _builtins.bool = ...,
+        mmproj: _abc.Iterable[Global___Model] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -134,7 +134,7 @@ class PeerFileServer:
 
     def _find_model(self, asked: pb.Range) -> Model:
         for known in self._models():
-            for model in (known, *known.drafts):
+            for model in (known, *known.companions):
                 if model.name == asked.model and model.revision == asked.revision:
                     return model
         raise Unavailable(f"it does not know {asked.model}")

@@ -1,7 +1,6 @@
 """Holds a model's image encoder on its head, from the first image until images have stopped coming.
 
-It takes memory that the plans left free, and counts as used from then on. So a model that is used for text alone
-never pays for it.
+A plan has room for it wherever the model still fits with it. Otherwise it may take what the plans have left free.
 """
 
 import asyncio
@@ -44,7 +43,7 @@ class EncoderLoader:
         self._roster = roster
         self._own_devices = own_devices
         self._make_room = make_room
-        self._held = Counter[str]()  # by device
+        self._held = Counter[str]()  # by device, beyond the plans' reservations
 
     def held_bytes(self, device: str) -> int:
         return self._held[device]
@@ -56,23 +55,26 @@ class EncoderLoader:
         vision = (await run(self._repository.open, model)).vision
         if isinstance(vision, str):
             raise ModelError(vision or "it has none")
-        spec = await run(vision.encoder, model.precision == Precision.F32)
-        size = spec.memory(worker.backend.name)
+        exact = model.precision == Precision.F32
+        size = vision.memory(exact, worker.backend.name)
         device = worker.device.name
-        self._check_room(device, size)
-        self._held[device] += size
+        unreserved = 0 if model.holds_encoder else size
+        if unreserved:
+            self._check_room(device, unreserved)
+        self._held[device] += unreserved
         try:
             self._make_room()
             self._roster.announce()
             log.info("Loading the image encoder of %s on %s (%s)", model.name, device, show_bytes(size))
-            weights = await run(self._repository.weights, model)
-            part = await run(weights.read_other, ENCODER_PART, spec.convert)
+            spec = await run(vision.encoder, exact)
+            parts = await run(self._repository.encoder_parts, model)
+            part = await run(parts.read_converted, ENCODER_PART, spec.convert)
             await worker.thread.run(lambda: use(spec.load(part, worker.backend)))
             yield
         finally:
             worker.thread.submit(lambda: use(None))
             worker.thread.submit(worker.backend.release_memory)
-            self._held[device] -= size
+            self._held[device] -= unreserved
             self._roster.announce()
 
     def _check_room(self, name: str, size: int) -> None:

@@ -43,7 +43,8 @@ class LoadedShard:
         if old.model.weights != self.model.weights:
             return
         same_layers = old.layers == self.layers
-        if same_layers and old.kv.pools == self.kv.pools:
+        same_encoder = old.model.mmproj_revision == self.model.mmproj_revision
+        if same_layers and same_encoder and old.kv.pools == self.kv.pools:
             self.kv = old.kv
             old.kv = KvCache()
         # Offloaded layers are bound to their expert cache, and to each other.

@@ -17,7 +17,7 @@ from topology.state import Model
 class _RevisionLanguages:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.by_template: dict[str, Language] = {}  # the one that replaces the model's own, or ""
+        self.by_options: dict[tuple[str, str], Language] = {}
 
 
 class LanguageCache:
@@ -31,18 +31,20 @@ class LanguageCache:
 
     async def load(self, model: Model) -> Language:
         """Returns the model's Language. Only the first call leaves the event loop."""
-        language = self._revision(model).by_template.get(model.ask.template)
+        language = self._revision(model).by_options.get(_options(model))
         return language or await self._repository.run(self.open, model)
 
     def open(self, model: Model) -> Language:
         """Returns the model's Language. The first call blocks on the disk or the network."""
         revision = self._revision(model)
-        template = model.ask.template
+        options = _options(model)
         with revision.lock:
-            if template not in revision.by_template:
+            if options not in revision.by_options:
                 opened = self._repository.open(model)
-                revision.by_template[template] = Language.open(model.name, opened, template, self._probe)
-            return revision.by_template[template]
+                revision.by_options[options] = Language.open(
+                    model.name, opened, model.ask.template, self._probe
+                )
+            return revision.by_options[options]
 
     def forget(self, name: str, keep: Collection[str] = ()) -> None:
         """Drops the Languages of the model, except for those revisions."""
@@ -62,3 +64,8 @@ class LanguageCache:
 
     def _revision(self, model: Model) -> _RevisionLanguages:
         return self._revisions.setdefault((model.name, model.revision), _RevisionLanguages())
+
+
+def _options(model: Model) -> tuple[str, str]:
+    """Returns what a Language depends on beside the model's revision."""
+    return model.ask.template, model.mmproj_revision

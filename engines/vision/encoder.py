@@ -16,12 +16,10 @@ from engines.conversion.weight import Weight
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.pieces import Pieces
 from engines.interface import Part
-from engines.precision import Precision
 from engines.vision.layouts import ImageLayout
 from engines.vision.pixels import decode
+from engines.vision.sizes import matrix_precision
 from engines.vision.towers import TOWERS, Tile, Tower
-
-DECODING_BYTES = 256 << 20  # a photo's pixels and tiles. The largest images take more, briefly.
 
 
 class _KernelLinear(nn.Module):
@@ -70,7 +68,7 @@ class BorrowedEncoder:
         self._exact = exact
         model = self._skeleton()
         matrices = {f"{name}.weight" for name in _linears(model)}
-        form = Precision.F32 if exact else Precision.BF16
+        form = matrix_precision(exact)
         self._weights = {
             name: Weight(
                 ((_source(checkpoint, name, tuple(tensor.shape)),),),
@@ -79,10 +77,6 @@ class BorrowedEncoder:
             )
             for name, tensor in model.state_dict().items()
         }
-
-    def memory(self, backend: str) -> int:
-        weights = sum(weight.size(backend) for weight in self._weights.values())
-        return weights + self._tower.working_bytes() + DECODING_BYTES
 
     def convert(self) -> dict[str, Tensor | Pieces]:
         return {name: convert(weight) for name, weight in self._weights.items()}

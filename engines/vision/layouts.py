@@ -33,6 +33,10 @@ class ImageLayout:
     def expand(self, width: int, height: int) -> Expansion:
         raise NotImplementedError
 
+    def tile_pixels(self) -> int:
+        """Returns the area of the largest tile that the encoder runs on."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
 class TiledLayout(ImageLayout):
@@ -58,6 +62,9 @@ class TiledLayout(ImageLayout):
         )
         return Expansion("\n".join(lines) + f"\n\n{fence}<global-img>{rows}{fence}", tiles=down * across + 1)
 
+    def tile_pixels(self) -> int:
+        return self.tile**2
+
 
 @dataclass(frozen=True, kw_only=True)
 class PixtralLayout(ImageLayout):
@@ -74,6 +81,9 @@ class PixtralLayout(ImageLayout):
         across = math.ceil(math.floor(width / shrink) / self.cell)
         down = math.ceil(math.floor(height / shrink) / self.cell)
         return Expansion("[IMG_BREAK]".join([self.row_token * across] * down) + "[IMG_END]")
+
+    def tile_pixels(self) -> int:
+        return self.longest**2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,18 +112,25 @@ class QwenLayout(ImageLayout):
             down = math.ceil(height * stretch / cell)
         return Expansion(self.row_token * (across * down), columns=across)
 
+    def tile_pixels(self) -> int:
+        return self.MOST_ROWS * self.cell**2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma3Layout(ImageLayout):
     """Gemma 3: every image is squeezed into one square."""
 
     placeholder = "<start_of_image>"
-    row_token = "<image_soft_token>"
+    row_token = "<pad>"  # its own, `<image_soft_token>`, is missing from most GGUFs
 
+    side: int  # pixels
     rows: int
 
     def expand(self, width: int, height: int) -> Expansion:
         return Expansion(f"\n\n{self.placeholder}{self.row_token * self.rows}<end_of_image>\n\n")
+
+    def tile_pixels(self) -> int:
+        return self.side**2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +147,9 @@ class Gemma4Layout(ImageLayout):
         scale = math.sqrt(self.MOST_ROWS * self.cell**2 / (width * height))
         rows = math.floor(scale * width / self.cell) * math.floor(scale * height / self.cell)
         return Expansion(f"<|image>{self.row_token * rows}<image|>")
+
+    def tile_pixels(self) -> int:
+        return self.MOST_ROWS * self.cell**2
 
 
 def _tiled(top: ConfigJson, tower: ConfigJson) -> ImageLayout:
@@ -148,8 +168,8 @@ def _qwen(top: ConfigJson, tower: ConfigJson) -> ImageLayout:
 
 
 def _gemma3(top: ConfigJson, tower: ConfigJson) -> ImageLayout:
-    """Its row token may lie beyond the embedding table, so the rows have token 0."""
-    return Gemma3Layout(rows=top.count("mm_tokens_per_image", 256), row_id=0, bidirectional=Bidirectional.ALL)
+    rows = top.count("mm_tokens_per_image", 256)
+    return Gemma3Layout(side=tower.count("image_size", 224), rows=rows, bidirectional=Bidirectional.ALL)
 
 
 def _gemma4(top: ConfigJson, tower: ConfigJson) -> ImageLayout:

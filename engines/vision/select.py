@@ -14,9 +14,9 @@ from engines.formats.config_json import ConfigJson
 from engines.formats.pieces import Pieces
 from engines.interface import Part
 from engines.vision.layouts import LAYOUTS, ImageLayout, QwenLayout
+from engines.vision.sizes import TOWER_NAMES, weight_bytes, working_bytes
 
 ENCODER_PART = "encoder-1"  # the number changes with its contents
-_TOWER_NAMES = ("vision_model.", "vision_tower.", "visual.")
 
 
 class Encoder(Protocol):
@@ -32,9 +32,6 @@ class Encoder(Protocol):
 class EncoderSpec(Protocol):
     """An image encoder without its weights. They are one stored part."""
 
-    def memory(self, backend: str) -> int:
-        """Returns the bytes of its weights and its working space."""
-
     def convert(self) -> Mapping[str, Tensor | Pieces]: ...
 
     def load(self, part: Part, backend: Backend) -> Encoder:
@@ -46,6 +43,11 @@ class Vision:
     layout: ImageLayout
     config: Mapping[str, Any]
     checkpoint: Checkpoint
+    working: int  # bytes
+
+    def memory(self, exact: bool, backend: str) -> int:
+        """Returns the bytes of the encoder's weights and its working space."""
+        return weight_bytes(self.checkpoint, exact, backend) + self.working
 
     def encoder(self, exact: bool) -> EncoderSpec:
         """Checks the encoder's tensors, or raises ModelError. `exact` is true at `:f32`."""
@@ -61,16 +63,17 @@ def vision_of(config: Mapping[str, Any], checkpoint: Checkpoint) -> Vision | str
         return ""
     if kind not in LAYOUTS:
         return f"Ringlet has no image encoder for models of type {kind!r}"
-    if not any(name.removeprefix("model.").startswith(_TOWER_NAMES) for name in checkpoint.entries):
+    if not any(name.removeprefix("model.").startswith(TOWER_NAMES) for name in checkpoint.entries):
         return "its checkpoint has no image encoder"
     try:
         top = ConfigJson(config)
-        layout = LAYOUTS[kind](top, ConfigJson(config["vision_config"], "config.json: vision_config"))
+        tower = ConfigJson(config["vision_config"], "config.json: vision_config")
+        layout = LAYOUTS[kind](top, tower)
         if isinstance(layout, QwenLayout):
             _check_rope_sections(ConfigJson(top.get("text_config", {}), "config.json: text_config"))
+        return Vision(layout, config, checkpoint, working_bytes(layout, tower))
     except ModelError as error:
         return str(error)
-    return Vision(layout, config, checkpoint)
 
 
 def _check_rope_sections(text: ConfigJson) -> None:

@@ -36,16 +36,6 @@ class Tower:
         """Returns one tile's embeddings, and then what is added to them after each of the first layers."""
         return [output.pooler_output[0]]
 
-    def most_patches(self) -> int:
-        """Returns how many positions the encoder runs on for the largest tile."""
-        patches: int = self.layout.MOST_ROWS * (self.layout.cell // self.config.patch_size) ** 2
-        return patches
-
-    def working_bytes(self) -> int:
-        """Estimates the activations of the largest tile, at f32."""
-        values: int = 10 * self.config.hidden_size + 3 * self.config.intermediate_size
-        return 4 * self.most_patches() * values
-
 
 class _Tiled(Tower):
     modules = ("vision_model", "connector")
@@ -58,9 +48,6 @@ class _Tiled(Tower):
         pixels = processor([picture], return_tensors="pt")["pixel_values"]
         return [{"pixel_values": each} for each in pixels.split(1, dim=1)]
 
-    def most_patches(self) -> int:
-        return int(self.layout.tile // self.config.patch_size) ** 2
-
 
 class _Pixtral(Tower):
     modules = ("vision_tower", "multi_modal_projector")
@@ -70,15 +57,6 @@ class _Pixtral(Tower):
             size={"longest_edge": self.layout.longest}, patch_size=self.layout.cell
         )
         return [dict(processor([picture], return_tensors="pt"))]
-
-    def most_patches(self) -> int:
-        return int(self.layout.longest // self.config.patch_size) ** 2
-
-    def working_bytes(self) -> int:
-        """It also builds a mask over all pairs of patches, and keeps each layer's output."""
-        patches = self.most_patches()
-        kept: int = self.config.num_hidden_layers * self.config.hidden_size
-        return super().working_bytes() + 4 * patches * (patches + kept)
 
 
 class _Qwen(Tower):
@@ -106,12 +84,9 @@ class _Gemma3(Tower):
     modules = ("vision_tower", "multi_modal_projector")
 
     def tiles(self, picture: Image.Image) -> list[Tile]:
-        side = self.config.image_size
+        side = self.layout.side
         processor = Gemma3ImageProcessorPil(size={"height": side, "width": side})
         return [{"pixel_values": processor([picture], return_tensors="pt")["pixel_values"]}]
-
-    def most_patches(self) -> int:
-        return int(self.config.image_size // self.config.patch_size) ** 2
 
 
 class _Gemma4(Tower):

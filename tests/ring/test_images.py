@@ -8,9 +8,12 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.support.cluster import patched
+from engines.vision.sizes import DECODING_BYTES
+from tests.support.cluster import patched, ringlet
 from tests.support.hub import REPO, Hub
+from tests.support.mmproj import write_decoder, write_mmproj
 from tests.support.models import hub_folder, text_of
+from tests.support.other_programs import ollama_model
 from tests.support.vision import (
     Reference,
     base64_of,
@@ -130,7 +133,7 @@ def test_an_answer_about_images_survives_the_loss_of_its_head(cluster, tmp_path)
     with pytest.raises(openai.BadRequestError, match="image 2 of the request is not a PNG"):
         ask(entry, [parts[0], b"junk"], 2)
     assert {choice.message.content for choice in ask(entry, parts, 20, n=2).choices} == {text_of(expected)}
-    assert used_bytes(head) > before
+    assert used_bytes(head) == before > DECODING_BYTES  # the plan had room for it
     assert len(list(tmp_path.glob("*/cache/**/encoder-1.safetensors"))) == 1
 
     whole = ask(entry, parts, 800).choices[0].message.content
@@ -162,3 +165,56 @@ def test_a_ring_with_a_node_of_the_release_serves_text_and_refuses_an_image(clus
     with pytest.raises(openai.InternalServerError, match=r"node old .* needs a newer Ringlet for images"):
         ask(new, [picture(8, 8)], 2)
     assert ask(new, ["Hello"], 2).usage.completion_tokens == 2
+
+
+def gguf_seer(tmp_path, name):
+    """Returns the decoder's file, alone in its folder, a question, and transformers' answer."""
+    folder = seeing_model(tmp_path / "seer", name)
+    parts = [picture(90, 37, 1), "What is it?"]
+    expected, _ = Reference(name, folder).greedy(parts, 8)
+    return write_decoder(folder, tmp_path / "ggufs/seer-F32.gguf"), parts, text_of(expected)
+
+
+@pytest.mark.parametrize("source", ["hub", "ollama"])
+def test_a_gguf_sees_through_the_mmproj_that_comes_with_it_and_rm_deletes_both(cluster, tmp_path, source):
+    gguf, parts, expected = gguf_seer(tmp_path, "qwen3_5")
+    mmproj = write_mmproj(tmp_path / "seer", gguf.with_name("mmproj-F32.gguf"))
+    if source == "hub":
+        name = f"{REPO}:f32"
+        environment = cluster.enter_context(Hub(gguf.parent)).environment(tmp_path / "hub")
+    else:
+        name = "seer:f32"
+        manifest = "registry.ollama.ai/library/seer/latest"
+        ollama_model(tmp_path / "ollama", manifest, gguf, projector=mmproj.read_bytes())
+        environment = {"OLLAMA_MODELS": str(tmp_path / "ollama")}
+    for node in cluster.ring(name, 2, environment=environment):
+        assert ask(node, parts, 8).choices[0].message.content == expected
+    client = ollama.Client(cluster["a"].url)
+    (listed,) = client.list().models
+    assert "vision" in client.show(listed.model).capabilities
+    assert list(tmp_path.glob("*/cache/**/encoder-1.safetensors"))
+    client.delete(listed.model)
+    node.wait(lambda: not list(tmp_path.glob("*/cache/**/*.safetensors")), "the parts to go", 60)
+
+
+def test_an_mmproj_that_is_added_later_is_found_and_no_layer_is_converted_again(cluster, tmp_path):
+    gguf, parts, expected = gguf_seer(tmp_path, "gemma3")
+    (node,) = cluster.ring(f"{gguf}:f32", 1)
+    with pytest.raises(openai.BadRequestError, match="it is a GGUF with no mmproj file beside it"):
+        ask(node, parts, 8)
+    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/cache/**/*.safetensors")}
+    write_mmproj(tmp_path / "seer", gguf.with_name("mmproj-seer-F32.gguf"))
+    assert ringlet("load", f"{gguf}:f32", "--url", node.url).returncode == 0
+    assert ask(node, parts, 8).choices[0].message.content == expected
+    assert stored and stored == {path: path.stat().st_mtime_ns for path in stored}
+
+
+def test_a_node_of_the_release_shares_a_gguf_that_has_an_mmproj(cluster, release, tmp_path):
+    gguf, _, _ = gguf_seer(tmp_path, "gemma3")
+    write_mmproj(tmp_path / "seer", gguf.with_name("mmproj-F32.gguf"))
+    new = cluster.start("new", "--model", f"{gguf}:f32")
+    old = cluster.start("old", join="new", prefix=release.prefix)
+    cluster.ready(2, "new", "old")
+    assert (
+        ask(new, ["Hello"], 4).choices[0].message.content == ask(old, ["Hello"], 4).choices[0].message.content
+    )

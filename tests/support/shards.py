@@ -96,8 +96,8 @@ def load_shard(
 
 
 class Model:
-    def __init__(self, folder, precision):
-        self.engine = engine_for(
+    def __init__(self, folder, precision, engine=None):
+        self.engine = engine or engine_for(
             json.loads((Path(folder) / "config.json").read_text()), Safetensors(Folder(folder))
         )
         self.precision = precision

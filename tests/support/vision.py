@@ -19,6 +19,7 @@ TILE_TOKENS = [f"<row_{y}_col_{x}>" for y in range(1, 5) for x in range(1, 5)]
 TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *TILE_TOKENS]
 TOKENS += ["[IMG]", "[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 TOKENS += ["<start_of_image>", "<image_soft_token>", "<end_of_image>", "<|image>", "<|image|>", "<image|>"]
+TOKENS += ["<pad>"]
 IDS = {token: number for number, token in enumerate(TOKENS, 259)}
 
 TEMPLATE = (

@@ -25,6 +25,7 @@ from topology.reconcile import deployments
 from topology.settling import settle
 from topology.sizes import show_bytes
 from topology.state import Model, NodeState
+from topology.wanted import with_mmproj
 
 PROGRESS_SECONDS = 0.25
 SPREAD_SECONDS = 5  # for every node to hear of a change. One that takes longer catches up by itself.
@@ -66,7 +67,8 @@ class ModelManager:
         elif is_from_ollama(old):  # `ollama create` may have made it again
             model = await self._describe_new(text, context, known)
             if model.revision == old.revision:
-                model = await self._asked_again(replace(old, preset=model.preset), precision, context)
+                updated = with_mmproj(replace(old, preset=model.preset), model)
+                model = await self._asked_again(updated, precision, context)
         else:
             model = await self._asked_again(old, precision, context)
         if any(adapter.name == model.name for adapter in self._catalog.adapters()):
@@ -94,8 +96,8 @@ class ModelManager:
             self._catalog.add(replace(model, unloaded=old is None or old.unloaded), afresh=False)
         elif old.unloaded and model.ask.precision not in ("", old.precision or old.ask.precision):
             self._catalog.add(replace(model, unloaded=True), afresh=False)
-        elif old.preset != model.preset:
-            self._catalog.model_list.amend(replace(old, preset=model.preset))
+        elif (old.preset, old.mmproj) != (model.preset, with_mmproj(old, model).mmproj):
+            self._catalog.model_list.amend(with_mmproj(replace(old, preset=model.preset), model))
         return old is None
 
     async def download(self, model: Model) -> AsyncGenerator[float, None]:

@@ -14,7 +14,9 @@ class ContentKeys:
     """A page's key names its tokens and adapters. A content key adds all else that its bytes depend on."""
 
     def __init__(self, model: Model, backend: str) -> None:
-        self._salt = f"{model.weights}\n{model.kv}\n{backend}\n".encode(errors="replace")
+        self._salt = f"{model.weights}\n{model.kv}\n{backend}\n{model.mmproj_revision}".encode(
+            errors="replace"
+        )
 
     def of(self, page_key: bytes) -> bytes:
         return hashlib.blake2b(self._salt + page_key, digest_size=KEY_BYTES).digest()

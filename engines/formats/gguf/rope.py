@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from engines.errors import ModelError
 from engines.formats.gguf.families import MINISTRAL3, GgufFamily
 from engines.formats.gguf.metadata import Metadata
@@ -45,8 +47,9 @@ def rope_parameters(
         keys.refuse("rope.scaling.type")
     if family.gpt_oss:  # it doesn't truncate, which the converters of its first files had no key for
         scaling["truncate"] = keys.flag("rope.scaling.yarn_truncate", False)
-    if family.vision:
-        keys.get("rope.dimension_sections")  # a text token has the same position on each axis
+    sections = keys.get("rope.dimension_sections") if family.vision else None
+    if isinstance(sections, np.ndarray):  # only images need them, and a model that sees has them checked
+        scaling["mrope_section"] = sections[:3].tolist()
     if "attention_factor" not in scaling:
         keys.require("rope.scaling.attn_factor", 1)
     return scaling | {"rope_theta": keys.number("rope.freq_base", family.usual_theta)}

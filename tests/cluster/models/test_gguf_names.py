@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cluster.models.gguf_names import choose_gguf
+from cluster.models.gguf_names import choose_gguf, choose_mmproj
 from cluster.models.repository import ModelRepository
 from engines.errors import ModelError
 from tests.support.ggufs import write_gguf
@@ -88,3 +88,24 @@ def test_a_whole_gguf_may_lie_beside_its_split_parts(hub, publish, tiny, tmp_pat
     assert chosen(tmp_path, REPO) == (REPO, ["m-q8_0.gguf"])
     assert chosen(tmp_path, str(hub.folder / "m-q8_0.gguf")) == ("m-q8_0", ["m-q8_0.gguf"])
     assert chosen(tmp_path, str(first)) == ("m-q8_0", SPLIT)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["gemma-3-4b-it-Q4_K_M", "gemma-3-4b-it-Q8_0", "mmproj-model-f16"], "mmproj-model-f16"),
+        (["gemma-3-4b-it-q4_0", "mmproj-model-f16-4B"], "mmproj-model-f16-4B"),
+        (["Q8_0/m-Q8_0-00001-of-00002", "m-UD-IQ2_M", "mmproj-F32", "mmproj-BF16"], "mmproj-BF16"),
+        (["m-Q8_0", "mmproj-m-Q8_0", "mmproj-m-f16"], "mmproj-m-f16"),
+        (["m.i1-Q4_K_M", "m.mmproj-Q8_0"], "m.mmproj-Q8_0"),
+        (["a-4b-Q4_0", "a-12b-Q4_0", "mmproj-a-12b-f16", "mmproj-a-4b-Q8_0"], "mmproj-a-4b-Q8_0"),
+        (["model", "mmproj"], "mmproj"),
+        (["a-Q4_0", "b-Q4_0", "mmproj-F16"], None),
+        (["model", "b-Q4_0", "mmproj-b-F16"], None),
+        (["a-Q4_0", "mmproj-b-F16"], None),
+        (["a-Q4_0", "imatrix"], None),
+    ],
+)
+def test_an_mmproj_goes_with_the_model_that_it_is_named_for_or_with_the_only_one(names, expected):
+    files = [f"{name}.gguf" for name in names]
+    assert choose_mmproj(files, files[0]) == (expected and f"{expected}.gguf")

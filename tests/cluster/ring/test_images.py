@@ -22,6 +22,7 @@ from engines.formats.pieces import whole
 from engines.kv_pools import KvPools
 from engines.precision import Precision
 from engines.select import open_model
+from tests.support.mmproj import write_decoder, write_mmproj
 from tests.support.rings import running_ring
 from tests.support.shards import Folder, Model, core_backend
 from tests.support.states import model, offered
@@ -46,14 +47,17 @@ class Counted:
 
 
 class Seer:
-    def __init__(self, folder, backend=None, precision=Precision.F32):
-        opened = open_model("seer", Folder(folder))
+    def __init__(self, folder, new_backend=core_backend, precision=Precision.F32, mmproj=None):
+        opened = open_model("seer", Folder(folder), mmproj=mmproj and Folder(mmproj))
         self.language = Language.open("seer", opened, "")
-        self.backend = backend or core_backend()
-        self.model = Model(folder, precision)
+        self.backends = [
+            new_backend(),
+            new_backend(),
+        ]  # each stage has a thread, and a backend takes only one
+        self.model = Model(folder, precision, opened.engine)
         spec = opened.vision.encoder(exact=precision is Precision.F32)
         self.encoder = Counted(
-            spec.load({name: whole(t) for name, t in spec.convert().items()}, self.backend)
+            spec.load({name: whole(t) for name, t in spec.convert().items()}, self.backends[0])
         )
 
     @contextlib.asynccontextmanager
@@ -72,7 +76,9 @@ class Seer:
             pages=pages,
             frame_tokens=frame_tokens,
         )
-        shards = self.model.ring(self.backend, cuts=[1], pages=pages, window_pages=window_pages, q8_kv=q8_kv)
+        shards = self.model.ring(
+            *self.backends, cuts=[1], pages=pages, window_pages=window_pages, q8_kv=q8_kv
+        )
         kv = [KvCache(stage.layers, KvPools(pages, window_pages, q8_kv)) for stage in stages]
         async with running_ring(plan, shards, kv, capabilities=engine.capabilities) as ring:
             receive = ring.stages[-1].receive
@@ -118,8 +124,8 @@ async def test_two_images_give_transformers_logits_on_each_backend_and_the_same_
     folder = seeing_model(tmp_path, name)
     parts = ["Here is one:", WIDE, "and another:", TALL, QUESTION]
     expected, logits = Reference(name, folder).greedy(parts, TOKENS)
-    for backend in (TorchBackend(DeviceOps(torch.device("cpu"))), core_backend()):
-        seer = Seer(folder, backend)
+    for new_backend in (lambda: TorchBackend(DeviceOps(torch.device("cpu"))), core_backend):
+        seer = Seer(folder, new_backend)
         async with seer.ring() as head:
             alone = await answer(head, seer.job(*parts))
         assert [token.id for token in alone] == expected
@@ -131,6 +137,20 @@ async def test_two_images_give_transformers_logits_on_each_backend_and_the_same_
     assert torch.equal(logprobs(batched), logprobs(alone))
     async with seer.ring() as head:
         assert torch.equal(logprobs(await answer(head, jobs[1])), logprobs(text))
+
+
+@pytest.mark.parametrize("name", [name for name in SEEING if name != "smolvlm"])
+async def test_a_gguf_with_its_mmproj_gives_transformers_logits(tmp_path, name):
+    folder = seeing_model(tmp_path / "seer", name)
+    parts = ["Here is one:", WIDE, "and another:", TALL, QUESTION]
+    expected, logits = Reference(name, folder).greedy(parts, TOKENS)
+    decoder = write_decoder(folder, tmp_path / "decoder/seer.gguf")
+    mmproj = write_mmproj(folder, tmp_path / "mmproj/mmproj.gguf")
+    seer = Seer(decoder.parent, mmproj=mmproj.parent)
+    async with seer.ring() as head:
+        tokens = await answer(head, seer.job(*parts))
+    assert [token.id for token in tokens] == expected
+    torch.testing.assert_close(logprobs(tokens), logits.log_softmax(-1), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4 large", "qwen3_5"])

@@ -9,12 +9,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from engines.errors import ModelError
+from engines.formats.pieces import whole
 from engines.select import open_model
 from engines.vision.layouts import Gemma4Layout, PixtralLayout, QwenLayout, TiledLayout
 from engines.vision.towers import TOWERS
 from tests.support.models import edit_config
 from tests.support.shards import Folder
-from tests.support.vision import seeing_model
+from tests.support.vision import SEEING, seeing_model
 
 TOWER = SimpleNamespace(patch_size=2, spatial_merge_size=2, temporal_patch_size=2, pooling_kernel_size=2)
 # Each layout, and the rows of a tile that its processor has made.
@@ -70,3 +71,11 @@ def test_gemma_3s_tensors_are_found_under_their_published_names(tmp_path):
     assert "vision_tower.vision_model.post_layernorm.weight" in published
     save_file(published, weights)
     assert open_model("seer", Folder(tmp_path)).vision.encoder(exact=True).convert().keys() == names
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_the_planned_weights_are_those_that_are_converted(tmp_path, name):
+    vision = open_model("seer", Folder(seeing_model(tmp_path, name))).vision
+    for exact in (True, False):
+        converted = sum(whole(tensor).nbytes for tensor in vision.encoder(exact).convert().values())
+        assert vision.memory(exact, "core") - vision.working == converted
