@@ -21,6 +21,7 @@ from cluster.cli.timing import fresh_prompt, time_answer
 CORE = CORES[-1:]
 DECODE = Work(tokens=32)
 PROMPT = Work(prompt=512)
+WARM_UP = Work(tokens=2)  # `llama-bench` too runs a token before it starts the clock
 DEEP = Work(depth=8192, tokens=32)
 WORKS = {"decode": DECODE, "prompt": PROMPT, "deep": DEEP}
 LABELS = {DECODE: "decode", PROMPT: "512-token prompt", DEEP: "decode at 8,192"}
@@ -112,6 +113,7 @@ def short_row(client: Client, gguf: Path, work: Work, entrants: list[Entrant], r
     """Returns Ringlet's speeds. Each program has one turn in a round."""
     ours = []
     for _ in range(rounds):
+        our_speed(client, WARM_UP)
         ours.append(our_speed(client, work))
         print(f"  Ringlet: {ours[-1]:.1f}", file=sys.stderr)
         for entrant in entrants:

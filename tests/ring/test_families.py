@@ -1,6 +1,10 @@
 """The newer native families on real daemons: split, through the prefix cache, and after a node is killed."""
 
+import pytest
+
 from tests.support.families import family_model
+from tests.support.gguf_layouts import has_own_writer, write_family_gguf
+from tests.support.ggufs import write_gguf
 from tests.support.models import greedy, reference, text_of
 
 PROMPT = (
@@ -20,9 +24,15 @@ STAGES = {
 }
 
 
-def test_each_gives_transformers_text_with_a_cache_hit_and_on_the_survivor(cluster, tmp_path):
+def as_gguf(family, folder):
+    write = write_family_gguf if has_own_writer(family) else write_gguf
+    return write(folder, folder.with_name(f"{folder.name}.gguf"))
+
+
+@pytest.mark.parametrize("source", [lambda family, folder: folder, as_gguf], ids=["safetensors", "gguf"])
+def test_each_gives_transformers_text_with_a_cache_hit_and_on_the_survivor(cluster, tmp_path, source):
     folders = {family: family_model(tmp_path / family.replace(" ", "-"), family) for family in STAGES}
-    flags = [flag for folder in folders.values() for flag in ("--model", f"{folder}:f32")]
+    flags = [flag for each in folders.items() for flag in ("--model", f"{source(*each)}:f32")]
     a = cluster.start("a", *flags)
     b = cluster.start("b", join="a")
     wanted = {(folders[family].name, "ready", stages) for family, stages in STAGES.items()}

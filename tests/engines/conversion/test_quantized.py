@@ -259,3 +259,17 @@ def test_what_cannot_be_read_is_refused_by_name(source, tmp_path, pack, settings
     with pytest.raises(ModelError, match=message):
         opened = open_model("model-4bit", Folder(folder))
         logits(opened.engine, storage_precision(opened.kept_as[0]))
+
+
+def test_status_says_which_checkpoint_was_converted(cluster, source, tmp_path):
+    flags = []
+    for name in ("awq", "fp8"):
+        _, pack, settings = CASES[name]
+        flags += [
+            "--model",
+            str(save(source, tmp_path / name, quantize(source, pack)[0], **config_of(settings))),
+        ]
+    node = cluster.start("a", *flags)
+    assert all(node.complete("Hello", 2, model=name).choices for name in ("awq", "fp8"))
+    shown = {each["model"]: each["precision"] for each in node.status()["deployments"]}
+    assert shown == {"awq": "awq", "fp8": "fp8-to-q8"}

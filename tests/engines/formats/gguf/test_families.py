@@ -106,6 +106,20 @@ def test_a_missing_rope_key_is_never_guessed(tmp_path, family, key):
         open_gguf(write_gguf(source, tmp_path / "model.gguf", metadata={key: None}))
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rope.freq_base": None, "rope.global.freq_base": 1e6}, r"has no gemma3\.rope\.freq_base"),
+        ({"rope.freq_base_swa": None, "rope.local.freq_base": 5e4}, r"rope\.local\.freq_base = 50000"),
+    ],
+)
+def test_ollamas_own_names_for_ropes_bases_are_refused(tmp_path, keys, message):
+    source = family_model(tmp_path / "source", "gemma3")
+    metadata = {f"gemma3.{key}": value for key, value in keys.items()}
+    with pytest.raises(ModelError, match=message):
+        open_gguf(write_gguf(source, tmp_path / "model.gguf", metadata=metadata))
+
+
 @pytest.mark.parametrize(("case", "architecture"), [("qwen2", "qwen2vl"), ("qwen3moe", "qwen3vlmoe")])
 def test_a_vision_models_decoder_is_its_text_family(tmp_path, case, architecture):
     expected = convert(original(case), tmp_path).config
