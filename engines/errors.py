@@ -11,3 +11,7 @@ class DeviceError(Exception):
 
 class Declined(ModelError):
     """The native engine doesn't implement something that the model needs. Another engine may."""
+
+
+class ReadError(ModelError):
+    """A model's file could not be reached just now. Nothing is known to be wrong with it."""

@@ -10,7 +10,7 @@ from typing import Any
 from engines.conversion.first_types import has_later_types
 from engines.conversion.quantized.checkpoint import QuantizedCheckpoint, quantization_of
 from engines.conversion.quantized.tools import TOOLS, UnreadSettings
-from engines.errors import Declined, ModelError
+from engines.errors import Declined, ModelError, ReadError
 from engines.formats.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors
 from engines.formats.files import Files, read_json
 from engines.formats.ggml import GGML_FORMATS
@@ -99,6 +99,8 @@ def _gguf_vision(name: str, gguf: GgufModel, files: Files) -> Vision | str:
     try:
         mmproj = Mmproj(files, gguf.config)
         vision = vision_of(mmproj.config, mmproj)
+    except ReadError:
+        raise  # the result is kept, so the caller must try again
     except ModelError as error:
         vision = str(error)
     if isinstance(vision, str):

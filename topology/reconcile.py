@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from topology.adapters import with_adapters
-from topology.auto import by_speed, choose, gains
+from topology.auto import TOLERANCE, by_speed, choose, gains
+from topology.cost import predict
 from topology.in_place import replan_in_place
 from topology.layers import as_planned_by, with_costs_of, without_layers
 from topology.offload import place_offloaded, place_offloaded_reduced, place_somehow, supersedes
@@ -89,14 +90,28 @@ def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> P
 
 
 def _target_with_encoder(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
-    """A plan with room for the model's image encoder, unless only a lesser kind of plan has that."""
-    if not any(cost.encoder for cost in model.costs):
-        return _target(group, model, previous)
-    seeing = _target(group, replace(model, holds_encoder=True), previous)
-    if seeing and not (seeing.reduced or seeing.offloaded):
-        return seeing
+    """A plan with room for the model's image encoder, if that is worth what it costs the text."""
     blind = _target(group, model, previous)
-    return seeing if seeing and not seeing.reduced and blind and blind.offloaded else blind
+    if blind is None or not model.has_encoder:
+        return blind
+    seeing = _target(group, replace(model, holds_encoder=True), previous)
+    if seeing is None or seeing.reduced or seeing.offloaded > blind.offloaded:
+        return blind
+    trusted = {node.id for node in _trusted(group, usable(group, model), previous)}
+    if not trusted.union(blind.nodes).issuperset(seeing.nodes):
+        return blind
+    return seeing if model.gets_images or _is_as_good(group, seeing, blind) else blind
+
+
+def _is_as_good(group: Sequence[NodeState], plan: Plan, other: Plan) -> bool:
+    """Whether the plan keeps the other's precision and, within the tolerance, its speed."""
+    if plan.offloaded or plan.model.precision != other.model.precision:
+        return False
+    seconds = predict(group, plan)
+    other_seconds = predict(group, other)
+    if seconds and other_seconds:
+        return seconds <= TOLERANCE * other_seconds
+    return {stage.key for stage in plan.stages} <= {stage.key for stage in other.stages}
 
 
 def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
@@ -166,11 +181,9 @@ def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentSta
     current = deployment.plan
     asked = (model.ask.placement, model.ask.template)
     running = (current.model.ask.placement, current.model.ask.template)
-    # A node of protocol 1 drops the mmproj from the records that it passes on.
-    new_mmproj = model.mmproj_revision != current.model.mmproj_revision and all(
-        n.protocol >= 2 for n in group
-    )
-    if asked != running or new_mmproj or not _same_draft(model, current.model):
+    if asked != running or not (
+        _same_draft(model, current.model) and _sees_alike(group, model, current.model)
+    ):
         return _change_options(group, model, current)
     # The nodes fetch ahead by the plan's record. If an older node passed on only one of the two records, that
     # one has lost its layers, and the coordinator would wait for layers that nobody fetches.
@@ -192,8 +205,15 @@ def _same_draft(one: Model, other: Model) -> bool:
     return one.ask.draft == other.ask.draft and without_layers(one).drafts == without_layers(other).drafts
 
 
+def _sees_alike(group: Sequence[NodeState], one: Model, other: Model) -> bool:
+    """Whether both records say the same of images. A node of protocol 1 drops that from those that it passes on."""
+    if any(node.protocol < 2 for node in group):
+        return True
+    return (one.mmproj_revision, one.gets_images) == (other.mmproj_revision, other.gets_images)
+
+
 def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> Deploy | None:
-    """Deploys another placement, or another draft, template or mmproj, which keep the stages if they still fit."""
+    """Deploys other options. All but another placement keep the stages and pages if they still fit."""
     fresh = target(group, model, current)
     if fresh is None:
         return None
@@ -202,7 +222,10 @@ def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> 
         kept = replan_in_place(offered, as_planned_by(group, fresh.model), current)
         if kept:
             fresh = replace(kept, model=fresh.model)
-    return Deploy(fresh, current, cause="its options were changed")
+    is_first_image = model.gets_images and not current.model.gets_images
+    return Deploy(
+        fresh, current, cause="it has been sent an image" if is_first_image else "its options were changed"
+    )
 
 
 def successor(group: Sequence[NodeState], current: Plan) -> Deploy | None:
@@ -217,7 +240,7 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
     if (current.reduced and plan.pages > current.pages) or supersedes(plan, current):
         return Deploy(plan, current, cause="there is more memory for it now")
     is_lesser = (plan.reduced, plan.offloaded) > (current.reduced, current.offloaded)
-    if plan.model.holds_encoder and not (current.model.holds_encoder or is_lesser):
+    if plan.model.gets_images and plan.model.holds_encoder and not (current.model.holds_encoder or is_lesser):
         return Deploy(plan, current, cause="there is memory for its image encoder now")
     if _layout(plan) == _layout(current):
         return None

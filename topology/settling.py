@@ -1,5 +1,6 @@
 """Chooses the precision and context that the user left open, and explains a model that won't fit."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -24,8 +25,23 @@ def settle(offered: Sequence[Offer], model: Model) -> Model:
         return model
     if model.ask.precision and model.ask.context:
         return replace(model, precision=model.ask.precision, context=model.ask.context)
-    default = _default(offered, model)
+    default = _within_reach_of_q4(offered, _default(offered, model))
     return _at_precision(offered, default, model.ask.precision) if model.ask.precision else default
+
+
+def _within_reach_of_q4(offered: Sequence[Offer], default: Model) -> Model:
+    """The model with no longer a context than q4 has room for without a spare device, if q4 needs none.
+
+    q4 will get at least this context, and must not spill from its accelerator for that.
+    """
+    main = main_offers(offered)
+    if default.ask.context or "q4" not in default.precisions or fits(main, default):
+        return default
+    contexts = range(LEAST_CONTEXT, default.context + 1, CONTEXT_STEP)
+    fitting = bisect.bisect_left(
+        contexts, True, key=lambda context: not fits(main, replace(default, precision="q4", context=context))
+    )
+    return replace(default, context=contexts[fitting - 1]) if 0 < fitting < len(contexts) else default
 
 
 def _at_precision(offered: Sequence[Offer], default: Model, precision: str) -> Model:

@@ -142,6 +142,7 @@ class Model:
     embeds: bool = False  # a sentence model
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
+    gets_images: bool = False  # one has come for a plan with no room for the encoder, so room outranks speed
     holds_encoder: bool = False  # in a plan: the head has room for `Cost.encoder`
     carried: int = 0  # the sum of its versions under earlier cluster keys
     # A GGUF's image encoder, if it has one. As a record of its own, it changes neither `files` nor `revision`.
@@ -174,6 +175,10 @@ class Model:
     def companions(self) -> tuple["Model", ...]:
         """The records inside it, each of which has files and stored parts of its own."""
         return (*self.drafts, *self.mmproj)
+
+    @property
+    def has_encoder(self) -> bool:
+        return any(cost.encoder for cost in self.costs)
 
     @property
     def mmproj_revision(self) -> str:

@@ -108,6 +108,10 @@ class Catalog:
         if model.unloaded:
             self.model_list.amend(replace(model, unloaded=False))
 
+    def expect_images(self, model: Model) -> None:
+        if not model.gets_images:
+            self.model_list.amend(replace(model, gets_images=True))
+
     def unload(self, model: Model) -> None:
         self.model_list.amend(replace(model, unloaded=True, keep_alive=0))
 

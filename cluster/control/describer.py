@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cluster.models.costs import costs_of
+from cluster.models.gguf_names import stem_of
 from cluster.models.locate import Location, locate
 from cluster.models.names import NoSuchModel
 from cluster.models.repository import ModelRepository
@@ -10,7 +11,7 @@ from cluster.text.language_cache import LanguageCache
 from engines.errors import ModelError
 from topology.drafts import set_draft
 from topology.state import NEWLY_NATIVE_ENGINE, TRANSFORMERS_ENGINE, File, LoadOptions, Model
-from topology.wanted import with_layer_costs
+from topology.wanted import with_layer_costs, with_mmproj
 
 
 class ModelDescriber:
@@ -69,6 +70,19 @@ class ModelDescriber:
             return with_layer_costs(
                 model, replace(model, costs=costs_of(self._repository.open(model), model.kv))
             )
+        except (ModelError, OSError):
+            return model
+
+    def with_found_mmproj(self, model: Model, known: dict[str, Model]) -> Model:
+        """Gives a repository's GGUF the mmproj that its record lacks, as one of release 70dc826 does."""
+        if model.mmproj or "/" not in model.name or not any(stem_of(file.name) for file in model.files):
+            return model
+        try:
+            found = locate(model.name, known, self._repository.folder_revisions).mmproj
+            if found is None:
+                return model
+            seeing = replace(model, mmproj=(_record(found),))
+            return with_mmproj(model, replace(seeing, costs=costs_of(self._repository.open(seeing))))
         except (ModelError, OSError):
             return model
 

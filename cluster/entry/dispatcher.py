@@ -116,7 +116,11 @@ class Dispatcher:
 
         def look() -> Plan | None:
             self._tracker.check(attempts)
-            return self._ready_plan(model, shunned_until)
+            plan = self._ready_plan(model, shunned_until)
+            if plan and job.images and self._may_get_encoder_room(plan):
+                self._catalog.expect_images(self._catalog.find(model.name))
+                return None
+            return plan
 
         if model.keep_alive:  # which may have run out while the prompt was prepared
             self._catalog.wake(self._catalog.find(model.name))
@@ -169,6 +173,13 @@ class Dispatcher:
                     f"`min_tokens` needs a newer Ringlet on node {node.name}, which samples for {plan.model.name}",
                     "min_tokens",
                 )
+
+    def _may_get_encoder_room(self, plan: Plan) -> bool:
+        """Says whether the plan went without for its speed's sake, and the coordinator would make another."""
+        model = plan.model
+        if model.holds_encoder or model.gets_images or not model.has_encoder:
+            return False
+        return all(node.protocol >= 2 for node in self._snapshot())
 
     def _check_takes_images(self, plan: Plan) -> None:
         """A node of protocol 1 would pass over a job's images, and answer about their bare tokens."""

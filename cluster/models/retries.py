@@ -11,7 +11,7 @@ from typing import TypeVar
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from cluster.models.calls import BlockingCall, current_call
-from engines.errors import ModelError
+from engines.errors import ReadError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ LONGEST_WAIT_SECONDS = 600  # two of the hub's windows
 ROUNDING_SECONDS = 1  # the headers count whole seconds
 
 
-class Transient(ModelError):
+class Transient(ReadError):
     """A failure after which it is worth asking again, though not before `until` if the hub has named a time."""
 
     def __init__(self, message: str, until: float = 0.0) -> None:

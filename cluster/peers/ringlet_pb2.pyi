@@ -412,6 +412,7 @@ class Model(_message.Message):
     PRESET_FIELD_NUMBER: _builtins.int
     HOLDS_ENCODER_FIELD_NUMBER: _builtins.int
     MMPROJ_FIELD_NUMBER: _builtins.int
+    GETS_IMAGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -433,6 +434,7 @@ class Model(_message.Message):
     keep_alive: _builtins.float
     preset: _builtins.str
     holds_encoder: _builtins.bool
+    gets_images: _builtins.bool
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -475,10 +477,11 @@ class Model(_message.Message):
         preset: _builtins.str = ...,
         holds_encoder: _builtins.bool = ...,
         mmproj: _abc.Iterable[Global___Model] | None = ...,
+        gets_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import math
 
 from engines.backends.sizes import matrix_bytes
+from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.config_json import ConfigJson
 from engines.precision import Precision
@@ -11,6 +12,7 @@ from engines.vision.layouts import ImageLayout, PixtralLayout
 TOWER_NAMES = ("vision_model.", "vision_tower.", "visual.")
 PROJECTOR_NAMES = ("connector.", "multi_modal_projector.", "embed_vision.")
 DECODING_BYTES = 256 << 20  # a photo's pixels and tiles. The largest images take more, briefly.
+MAX_WORKING_BYTES = 1 << 40
 
 # These have two dimensions, but are no linear layer's.
 _TABLES = ("position_embedding.weight", "pos_embed.weight", "mm_input_projection_weight")
@@ -39,4 +41,7 @@ def working_bytes(layout: ImageLayout, tower: ConfigJson) -> int:
     values = 10 * width + 3 * tower.count("intermediate_size", 4304)
     if isinstance(layout, PixtralLayout):  # it masks all pairs of patches, and keeps each layer's output
         values += patches + tower.count("num_hidden_layers", 27) * width
-    return 4 * patches * values + DECODING_BYTES
+    total = 4 * patches * values + DECODING_BYTES
+    if total > MAX_WORKING_BYTES:
+        raise ModelError(f"its image encoder's sizes can't be right: one tile would take {total:,} bytes")
+    return total

@@ -157,6 +157,20 @@ def test_without_room_for_the_encoder_text_is_served_and_an_image_is_refused(clu
         assert ask(node, ["Hello"], 2).usage.completion_tokens == 2
 
 
+def test_the_first_image_brings_in_a_node_that_text_was_faster_without(cluster, tmp_path):
+    folder = seeing_model(tmp_path / "seer", "idefics3")
+    small = cluster.start("small", "--model", f"{folder}:f32", "--memory", "40M", "--placement", "auto")
+    small.wait_ready(1)
+    cluster.start("large", "--placement", "auto", join="small")
+    small.wait(
+        lambda: "only just" not in str(small.deployment()["left_out"] or "only just"), "the node to settle"
+    )
+    parts = [picture(8, 8), "What is it?"]
+    expected, _ = Reference("idefics3", folder).greedy(parts, 4)
+    assert ask(small, parts, 4).choices[0].message.content == text_of(expected)
+    assert small.deployment()["stages"][0]["node"] == "large"
+
+
 def test_a_ring_with_a_node_of_the_release_serves_text_and_refuses_an_image(cluster, release, tmp_path):
     folder = seeing_model(tmp_path / "seer", "gemma3")
     new = cluster.start("new", "--model", f"{folder}:f32")
@@ -197,14 +211,17 @@ def test_a_gguf_sees_through_the_mmproj_that_comes_with_it_and_rm_deletes_both(c
     node.wait(lambda: not list(tmp_path.glob("*/cache/**/*.safetensors")), "the parts to go", 60)
 
 
-def test_an_mmproj_that_is_added_later_is_found_and_no_layer_is_converted_again(cluster, tmp_path):
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_an_mmproj_that_is_added_later_is_found_and_no_layer_is_converted_again(cluster, tmp_path, on_hub):
     gguf, parts, expected = gguf_seer(tmp_path, "gemma3")
-    (node,) = cluster.ring(f"{gguf}:f32", 1)
+    name = f"{REPO if on_hub else gguf}:f32"
+    hub = cluster.enter_context(Hub(gguf.parent))
+    (node,) = cluster.ring(name, 1, environment=hub.environment(tmp_path / "hub"))
     with pytest.raises(openai.BadRequestError, match="it is a GGUF with no mmproj file beside it"):
         ask(node, parts, 8)
     stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/cache/**/*.safetensors")}
     write_mmproj(tmp_path / "seer", gguf.with_name("mmproj-seer-F32.gguf"))
-    assert ringlet("load", f"{gguf}:f32", "--url", node.url).returncode == 0
+    assert ringlet("load", name, "--url", node.url).returncode == 0
     assert ask(node, parts, 8).choices[0].message.content == expected
     assert stored and stored == {path: path.stat().st_mtime_ns for path in stored}
 

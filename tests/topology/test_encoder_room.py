@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 
-from tests.support.states import MIB, mixture, model, nodes, running
+from tests.support.states import MIB, mixture, model, nodes, running, timed
 from topology.reconcile import decide, successor
 
 ENCODER = 500 * MIB
 
 
-def seeing(blind):
-    return replace(blind, costs=tuple(replace(cost, encoder=ENCODER) for cost in blind.costs))
+def seeing(blind, gets_images=True):
+    return replace(
+        blind, gets_images=gets_images, costs=tuple(replace(cost, encoder=ENCODER) for cost in blind.costs)
+    )
 
 
 def test_the_head_has_room_for_it():
-    plan = decide(nodes(9000), seeing(model())).plan
+    plan = decide(nodes(9000), seeing(model(), gets_images=False)).plan
     assert plan.model.holds_encoder
     assert plan.stages[0].memory == decide(nodes(9000), model()).plan.stages[0].memory + ENCODER
 
@@ -50,3 +52,21 @@ def test_a_node_that_joins_makes_room_and_then_nothing_moves():
 def test_beside_a_node_of_protocol_1_it_has_none():
     new, old = nodes(900, 900)
     assert not decide([new, replace(old, protocol=1)], seeing(model())).plan.model.holds_encoder
+
+
+def test_text_loses_no_speed_to_it_until_an_image_has_come():
+    states = timed(nodes(1200, 1200), (30, 2), lambda one, other: 0.05)
+    plan = decide(states, seeing(model(), gets_images=False)).plan
+    assert (plan.nodes, plan.model.holds_encoder) == (["n0"], False)
+    assert decide(running(states, plan), plan.model) is None
+
+    step = decide(running(states, plan), seeing(model()))
+    assert (len(step.plan.nodes), step.plan.model.holds_encoder) == (2, True)
+    assert step.cause == "it has been sent an image"
+    assert decide(running(states, step.plan), seeing(model())) is None
+
+
+def test_a_node_in_doubt_is_not_taken_in_for_it():
+    tight = decide(nodes(1200), seeing(model())).plan
+    first, second = running(nodes(1200, 1200), tight)
+    assert successor([replace(first, doubts=(second.id,)), second], tight) is None

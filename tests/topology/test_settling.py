@@ -65,3 +65,12 @@ def test_a_smaller_precision_never_gets_a_smaller_context():
         assert default.context == settled[PRECISIONS.index(default.precision)].context
         compared += len(set(contexts)) > 1
     assert compared > 50
+
+
+def test_q4_never_leaves_its_gpu_for_the_sake_of_the_defaults_context():
+    devices = offered(gpu(2000))
+    default = settle(devices, replace(unsettled(), costs=model(page=32 << 10).costs))
+    small = settle(devices, replace(unsettled(precision="q4"), costs=default.costs))
+    assert [stage.device for stage in place(devices, default).stages] == ["cuda:0", "cpu"]
+    assert [stage.device for stage in place(devices, small).stages] == ["cuda:0"]
+    assert small.context == default.context == 14_848

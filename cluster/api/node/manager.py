@@ -70,6 +70,7 @@ class ModelManager:
                 updated = with_mmproj(replace(old, preset=model.preset), model)
                 model = await self._asked_again(updated, precision, context)
         else:
+            old = await self._repository.run(self._describer.with_found_mmproj, old, known)
             model = await self._asked_again(old, precision, context)
         if any(adapter.name == model.name for adapter in self._catalog.adapters()):
             raise InvalidRequest(

@@ -1,12 +1,13 @@
 """An mmproj gives the encoder that the checkpoint does, and a faulty one costs only images."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from engines.errors import ModelError
+from engines.errors import ModelError, ReadError
 from engines.formats.pieces import whole
 from engines.select import open_model
 from tests.support.mmproj import write_decoder, write_mmproj
@@ -71,6 +72,7 @@ def test_smaller_types_are_widened(seer, tmp_path, kind):
             "it is another model's, of type gemma3 and width 64",
         ),
         ({"metadata": {"clip.vision.projection_dim": 576}}, "it is another model's"),
+        ({"metadata": {"clip.vision.image_size": 1 << 30}}, "its image encoder's sizes can't be right"),
         ({"metadata": {"clip.vision.patch_size": None}}, "the GGUF file has no clip.vision.patch_size"),
         (
             {"edit": lambda all: all | {"v.class_embd": np.ones(4, np.float32)}},
@@ -108,3 +110,12 @@ def test_a_missing_tensor_is_named_when_the_encoder_loads(seer, tmp_path):
     vision = vision_with(seer, write_mmproj(seer, tmp_path / "mmproj.gguf", edit=without_projector))
     with pytest.raises(ModelError, match="no tensor connector"):
         vision.encoder(exact=True)
+
+
+def test_one_that_is_out_of_reach_is_not_taken_for_a_faulty_one(seer):
+    def read(*_, **__):
+        raise ReadError("the hub is away")
+
+    away = SimpleNamespace(sizes={"mmproj.gguf": 1000}, read=read)
+    with pytest.raises(ReadError):
+        open_model("seer", Folder(seer.with_name("decoder")), mmproj=away)
