@@ -23,23 +23,25 @@ def settle(offered: Sequence[Offer], model: Model) -> Model:
     """The model with its precision and context chosen. It may still not fit."""
     if model.settled:
         return model
-    if model.ask.precision and model.ask.context:
-        return replace(model, precision=model.ask.precision, context=model.ask.context)
+    asked = model.ask.precision
+    if asked and (model.ask.context or model.precisions == [asked]):
+        return _with_context(offered, replace(model, precision=asked))
     default = _within_reach_of_q4(offered, _default(offered, model))
-    return _at_precision(offered, default, model.ask.precision) if model.ask.precision else default
+    return _at_precision(offered, default, asked) if asked else default
 
 
 def _within_reach_of_q4(offered: Sequence[Offer], default: Model) -> Model:
-    """The model with no longer a context than q4 has room for without a spare device, if q4 needs none.
+    """The model with no longer a context than q4 has room for on its own devices.
 
-    q4 will get at least this context, and must not spill from its accelerator for that.
+    q4 will get at least this context, and must not take in a spare or slow device for that.
     """
-    main = main_offers(offered)
-    if default.ask.context or "q4" not in default.precisions or fits(main, default):
+    if default.ask.context or default.precision not in PRECISIONS:
         return default
-    contexts = range(LEAST_CONTEXT, default.context + 1, CONTEXT_STEP)
+    least = replace(default, precision="q4", context=min(default.context, LEAST_CONTEXT))
+    devices = _devices_for_context(offered, least)
+    contexts = range(least.context, default.context + 1, CONTEXT_STEP)
     fitting = bisect.bisect_left(
-        contexts, True, key=lambda context: not fits(main, replace(default, precision="q4", context=context))
+        contexts, True, key=lambda context: not fits(devices, replace(least, context=context))
     )
     return replace(default, context=contexts[fitting - 1]) if 0 < fitting < len(contexts) else default
 

@@ -58,7 +58,7 @@ def smol_vlms_answers(folder, images, questions):
 
 
 def through_each_client(node, images, question):
-    chat = node.openai.with_options(timeout=500).chat.completions.create(
+    chat = node.openai.with_options(timeout=1500).chat.completions.create(
         model="", messages=[openai_message(*images, question)], max_tokens=TOKENS, temperature=0
     )
     content = [{"type": "input_image", "image_url": data_url(image), "detail": "auto"} for image in images]
@@ -92,6 +92,7 @@ def through_each_client(node, images, question):
     ]
 
 
+@pytest.mark.timeout(1800)  # twenty tiles at f32, on a share of a slow core
 def test_smol_vlm_gives_transformers_text_for_one_image_and_for_two_through_each_client(cluster):
     folder = hub_folder(SMOL_VLM)
     images = [sign("STOP", "red"), sign("EXIT", "green")]

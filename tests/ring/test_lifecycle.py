@@ -123,14 +123,13 @@ def test_a_client_that_never_reads_holds_up_nobody(pair):
 def test_too_many_waiting_requests_get_429(pair):
     node = pair[0]
     with contextlib.ExitStack() as stack:
-        for _ in range(64 + 256):
+        for sent in range(1, 64 + 256 + 1):
             connection = stack.enter_context(contextlib.closing(node.connect()))
             connection.request(
                 "POST", "/v1/completions", f'{{"prompt": "x", "max_tokens": {ENDLESS}, "ignore_eos": true}}'
             )
-            if _ == 63:
-                node.wait(lambda: node.deployment()["active_requests"] == 64, "every slot to fill")
-        node.wait(lambda: node.deployment()["active_requests"] == 320, "the queue to fill")
+            if sent % 32 == 0:  # on a busy machine, status would time out behind a larger burst
+                node.wait(lambda sent=sent: node.deployment()["active_requests"] == sent, f"{sent} requests")
         for entry in pair:
             with pytest.raises(openai.RateLimitError) as caught:
                 entry.complete("x", 1)

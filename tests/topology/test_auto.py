@@ -101,7 +101,13 @@ def test_a_model_that_cannot_be_split_goes_to_the_fastest_node_that_holds_it():
 def test_a_longer_context_is_no_reason_to_use_a_slow_node():
     unsettled = model(precision="", context=0, ask=LoadOptions("q4"))
     alone = settle(offers(timed(nodes(1500))), unsettled)
-    assert settle(offers(timed(nodes(1500, 8000), (30, 5))), unsettled) == alone
+    beside_a_slow_one = offers(timed(nodes(1500, 8000), (30, 5)))
+    settled = settle(beside_a_slow_one, unsettled)
+    assert choose(beside_a_slow_one, settled).nodes == ["n0"]
+    # q8 needs both nodes, so q4 fills its own to come as near to q8's context as it can.
+    assert (
+        settled.context == settle(beside_a_slow_one, model(precision="", context=0)).context > alone.context
+    )
     assert settle(offers(timed(nodes(1500, 1500))), unsettled).context > alone.context
 
 
