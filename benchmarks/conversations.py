@@ -34,7 +34,10 @@ def start(cluster: Cluster, names: str, *flags: str) -> list[Node]:
     for name in names:
         own = ("--model", MODEL) if name == names[-1] else ()
         nodes.append(cluster.start(name, "--memory", "3G", *own, *flags, join=name != names[0] and names[0]))
-    nodes[0].wait_covered(len(names))
+    if len(names) > 1:
+        nodes[0].wait_covered(len(names))
+    else:  # no other node could cover it
+        nodes[0].wait_ready(1)
     return nodes
 
 
