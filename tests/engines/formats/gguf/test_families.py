@@ -125,6 +125,7 @@ def test_a_vision_models_decoder_is_its_text_family(tmp_path, case, architecture
     expected = convert(original(case), tmp_path).config
     keys = {f"{architecture}.rope.dimension_sections": [2, 3, 3, 0], f"{architecture}.n_deepstack_layers": 3}
     path = write_gguf(tmp_path / "source", tmp_path / "model.gguf", metadata=keys, architecture=architecture)
+    expected["rope_parameters"]["mrope_section"] = [2, 3, 3]  # for images
     assert open_gguf(path).config == expected
 
 
