@@ -2,27 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
 from engines.backends.core.backend import CoreBackend
 from engines.backends.core.ops import CoreOps, instruction_sets
-from engines.backends.interface import Backend
+from engines.backends.interface import Accelerator, Backend
 from engines.backends.torch.backend import TorchBackend
 from engines.backends.torch.device_ops import DeviceOps
 from engines.errors import DeviceError
 
 TORCH_VERSION = str(torch.__version__)
 _OTHER_NAMES = {"cuda": "cuda:0", "mps:0": "mps"}
-
-
-@dataclass(frozen=True)
-class Accelerator:
-    name: str
-    free: int
-    total: int
-    uuid: str | None  # None when its memory is the host's own
 
 
 def accelerator_names() -> list[str]:

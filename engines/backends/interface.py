@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from engines.backends.layout import Layout
 from engines.backends.ops import Ops
 from engines.formats.matrix import Matrix
 from engines.precision import Format
@@ -23,6 +24,18 @@ class Measurement:
     prompt: float  # the same at q4, for each token of a long chunk
     layer_seconds: float = 0  # what a layer takes beside reading its weights
     disturbed: bool = False  # something else had the device for part of the time
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """A device beside the CPU, as one backend sees it."""
+
+    name: str
+    free: int
+    total: int
+    uuid: str | None  # None when its memory is the host's own
+    description: str = ""  # its maker's name for it
+    pci_address: str = ""  # as "0000:01:00.0", where the backend knows it
 
 
 class TensorOps(Protocol):
@@ -50,7 +63,7 @@ class Backend(Protocol):
 
     @property
     def name(self) -> str:
-        """The kind of backend, by which a model's costs are listed: "core" or "torch"."""
+        """The kind of backend, by which a model's costs are listed: a name of `sizes.py`."""
 
     @property
     def device(self) -> str:
@@ -66,9 +79,16 @@ class Backend(Protocol):
     @property
     def tensor_ops(self) -> TensorOps: ...
 
+    @property
+    def layout(self) -> Layout | None:
+        """How it wants matrices, or None if it takes the stored blocks."""
+
     @staticmethod
     def devices() -> list[str]:
-        """Lists the devices of this machine that this kind of backend can use. It opens none of them."""
+        """Lists the devices of this machine that this kind of backend can use. It opens none of them.
+
+        There are none if its library is not installed. One that is installed but unusable is a DeviceError.
+        """
 
     def supports(self, form: Format) -> bool:
         """Says whether it can multiply by weights of that format."""

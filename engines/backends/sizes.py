@@ -8,6 +8,8 @@ from engines.formats.matrix import GROUP, blocks_shape
 from engines.precision import Format
 
 CORE = "core"
+GGML = "ggml"
+MLX = "mlx"
 TORCH = "torch"
 
 LANES = 16  # the C core pads a head's dimensions to a multiple of this

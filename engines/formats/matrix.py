@@ -84,6 +84,7 @@ class Matrix:
     outputs: int
     inputs: int
     blocks: Tensor  # uint8, of `blocks_shape`, padded with zero weights
+    laid_out: Tensor | None = None  # the same weights in a backend's `Layout`, if they were stored in it
 
     def __post_init__(self) -> None:
         expected = blocks_shape(self.precision, self.outputs, self.inputs)
@@ -99,9 +100,14 @@ class Matrix:
 
     def unstack(self, count: int, outputs: int) -> list["Matrix"]:
         """Returns views of the matrices that were stacked in this one, each from the start of a panel."""
-        return [
-            Matrix(self.precision, outputs, self.inputs, b) for b in self.blocks.unflatten(0, (count, -1))
-        ]
+        each = len(self.blocks) // count
+        return [self.from_panel(index * each, outputs) for index in range(count)]
+
+    def from_panel(self, first: int, outputs: int) -> "Matrix":
+        """Returns a view of so many outputs, from the start of that panel."""
+        panels = slice(first, first + -(-outputs // PANEL))
+        laid_out = None if self.laid_out is None else self.laid_out[panels]
+        return Matrix(self.precision, outputs, self.inputs, self.blocks[panels], laid_out)
 
     def levels(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns those rows of a matrix that has a `BlockLayout`, as level * scale - minimum.

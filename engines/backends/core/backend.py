@@ -14,6 +14,7 @@ WORKLOAD = Workload(outputs=3072, inputs=2048)
 class CoreBackend:
     name = CORE
     device = "cpu"
+    layout = None
 
     def __init__(self, ops: CoreOps) -> None:
         self.kernels = ops.instruction_set

@@ -18,6 +18,7 @@ CPU_WORKLOAD = Workload(outputs=384, inputs=2048, load_seconds=0.05)
 class TorchBackend:
     name = TORCH
     kernels = "torch"
+    layout = None
 
     def __init__(self, ops: TorchOps) -> None:
         self.device = str(ops.device)
