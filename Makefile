@@ -4,7 +4,10 @@ INSTALLED := .venv/.installed
 STUBS ?= .
 JOBS ?= 4
 
-.PHONY: demo test lint portability check-install stubs
+VULKAN := .venv/vulkan
+LAVAPIPE ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*.json))
+
+.PHONY: demo test test-vulkan lint portability check-install stubs
 
 demo: $(INSTALLED)
 	$(BIN)/ringlet demo
@@ -12,6 +15,16 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/python -m compileall -q cluster engines topology  # once, for the many daemons that the tests start
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder
+
+# ggml's Vulkan device, on Mesa's software driver. docs/backends.md lists the system packages that it needs.
+test-vulkan: $(VULKAN)/llama_cpp
+	@test -n "$(LAVAPIPE)" || { echo "lavapipe is missing: install Mesa's Vulkan drivers"; exit 1; }
+	PYTHONPATH=$(abspath $(VULKAN)) VK_ICD_FILENAMES=$(LAVAPIPE) GGML_VK_VISIBLE_DEVICES=0 \
+		$(BIN)/pytest --numprocesses 2 -k vulkan tests/engines/backends tests/ring/test_backends.py
+
+$(VULKAN)/llama_cpp: | $(INSTALLED)
+	CMAKE_ARGS="-DGGML_VULKAN=ON -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG" $(BIN)/python -m pip install \
+		--quiet --no-cache-dir --no-deps --constraint constraints.txt --target $(VULKAN) llama-cpp-python
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

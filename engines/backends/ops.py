@@ -43,6 +43,7 @@ class Heads:
     cap: float = 0  # scores go through cap * tanh(score / cap); 0 for none
     keys_are_values: bool = False  # as in latent attention. Neither a row nor the cache then has values.
     borrows_kv: bool = False  # a row is only queries, and another layer writes the cache
+    unread: int = 0  # nobody reads so many of each output's first dimensions, so a backend may leave them out
 
     @property
     def kv_vectors(self) -> int:

@@ -26,7 +26,7 @@ def reads_in_place(backend: str) -> bool:
 
 def matrix_bytes(form: Format, outputs: int, inputs: int, backend: str) -> int:
     """Returns the bytes that a matrix takes once that backend has loaded it."""
-    if form.quantized and not reads_in_place(backend):
+    if form.quantized and backend not in (CORE, GGML):
         return packed_bytes(form, outputs, inputs)
     return math.prod(blocks_shape(form, outputs, inputs))
 
@@ -69,7 +69,7 @@ def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: st
 
 def head_linear_scratch_bytes(weights: int, backend: str) -> int:
     """Returns the working space of `Ops.head_linear`, where torch unpacks all of the stack for each call."""
-    return 0 if reads_in_place(backend) else 12 * weights
+    return 0 if backend in (CORE, GGML) else 12 * weights
 
 
 def scratch_bytes(stored: int, weights: int, backend: str) -> int:

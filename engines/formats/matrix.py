@@ -18,7 +18,16 @@ from engines.formats.layouts import (
 )
 from engines.precision import Format, Precision
 
-__all__ = ["DENSE_DTYPES", "GROUP", "PANEL", "Matrix", "blocks_shape", "dense_blocks", "quantized_blocks"]
+__all__ = [
+    "DENSE_DTYPES",
+    "GROUP",
+    "PANEL",
+    "Matrix",
+    "blocks_shape",
+    "dense_blocks",
+    "quantized_blocks",
+    "unpack_quads",
+]
 
 DENSE_DTYPES: dict[Format, torch.dtype] = {Precision.F32: torch.float32, Precision.BF16: torch.bfloat16}
 _POWERS_OF_TWO = torch.tensor([2.0 ** (byte - 128) for byte in range(256)], dtype=torch.float32, device="cpu")
@@ -55,7 +64,7 @@ def _pack(quads: Tensor, bits: int) -> Tensor:
     return packed
 
 
-def _unpack(packed: Tensor) -> Tensor:
+def unpack_quads(packed: Tensor) -> Tensor:
     """Undoes `_pack`."""
     bits = packed.shape[2]
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
@@ -126,9 +135,9 @@ class Matrix:
         header = layout.header_bytes
         blocks = self.blocks[:, :, header:].unflatten(2, (-1, layout.block_bytes))
         packed = own(blocks[..., layout.scale_bytes :], torch.uint8, 4).flatten(1, 2)
-        quads = _unpack(packed[:, :, : layout.low_bits])
+        quads = unpack_quads(packed[:, :, : layout.low_bits])
         if layout.upper_bits:
-            quads |= _unpack(packed[:, :, layout.low_bits :]) << layout.low_bits
+            quads |= unpack_quads(packed[:, :, layout.low_bits :]) << layout.low_bits
         levels = quads.view(torch.int8).view(len(rows), -1, GROUP // layout.parts) - layout.bias
         table = level_table(self.precision)
         if table is not None:

@@ -75,7 +75,8 @@ class LatentAttentionSpec:
 
     @property
     def heads(self) -> Heads:
-        return Heads(self.queries, 1, self.rotated + self.latent, self.scale, keys_are_values=True)
+        dim = self.rotated + self.latent
+        return Heads(self.queries, 1, dim, self.scale, keys_are_values=True, unread=self.rotated)
 
     @property
     def state_kind(self) -> StateKind:

@@ -1,0 +1,153 @@
+"""Records the decoder's operations, and runs them as one graph when the host asks for a result.
+
+A step says what is done to which values, and holds none of a frame's numbers. Two frames of the same shape
+therefore have equal tapes, and the second only sends its inputs to the graph that the first one built.
+"""
+
+import functools
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engines.backends.ggml.device import Allocation, Device, Resident
+from engines.backends.ggml.library import I32, Tensor, fields, shape
+from engines.backends.ggml.programs import Emitter, Input, Key, Programs, Step
+
+
+class Node:
+    """The backend's value: a step's result, resident tensors, or an array that goes to the device when used."""
+
+    __slots__ = ("__weakref__", "array", "owned", "ref", "result", "rows", "tape")
+
+    ref: int | Resident  # what a step names it by. An array has none until a step on this tape uses it.
+    rows: int
+    owned: Allocation
+    tape: "Tape"
+    array: NDArray[Any] | None  # None while it is only in `result`
+    result: Tensor
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name != "ref":
+                raise AttributeError(name)
+            return self.tape.enter(self)
+
+
+@functools.lru_cache(maxsize=1024)
+def bound(emitter: Emitter, *settings: Hashable) -> Emitter:
+    """Gives an emitter its first arguments. Equal ones give the same object, so that tapes compare quickly."""
+    return functools.partial(emitter, *settings)
+
+
+def resident_node(allocation: Allocation, rows: int = 1) -> Node:
+    node = Node()
+    node.ref = allocation.resident
+    node.rows = rows
+    node.owned = allocation
+    return node
+
+
+class Tape:
+    def __init__(self, device: Device) -> None:
+        self.programs = Programs(device)
+        self._device = device
+        self._steps: list[Step] = []
+        self._nodes: list[weakref.ref[Node]] = []  # one for each step
+        self._arrays: list[NDArray[Any]] = []  # one for each input
+        self._results: list[weakref.ref[Node]] = []  # those that lie in the last graph's working space
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._steps
+
+    def record(self, rows: int, step: Step) -> Node:
+        node = Node()
+        node.ref = len(self._steps)
+        node.rows = rows
+        self._steps.append(step)
+        self._nodes.append(weakref.ref(node))
+        return node
+
+    def input(self, array: NDArray[Any]) -> Node:
+        """Takes f32, f16 or int32. The caller leaves the array as it is."""
+        node = Node()
+        node.rows = len(array)
+        node.tape = self
+        node.array = array
+        return node
+
+    def enter(self, node: Node) -> int:
+        """Makes an array, or an earlier graph's result, an input of this tape."""
+        array = self._on_host(node)
+        node.ref = len(self._steps)
+        self._steps.append(Input(array.dtype.char, array.shape))
+        self._nodes.append(weakref.ref(node))
+        self._arrays.append(array)
+        return node.ref
+
+    def run(self) -> None:
+        """Computes all that has been recorded. The values that anyone still holds can be used after it."""
+        if self._steps:
+            self._save_results()
+            self._run()
+        self._device.free_dropped()
+
+    def fetch(self, node: Node) -> NDArray[Any]:
+        """Returns the value as [rows, width]."""
+        if not hasattr(node, "tape"):
+            self.run()
+        if not hasattr(node, "tape"):
+            raise ValueError("the value is resident, or its graph failed")
+        return self._on_host(node)
+
+    def release(self) -> None:
+        """Frees all working space, and forgets any steps that a failed frame left."""
+        self._save_results()
+        self._take()
+        self.programs.clear()
+        self._device.free_dropped()
+
+    def _run(self) -> None:
+        arrays = self._arrays
+        steps, held = self._take()
+        program = self.programs.get(Key(steps, tuple(held)))
+        program.run(arrays)
+        for node, tensor in zip(held.values(), program.outputs, strict=True):
+            node.tape = self
+            node.array = None
+            node.result = tensor
+            self._results.append(weakref.ref(node))
+
+    def _take(self) -> tuple[tuple[Step, ...], dict[int, Node]]:
+        """Starts a new tape. It returns the old one's steps, and the results that someone holds."""
+        steps = tuple(self._steps)
+        held = {}
+        for node in filter(None, map(weakref.ref.__call__, self._nodes)):
+            index = node.ref
+            assert isinstance(index, int)
+            del node.ref
+            if not isinstance(steps[index], Input):
+                held[index] = node
+        self._steps = []
+        self._nodes = []
+        self._arrays = []
+        return steps, held
+
+    def _save_results(self) -> None:
+        for weak in self._results:
+            node = weak()
+            if node is not None:
+                self._on_host(node)
+        self._results.clear()
+
+    def _on_host(self, node: Node) -> NDArray[Any]:
+        if node.array is None:
+            width, rows, _, _ = shape(node.result)
+            node.array = np.empty((rows, width), np.int32 if fields(node.result).type == I32 else np.float32)
+            if rows:
+                self._device.read(node.result, node.array)
+        return node.array
