@@ -51,7 +51,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not accelerator_names():
+    listed = "backend" in item.fixturenames  # that fixture has only the devices that are there
+    if item.get_closest_marker("gpu") and not listed and not accelerator_names():
         pytest.skip("torch sees no GPU")
 
 

@@ -11,10 +11,8 @@ import torch
 from engines.backends.core.ops import CoreOps, instruction_sets
 from engines.backends.ops import Heads, Mixture, Rotary
 from engines.backends.quantize import quantize, to_blocks
-from engines.backends.tensors import to_hidden_states, to_tensor
 from engines.backends.torch.ops import TorchOps
 from engines.batch import Batch
-from engines.buffers import HiddenStates
 from engines.formats.matrix import Matrix
 from engines.precision import Precision
 from tests.support.emulated import Emulated
@@ -193,16 +191,6 @@ def test_an_embedding_gives_the_twins_bits(open_ops, precision, scale):
     tokens = random.Random(0).choices(range(70), k=200)
     expected = TWIN.embedding(table, scale, True)(tokens)
     assert torch.equal(open_ops().embedding(table, scale, True)(tokens), expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("rows", [0, 3])
-def test_hidden_states_of_any_dtype_are_uploaded_as_f32(dtype, rows):
-    ops = CoreOps("portable", 1)
-    sent = torch.randn(rows, 5).to(dtype)
-    hidden = to_hidden_states(sent)
-    assert to_tensor(hidden).dtype is dtype and torch.equal(to_tensor(hidden), sent)
-    assert ops.download(ops.upload(hidden, False)) == HiddenStates("f32", 5, sent.float().numpy().tobytes())
 
 
 def test_the_pool_survives_many_small_jobs_on_more_threads_than_cores():

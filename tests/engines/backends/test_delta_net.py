@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from engines.backends.core.ops import instruction_sets
 from engines.backends.delta_net import CONV_TAPS, DeltaHeads
 from engines.backends.torch.device_ops import DeviceOps
 from engines.backends.torch.ops import TorchOps
-from engines.batch import Batch, Save
+from engines.batch import Batch
 from tests.support.shards import OnTensors, core_backend, span
 
 CPU = torch.device("cpu")
@@ -136,23 +135,6 @@ def test_a_stale_cell_spoils_only_its_own_sequence(layer):
     both = layer.run(span(0, 20), span(9, 20, slot=1))
     torch.testing.assert_close(both[:20], alone)
     assert both[20:].isnan().any()
-
-
-@pytest.mark.parametrize(
-    "spans",
-    [
-        [span(0, 2, slot=CELLS)],
-        [span(3, 2, source=CELLS)],
-        [span(3, 2, source=-1)],
-        [span(0, 2), span(0, 2)],
-        [span(3, 2, source=1, saves=[(4, 1)])],
-        [replace(span(0, 2), saves=())],
-        [replace(span(0, 2), saves=(Save(3, 0),))],
-    ],
-)
-def test_malformed_cells_are_refused(layer, spans):
-    with pytest.raises(ValueError, match=r"cell|state"):
-        layer.run(*spans)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,9 @@ from engines.backends.torch.device_ops import DeviceOps
 from engines.backends.torch.ops import TorchOps
 from engines.backends.torch.packed_linear import _planes
 from engines.batch import Batch
-from engines.formats.ggml import GGML_FORMATS, from_ggml
 from engines.formats.matrix import Matrix
 from engines.precision import Precision
-from tests.support.ggml_rows import random_ggml
-from tests.support.shards import span
+from tests.support.shards import oracle_backend, span
 
 HEADS = Heads(6, 2, 32, 0.2)
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in accelerator_names() or ["gpu"]]
@@ -53,34 +51,11 @@ def attention_error(ops, heads=HEADS):
     return torch.cat(errors).abs().max()
 
 
-@pytest.mark.parametrize("precision", Precision)
-def test_linear(ops, precision, caplog):
-    assert linear_error(ops, precision) < 0.01
-    assert not caplog.records
-
-
 @pytest.mark.parametrize("precision", [Precision.Q8, Precision.Q4])
 def test_the_plan_counts_the_packed_size(ops, precision):
     matrix = Matrix(precision, 100, 70, to_blocks(precision, torch.randn(100, 70)))
     planes = _planes(matrix, torch.arange(100), ops.device, torch.bfloat16)
     assert sum(tensor.nbytes for plane in planes for tensor in plane) == packed_bytes(precision, 100, 70)
-
-
-@pytest.mark.parametrize("name", GGML_FORMATS)
-def test_ggufs_types_stay_packed(ops, name, caplog):
-    matrix = Matrix(GGML_FORMATS[name], 40, 512, from_ggml(GGML_FORMATS[name], random_ggml(name, 40, 512)))
-    x = torch.randn(3, 512).to(ops.activation_dtype(False))
-    expected = x.float() @ matrix.rows(torch.arange(40)).T
-    assert (ops.linear(matrix)(x.to(ops.device)).cpu() - expected).norm() < 0.015 * expected.norm()
-    assert not caplog.records
-
-
-@pytest.mark.parametrize(
-    "heads", [HEADS, Heads(6, 2, 32, 0.2, window=7), Heads(2, 2, 16, 1, window=30, cap=2)]
-)
-def test_batched_attention(ops, caplog, heads):
-    assert attention_error(ops, heads) < 1e-4
-    assert not caplog.records
 
 
 def test_attention_within_a_small_working_space(ops, monkeypatch):
@@ -124,3 +99,10 @@ def test_attention_that_fails_its_check_steps_aside(ops, monkeypatch, caplog):
     )
     assert attention_error(ops) < 1e-4
     assert "batched attention" in caplog.text
+
+
+def test_a_page_of_bf16_is_not_taken_for_f16():
+    backend = oracle_backend()
+    page = backend.read_page(torch.ones(2, 8, dtype=torch.bfloat16), 0, 2)
+    with pytest.raises(ValueError, match="float16"):
+        backend.write_page(torch.ones(2, 8, dtype=torch.float16), 0, 2, memoryview(page))

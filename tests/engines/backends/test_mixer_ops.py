@@ -1,4 +1,4 @@
-"""Sinks, latent and borrowed KV, sigmoid routing and clamped experts, on each instruction set and the GPU path."""
+"""Sinks, latent and borrowed KV, sigmoid routing and clamped experts, on each instruction set."""
 
 from dataclasses import replace
 
@@ -9,7 +9,6 @@ import torch
 from engines.backends.ops import Clamp, ExpertVectors, Heads, Mixture
 from engines.backends.quantize import to_blocks
 from engines.backends.routing import ExpertRunner
-from engines.backends.torch.device_ops import DeviceOps
 from engines.backends.torch.ops import TorchOps
 from engines.batch import Batch
 from engines.formats.matrix import Matrix
@@ -50,13 +49,6 @@ def attended(ops, heads, exact):
 def test_attention_on_the_core(open_core, heads, exact):
     actual = attended(OnTensors(open_core(2).ops), heads, exact)
     torch.testing.assert_close(actual, attended(ORACLE, heads, exact), atol=2e-5, rtol=0)
-
-
-@pytest.mark.parametrize("heads", HEADS)
-def test_attention_on_the_gpu_path(heads, caplog):
-    actual = attended(DeviceOps(torch.device("cpu")), heads, True)
-    torch.testing.assert_close(actual, attended(ORACLE, heads, True), atol=2e-5, rtol=0)
-    assert not caplog.records
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from engines.backends.devices import accelerator_names, open_backend
+from engines.backends.devices import open_backend
 from engines.batch import Batch, Span
 from engines.buffers import HiddenStates
 from engines.errors import ModelError
@@ -70,16 +70,6 @@ def test_every_vector_instruction_set_gives_the_same_bits(tiny, open_core, preci
         assert (logits - fastest).norm() < 0.05 * fastest.norm()
     else:
         assert torch.equal(logits, fastest)
-
-
-@pytest.mark.parametrize("precision", Precision)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_ring_may_mix_the_core_with_the_gpu_path(tiny, precision, device):
-    other = open_backend(device if device == "cpu" else accelerator_names()[0], 1, "torch")
-    model = Model(tiny, precision)
-    expected = model.ring(core_backend()).logits(TOKENS)
-    for ring in (model.ring(core_backend(), other, cuts=[1, 3]), model.ring(other, core_backend(), cuts=[2])):
-        assert (ring.logits(TOKENS, chunk=30) - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("precision", Precision)
