@@ -1,5 +1,7 @@
 """The emitters of the simple operations. `Ops` says what each computes."""
 
+import math
+
 from engines.backends.ggml.graph import Columns, Graph, width_of
 from engines.backends.ggml.library import Tensor, shape
 from engines.backends.ops import Clamp
@@ -67,7 +69,14 @@ def activated(graph: Graph, gate_up: Columns, gelu: bool, clamp: Clamp | None) -
     halves = [graph.columns(gate_up, 0, half), graph.columns(gate_up, half, 2 * half)]
     if clamp:
         return graph.op("swiglu_oai", *halves, clamp.alpha, clamp.limit)
+    if gelu and graph.device.name == "cpu":  # its kernel looks GELU up in a table of f16
+        return graph.mul(_gelu(graph, graph.contiguous(halves[0])), halves[1])
     return graph.op("geglu_split" if gelu else "swiglu_split", *halves)
+
+
+def _gelu(graph: Graph, x: Tensor) -> Tensor:
+    inner = graph.add(graph.op("scale", graph.mul(graph.mul(x, x), x), 0.044715), x)
+    return graph.mul(graph.op("sigmoid", graph.op("scale", inner, math.sqrt(8 / math.pi))), x)
 
 
 def sigmoid_gate(graph: Graph, x: Columns, gates: Columns) -> Columns:
