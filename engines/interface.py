@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engines.adapters.lora_set import LoraSet
 from engines.adapters.peft import Shape
+from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
 from engines.batch import Batch
 from engines.buffers import HiddenStates
@@ -137,6 +138,12 @@ class Engine(Protocol):
         """Returns the memory that an adapter's modules take in that layer.
 
         It raises ModelError if they don't fit the model, or if the engine has no `lora` capability.
+        """
+
+    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> Mapping[str, Fallback]:
+        """Lists the parts that the backend can't run, each with the backend that does.
+
+        The next three are still given the device's own backend. Such a layer's state is the other's.
         """
 
     def load_part(

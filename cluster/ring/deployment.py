@@ -18,7 +18,6 @@ from cluster.protocol.node_api import NodeApi
 from cluster.ring.encoders import EncoderLoader, HeadEncoder
 from cluster.ring.faults import NodeFault, OutOfMemory
 from cluster.ring.head.head import Head
-from cluster.ring.kv_cache import KvCache
 from cluster.ring.lasting.finder import KvFinder
 from cluster.ring.lasting.stage_store import StageStore
 from cluster.ring.lasting.writer import KvWriter
@@ -238,12 +237,14 @@ class Deployment:
                 log.exception("Loading %s failed", model.name)
             raise NodeFault(str(error) or type(error).__name__) from None
         capabilities = weights.engine.capabilities
-        stage.start(shard, loaded.kv, capabilities, self._open_store(stage, loaded.kv, capabilities))
+        stage.falls_back = bool(loaded.fallbacks)
+        stage.start(shard, loaded.kv, capabilities, self._open_store(stage, loaded, capabilities))
         return shard.adapters
 
-    def _open_store(self, stage: Stage, kv: KvCache, capabilities: Capabilities) -> StageStore | None:
+    def _open_store(self, stage: Stage, loaded: LoadedShard, capabilities: Capabilities) -> StageStore | None:
         """KV lasts if the engine has pages, and no stage is on a node of protocol 1."""
         exchange = self._kv_writer.exchange
+        kv = loaded.kv
         if not capabilities.states or not set(self.plan.nodes) <= set(exchange.nodes()):
             return None
         if self.head and stage is self.head.loop:
@@ -252,7 +253,9 @@ class Deployment:
             backend_of = {(node, each.name): each.backend for node in devices for each in devices[node]}
             backends = [backend_of[placed.key] for placed in self.plan.stages]
             self.head.restore_from(KvFinder(self.plan, backends, kv.pools, capabilities, exchange))
-        return StageStore(self.plan, kv, capabilities, stage.worker.backend, self._kv_writer)
+        return StageStore(
+            self.plan, kv, capabilities, stage.worker.backend, self._kv_writer, loaded.fallbacks
+        )
 
     async def _once_ready(self, head: Head) -> None:
         """Announces the deployment, and only then loads the draft model, so that no recovery waits for it."""

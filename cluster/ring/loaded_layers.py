@@ -9,8 +9,10 @@ from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.models.weights import Weights
 from cluster.protocol.errors import Interrupted
+from cluster.ring.fallbacks import fallback_warning
 from cluster.ring.faults import OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
+from engines.backends.fallback import Fallback
 from engines.batch import pages_for
 from engines.interface import HEAD_PART, Shard, shard_parts
 from engines.kv_pools import KvPools
@@ -34,6 +36,7 @@ class LoadedShard:
         self.kv = KvCache(layers, pools)
         self.experts = ExpertCache(expert_cache) if expert_cache else None
         self.progress = 0.0  # of the load, from 0 to 1
+        self.fallbacks: dict[str, Fallback] = {}  # its parts that run on another backend
         self._expert_cache_bytes = expert_cache
         self._parts: dict[str, object] = {}
         self._freed = False
@@ -68,6 +71,7 @@ class LoadedShard:
 
         await repository.fetch(self.model, missing, on_fetched)
         try:
+            self.fallbacks = await self._on_device(lambda: self._find_fallbacks(weights))
             for name in missing:
                 await self._load_part(repository, weights, name)
             shard = await self._on_device(lambda: self._assemble(weights))
@@ -112,6 +116,10 @@ class LoadedShard:
         if self._freed:  # its plan has ended, and the load is about to be cancelled
             raise Interrupted("the layers have been freed")
         return await self.worker.thread.run(function)
+
+    def _find_fallbacks(self, weights: Weights) -> dict[str, Fallback]:
+        found = weights.engine.fallbacks(weights.precision, self.worker.backend)
+        return {name: found[name] for name in shard_parts(self.layers) if name in found}
 
     def _assemble(self, weights: Weights) -> Shard:
         engine = weights.engine
@@ -182,6 +190,14 @@ class LoadedLayers:
 
     def plans_on(self, device: str) -> list[PlanId]:
         return [stage.plan for (_, name), stage in self._stages.items() if name == device]
+
+    def warnings(self) -> list[str]:
+        shards = [shard for stage in self._stages.values() for shard in (stage.shard, stage.draft) if shard]
+        return [
+            fallback_warning(shard.model.name, shard.worker.backend.name, shard.fallbacks)
+            for shard in shards
+            if shard.fallbacks
+        ]
 
     def free(self, plan: PlanId) -> None:
         """Frees what no later plan has taken over from this one."""

@@ -102,7 +102,10 @@ class LocalNode:
 
     def warnings(self) -> list[str]:
         hangs = (worker.hang for worker in self._workers.values() if worker.hang)
-        return [f"Its {hang}. It is left out until it responds, or the node is restarted." for hang in hangs]
+        left_out = [
+            f"Its {hang}. It is left out until it responds, or the node is restarted." for hang in hangs
+        ]
+        return [*left_out, *self._layers.warnings()]
 
     def review_devices(self) -> None:
         """Ends the plans that use a device which hangs, and tells the peers what this node offers now."""

@@ -41,6 +41,7 @@ class Stage:
         self._event_loop = asyncio.get_running_loop()
         self._fault: asyncio.Future[Exception] = self._event_loop.create_future()
         self._stopped = False
+        self.falls_back = False  # some of its parts run on another backend than its device's own
         self._shard: Shard | None = None
         self._kv = KvCache()
         self._store: StageStore | None = None
@@ -102,9 +103,12 @@ class Stage:
             self.worker.thread.submit(self._guarded_step)
 
     def _predict_row_seconds(self) -> float | None:
-        """Returns the time of one token alone, which bounds a row's in a batch. Experts on disk have no bound."""
+        """Returns the time of one token alone, which bounds a row's in a batch.
+
+        Experts on disk have no bound, and nor has a backend whose speed was not measured.
+        """
         placed = self.plan.stages[self.index]
-        if placed.expert_cache:
+        if placed.expert_cache or self.falls_back:
             return None
         offer = Offer(placed.node, placed.incarnation, self.worker.device, 0)
         return stage_seconds(offer, self.plan.model, placed.layers) if measured([offer]) else 0

@@ -18,23 +18,26 @@ LoraUpdates = dict[Target, LowRank[Value]]  # all of one adapter's in a shard
 class LoraSet:
     """The adapters of one shard. It is used only on the device's thread."""
 
-    def __init__(self, sites: Sequence[LayerSites], ops: Ops[Value], exact: bool) -> None:
+    def __init__(self, sites: Sequence[LayerSites], layer_ops: Mapping[int, Ops[Value]], exact: bool) -> None:
         self._sites = sites
-        self._ops = ops
+        self._layer_ops = layer_ops
         self._exact = exact
         self._adapters: dict[str, LoraUpdates] = {}
 
     def prepare(self, parts: Iterable[tuple[int, Mapping[str, Tensor]]]) -> LoraUpdates:
         """Loads an adapter's layers, as `Peft.part` gives them, onto the device. This is the slow step."""
-        updates = {}
+        by_ops: dict[Ops[Value], dict[Target, Update]] = defaultdict(dict)
         for layer, part in parts:
             patches = defaultdict(list)
             for name, site in locate(self._sites, layer, _shapes(part)).items():
                 patch = Patch(site.first, part[f"{name}.a"], part[f"{name}.b"], part[f"{name}.scale"].item())
                 patches[site.projection, site.width].append(patch)
             for (projection, width), own in patches.items():
-                updates[layer, projection] = Update(width, own)
-        return dict(zip(updates, self._ops.low_ranks([*updates.values()], self._exact), strict=True))
+                by_ops[self._layer_ops[layer]][layer, projection] = Update(width, own)
+        loaded: LoraUpdates = {}
+        for ops, updates in by_ops.items():
+            loaded.update(zip(updates, ops.low_ranks([*updates.values()], self._exact), strict=True))
+        return loaded
 
     def hold(self, key: str, updates: LoraUpdates) -> None:
         self._adapters[key] = updates
@@ -42,8 +45,11 @@ class LoraSet:
     def drop(self, key: str) -> None:
         self._adapters.pop(key, None)
 
-    def for_rows(self, runs: Iterable[tuple[Mix, int]]) -> "LoraBatch | None":
-        """Prepares for rows that have those mixes, so many of each in turn. None if no row has an adapter."""
+    def for_rows(self, runs: Iterable[tuple[Mix, int]], ops: Ops[Value]) -> "LoraBatch | None":
+        """Prepares for rows that have those mixes, so many of each in turn. None if no row has an adapter.
+
+        The result serves the layers that run on `ops`.
+        """
         shares: dict[str, dict[int, float]] = {}
         total = 0
         for mix, count in runs:
@@ -58,8 +64,8 @@ class LoraSet:
             if updates is None:
                 raise ValueError(f"this shard does not hold the adapter {key}")
             if shares[key]:
-                used.append((updates, self._ops.row_shares(shares[key], total)))
-        return LoraBatch(self._ops, used) if used else None
+                used.append((updates, ops.row_shares(shares[key], total)))
+        return LoraBatch(ops, used) if used else None
 
 
 class LoraBatch:

@@ -2,6 +2,7 @@
 
 import math
 
+from engines.backends.mlx import sizes as mlx_sizes
 from engines.backends.ops import Heads
 from engines.formats.layouts import fits_nibbles
 from engines.formats.matrix import GROUP, blocks_shape
@@ -24,8 +25,15 @@ def reads_in_place(backend: str) -> bool:
     return backend == CORE
 
 
+def tensor_backend(backend: str) -> str:
+    """Names the backend whose sizes hold for that one's `tensor_ops`."""
+    return TORCH if backend == MLX else backend
+
+
 def matrix_bytes(form: Format, outputs: int, inputs: int, backend: str) -> int:
     """Returns the bytes that a matrix takes once that backend has loaded it."""
+    if backend == MLX:
+        return mlx_sizes.matrix_bytes(form, outputs, inputs)
     if form.quantized and not reads_in_place(backend):
         return packed_bytes(form, outputs, inputs)
     return math.prod(blocks_shape(form, outputs, inputs))
@@ -69,7 +77,7 @@ def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: st
 
 def head_linear_scratch_bytes(weights: int, backend: str) -> int:
     """Returns the working space of `Ops.head_linear`, where torch unpacks all of the stack for each call."""
-    return 0 if reads_in_place(backend) else 12 * weights
+    return 0 if backend in (CORE, MLX) else 12 * weights
 
 
 def scratch_bytes(stored: int, weights: int, backend: str) -> int:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from engines.adapters.peft import Shape
+from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
+from engines.backends.sizes import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
@@ -74,7 +76,7 @@ class HfEngine:
 
     def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         precision = Precision(precision)
-        return self._sizer.footprint(precision, rows, backend, self._kv_dtype(precision))
+        return self._sizer.footprint(precision, rows, tensor_backend(backend), self._kv_dtype(precision))
 
     def stored_name(self, part: str) -> str:
         return part
@@ -88,6 +90,10 @@ class HfEngine:
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         raise ModelError("the transformers engine takes no adapters")
+
+    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
+        """There are none, since `TensorOps` take every format."""
+        return {}
 
     def load_part(
         self,

@@ -20,7 +20,8 @@ class Decoder:
     """The native engine's `Shard`."""
 
     config: DecoderConfig
-    ops: Ops[Value]
+    ops: Ops[Value]  # of the head and the carried inputs
+    layer_ops: dict[int, Ops[Value]]  # another backend's, for a layer that the device's own can't run
     exact: bool
     pages: int
     layers: dict[int, DecoderLayer]
@@ -39,14 +40,17 @@ class Decoder:
         forward = ForwardPass(self.ops, batch, self.adapters)
         forward.layer_inputs = layer_inputs
         for index, layer in self.layers.items():
+            h = forward.move_to(self.layer_ops[index], h, self.exact)
             h = layer(h, self.states[index], forward)  # [rows, width]
             if not forward.batch.spans:  # all state is written, and no row needs logits
                 break
             if forward.batch.images:
-                h = with_addition(h, batch, index - min(self.layers), self.ops, self.exact)
-        if self.carried and self.carried.leaving and layer_inputs is not None:
-            h = self.ops.concat_columns([h, self.carried.leaving(layer_inputs)])
-        return self.ops.download(h)
+                h = with_addition(h, batch, index - min(self.layers), forward.ops, self.exact)
+        if self.carried and self.carried.leaving:
+            h = forward.move_to(self.ops, h, self.exact)
+            assert forward.layer_inputs is not None
+            h = self.ops.concat_columns([h, self.carried.leaving(forward.layer_inputs)])
+        return forward.ops.download(h)
 
     def logits(self, hidden: HiddenStates) -> Floats:
         config = self.config

@@ -1,6 +1,7 @@
 """Sizes, converts and loads shards of the native decoder."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from engines.adapters.lora_set import LoraSet
 from engines.adapters.peft import Shape
 from engines.adapters.sites import layer_bytes
+from engines.backends.fallback import Fallback, backend_of
 from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
@@ -31,6 +33,7 @@ from engines.interface import (
 from engines.kv_pools import KvPools
 from engines.native.config import DecoderConfig
 from engines.native.decoder import Decoder
+from engines.native.fallbacks import find_fallbacks
 from engines.native.footprint import footprint_of
 from engines.native.head import DecoderHead, head_weights, load_head
 from engines.native.layer import DecoderLayer
@@ -95,6 +98,9 @@ class NativeEngine:
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         return layer_bytes(self._config.lora_sites, layer, shapes)
 
+    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
+        return find_fallbacks(self._config, lambda part: self._weights(part, precision), backend)
+
     def load_part(
         self,
         name: str,
@@ -104,6 +110,7 @@ class NativeEngine:
         expert_cache: ExpertCache | None = None,
     ) -> DecoderHead | DecoderLayer:
         weights = self._weights(name, precision)
+        backend = backend_of(name, self.fallbacks(precision, backend), backend)
         for weight in weights.values():
             if weight.form and not backend.supports(weight.form):
                 raise ModelError(f"the {backend.name} backend has no kernel for {weight.form} weights")
@@ -125,6 +132,7 @@ class NativeEngine:
 
     def new_state(self, layer: int, precision: StoragePrecision, pools: KvPools, backend: Backend) -> object:
         mixer = self._config.layers[layer].mixer
+        backend = backend_of(layer_part(layer), self.fallbacks(precision, backend), backend)
         return mixer.new_state(backend.ops, pools, exact=precision is Precision.F32)
 
     def shard(
@@ -145,17 +153,22 @@ class NativeEngine:
         layer_inputs = self._config.layer_inputs
         exact = precision is Precision.F32
         loaded: dict[int, DecoderLayer] = {index: parts[layer_part(index)] for index in layers}
-        chain_prefetching(layer.mlp for layer in loaded.values())
+        fallbacks = self.fallbacks(precision, backend)
+        ops = backend_of(shard_parts(layers)[0], fallbacks, backend).ops
+        layer_ops = {index: backend_of(layer_part(index), fallbacks, backend).ops for index in layers}
+        for _, run in itertools.groupby(layers, layer_ops.get):
+            chain_prefetching(loaded[index].mlp for index in run)
         return Decoder(
             config=self._config,
-            ops=backend.ops,
+            ops=ops,
+            layer_ops=layer_ops,
             exact=exact,
             pages=pages,
             layers=loaded,
             states={index: states[self._config.layers[index].state_owner] for index in layers},
             head=parts[HEAD_PART] if layers.start == 0 else None,
-            adapters=LoraSet(self._config.lora_sites, backend.ops, exact),
-            carried=layer_inputs.carried(layers, backend.ops) if layer_inputs else None,
+            adapters=LoraSet(self._config.lora_sites, layer_ops, exact),
+            carried=layer_inputs.carried(layers, ops) if layer_inputs else None,
         )
 
     @functools.cached_property

@@ -15,7 +15,7 @@ class ForwardPass:
     def __init__(self, ops: Ops[Value], batch: Batch, adapters: LoraSet) -> None:
         self.ops = ops
         self.batch = batch
-        self.lora = adapters.for_rows([(span.mix, span.count) for span in batch.spans])
+        self.lora = adapters.for_rows([(span.mix, span.count) for span in batch.spans], ops)
         self.layer_inputs: Value | None = None  # see layer_inputs.py
         self._adapters = adapters
         self._prepared: dict[object, Any] = {}
@@ -27,6 +27,19 @@ class ForwardPass:
         prepared: T = self._prepared[prepare]
         return prepared
 
+    def move_to(self, ops: Ops[Value], h: Value, exact: bool) -> Value:
+        """Goes on with those operations, and returns `h` as their value. Two backends meet in host memory."""
+        if ops is self.ops:
+            return h
+        carried = [h] if self.layer_inputs is None else [h, self.layer_inputs]
+        on_host = [self.ops.download(value) for value in carried]
+        self.ops = ops
+        self.lora = self._adapters.for_rows([(span.mix, span.count) for span in self.batch.spans], ops)
+        self._prepared.clear()
+        if self.layer_inputs is not None:
+            self.layer_inputs = ops.upload(on_host[1], exact)
+        return ops.upload(on_host[0], exact)
+
     def keep_logit_rows(self) -> list[int] | None:
         """Goes on with only the logit rows, and returns their indices. None if they are all the rows."""
         spans = self.batch.spans
@@ -34,7 +47,7 @@ class ForwardPass:
             return None
         kept = self.batch.logit_row_indices()
         self.batch = self.batch.of_logit_rows()
-        self.lora = self._adapters.for_rows([(span.mix, span.logit_rows) for span in spans])
+        self.lora = self._adapters.for_rows([(span.mix, span.logit_rows) for span in spans], self.ops)
         self._prepared.clear()
         if kept and self.layer_inputs is not None:
             self.layer_inputs = self.ops.take_rows(self.layer_inputs, kept)

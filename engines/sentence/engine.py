@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from engines.adapters.peft import Shape
+from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
+from engines.backends.sizes import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
@@ -104,6 +106,10 @@ class EncoderEngine:
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         raise ModelError("a sentence model takes no adapters")
 
+    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
+        """There are none, since `TensorOps` take every format."""
+        return {}
+
     def load_part(
         self,
         name: str,
@@ -148,7 +154,9 @@ class EncoderEngine:
         )
 
     def _part_bytes(self, part: str, precision: Precision, backend: str) -> int:
-        return sum(weight.size(backend) for weight in self._parts.of(part, precision).values())
+        return sum(
+            weight.size(tensor_backend(backend)) for weight in self._parts.of(part, precision).values()
+        )
 
     def _tables(self, loader: StepLoader) -> Tables:
         config = self._config

@@ -2,7 +2,7 @@
 
 import math
 
-from engines.backends.sizes import matrix_bytes
+from engines.backends.sizes import matrix_bytes, tensor_backend
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.config_json import ConfigJson
@@ -28,7 +28,9 @@ def weight_bytes(checkpoint: Checkpoint, exact: bool, backend: str) -> int:
         if not name.removeprefix("model.").startswith(TOWER_NAMES + PROJECTOR_NAMES):
             continue
         if len(entry.shape) == 2 and not name.endswith(_TABLES):
-            total += matrix_bytes(matrix_precision(exact), entry.shape[0], entry.shape[1], backend)
+            total += matrix_bytes(
+                matrix_precision(exact), entry.shape[0], entry.shape[1], tensor_backend(backend)
+            )
         else:
             total += 4 * math.prod(entry.shape)
     return total

@@ -1,6 +1,7 @@
 """Copies one stage's pages to and from the store, as its frames say. It runs on the device's thread."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cluster.kv_store import layers_in
@@ -8,18 +9,27 @@ from cluster.protocol.frame import Frame, Transfer
 from cluster.ring.kv_cache import KvCache
 from cluster.ring.lasting.keys import ContentKeys, layers_by_pool
 from cluster.ring.lasting.writer import KvWriter
+from engines.backends.fallback import Fallback, backend_of
 from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
+from engines.interface import layer_part
 from topology.state import Plan
 
 
 class StageStore:
     def __init__(
-        self, plan: Plan, kv: KvCache, capabilities: Capabilities, backend: Backend, writer: KvWriter
+        self,
+        plan: Plan,
+        kv: KvCache,
+        capabilities: Capabilities,
+        backend: Backend,
+        writer: KvWriter,
+        fallbacks: Mapping[str, Fallback],
     ) -> None:
+        """Keys name the device's own backend, which decides what layers run on another."""
         self._plan = plan
         self._kv = kv
-        self._backend = backend
+        self._backends = {layer: backend_of(layer_part(layer), fallbacks, backend) for layer in kv.layers}
         self._writer = writer
         self._store = writer.exchange.store
         self._keys = ContentKeys(plan.model, backend.name)
@@ -46,7 +56,8 @@ class StageStore:
             count = self._kv.pools.size(transfer.pool)
             states = {layer: self._kv.states[layer] for layer in layers_in(layers)}
             records = {
-                layer: self._backend.read_page(states[layer], transfer.page, count) for layer in states
+                layer: self._backends[layer].read_page(states[layer], transfer.page, count)
+                for layer in states
             }
             self._writer.write(self._plan, key, records)
 
@@ -62,7 +73,7 @@ class StageStore:
         count = self._kv.pools.size(transfer.pool)
         try:
             for layer, data in records.items():
-                self._backend.write_page(self._kv.states[layer], transfer.page, count, data)
+                self._backends[layer].write_page(self._kv.states[layer], transfer.page, count, data)
         except ValueError:  # another kind of device wrote it
             self._store.discard(model, key)
             return False

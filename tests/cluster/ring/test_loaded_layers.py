@@ -40,6 +40,9 @@ class Device:
     def read(self, name):
         pass
 
+    def fallbacks(self, *_):
+        return {}
+
     def load_part(self, name, *_):
         self.threads.add(threading.current_thread().name)
         if len(self.alive) == self.room:

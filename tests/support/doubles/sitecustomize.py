@@ -77,6 +77,17 @@ if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain ne
     put(reconcile, "HOLD_SECONDS", 3)
     put(reconcile, "WARM_HOLD_SECONDS", 3)
 
+if "no-q5" in WANTED:  # the C core has no kernel for Q5_0, and leaves such layers to torch
+    import torch
+
+    from engines.backends.core.backend import CoreBackend
+    from engines.backends.torch.backend import TorchBackend
+    from engines.backends.torch.ops import TorchOps
+
+    on_torch = TorchBackend(TorchOps(torch.device("cpu")))
+    CoreBackend.supports = lambda self, form: form != "Q5_0"
+    CoreBackend.fallback = lambda self: on_torch
+
 if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests
     import time
 

@@ -1,0 +1,43 @@
+"""RoPE from tables that the host makes once for a batch. MLX's own takes one set of frequencies for all rows."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from engines.backends.mlx.elementwise import Elementwise
+from engines.backends.ops import Heads, Rotary
+from engines.batch import Batch
+
+
+def prepare_rope(
+    heads: Heads, rotary: Rotary, batch: Batch, elementwise: Elementwise
+) -> Callable[[mx.array], mx.array]:
+    """Each dimension becomes itself times a cosine, plus its partner times a signed sine."""
+    by_span = np.stack([rotary.frequencies_for(span) for span in batch.spans])
+    frequencies = by_span.repeat([span.count for span in batch.spans], axis=0)
+    angles = np.array(batch.positions(), np.float32)[:, None, None] * frequencies[:, None]
+    pairs = angles.shape[2]
+    cosines = np.cos(angles) * np.float32(rotary.scale)
+    sines = np.sin(angles) * np.float32(rotary.scale)
+    unrotated = np.zeros((len(angles), 1, heads.dim - 2 * pairs), np.float32)
+    cos = mx.array(np.concatenate([cosines, cosines, unrotated], axis=2))  # [rows, 1, dim]
+    sin = mx.array(np.concatenate([-sines, sines, unrotated], axis=2))
+
+    dimensions = np.arange(heads.dim, dtype=np.int32)
+    partners = mx.array((dimensions + pairs) % (2 * pairs))
+    head_numbers = np.arange(heads.qkv_width // heads.dim)[:, None]
+    rotated = mx.array((head_numbers < heads.rotated) & (dimensions < 2 * pairs))
+    scales = rotary.query_scales(batch)
+    head_scales = None
+    if scales is not None:
+        head_scales = mx.array(np.where(head_numbers < heads.queries, scales[:, None], np.float32(1)))
+
+    def rope(qkv: mx.array) -> mx.array:
+        by_head = mx.unflatten(qkv, 1, (-1, heads.dim))
+        by_head = elementwise.rotate(by_head, mx.take(by_head, partners, axis=2), cos, sin, rotated)
+        if head_scales is not None:
+            by_head = by_head * head_scales
+        return by_head.flatten(1)
+
+    return rope
