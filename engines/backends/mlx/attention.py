@@ -114,7 +114,7 @@ class _BucketAttention:
 
     def _tile_queries(self) -> int:
         heads = self._heads
-        count = self._bucket.positions.shape[1]
+        count = len(self._bucket.positions[0])
         if self._fused and count <= DECODE_KERNEL_QUERIES:
             return max(1, DECODE_KERNEL_ROWS * heads.kv // heads.queries)
         if self._fused and self._arithmetic.half and heads.dim in PREFILL_KERNEL_DIMS:

@@ -27,6 +27,10 @@ class _Queries:
     places: Integers  # of the positions that any of them sees
     positions: Integers  # each one's own, as an index into `places`
 
+    @property
+    def rows(self) -> Integers:
+        return np.arange(self.first_row, self.first_row + len(self.positions), dtype=np.int32)
+
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
@@ -75,11 +79,11 @@ def _joins(group: list[_Queries], longer: _Queries) -> bool:
 
 def _bucket(group: list[_Queries]) -> Bucket:
     positions = np.stack([each.positions for each in group])
-    first_rows = np.array([each.first_row for each in group], np.int32)
+    rows = np.stack([each.rows for each in group])
     longest = max(len(each.places) for each in group)
     indexes = np.arange(longest + -longest % GATHER_STEP)
     places = np.stack([each.places.take(indexes, mode="clip") for each in group])
     run = None
     if len(group) == 1 and (np.diff(group[0].places) == 1).all():
         run = range(int(places[0, 0]), int(places[0, -1]) + 1)
-    return Bucket(first_rows[:, None] + np.arange(positions.shape[1], dtype=np.int32), positions, places, run)
+    return Bucket(rows, positions, places, run)
