@@ -1,9 +1,10 @@
 """Paged attention for a whole batch through torch's fused kernel.
 
-Sequences of like shape are padded to one bucket, and a bucket is one call. A batch needs more
-than one bucket only to keep the gathered KV and the scores within the working space.
+Sequences of like shape are padded to one bucket, whose KV is gathered once. A batch needs more than one bucket,
+and a bucket more than one call, only to keep the gathered KV and the scores within the working space.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,7 @@ from engines.batch import Batch
 
 @dataclass(frozen=True, eq=False)
 class _Piece:
-    """Consecutive rows of one span."""
+    """One span's rows."""
 
     first_row: int
     count: int
@@ -38,24 +39,34 @@ class _Bucket:
         rows = np.array([piece.first_row for piece in pieces])[:, None] + queries
         places = np.stack([np.pad(p.seen, (0, lengths.max() - len(p.seen)), mode="edge") for p in pieces])
         real = np.flatnonzero(np.arange(counts.max()) < counts)
-        positions = torch.from_numpy((lengths - counts + queries).repeat(sharing, 1)).to(device)
         self.rows = torch.from_numpy(rows).to(device)
         self.places = torch.from_numpy(places).to(device)
         self.real = torch.from_numpy(real).to(device)
         self.real_rows = torch.from_numpy(rows.ravel()[real]).to(device)
-        self.mask = visible(heads, positions[:, None], places.shape[1])
+        self._heads = heads
+        positions = torch.from_numpy((lengths - counts + queries).repeat(sharing, 1)).to(device)
+        self.queries_at_once = sharing * max(1, SCORE_PAIRS // places.size)
+        self._positions = positions[:, None].split(self.queries_at_once, dim=2)
+        self.is_one_call = len(self._positions) == 1
+        self._kept_mask = self._mask(self._positions[0]) if self.is_one_call else None
+
+    def masks(self) -> Iterator[Tensor]:
+        """Yields each call's mask. Those of a long prompt would together outgrow the working space."""
+        if self._kept_mask is None:
+            yield from map(self._mask, self._positions)
+        else:
+            yield self._kept_mask
+
+    def _mask(self, positions: Tensor) -> Tensor:
+        return visible(self._heads, positions, self.places.shape[1])
 
 
 def _pieces(batch: Batch, window: int) -> list[_Piece]:
     pieces = []
     row = 0
     for span in batch.spans:
-        seen = cache_rows(span)
-        step = max(1, SCORE_PAIRS // span.end)
-        for start in range(0, span.count, step):
-            count = min(step, span.count - start)
-            first = max(0, span.position + start + 1 - window) if window else 0
-            pieces.append(_Piece(row + start, count, seen[first : span.position + start + count]))
+        first = max(0, span.position + 1 - window) if window else 0
+        pieces.append(_Piece(row, span.count, cache_rows(span)[first:]))
         row += span.count
     return pieces
 
@@ -82,6 +93,23 @@ def _weights(heads: Heads, q: Tensor, keys: Tensor, mask: Tensor, sinks: Tensor 
     return softmax_with_sinks(scores.masked_fill(~mask, -torch.inf), sinks).to(q.dtype)
 
 
+def _attend(heads: Heads, q: Tensor, stored: Tensor, mask: Tensor, sinks: Tensor | None) -> Tensor:
+    keys = stored[0]
+    values = stored[-1]
+    if heads.cap or sinks is not None:  # the fused kernel has neither
+        return _weights(heads, q, keys, mask, sinks) @ values
+    return scaled_dot_product_attention(q, keys, values, mask, scale=heads.scale)
+
+
+def _attend_bucket(heads: Heads, bucket: _Bucket, q: Tensor, cache: Tensor, sinks: Tensor | None) -> Tensor:
+    stored = from_stored(cache[bucket.places], heads.dim, q.dtype).permute(2, 0, 3, 1, 4)
+    if bucket.is_one_call:
+        return _attend(heads, q, stored, next(bucket.masks()), sinks)
+    stored = stored.contiguous()  # or some kernels would copy it for each call
+    calls = zip(q.split(bucket.queries_at_once, dim=2), bucket.masks(), strict=True)
+    return torch.cat([_attend(heads, some, stored, mask, sinks) for some, mask in calls], dim=2)
+
+
 def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Attend[Tensor]:
     sharing = heads.queries // heads.kv
     check_pages = page_check(batch)
@@ -98,13 +126,7 @@ def batched_attention(heads: Heads, batch: Batch, device: torch.device) -> Atten
         for bucket in buckets:
             # The heads that share a KV head go in as more rows of it, so KV is never repeated.
             q = queries[bucket.rows].transpose(1, 2).flatten(2, 3)  # [pieces, kv, rows * sharing, dim]
-            stored = from_stored(cache[bucket.places], heads.dim, qkv.dtype).permute(2, 0, 3, 1, 4)
-            keys = stored[0]
-            values = stored[-1]
-            if heads.cap or sinks is not None:  # the fused kernel has neither
-                mixed = _weights(heads, q, keys, bucket.mask, sinks) @ values
-            else:
-                mixed = scaled_dot_product_attention(q, keys, values, bucket.mask, scale=heads.scale)
+            mixed = _attend_bucket(heads, bucket, q, cache, sinks)
             padded = mixed.unflatten(2, (-1, sharing)).transpose(1, 2).reshape(-1, out.shape[1])
             out[bucket.real_rows] = padded[bucket.real]
         return out

@@ -4,6 +4,7 @@ torch's low-bit kernels are private and differ by device, so none is trusted unt
 the plain operation's result on this device, for the shape at hand.
 """
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Hashable
@@ -13,16 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engines.backends.errors import is_out_of_memory
 from engines.backends.ops import Attend, Heads, Linear
 from engines.backends.torch.batched_attention import batched_attention
+from engines.backends.torch.kv_rows import to_stored
 from engines.backends.torch.ops import TorchOps
-from engines.backends.torch.packed_linear import packed_linear
-from engines.batch import Batch, Span
+from engines.backends.torch.packed_linear import PackedLinear
+from engines.batch import PAGE_TOKENS, Batch, Span, pages_for
 from engines.formats.matrix import Matrix
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 0.03  # of the result's norm. bf16 rounding gives a tenth of that, and a wrong layout over 1.
+LONG_POSITION = 1030  # MPS has another attention kernel from 1,024 positions on
 
 
 def _working_dtype(device: torch.device) -> torch.dtype:
@@ -42,11 +46,24 @@ class DeviceOps(TorchOps):
         self._plain_attention: set[Heads] = set()
 
     def linear(self, matrix: Matrix) -> Linear[Tensor]:
-        what = f"packed {matrix.precision} matmul"
+        if not matrix.precision.quantized:
+            return super().linear(matrix)
         shape = (matrix.outputs, matrix.inputs)
-        if matrix.precision.quantized and self._passes(what, shape, lambda: self._linear_results(matrix)):
-            return packed_linear(matrix, self.device, self._dtype)
-        return super().linear(matrix)
+        loaded = functools.cache(lambda: PackedLinear(matrix, self.device, self._dtype))
+
+        def packed() -> tuple[Tensor, Tensor]:
+            x = self._sample(6, matrix.inputs, self._dtype)
+            plain = TorchOps(torch.device("cpu")).linear(matrix)
+            return torch.cat([loaded().packed(x[:1]), loaded().packed(x[1:])]), plain(x.float().cpu())
+
+        def dense() -> tuple[Tensor, Tensor]:
+            x = self._sample(6, matrix.inputs, self._dtype)
+            return loaded().dense(x), loaded().packed(x)
+
+        if not self._passes(f"packed {matrix.precision} matmul", shape, packed):
+            return super().linear(matrix)
+        loaded().unpacks = self._passes(f"dense {matrix.precision} matmul for prompts", shape, dense)
+        return loaded()
 
     def new_cache(self, heads: Heads, pages: int, exact: bool, q8: bool = False) -> Tensor:
         results = functools.partial(self._attention_results, heads, exact, q8)
@@ -65,36 +82,45 @@ class DeviceOps(TorchOps):
             try:
                 fast, plain = (result.float().cpu() for result in results())
                 fault = "" if (fast - plain).norm() <= TOLERANCE * plain.norm() else "its result is wrong"
-            except torch.OutOfMemoryError:
-                raise
             except (RuntimeError, AttributeError, TypeError) as error:  # this torch lacks it, or refuses it
+                if is_out_of_memory(error):
+                    raise
                 fault = str(error).partition("\n")[0] or type(error).__name__
+                self._drop_pending_error()
             if fault:
                 log.warning("Using a slower operation than the %s on %s: %s", what, self.device, fault)
             self._passed[what, shape] = not fault
         return self._passed[what, shape]
 
+    def _drop_pending_error(self) -> None:
+        """CUDA keeps a failed launch's error for the next operation that asks, which would be an innocent one."""
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self.device).item()
+
     def _sample(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return torch.randn(rows, width, generator=torch.Generator().manual_seed(0)).to(self.device, dtype)
 
-    def _linear_results(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
-        x = self._sample(6, matrix.inputs, self._dtype)
-        fast = packed_linear(matrix, self.device, self._dtype)
-        plain = TorchOps(torch.device("cpu")).linear(matrix)
-        return torch.cat([fast(x[:1]), fast(x[1:])]), plain(x.float().cpu())
-
     def _attention_results(self, heads: Heads, exact: bool, q8: bool) -> tuple[Tensor, Tensor]:
+        """Runs two short sequences, and then one that is long. Each batch's results are scaled to count alike."""
         first = np.array([2, 0], dtype=np.int32)
         second = np.array([1], dtype=np.int32)
+        long = np.arange(pages_for(LONG_POSITION + 1), dtype=np.int32)
         batches = [
             Batch((Span(0, 0, 19, first, 0), Span(1, 0, 5, second, 0))),
             Batch((Span(0, 19, 1, first, 1), Span(1, 5, 1, second, 1))),
+            Batch((Span(0, LONG_POSITION - 5, 5, long, 0),)),
+            Batch((Span(0, LONG_POSITION, 1, long, 1),)),
         ]
+        dtype = self.activation_dtype(exact)
+        cache = super().new_cache(heads, len(long), exact, q8)
+        earlier = self._sample(len(long) * PAGE_TOKENS * heads.kv_vectors * heads.kv, heads.dim, dtype)
+        cache.copy_(to_stored(earlier, cache.dtype).view(cache.shape))
+        plain_cache = cache.clone()
         fast = []
         plain = []
-        caches = [TorchOps.new_cache(self, heads, 3, exact, q8) for _ in range(2)]
         for batch in batches:
-            qkv = self._sample(batch.rows, heads.qkv_width, self.activation_dtype(exact))
-            fast.append(batched_attention(heads, batch, self.device)(qkv, caches[0]))
-            plain.append(super().attention(heads, batch)(qkv, caches[1]))
+            qkv = self._sample(batch.rows, heads.qkv_width, dtype)
+            expected = super().attention(heads, batch)(qkv, plain_cache).float()
+            fast.append(batched_attention(heads, batch, self.device)(qkv, cache) / expected.norm())
+            plain.append(expected / expected.norm())
         return torch.cat(fast), torch.cat(plain)
