@@ -139,3 +139,29 @@ if "faults" in WANTED:  # the planner raises, and a chore has no files left, whi
     failing(reconcile, "decide", ZeroDivisionError("a bug"))
     failing(failover, "look_ahead", ZeroDivisionError("a bug"))
     failing(leftovers, "leftovers", OSError(errno.EMFILE, "Too many open files"))
+
+if "threads" in WANTED:  # the file THREADS gets each use of torch's backend, with the name of its thread
+    import functools
+    import inspect
+    import threading
+
+    from engines.backends.torch.backend import TorchBackend
+    from engines.backends.torch.device_ops import DeviceOps
+
+    @functools.cache
+    def note(thread, name):
+        with Path(os.environ["THREADS"]).open("a") as file:
+            print(thread, name, file=file)
+
+    def noting(name, function):
+        def call(*arguments, **options):
+            note(threading.current_thread().name, name)
+            result = function(*arguments, **options)
+            return noting(f"{name}()", result) if inspect.isfunction(result) else result
+
+        return call
+
+    for kind in (DeviceOps, TorchBackend):
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            if name not in ("devices", "supports", "is_out_of_memory"):  # these touch no device
+                setattr(kind, name, noting(name, method))
