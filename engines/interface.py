@@ -72,6 +72,9 @@ class Footprint:
     head_read: int  # what one token reads of the head, which leaves out the embedding table
     working: int  # a shard's activations and scratch space
     least_cache: int  # what a shard needs for the experts in use, when the others stay on disk
+    context_working: int = (
+        0  # the part of `working` that the longest context takes, and a shorter its share of
+    )
 
 
 class Shard(Protocol):

@@ -66,6 +66,9 @@ def sizes_of(model: Model, backend: str) -> ModelSizes:
         sizes = sizes_of(replace(draft, context=0), backend)  # its windowed layers keep all their pages
         real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
         head += real - recorded_draft_bytes(draft, backend)
+    if cost.context_working and 0 < model.context < model.max_context:
+        unused = cost.context_working * (model.max_context - model.context) // model.max_context
+        cost = replace(cost, working=cost.working - unused)
     return _sizes(
         cost, model.layers, head, model.adapter_room, pages_for(model.context), bool(model.unsplittable)
     )
@@ -131,7 +134,7 @@ def unpack_layers(cost: Cost) -> tuple[LayerCost, ...]:
 
 def without_layers(model: Model) -> Model:
     """The record as a node of protocol 1 sees it."""
-    costs = tuple(replace(cost, layers=(), order=(), encoder=0) for cost in model.costs)
+    costs = tuple(replace(cost, layers=(), order=(), encoder=0, context_working=0) for cost in model.costs)
     return replace(model, costs=costs, drafts=tuple(without_layers(draft) for draft in model.drafts))
 
 

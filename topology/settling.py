@@ -125,11 +125,9 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
         return replace(model, context=model.ask.context)
     least = replace(model, context=min(model.max_context, LEAST_CONTEXT))
     devices = _devices_for_context(offered, least)
-    sizes = common_sizes(devices, model)
-    free = sum(offer.free - sizes.working for offer in devices)
-    left = free - sizes.head - sizes.layer_bytes(range(model.layers), pages=0)
-    tokens = _context_pages(left // 2, sizes, window_room(model.costs)) * PAGE_TOKENS
-    context = model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
+    # Working space grows with the context. The least one's gives a bound, and that bound's is enough.
+    bound = max(least.context, _affordable_context(devices, model, working_for=least.context))
+    context = _affordable_context(devices, model, working_for=bound)
     while context > least.context:
         longer = replace(model, context=context)
         if fits(devices, longer):
@@ -138,6 +136,16 @@ def _with_context(offered: Sequence[Offer], model: Model) -> Model:
             break
         context = context // 2 // CONTEXT_STEP * CONTEXT_STEP  # its KV can't be spread over all that memory
     return least
+
+
+def _affordable_context(devices: Sequence[Offer], model: Model, working_for: int) -> int:
+    """The context whose KV takes half of what is left by the weights, and by that context's working space."""
+    sizes = common_sizes(devices, model)
+    working = common_sizes(devices, replace(model, context=working_for)).working
+    free = sum(offer.free - working for offer in devices)
+    left = free - sizes.head - sizes.layer_bytes(range(model.layers), pages=0)
+    tokens = _context_pages(left // 2, sizes, window_room(model.costs)) * PAGE_TOKENS
+    return model.max_context if tokens >= model.max_context else tokens // CONTEXT_STEP * CONTEXT_STEP
 
 
 def _context_pages(kv_bytes: int, sizes: ModelSizes, room: int) -> int:

@@ -97,6 +97,7 @@ class Cost:
     layers: tuple[LayerCost, ...] = ()  # none if the fields above say it all, or after protocol 1
     order: tuple[int, ...] = ()  # indexes into `layers`, if runs recur. Without it, each comes once in turn.
     encoder: int = 0  # the image encoder and its working space, on the head
+    context_working: int = 0  # the part of `working` that `max_context` takes. A shorter one takes its share.
 
 
 @dataclass(frozen=True)

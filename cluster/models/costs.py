@@ -64,6 +64,7 @@ def cost_of(footprint: Footprint, precision: str, backend: str, capabilities: Ca
         head_read=footprint.head_read,
         experts=weights - dense,
         least_cache=footprint.least_cache,
+        context_working=footprint.context_working,
     )
     is_plain = len(set(layers)) == 1 and not layers[0].window
     return cost if is_plain else pack_layers(cost, layers)

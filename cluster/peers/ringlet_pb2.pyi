@@ -281,6 +281,7 @@ class Cost(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
+    CONTEXT_WORKING_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     on_core: _builtins.bool
     """for protocol 1, which has no `backend`"""
@@ -294,6 +295,7 @@ class Cost(_message.Message):
     least_cache: _builtins.int
     backend: _builtins.str
     encoder: _builtins.int
+    context_working: _builtins.int
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerCost]: ...
     @_builtins.property
@@ -315,10 +317,11 @@ class Cost(_message.Message):
         layers: _abc.Iterable[Global___LayerCost] | None = ...,
         order: _abc.Iterable[_builtins.int] | None = ...,
         encoder: _builtins.int = ...,
+        context_working: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "encoder", b"encoder", "experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "layers", b"layers", "least_cache", b"least_cache", "on_core", b"on_core", "order", b"order", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "context_working", b"context_working", "encoder", b"encoder", "experts", b"experts", "head", b"head", "head_read", b"head_read", "layer", b"layer", "layer_read", b"layer_read", "layers", b"layers", "least_cache", b"least_cache", "on_core", b"on_core", "order", b"order", "page", b"page", "precision", b"precision", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from engines.backends.sizes import CORE, matrix_bytes, reads_in_place, scratch_bytes
+from engines.backends.sizes import CORE, matrix_bytes, scratch_bytes
 from engines.batch import PAGE_TOKENS
 from engines.hf.architecture import Architecture
 from engines.hf.experts import Place, chosen_experts
@@ -54,15 +54,16 @@ class Sizer:
             head_read=read[HEAD_PART],
             working=F32_BYTES * self._working_values(rows),
             least_cache=least_cache,
+            context_working=0 if self.architecture.encoder_decoder else F32_BYTES * self._attention_values(0),
         )
 
     def _held_bytes(self, precision: Precision, backend: str) -> Counter[str]:
         """Returns the bytes of each part, once it is loaded."""
         held = Counter(self.buffer_bytes)
         for name, tensor in self.tensors.items():
-            # The C core reads tied weights in place. torch's kernels copy each one that they multiply by.
-            copied = not reads_in_place(backend) and tensor.kind is not TensorKind.TABLE
-            if tensor.stored_as == name or copied:
+            # The C core reads tied weights in place. Others copy what they multiply by, and leave tables mapped.
+            is_held = tensor.stored_as == name if backend == CORE else tensor.kind is not TensorKind.TABLE
+            if is_held:
                 held[tensor.stored_in] += tensor.weight(precision).size(backend)
         return held
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from engines.backends.sizes import CORE
 from engines.interface import LOGIT_ROWS, Footprint, LayerFootprint
 from engines.native.config import DecoderConfig
 from engines.native.layer_inputs import TABLE
@@ -19,6 +20,7 @@ def footprint_of(
 ) -> Footprint:
     footprints = []
     working = 0
+    least_working = 0
     least_cache = 0
     for layer, weights in zip(config.layers, layers, strict=True):
         size = _bytes(weights, backend)
@@ -35,9 +37,10 @@ def footprint_of(
                 q8_page=mixer.q8_page,
             )
         )
-        activations = rows * layer.activations
         # The activations as f32, and as much again for the allocator and for frames in flight.
-        working = max(working, 8 * activations + mixer.scratch)
+        activations = 8 * rows * layer.activations
+        working = max(working, activations + mixer.scratch)
+        least_working = max(least_working, activations + layer.mixer.cost(1, exact, backend).scratch)
         least_cache = max(least_cache, experts.least_cache)
 
     head_bytes = _bytes(head, backend)
@@ -46,10 +49,12 @@ def footprint_of(
     logits = 4 * min(rows, LOGIT_ROWS) * config.vocab_size
     return Footprint(
         layers=tuple(footprints),
-        head=head_bytes,
+        # Other backends read a token's row from the mapped file, and put no table on the device.
+        head=head_bytes if backend == CORE else head_bytes - unread_tables,
         head_read=head_bytes - unread_tables,
         working=working + logits,
         least_cache=least_cache,
+        context_working=working - least_working,
     )
 
 

@@ -99,3 +99,22 @@ def test_a_draft_that_an_old_head_reports_without_its_layers_is_the_same_draft()
     group = beside_an_old_node(nodes(3000))
     plan = decide(group, drafted).plan
     assert decide(running(group, replace(plan, model=without_layers(plan.model))), drafted) is None
+
+
+def with_context_working(record, size):
+    costs = (replace(cost, working=cost.working + size, context_working=size) for cost in record.costs)
+    return replace(record, costs=tuple(costs))
+
+
+def test_a_short_context_takes_its_share_of_the_working_space_except_beside_an_old_node():
+    record = with_context_working(model(context=1024, max_context=32768), 3200 * MIB)
+    assert sizes_of(record, "core").working == 101 * MIB
+    assert sizes_of(without_layers(record), "core").working == 3201 * MIB
+    assert target(nodes(1300), record, None)
+    assert not target(beside_an_old_node(nodes(1300)), record, None)
+
+
+def test_a_chosen_context_leaves_room_for_its_working_space():
+    record = model(context=0, max_context=1 << 17, ask=replace(model().ask, precision="q4"))
+    plan = target(nodes(2000), with_context_working(record, 1280 * MIB), None)
+    assert 4096 < plan.model.context < target(nodes(2000), record, None).model.context
