@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, groupby
 
-from topology.backends import STORAGE_BACKEND
+from topology.backends import PROTOCOL_1_BACKENDS, STORAGE_BACKEND
 from topology.gguf_precisions import with_common_precisions
 from topology.state import Cost, LayerCost, Model, NodeState, pages_for
 from topology.windows import window_room
@@ -65,7 +65,7 @@ def sizes_of(model: Model, backend: str) -> ModelSizes:
     for draft in model.drafts:
         sizes = sizes_of(replace(draft, context=0), backend)  # its windowed layers keep all their pages
         real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
-        head += real - recorded_draft_bytes(draft, backend)
+        head += real - recorded_draft_bytes(draft, cost.backend)
     return _sizes(
         cost, model.layers, head, model.adapter_room, pages_for(model.context), bool(model.unsplittable)
     )
@@ -130,9 +130,14 @@ def unpack_layers(cost: Cost) -> tuple[LayerCost, ...]:
 
 
 def without_layers(model: Model) -> Model:
-    """The record as a node of protocol 1 sees it."""
-    costs = tuple(replace(cost, layers=(), order=(), encoder=0) for cost in model.costs)
-    return replace(model, costs=costs, drafts=tuple(without_layers(draft) for draft in model.drafts))
+    """The record as a node of protocol 1 plans by it."""
+    firsts: dict[tuple[str, str], Cost] = {}
+    for cost in model.costs:
+        if cost.backend in PROTOCOL_1_BACKENDS:  # it passes on any other's as a further one of torch's
+            firsts.setdefault((cost.precision, cost.backend), replace(cost, layers=(), order=(), encoder=0))
+    return replace(
+        model, costs=tuple(firsts.values()), drafts=tuple(without_layers(draft) for draft in model.drafts)
+    )
 
 
 def as_planned_by(group: Sequence[NodeState], model: Model) -> Model:

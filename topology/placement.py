@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from topology.adapters import unreserved_bytes
-from topology.backends import common_backend, frame_tokens
+from topology.backends import STORAGE_BACKEND, frame_tokens
 from topology.layers import ModelSizes, most_stages, sizes_of
 from topology.shares import Room, split_by_memory
 from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan, pages_for
@@ -91,8 +91,13 @@ def main_offers(offered: Sequence[Offer]) -> list[Offer]:
 
 
 def common_sizes(offered: Sequence[Offer], model: Model) -> ModelSizes:
-    """The sizes for a figure about all of these devices together."""
-    return sizes_of(model, common_backend(offer.device for offer in offered))
+    """The sizes for a figure about all of these devices together: those of the backend that needs the most.
+
+    Which one that is depends on the model, since one needs more for weights and another more working space.
+    """
+    backends = sorted({offer.device.backend for offer in offered}, reverse=True) or [STORAGE_BACKEND]
+    candidates = [sizes_of(model, backend) for backend in backends]
+    return max(candidates, key=lambda sizes: sizes.stage_bytes(range(model.layers), pages=0))
 
 
 def digest(offered: Sequence[Offer]) -> str:

@@ -27,6 +27,8 @@ RERANKER_ENGINE = "reranker"
 COMPACT_GGUF = "gguf2"
 # Follows a precision's name in the costs of KV in q8, which a record has beside its others once that is asked for.
 Q8_KV_MARK = "+kv8"
+# Its costs stand in where a record has none for a backend: in an older record, or where they would be the same.
+FALLBACK_BACKEND = "torch"
 
 
 def pages_for(tokens: int) -> int:
@@ -197,7 +199,11 @@ class Model:
     def cost(self, backend: str) -> Cost:
         """Its recorded cost at its precision and that of its KV, which has no room for adapters."""
         precision = self.precision + Q8_KV_MARK if self.kv == "q8" else self.precision
-        return next(c for c in self.costs if c.precision == precision and c.backend == backend)
+        for name in (backend, FALLBACK_BACKEND):
+            for cost in self.costs:
+                if cost.precision == precision and cost.backend == name:
+                    return cost
+        raise LookupError(f"{self.name} has no cost at {precision} on {backend}")
 
     @property
     def weights(self) -> str:

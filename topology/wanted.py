@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from topology.protocol_1 import repr_in_protocol_1
-from topology.state import Q8_KV_MARK, Adapter, Model
+from topology.state import FALLBACK_BACKEND, Q8_KV_MARK, Adapter, Model
 
 Record = TypeVar("Record", Model, Adapter)
 
@@ -38,7 +38,8 @@ def _precedence(record: Model | Adapter) -> tuple[object, ...]:
     if not record.settled:
         carried = 0  # it must give way to its settled copy, and an older coordinator leaves this out of that
     state = (not record.unloaded, record.settled)
-    return record.version, carried, state, len(old_text), old_text, len(text), text
+    backends = len({cost.backend for cost in record.costs})  # an older node calls all but the core torch
+    return record.version, carried, state, len(old_text), old_text, backends, len(text), text
 
 
 def carry(record: Record) -> Record:
@@ -87,11 +88,12 @@ def with_mmproj(old: Model, described: Model) -> Model:
     if is_pinned or described.mmproj_revision in ("", old.mmproj_revision):
         return old
     encoders = {(cost.precision, cost.backend): cost.encoder for cost in described.costs}
-    costs = tuple(
-        replace(cost, encoder=encoders.get((cost.precision.removesuffix(Q8_KV_MARK), cost.backend), 0))
-        for cost in old.costs
-    )
-    return replace(old, mmproj=described.mmproj, costs=costs)
+    costs = []
+    for cost in old.costs:
+        precision = cost.precision.removesuffix(Q8_KV_MARK)
+        fallback = encoders.get((precision, FALLBACK_BACKEND), 0)
+        costs.append(replace(cost, encoder=encoders.get((precision, cost.backend), fallback)))
+    return replace(old, mmproj=described.mmproj, costs=tuple(costs))
 
 
 def _with_copies(record: Record, old: Record | None) -> Record:

@@ -7,9 +7,9 @@ from engines.capabilities import Capabilities
 from engines.interface import Footprint
 from engines.precision import Precision, storage_precision
 from engines.select import Opened
-from topology.backends import FRAME_TOKENS
+from topology.backends import FRAME_TOKENS, PROTOCOL_1_BACKENDS
 from topology.layers import pack_layers
-from topology.state import PAGE_TOKENS, Q8_KV_MARK, Cost, LayerCost
+from topology.state import FALLBACK_BACKEND, PAGE_TOKENS, Q8_KV_MARK, Cost, LayerCost
 
 
 def costs_of(opened: Opened, kv: str = "f16") -> tuple[Cost, ...]:
@@ -29,7 +29,17 @@ def costs_of(opened: Opened, kv: str = "f16") -> tuple[Cost, ...]:
                 footprints[name + Q8_KV_MARK] = _with_q8_kv(footprint)
             for precision, each in footprints.items():
                 costs.append(replace(cost_of(each, precision, backend, engine.capabilities), encoder=encoder))
-    return tuple(costs)
+    return _without_repeats(costs)
+
+
+def _without_repeats(costs: Sequence[Cost]) -> tuple[Cost, ...]:
+    """Leaves out a newer backend's cost where the fallback's says the same, which keeps the record small."""
+    fallbacks = {cost for cost in costs if cost.backend == FALLBACK_BACKEND}
+    return tuple(
+        cost
+        for cost in costs
+        if cost.backend in PROTOCOL_1_BACKENDS or replace(cost, backend=FALLBACK_BACKEND) not in fallbacks
+    )
 
 
 def _with_q8_kv(footprint: Footprint) -> Footprint:

@@ -3,10 +3,16 @@
 import torch
 from torch import Tensor
 
+from engines.backends.sizes import CORE, TORCH
 from engines.buffers import HiddenStates
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def tensor_backend(backend: str) -> str:
+    """Returns the backend whose sizes hold for code that is written in torch. ggml and MLX leave it to torch."""
+    return CORE if backend == CORE else TORCH
 
 
 def to_tensor(hidden: HiddenStates) -> Tensor:

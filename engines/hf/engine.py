@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engines.adapters.peft import Shape
 from engines.backends.interface import Backend
+from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
@@ -74,7 +75,7 @@ class HfEngine:
 
     def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         precision = Precision(precision)
-        return self._sizer.footprint(precision, rows, backend, self._kv_dtype(precision))
+        return self._sizer.footprint(precision, rows, tensor_backend(backend), self._kv_dtype(precision))
 
     def stored_name(self, part: str) -> str:
         return part

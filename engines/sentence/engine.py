@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engines.adapters.peft import Shape
 from engines.backends.interface import Backend
+from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
@@ -148,7 +149,9 @@ class EncoderEngine:
         )
 
     def _part_bytes(self, part: str, precision: Precision, backend: str) -> int:
-        return sum(weight.size(backend) for weight in self._parts.of(part, precision).values())
+        return sum(
+            weight.size(tensor_backend(backend)) for weight in self._parts.of(part, precision).values()
+        )
 
     def _tables(self, loader: StepLoader) -> Tables:
         config = self._config

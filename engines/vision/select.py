@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from engines.backends.interface import Backend
+from engines.backends.tensors import tensor_backend
 from engines.buffers import HiddenStates
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
@@ -47,7 +48,7 @@ class Vision:
 
     def memory(self, exact: bool, backend: str) -> int:
         """Returns the bytes of the encoder's weights and its working space."""
-        return weight_bytes(self.checkpoint, exact, backend) + self.working
+        return weight_bytes(self.checkpoint, exact, tensor_backend(backend)) + self.working
 
     def encoder(self, exact: bool) -> EncoderSpec:
         """Checks the encoder's tensors, or raises ModelError. `exact` is true at `:f32`."""
