@@ -19,7 +19,7 @@ class Exchange:
     budget: RequestBudget
     body: bytearray = field(default_factory=bytearray)  # until it is parsed
     body_bytes: int = 0
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=time.perf_counter)
     summary: str = ""  # for the log, so never a caller's text
     error: str = ""  # a code
 
@@ -33,7 +33,7 @@ class Exchange:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self.started
+        return time.perf_counter() - self.started
 
     def fail(self, error: Exception) -> RequestError:
         """Records the error, and returns it as the caller may see it."""

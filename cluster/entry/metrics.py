@@ -40,7 +40,7 @@ class Stopwatch:
         self._token_seconds = metrics.token.labels(model)
         self._generated = metrics.generated_tokens.labels(model)
         self._recoveries = metrics.recoveries.labels(model)
-        self._last = time.monotonic()
+        self._last = time.perf_counter()
         self._begun = False
 
     def add(self, token: Token, resumed: bool) -> None:
@@ -52,7 +52,7 @@ class Stopwatch:
             self._recoveries.inc()
         if token.position < self._prompt_tokens or token.vector:
             return
-        now = time.monotonic()
+        now = time.perf_counter()
         if token.position == self._prompt_tokens:
             self._metrics.first_token.labels(self._model).observe(now - self._last)
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import platform
 import socket
 import time
 
@@ -95,7 +96,7 @@ class Discovery:
                     probe.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, membership)
                     self._faults.pop(host, None)
                 except OSError as error:
-                    if error.errno != errno.EADDRINUSE:  # a second address of the same interface
+                    if not _is_joined_already(error):
                         self._warn(host, f"mDNS can't use the interface with {host}: {error.strerror}.")
         self._faults = {host: text for host, text in self._faults.items() if host in ("", *hosts)}
         return [host for host in hosts if host not in self._faults]
@@ -132,3 +133,10 @@ class Discovery:
                 self._mesh.suggest(NodeId(node), addresses)
             else:
                 self._problems.other_key(min(addresses), by_mdns=True)
+
+
+def _is_joined_already(error: OSError) -> bool:
+    """Says whether joining failed only because the host is a second address of the same interface."""
+    if platform.system() == "Windows":
+        return error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
+    return error.errno == errno.EADDRINUSE

@@ -54,14 +54,14 @@ class Stage:
         self._failures_in_a_row = 0
         self._busy_seconds = 0.0
         self._token_seconds = Average()
-        self._created = time.monotonic()
+        self._created = time.perf_counter()
 
     def report(self) -> StageReport:
         return StageReport(
             index=self.index,
             frames=self._frames_run,
             busy_seconds=self._busy_seconds,
-            age_seconds=time.monotonic() - self._created,
+            age_seconds=time.perf_counter() - self._created,
             token_seconds=self._token_seconds.value,
         )
 
@@ -156,7 +156,7 @@ class Stage:
             frame = replace(frame, not_loaded=tuple(range(len(frame.to_load))))
         if not frame.spans and (frame.to_store or frame.to_load):
             return frame
-        began = time.monotonic()
+        began = time.perf_counter()
         try:
             # Even a failed frame extends the page tables, which later frames continue.
             batch = self._page_tables.update(frame.spans)
@@ -173,7 +173,7 @@ class Stage:
         except Exception as error:
             return self._failed(frame, error)
         finally:
-            seconds = time.monotonic() - began
+            seconds = time.perf_counter() - began
             self._busy_seconds += seconds
 
         self._failures_in_a_row = 0

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engines.errors import ModelError
 from engines.formats.checkpoint import DTYPES, TensorInfo
-from engines.formats.memory import prefer_huge_pages
+from engines.formats.memory import map_file, prefer_huge_pages
 from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
 
@@ -63,7 +63,7 @@ def map_part(path: Path, verify: bool) -> dict[str, Tensor]:
     """
     with path.open("rb") as file:
         try:
-            region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            region = map_file(file.fileno())
         except ValueError:
             raise DamagedPart("it is empty") from None
     prefer_huge_pages(region)

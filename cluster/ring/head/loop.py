@@ -128,7 +128,7 @@ class HeadLoop(Stage):
 
     def receive(self, frame: Frame) -> None:
         if frame.number > 0:
-            self._arrival_times.append(time.monotonic())
+            self._arrival_times.append(time.perf_counter())
         super().receive(frame)
 
     def deliver_all(self) -> None:
@@ -154,7 +154,7 @@ class HeadLoop(Stage):
         outputs = self._take_back(shard, self._inbox.popleft()) if self._inbox else []
         if self._is_loads_turn and self._can_load():
             return self._load(shard, outputs)
-        drafting = self.speculator.plan(time.monotonic())
+        drafting = self.speculator.plan(time.perf_counter())
         if drafting:
             self._hand_over(outputs)
             self._draft(drafting)
@@ -256,7 +256,7 @@ class HeadLoop(Stage):
             self._samplers.pop(sequence, None)
 
     def _run(self, shard: Shard, step: Step, loads: tuple[Transfer, ...] = ()) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         to_store = self.prefix_cache.take_pages_to_store()
         frame = Frame(
             self.plan.id,
@@ -271,7 +271,7 @@ class HeadLoop(Stage):
         self._is_loads_turn = not loads
         if step.sequences:
             self._prefill_share.sent(step, began)
-            self.speculator.sent(step, began, time.monotonic())
+            self.speculator.sent(step, began, time.perf_counter())
         self._send(frame)
 
     def _take_back(self, shard: Shard, frame: Frame) -> list[tuple[Sequence, Output]]:
@@ -286,7 +286,7 @@ class HeadLoop(Stage):
 
     def _sample(self, shard: Shard, frame: Frame, arrived_at: float) -> list[tuple[Sequence, Output]]:
         """Turns a frame that has returned into tokens."""
-        began = time.monotonic()
+        began = time.perf_counter()
         spans = self.scheduler.in_flight[0].live()
         verifications = {
             sequence: Verification(
@@ -300,7 +300,7 @@ class HeadLoop(Stage):
         }
         verify(shard, frame.hidden, list(verifications.values()), self.worker.backend.is_out_of_memory)
         sampled = {sequence: verification.tokens for sequence, verification in verifications.items()}
-        now = time.monotonic()
+        now = time.perf_counter()
         self._busy_seconds += now - began
         self._prefill_share.returned(now)
         self.speculator.returned(
@@ -332,15 +332,15 @@ class HeadLoop(Stage):
     def _draft(self, sequence: Sequence) -> None:
         """Runs one step of the draft model. No answer depends on it, so a failure only puts it out of use."""
         proposer = self.speculator.proposer
-        began = time.monotonic()
+        began = time.perf_counter()
         try:
-            proposer.run_draft_model(sequence, time.monotonic)
+            proposer.run_draft_model(sequence, time.perf_counter)
         except Exception as error:
             log.warning(
                 "The draft model of %s failed, and is no longer used: %s", self.plan.model.name, error
             )
             proposer.draft_model = None
-        self._busy_seconds += time.monotonic() - began
+        self._busy_seconds += time.perf_counter() - began
 
     def _let_go(self) -> None:
         super()._let_go()
