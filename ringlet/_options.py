@@ -20,6 +20,7 @@ class NodeOptions(TypedDict, total=False):
     memory: str | Sequence[str] | None
     kv_disk: str | None
     device: str | Sequence[str] | None
+    backend: Literal["auto", "core", "ggml", "mlx", "torch"] | None
     threads: int | None
     kernels: str | None
     placement: Literal["auto", "memory"] | None

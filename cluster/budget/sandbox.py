@@ -50,7 +50,7 @@ class Sandbox:
         # The child gets this process's path in place of `site`, which could run anything.
         path = [*sys.path, str(Path(__file__).parents[2])]
         self._process = subprocess.Popen(
-            [_interpreter(), "-S", "-c", START, *path],
+            [interpreter(), "-S", "-c", START, *path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             process_group=0,  # Ctrl-C is the daemon's to handle
@@ -144,7 +144,7 @@ class Sandbox:
         return 0
 
 
-def _interpreter() -> str:
+def interpreter() -> str:
     """On Windows, a virtual environment's `python` only starts the real one, as a child that we would not meter."""
     return str(vars(sys)["_base_executable"]) if sys.platform == "win32" else sys.executable
 

@@ -1,5 +1,7 @@
 """`ringlet doctor`"""
 
+from pathlib import Path
+
 import typer
 
 from cluster.cli.client import DEFAULT_URL, Client, Json, NoAnswer
@@ -7,6 +9,7 @@ from cluster.cli.environment import importing_libraries
 from cluster.cli.options import HomeFlag, TokenFlag, UrlFlag
 from cluster.cli.terminal import plain
 from cluster.config.home import Home
+from cluster.config.settings import Settings
 from cluster.config.storage import free_bytes
 from topology.sizes import show_bytes
 
@@ -25,14 +28,7 @@ def doctor(url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None, home: HomeFlag
     try:
         state = Client(url, api_key).status()
     except NoAnswer as error:
-        with importing_libraries():
-            from cluster.machine.health import hardware_warnings
-
-        findings = [
-            str(error),
-            *hardware_warnings(()),
-            *_disk("This machine", free_bytes(Home.at(home).cache)),
-        ]
+        findings = [str(error), *_hardware(home), *_disk("This machine", free_bytes(Home.at(home).cache))]
         network = False
     else:
         alive = [node["name"] for node in state["nodes"] if node["state"] == "alive"]
@@ -44,9 +40,37 @@ def doctor(url: UrlFlag = DEFAULT_URL, api_key: TokenFlag = None, home: HomeFlag
         print(f"Problem: {plain(finding)}")
     if not findings:
         print("No problem found.")
+    advice = _install_advice()
+    if advice:
+        print("", *advice, sep="\n")
     if network:
         print(f"\n{NETWORK_HINTS}")
     raise typer.Exit(1 if findings else 0)
+
+
+def _hardware(home: Path | None) -> list[str]:
+    """Tries this machine's devices as a node that starts would."""
+    import asyncio
+
+    with importing_libraries():
+        from cluster.machine.choice.chooser import choose
+        from cluster.machine.health import hardware_warnings
+        from cluster.machine.limits import usable_cores
+
+    choice = asyncio.run(choose(Settings(home=home), usable_cores()))
+    for gpu in choice.gpus:
+        print(f"{gpu.name} passes its check, and is fastest on {gpu.backend}.")
+    return hardware_warnings(choice.failed, choice.missed_gpus)
+
+
+def _install_advice() -> list[str]:
+    from cluster.machine.gpus import system_gpus
+
+    if not system_gpus():  # the rest imports torch, which takes seconds
+        return []
+    with importing_libraries():
+        from cluster.machine.install import install_advice
+    return install_advice()
 
 
 def diagnose(state: Json) -> list[str]:
@@ -68,7 +92,7 @@ def diagnose(state: Json) -> list[str]:
                 and not node["warnings"]
             ):
                 findings.append(
-                    f"{name} is on the slow {device['kernels']} kernels. Start it without --kernels."
+                    f"{name} is on the slow {device['kernels']} kernels. Start it without --kernels or --backend."
                 )
     versions = {node["version"] for node in state["nodes"]}
     if len(versions) > 1:

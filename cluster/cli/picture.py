@@ -78,11 +78,17 @@ def _nodes(state: Json) -> Table:
             Text.assemble(name, " (this)" if node["id"] == state["self"] else "", overflow="fold"),
             _state(node["state"]),
             _text(next(iter(node["addresses"]), "")),
-            Text("\n").join(_text(device["name"]) for device in node["devices"]),
+            Text("\n").join(_device(device) for device in node["devices"]),
             Text("\n").join(map(_text, memory if node["state"] == "alive" else "-")),
             _text("all" if 1 < len(reached) == alive - 1 else ", ".join(reached) or "-"),
         )
     return table
+
+
+def _device(device: Json) -> Text:
+    """A node of release 70dc826 names no backend."""
+    backend = device.get("backend")
+    return Text.assemble(_text(device["name"]), _text(f" {backend}" if backend else "", "dim"))
 
 
 def _troubles(state: Json) -> Iterator[Text]:

@@ -36,7 +36,27 @@ def settings_from(options: Mapping[str, object]) -> Settings:
             settings[setting] = tuple(_parsed(flag, each) for each in values)
         elif value != "" or flag.keeps_empty:
             settings[setting] = _parsed(flag, value)
-    return Settings(**settings)
+    parsed = Settings(**settings)
+    _check_backend(parsed)
+    return parsed
+
+
+def _check_backend(settings: Settings) -> None:
+    """Refuses `--kernels` or a `--device` that the chosen backend doesn't have."""
+    backend = settings.backend
+    if backend == "auto":
+        return
+    owner = "torch" if settings.kernels == "torch" else "core"
+    if settings.kernels != "auto" and backend != owner:
+        raise SetupError(
+            f"--kernels {settings.kernels} means --backend {owner}, not {backend}; drop one of them"
+        )
+    for device in settings.devices:
+        name = device.strip().lower()
+        if backend == "core" and name != "cpu":
+            raise SetupError(f"--backend core runs only on the CPU, not on --device {device}")
+        if backend != "ggml" and name.startswith("vulkan"):
+            raise SetupError(f"--device {device} needs --backend ggml, not {backend}")
 
 
 def accepted_type(flag: Flag) -> Any:

@@ -165,8 +165,22 @@ class Settings:
     ] = None
     devices: Annotated[
         tuple[str, ...],
-        Flag("device", "cpu, cuda:N or mps.", metavar="DEV", shown_default="GPUs first", repeatable=True),
+        Flag(
+            "device",
+            "cpu, cuda:N, vulkan:N or mps.",
+            metavar="DEV",
+            shown_default="GPUs first",
+            repeatable=True,
+        ),
     ] = ()
+    backend: Annotated[
+        str,
+        Flag(
+            "backend",
+            "How devices compute. auto is the fastest that passes its check.",
+            choices=("auto", "core", "ggml", "mlx", "torch"),
+        ),
+    ] = "auto"
     threads: Annotated[
         int | None,
         Flag(

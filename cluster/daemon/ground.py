@@ -17,6 +17,8 @@ from cluster.control.describer import ModelDescriber
 from cluster.control.model_flags import ModelFlags
 from cluster.control.snapshot import Snapshot
 from cluster.kv_store import KvStore
+from cluster.machine.awake import keep_awake
+from cluster.machine.budgets import BudgetMonitor
 from cluster.machine.hardware import open_workers
 from cluster.machine.health import Machine
 from cluster.machine.limits import usable_cores
@@ -69,23 +71,30 @@ class Hardware:
     monitors: Sequence[SpeedMonitor]
     machine: Machine
 
-    def chores(self, snapshot: Snapshot, on_hang_or_return: Callable[[], None]) -> Chores:
-        chores: Chores = {"Watching the disk": self.machine.watch}
+    def chores(self, snapshot: Snapshot, on_change: Callable[[], None]) -> Chores:
+        chores: Chores = {
+            "Watching the disk": self.machine.watch,
+            "Keeping awake": functools.partial(keep_awake, snapshot),
+        }
         for worker, monitor in zip(self.workers, self.monitors, strict=True):
             name = worker.device.name
             chores[f"Measuring {name}"] = functools.partial(monitor.run, snapshot)
-            chores[f"Watching {name}"] = functools.partial(Watchdog(worker).run, on_hang_or_return)
+            chores[f"Watching {name}"] = functools.partial(Watchdog(worker).run, on_change)
+            if not worker.device.fixed:
+                budget = BudgetMonitor(worker)
+                chores[f"Watching the memory of {name}"] = functools.partial(budget.run, snapshot, on_change)
         return chores
 
 
 async def open_hardware(settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> Hardware:
-    workers = await open_workers(settings, settings.threads or usable_cores())
+    opened = await open_workers(settings, settings.threads or usable_cores())
+    workers = opened.workers
     for worker in workers:
         stack.callback(worker.thread.close)
     monitors = [SpeedMonitor(worker) for worker in workers]
     for monitor in monitors:
         await monitor.read()
-    return Hardware(workers, monitors, Machine(settings.devices, home.cache))
+    return Hardware(workers, monitors, Machine(opened.warnings, home.cache))
 
 
 @dataclass(frozen=True)

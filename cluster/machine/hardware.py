@@ -1,87 +1,96 @@
-"""The devices that this node offers, and their budgets."""
+"""Opens the devices that this node offers."""
 
+import asyncio
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
-from cluster.config.settings import Budget, Settings
+from cluster.config.settings import Settings
+from cluster.machine.budgets import automatic_budget, fixed_budget, read_memory
+from cluster.machine.choice.chooser import Choice, choose
+from cluster.machine.choice.trials import OPEN_SECONDS, Failed
 from cluster.machine.device_thread import DeviceThread
-from cluster.machine.limits import Memory, host_memory
+from cluster.machine.health import hardware_warnings
+from cluster.machine.limits import host_memory
 from cluster.machine.worker import Worker
 from cluster.protocol.errors import SetupError
-from engines.backends.devices import accelerator_names, canonical_name, open_backend, read_accelerator
-from topology.sizes import show_bytes
+from engines.backends.check import first_line
+from engines.backends.devices import canonical_name, open_backend
 from topology.state import Device
 
-# What an automatic budget leaves alone: a share for other programs, and the runtime's own needs.
-HOST_SHARE = 0.8
-ACCELERATOR_SHARE = 0.9
-RUNTIME_BYTES = 256 << 20
+
+@dataclass(frozen=True)
+class OpenDevices:
+    workers: list[Worker]
+    warnings: list[str]
 
 
-async def open_workers(settings: Settings, threads: int) -> list[Worker]:
+async def open_workers(settings: Settings, threads: int) -> OpenDevices:
     """Opens each device that this node offers, on a thread of its own. The caller closes those threads."""
-    chosen = list(dict.fromkeys(map(canonical_name, settings.devices)))
-    host = host_memory()
-    device_threads = {name: DeviceThread(name) for name in chosen or accelerator_names()}
+    choice = await choose(settings, threads)
+    failed = list(choice.failed)
+    workers: list[Worker] = []
+    with contextlib.ExitStack() as on_failure:
+        for gpu in choice.gpus:
+            try:
+                opening = _open([gpu.name, *gpu.other_names], gpu.backend, settings, threads)
+                worker = await asyncio.wait_for(opening, OPEN_SECONDS)
+            except SetupError:
+                raise
+            except Exception as error:  # it has passed its trial, and another program may have taken it since
+                failed.append(Failed(gpu.backend, gpu.name, first_line(error)))
+            else:
+                on_failure.callback(worker.thread.close)
+                workers.append(worker)
+        if _offers_cpu(settings, workers):
+            cpu = await _open(["cpu"], choice.cpu_backend, settings, threads)
+            on_failure.callback(cpu.thread.close)
+            is_slowest = bool(workers) and all(gpu.beats_cpu for gpu in choice.gpus)
+            cpu.device = replace(cpu.device, spare=is_slowest and not settings.devices)
+            workers.append(cpu)
+        _refuse_stray_budgets(settings, choice, workers)
+        on_failure.pop_all()
+    return OpenDevices(workers, hardware_warnings(failed, choice.missed_gpus))
+
+
+async def _open(names: Sequence[str], backend_name: str, settings: Settings, threads: int) -> Worker:
+    name = names[0]
+    thread = DeviceThread(name)
     try:
-        memories = {
-            name: await thread.run(partial(_memory_of, name, host)) for name, thread in device_threads.items()
-        }
-        # Memory that an accelerator shares with the host counts once.
-        adds_host = not chosen and all(memory.pool != host.pool for memory in memories.values())
-        if adds_host:
-            device_threads["cpu"] = DeviceThread("cpu")
-            memories["cpu"] = host
-        for budget in settings.memory:
-            if budget.device and canonical_name(budget.device) not in memories:
-                raise SetupError(
-                    f"--memory names {budget.device}, but this node uses only {', '.join(memories)}"
-                )
-
-        workers = []
-        for name, thread in device_threads.items():
-            memory = memories[name]
-            backend = await thread.run(partial(open_backend, name, threads, settings.kernels))
-            fixed = _fixed_budget(name, memory, settings.memory)
-            device = Device(
-                name=name,
-                budget=_automatic_budget(memory, host) if fixed is None else fixed,
-                backend=backend.name,
-                spare=name == "cpu" and adds_host and len(memories) > 1,
-                pool=memory.pool,
-                fixed=fixed is not None,
-                kernels=backend.kernels,
-            )
-            workers.append(Worker(device, backend, thread))
+        memory = await thread.run(partial(read_memory, backend_name, name))
+        fixed = fixed_budget(names, memory, settings.memory)
+        backend = await thread.run(partial(open_backend, name, threads, settings.kernels, backend_name))
     except BaseException:
-        for thread in device_threads.values():
-            thread.close()
+        thread.close()
         raise
-    return workers
+    device = Device(
+        name=name,
+        budget=automatic_budget(memory) if fixed is None else fixed,
+        backend=backend.name,
+        pool=memory.pool,
+        fixed=fixed is not None,
+        kernels=backend.kernels,
+    )
+    return Worker(device, backend, thread)
 
 
-def _automatic_budget(memory: Memory, host: Memory) -> int:
-    share = HOST_SHARE if memory.pool == host.pool else ACCELERATOR_SHARE
-    return max(0, int(memory.free * share) - RUNTIME_BYTES)
+def _offers_cpu(settings: Settings, gpus: Sequence[Worker]) -> bool:
+    """Memory that a GPU shares with the host counts once. With no GPU left, the CPU stands in."""
+    if not gpus:
+        return True
+    if settings.devices:
+        return "cpu" in map(canonical_name, settings.devices)
+    host = host_memory()
+    return all(gpu.device.pool != host.pool for gpu in gpus)
 
 
-def _memory_of(name: str, host: Memory) -> Memory:
-    if name == "cpu":
-        return host
-    accelerator = read_accelerator(name)
-    if accelerator.uuid is None:
-        return Memory(min(accelerator.free, host.free), accelerator.total, host.pool)
-    return Memory(accelerator.free, accelerator.total, accelerator.uuid)
-
-
-def _fixed_budget(name: str, memory: Memory, budgets: Sequence[Budget]) -> int | None:
-    general = [budget for budget in budgets if not budget.device]
-    specific = [budget for budget in budgets if budget.device and canonical_name(budget.device) == name]
-    if not (general or specific):
-        return None
-    size = (specific or general)[-1].of(memory.total)
-    if size > memory.total:
-        raise SetupError(
-            f"--memory gives {name} {show_bytes(size)}, but it has only {show_bytes(memory.total)}"
-        )
-    return size
+def _refuse_stray_budgets(settings: Settings, choice: Choice, workers: Sequence[Worker]) -> None:
+    """A budget for a GPU that has failed, or that lost to the CPU, is no mistake of the user's."""
+    if any(not failed.device for failed in choice.failed):
+        return
+    used = [worker.device.name for worker in workers]
+    allowed = list(map(canonical_name, settings.devices)) or [name for name in choice.seen if name != "cpu"]
+    for budget in settings.memory:
+        if budget.device and canonical_name(budget.device) not in [*used, *allowed]:
+            raise SetupError(f"--memory names {budget.device}, but this node uses only {', '.join(used)}")

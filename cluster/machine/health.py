@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import logging
-import platform
-import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from cluster.config.storage import free_bytes
-from engines.backends.devices import TORCH_VERSION, accelerator_names, cpu_kernels
+from cluster.machine.choice.trials import Failed
+from cluster.machine.gpus import system_gpus
+from cluster.machine.limits import ROOT
+from engines.backends.devices import TORCH_VERSION, cpu_kernels
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +18,10 @@ DISK_POLL_SECONDS = 10
 
 
 class Machine:
-    def __init__(self, devices: Sequence[str], cache: Path) -> None:
+    def __init__(self, warnings: list[str], cache: Path) -> None:
         self._cache = cache
         self.disk_free = free_bytes(cache)
-        self.warnings = hardware_warnings(devices)
+        self.warnings = warnings
         for warning in self.warnings:
             log.warning("%s", warning)
 
@@ -32,8 +32,11 @@ class Machine:
                 self.disk_free = await asyncio.to_thread(free_bytes, self._cache)
 
 
-def hardware_warnings(devices: Sequence[str], root: Path = Path("/")) -> list[str]:
-    """Lists what makes this machine slower than it could be. `devices` are those that the user chose."""
+def hardware_warnings(failed: Sequence[Failed], expects_gpu: bool, root: Path = ROOT) -> list[str]:
+    """Lists what makes this machine slower than it could be.
+
+    `expects_gpu` is true if no backend saw a GPU, and no flag kept it from looking.
+    """
     warnings = []
     available = cpu_kernels()
     if not available:
@@ -42,18 +45,12 @@ def hardware_warnings(devices: Sequence[str], root: Path = Path("/")) -> list[st
         )
     elif available == ["portable"]:
         warnings.append("This CPU has neither AVX2 nor NEON's dot product, so its kernels are slow.")
-    gpu = _gpu_in_sight(root)
-    if gpu and not devices and not accelerator_names():
+    warnings += [each.warning for each in failed]
+    # A GPU with no compute driver is mostly one that only draws the screen. `doctor` names it, as advice.
+    ready = [gpu for gpu in system_gpus(root) if gpu.apis] if expects_gpu else []
+    if ready and not failed:
         warnings.append(
-            f"This machine has {gpu} that torch {TORCH_VERSION} can't use. "
-            "Check its driver, and install the build of torch for it from pytorch.org."
+            f"This machine has {ready[0].phrase} that torch {TORCH_VERSION} can't use, nor any other backend. "
+            "Check its driver, and run `ringlet doctor` there for the line that installs a backend."
         )
     return warnings
-
-
-def _gpu_in_sight(root: Path) -> str | None:
-    if shutil.which("nvidia-smi") or (root / "proc/driver/nvidia/version").exists():
-        return "an NVIDIA GPU"
-    if (root / "dev/kfd").exists():
-        return "an AMD GPU"
-    return "an Apple GPU" if (sys.platform, platform.machine()) == ("darwin", "arm64") else None

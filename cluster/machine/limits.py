@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import platform
 import socket
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
+
+from cluster.machine.cores import performance_cores, slow_cpus
 
 ROOT = Path("/")
 
@@ -24,8 +27,11 @@ class Memory:
 def host_memory(root: Path = ROOT) -> Memory:
     system = psutil.virtual_memory()
     free = system.available
+    if platform.system() == "Darwin":
+        # macOS keeps little memory free. It makes room by compressing other programs' pages, to about half.
+        free += system._asdict()["active"] // 2
     total = system.total
-    pool = _machine_id(root)
+    pool = machine_id(root)
     for folder in _cgroups(root, "memory"):
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
             v2 = (folder / "memory.max").exists()
@@ -37,18 +43,19 @@ def host_memory(root: Path = ROOT) -> Memory:
             free = min(free, max(0, limit - usage + cache))
             if limit < total:
                 total = limit
-                pool = f"{_machine_id(root)}-{folder.stat().st_ino}"
+                pool = f"{machine_id(root)}-{folder.stat().st_ino}"
     return Memory(free, total, pool)
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Counts physical cores, since a second thread on one only competes for its vector units."""
+    """Counts physical performance cores, since a second thread on one only competes for its vector units."""
     logical = psutil.cpu_count() or 1
-    cores = psutil.cpu_count(logical=False) or logical
+    cores = performance_cores() or psutil.cpu_count(logical=False) or logical
     process = psutil.Process()
     if hasattr(process, "cpu_affinity"):  # not on macOS
-        allowed = process.cpu_affinity() or range(logical)
-        cores = min(cores, len({_core_of(root, cpu) for cpu in allowed}))
+        allowed = set(process.cpu_affinity() or range(logical))
+        fast = allowed - slow_cpus(root)
+        cores = min(cores, len({_core_of(root, cpu) for cpu in fast or allowed}))
     for folder in _cgroups(root, "cpu"):
         with contextlib.suppress(OSError, ValueError):
             if (folder / "cpu.max").exists():
@@ -81,7 +88,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield from (mount / folder for folder in (group, *group.parents))
 
 
-def _machine_id(root: Path) -> str:
+def machine_id(root: Path = ROOT) -> str:
     try:
         text = (root / "proc/sys/kernel/random/boot_id").read_text()
     except OSError:

@@ -104,6 +104,7 @@ def _node(node: NodeState, state: str, roster: Roster) -> Json:
                 "name": device.name,
                 "memory_budget": device.budget,
                 "memory_used": device.used,
+                "backend": device.backend,
                 "kernels": device.kernels,
                 "bytes_per_second": round(device.speed.q4) or None,
             }

@@ -134,4 +134,5 @@ def test_doctor_without_a_node_still_looks_at_the_machine(tmp_path):
         result.returncode == 1
         and "ringlet serve" in result.stdout
         and "an NVIDIA GPU that torch" in result.stdout
+        and 'CMAKE_ARGS="-DGGML_CUDA=ON" pip install' in result.stdout
     )

@@ -1,4 +1,3 @@
-import asyncio
 import threading
 from types import SimpleNamespace
 
@@ -6,12 +5,11 @@ import psutil
 import pytest
 import torch
 
-from cluster.config.settings import Budget, Settings
-from cluster.machine import hardware
-from cluster.machine.limits import Memory, host_memory, usable_cores
+from cluster.machine.limits import host_memory, usable_cores
 from cluster.protocol.errors import SetupError
 from engines.backends.devices import Accelerator, accelerator_names, read_accelerator
 from engines.errors import DeviceError
+from tests.support.gpus import Gpu
 
 GIB = 1 << 30
 V2 = {
@@ -45,66 +43,60 @@ def test_a_container_of_2_gib_with_a_full_page_cache(tmp_path, monkeypatch, file
     assert usable_cores(tmp_path) == 1
 
 
-@pytest.fixture
-def devices(monkeypatch):
-    """A machine with 20 GiB free of 32, whose accelerators a test pretends to torch."""
-    monkeypatch.setattr(hardware, "host_memory", lambda: Memory(20 * GIB, 32 * GIB, "host"))
-    monkeypatch.setattr(hardware, "open_backend", lambda *_: SimpleNamespace(name="", kernels=""))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-
-    def find(*memory, devices=()):
-        settings = Settings(memory=tuple(map(Budget.parse, memory)), devices=devices)
-        workers = asyncio.run(hardware.open_workers(settings, 1))
-        for worker in workers:
-            worker.thread.close()
-        return {w.device.name: (round(w.device.budget / GIB, 2), w.device.spare) for w in workers}
-
-    return find
+def budgets(machine, **options):
+    machine.start(**options)
+    return {name: (round(device.budget / GIB, 2), device.spare) for name, device in machine.devices.items()}
 
 
-def test_gpus_come_first_and_the_hosts_ram_is_spare(devices, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (10 * GIB, 12 * GIB))
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda n: SimpleNamespace(uuid=n, is_integrated=False)
+def test_gpus_come_first_and_the_hosts_ram_is_spare(machine):
+    machine.install("torch", {"cuda:0": Gpu(), "cuda:1": Gpu()})
+    assert budgets(machine) == {"cuda:0": (8.75, False), "cuda:1": (8.75, False), "cpu": (15.75, True)}
+    fixed = budgets(machine, memory=["cuda:1=2G", "50%"])
+    assert fixed == {"cuda:0": (6, False), "cuda:1": (2, False), "cpu": (16, True)}
+    assert budgets(machine, device="cuda") == {"cuda:0": (8.75, False)}
+    assert budgets(machine, device=["cpu", "cuda:1"]) == {"cuda:1": (8.75, False), "cpu": (15.75, False)}
+
+
+def test_unified_memory_counts_once(machine):
+    machine.install("torch", {"mps": Gpu(shares_ram=True, free=24 * GIB, total=24 * GIB)})
+    assert budgets(machine) == {"mps": (15.75, False)}
+
+
+def test_gpus_at_one_address_of_two_machines_are_two_pools(machine, monkeypatch):
+    machine.install("ggml", {"cuda:0": Gpu(address="0000:01:00.0")})
+    machine.start()
+    pool = machine.devices["cuda:0"].pool
+    monkeypatch.setattr("cluster.machine.budgets.machine_id", lambda: "another")
+    machine.start()
+    assert machine.devices["cuda:0"].pool != pool
+
+
+def test_the_node_asks_and_opens_a_device_only_on_its_own_thread(machine):
+    installed = machine.install("torch", {"cuda:0": Gpu(), "cuda:1": Gpu()})
+    machine.start()
+    calls = [call for call in installed.calls if call[2] not in ("", threading.current_thread().name)]
+    names = ("cuda:0", "cuda:1")
+    assert calls == [(kind, name, f"compute-{name}") for name in names for kind in ("describe", "open")]
+
+
+def test_installeddescribes_a_gpu_by_its_address(monkeypatch):
+    properties = SimpleNamespace(
+        uuid="id", is_integrated=False, name="T4", pci_domain_id=0, pci_bus_id=59, pci_device_id=0
     )
-    assert devices() == {"cuda:0": (8.75, False), "cuda:1": (8.75, False), "cpu": (15.75, True)}
-    assert devices("cuda:1=2G", "50%") == {"cuda:0": (6, False), "cuda:1": (2, False), "cpu": (16, True)}
-    assert devices(devices=("cuda",)) == {"cuda:0": (8.75, False)}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (10, 12))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda name: properties)
+    assert read_accelerator("cuda:0") == Accelerator("cuda:0", 10, 12, "id", "T4", "0000:3b:00.0")
 
 
-def test_unified_memory_counts_once(devices, monkeypatch):
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 24 * GIB)
-    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
-    assert devices() == {"mps": (15.75, False)}
-
-
-def test_a_device_is_asked_and_opened_only_on_its_own_thread(devices, monkeypatch):
-    calls = []
-
-    def recording(result):
-        def call(name, *_):
-            calls.append((name, threading.current_thread().name))
-            return result
-
-        return call
-
-    monkeypatch.setattr(hardware, "accelerator_names", lambda: ["cuda:0", "cuda:1"])
-    monkeypatch.setattr(hardware, "read_accelerator", recording(Accelerator("", GIB, GIB, "own")))
-    monkeypatch.setattr(hardware, "open_backend", recording(SimpleNamespace(name="", kernels="")))
-    devices()
-    assert calls == [(name, f"compute-{name}") for name in ("cuda:0", "cuda:1", "cuda:0", "cuda:1", "cpu")]
-
-
-def test_what_the_machine_lacks_is_refused(devices):
+def test_what_the_machine_lacks_is_refused(machine):
+    machine.install("torch", {"cuda:0": Gpu()})
     threads = set(threading.enumerate())
-    with pytest.raises(DeviceError, match=r"no device 'cuda:3'.*sees cpu"):
-        devices(devices=("cuda:3",))
+    with pytest.raises(DeviceError, match=r"no device 'cuda:3'.*sees cpu, cuda:0"):
+        machine.start(device="cuda:3")
     with pytest.raises(SetupError, match=r"64\.0 GiB, but it has only 32\.0 GiB"):
-        devices("64G")
+        machine.start(memory="cpu=64G")
+    with pytest.raises(SetupError, match="names mps, but this node uses only cuda:0, cpu"):
+        machine.start(memory="mps=1G")
     assert set(threading.enumerate()) <= threads
 
 

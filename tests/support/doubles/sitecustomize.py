@@ -53,10 +53,10 @@ if "gpus" in WANTED:  # two devices, both of which are really the CPU
     from cluster.machine import hardware
 
     async def two_devices(settings, threads, real=hardware.open_workers):
-        workers = [worker for _ in range(2) for worker in await real(settings, 1)]
+        workers = [worker for _ in range(2) for worker in (await real(settings, 1)).workers]
         for worker, name in zip(workers, ("cuda:0", "cuda:1"), strict=True):
             worker.device = replace(worker.device, name=name, pool=name)
-        return workers
+        return hardware.OpenDevices(workers, [])
 
     put(hardware, "open_workers", two_devices)
 

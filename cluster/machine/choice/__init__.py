@@ -1,0 +1,1 @@
+"""Chooses a backend for each device: it tries them in child processes, and takes the fastest that passes."""
