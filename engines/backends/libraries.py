@@ -1,6 +1,5 @@
 """The library behind each backend, and what can be known of it without starting a driver."""
 
-import importlib.metadata
 import importlib.util
 import pkgutil
 import sys
@@ -47,14 +46,14 @@ class Library:
         if self.backend == TORCH:
             return _torch_apis()
         if self.backend == MLX:
-            return _mlx_apis()
+            return {"metal"} if sys.platform == "darwin" else set()
         names = [path.name for path in self.native_files()]
         return {api for api in GPU_APIS if any(f"ggml-{api}" in name for name in names)}
 
 
 LIBRARIES = {
     GGML: Library(GGML, "engines.backends.ggml.backend:GgmlBackend", "llama_cpp", ("cuda", "mps", "vulkan")),
-    MLX: Library(MLX, "engines.backends.mlx.backend:MlxBackend", "mlx", ("cuda", "mps")),
+    MLX: Library(MLX, "engines.backends.mlx.backend:MlxBackend", "mlx", ("mps",)),
     TORCH: Library(TORCH, "engines.backends.devices:TorchDevices", "torch", ("cuda", "mps")),
 }
 
@@ -62,11 +61,3 @@ LIBRARIES = {
 def _torch_apis() -> set[str]:
     built = {"cuda": torch.version.cuda, "hip": torch.version.hip, "metal": torch.backends.mps.is_built()}
     return {api for api, present in built.items() if present}
-
-
-def _mlx_apis() -> set[str]:
-    """On Linux, MLX's devices come in distributions of their own, such as mlx-cpu and mlx-cuda-12."""
-    if sys.platform == "darwin":
-        return {"metal"}
-    names = ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13")
-    return {"cuda" for name in names if any(importlib.metadata.distributions(name=name))}

@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -215,3 +217,12 @@ async def test_an_answer_that_is_not_read_is_dropped_once_its_backlog_is_full(mo
         with pytest.raises(Busy):
             await anext(tokens)
         assert await answer(running.head, [1]) == [2, 3, 4]
+
+
+async def test_frames_are_timed_although_the_monotonic_clock_is_as_coarse_as_on_windows(monkeypatch):
+    coarse = SimpleNamespace(monotonic=lambda: 0.0, perf_counter=time.perf_counter)
+    for module in ("cluster.ring.stage", "cluster.ring.head.loop"):
+        monkeypatch.setattr(f"{module}.time", coarse)
+    async with ring() as running:
+        assert await answer(running.head, [1]) == [2, 3, 4]
+        assert all(stage.report().busy_seconds > 0 for stage in running.stages)
