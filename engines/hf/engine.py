@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engines.adapters.peft import Shape
+from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
 from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
@@ -89,6 +90,10 @@ class HfEngine:
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         raise ModelError("the transformers engine takes no adapters")
+
+    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
+        """There are none, since `TensorOps` take every format."""
+        return {}
 
     def load_part(
         self,
