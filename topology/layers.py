@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, groupby
 
-from topology.backends import STORAGE_BACKEND
+from topology.backends import PROTOCOL_1_BACKENDS, STORAGE_BACKEND
 from topology.gguf_precisions import with_common_precisions
 from topology.state import Cost, LayerCost, Model, NodeState, pages_for
 from topology.windows import window_room
@@ -65,7 +65,7 @@ def sizes_of(model: Model, backend: str) -> ModelSizes:
     for draft in model.drafts:
         sizes = sizes_of(replace(draft, context=0), backend)  # its windowed layers keep all their pages
         real = sizes.head + sizes.layer_bytes(range(draft.layers), pages_for(draft.context))
-        head += real - recorded_draft_bytes(draft, backend)
+        head += real - recorded_draft_bytes(draft, cost.backend)
     if cost.context_working and 0 < model.context < model.max_context:
         unused = cost.context_working * (model.max_context - model.context) // model.max_context
         cost = replace(cost, working=cost.working - unused)
@@ -133,9 +133,15 @@ def unpack_layers(cost: Cost) -> tuple[LayerCost, ...]:
 
 
 def without_layers(model: Model) -> Model:
-    """The record as a node of protocol 1 sees it."""
-    costs = tuple(replace(cost, layers=(), order=(), encoder=0, context_working=0) for cost in model.costs)
-    return replace(model, costs=costs, drafts=tuple(without_layers(draft) for draft in model.drafts))
+    """The record as a node of protocol 1 plans by it."""
+    firsts: dict[tuple[str, str], Cost] = {}
+    for cost in model.costs:
+        if cost.backend in PROTOCOL_1_BACKENDS:  # it passes on any other's as a further one of torch's
+            plain = replace(cost, layers=(), order=(), encoder=0, context_working=0)
+            firsts.setdefault((cost.precision, cost.backend), plain)
+    return replace(
+        model, costs=tuple(firsts.values()), drafts=tuple(without_layers(draft) for draft in model.drafts)
+    )
 
 
 def as_planned_by(group: Sequence[NodeState], model: Model) -> Model:

@@ -41,6 +41,7 @@ class Stage:
         self._event_loop = asyncio.get_running_loop()
         self._fault: asyncio.Future[Exception] = self._event_loop.create_future()
         self._stopped = False
+        self.falls_back = False  # some of its parts run on another backend than its device's own
         self._shard: Shard | None = None
         self._kv = KvCache()
         self._store: StageStore | None = None
@@ -54,14 +55,14 @@ class Stage:
         self._failures_in_a_row = 0
         self._busy_seconds = 0.0
         self._token_seconds = Average()
-        self._created = time.monotonic()
+        self._created = time.perf_counter()
 
     def report(self) -> StageReport:
         return StageReport(
             index=self.index,
             frames=self._frames_run,
             busy_seconds=self._busy_seconds,
-            age_seconds=time.monotonic() - self._created,
+            age_seconds=time.perf_counter() - self._created,
             token_seconds=self._token_seconds.value,
         )
 
@@ -102,9 +103,12 @@ class Stage:
             self.worker.thread.submit(self._guarded_step)
 
     def _predict_row_seconds(self) -> float | None:
-        """Returns the time of one token alone, which bounds a row's in a batch. Experts on disk have no bound."""
+        """Returns the time of one token alone, which bounds a row's in a batch.
+
+        Experts on disk have no bound, and nor has a backend whose speed was not measured.
+        """
         placed = self.plan.stages[self.index]
-        if placed.expert_cache:
+        if placed.expert_cache or self.falls_back:
             return None
         offer = Offer(placed.node, placed.incarnation, self.worker.device, 0)
         return stage_seconds(offer, self.plan.model, placed.layers) if measured([offer]) else 0
@@ -156,7 +160,7 @@ class Stage:
             frame = replace(frame, not_loaded=tuple(range(len(frame.to_load))))
         if not frame.spans and (frame.to_store or frame.to_load):
             return frame
-        began = time.monotonic()
+        began = time.perf_counter()
         try:
             # Even a failed frame extends the page tables, which later frames continue.
             batch = self._page_tables.update(frame.spans)
@@ -173,7 +177,7 @@ class Stage:
         except Exception as error:
             return self._failed(frame, error)
         finally:
-            seconds = time.monotonic() - began
+            seconds = time.perf_counter() - began
             self._busy_seconds += seconds
 
         self._failures_in_a_row = 0

@@ -53,10 +53,10 @@ if "gpus" in WANTED:  # two devices, both of which are really the CPU
     from cluster.machine import hardware
 
     async def two_devices(settings, threads, real=hardware.open_workers):
-        workers = [worker for _ in range(2) for worker in await real(settings, 1)]
+        workers = [worker for _ in range(2) for worker in (await real(settings, 1)).workers]
         for worker, name in zip(workers, ("cuda:0", "cuda:1"), strict=True):
             worker.device = replace(worker.device, name=name, pool=name)
-        return workers
+        return hardware.OpenDevices(workers, [])
 
     put(hardware, "open_workers", two_devices)
 
@@ -76,6 +76,17 @@ if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain ne
     CoreBackend.measure = TorchBackend.measure = lambda self: Measurement(rate, rate, rate, rate)
     put(reconcile, "HOLD_SECONDS", 3)
     put(reconcile, "WARM_HOLD_SECONDS", 3)
+
+if "no-q5" in WANTED:  # the C core has no kernel for Q5_0, and leaves such layers to torch
+    import torch
+
+    from engines.backends.core.backend import CoreBackend
+    from engines.backends.torch.backend import TorchBackend
+    from engines.backends.torch.ops import TorchOps
+
+    on_torch = TorchBackend(TorchOps(torch.device("cpu")))
+    CoreBackend.supports = lambda self, form: form != "Q5_0"
+    CoreBackend.fallback = lambda self: on_torch
 
 if "leisure" in WANTED:  # a tiny model's endless answer leaves the cores to other tests
     import time
