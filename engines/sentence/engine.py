@@ -9,7 +9,7 @@ from torch import Tensor
 from engines.adapters.peft import Shape
 from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
-from engines.backends.sizes import tensor_backend
+from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
