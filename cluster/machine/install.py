@@ -20,7 +20,7 @@ _GGML_BUILDS = {
 
 
 def install_advice(root: Path = ROOT) -> list[str]:
-    """Returns a paragraph for the best GPU here, unless a backend that is tuned for it is installed."""
+    """Returns lines of advice for the best GPU here, unless a backend that is tuned for it is installed."""
     gpus = system_gpus(root)
     if not gpus:
         return []
@@ -48,7 +48,8 @@ def _apis_for(gpu: SystemGpu) -> list[str]:
 
 def _ggml_line(api: str) -> str:
     flag = f"-DGGML_{api.upper()}=ON"
-    command = f"pip install --force-reinstall --no-deps --no-cache-dir {GGML_REQUIREMENT}"
+    # Its other dependencies are Ringlet's too, and must not be installed again.
+    command = f"pip install --force-reinstall --no-deps --no-cache-dir {GGML_REQUIREMENT} diskcache"
     if platform.system() == "Windows":
         return f'$env:CMAKE_ARGS = "{flag}"; {command}'
     return f'CMAKE_ARGS="{flag}" {command}'
