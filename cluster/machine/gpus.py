@@ -71,7 +71,7 @@ def driver_facts(root: Path = ROOT) -> list[str]:
     """Returns texts of which one changes when a GPU's driver does."""
     facts = [platform.release(), platform.version()]
     if platform.system() == "Windows":
-        return facts + list(_windows_adapters("DriverVersion"))
+        return facts + _windows_adapters("DriverVersion")
     facts += [_read(root / name) for name in _LINUX_VERSIONS]
     return facts + [file_stamp(path) for path in _matches(root, _LINUX_DRIVERS)]
 
@@ -111,8 +111,9 @@ def _linux_makers(root: Path) -> Iterator[str]:
             yield OTHER
 
 
-def _windows_adapters(value: str) -> Iterator[str]:
-    """Yields that value of each display adapter in the registry."""
+def _windows_adapters(value: str) -> list[str]:
+    """Returns that value of each display adapter in the registry."""
+    found: list[str] = []
     if sys.platform == "win32":
         import winreg
 
@@ -122,7 +123,8 @@ def _windows_adapters(value: str) -> Iterator[str]:
         ):
             for index in range(winreg.QueryInfoKey(key)[0]):
                 with contextlib.suppress(OSError), winreg.OpenKey(key, winreg.EnumKey(key, index)) as adapter:
-                    yield str(winreg.QueryValueEx(adapter, value)[0])
+                    found.append(str(winreg.QueryValueEx(adapter, value)[0]))
+    return found
 
 
 def _system32(root: Path) -> Path:

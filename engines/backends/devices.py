@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,13 +33,14 @@ class TorchDevices(TorchBackend):
             return Accelerator(device, total - torch.mps.driver_allocated_memory(), total, None)
         free, total = torch.cuda.mem_get_info(device)
         properties = torch.cuda.get_device_properties(device)
-        address = ""
-        if hasattr(properties, "pci_bus_id"):  # older versions of torch don't say
-            address = (
-                f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
-            )
         uuid = None if properties.is_integrated else str(properties.uuid)
-        return Accelerator(device, free, total, uuid, properties.name, address)
+        return Accelerator(device, free, total, uuid, properties.name, _pci_address(properties))
+
+
+def _pci_address(properties: Any) -> str:
+    if not hasattr(properties, "pci_bus_id"):  # older versions of torch don't say
+        return ""
+    return f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
 
 
 def accelerator_names() -> list[str]:

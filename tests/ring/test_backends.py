@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
+from cluster.config.storage import write_record
 from engines.backends.libraries import LIBRARIES
 from tests.support.models import greedy, reference, text_of
 
@@ -101,3 +102,23 @@ def test_lasting_kv_is_restored_only_into_the_backend_that_wrote_it(cluster, tin
     assert cached_tokens(backend, pages_after=12) == 0
     assert cached_tokens(backend, pages_after=12) == 96
     assert "Checking" not in cluster["a"].log
+
+
+@needs("ggml")
+@pytest.mark.parametrize("first", ["old", "new"])
+def test_the_last_release_shares_a_ring_with_ggml(cluster, release, tiny, first):
+    """The older node coordinates. The model's record is its own, or one with costs that it doesn't know."""
+    for name, digit in (("old", "1"), ("new", "2")):
+        write_record(cluster.folder / name / "identities/0.json", 1, id=digit * 16)
+
+    def start(name, *flags, **options):
+        if name == "old":
+            return cluster.start(name, "--memory", "1G", *flags, prefix=release.prefix, **options)
+        return cluster.start(name, "--memory", "1G", *on("ggml"), *flags, **options)
+
+    start(first, "--model", f"{tiny}:f32").wait_ready(1)
+    start("new" if first == "old" else "old", join=first)
+    expected = text_of(greedy(reference(tiny), list(b"Once"), 20))
+    for node in cluster.ready(2, "old", "new"):
+        assert node.complete("Once", 20).choices[0].text == expected
+    assert backends_in_ring(cluster["new"]) == ["core", "ggml"]

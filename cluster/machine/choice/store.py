@@ -56,8 +56,15 @@ class TrialStore:
         try:
             if record["speed"] is None:
                 return Outcome(fault=str(record["fault"]), wrong=bool(record["wrong"]))
-            speed = Measurement(**{name: float(value) for name, value in record["speed"].items()})
-        except (KeyError, TypeError, ValueError, AttributeError):
+            figures = record["speed"]
+            speed = Measurement(
+                q4=float(figures["q4"]),
+                q8=float(figures["q8"]),
+                dense=float(figures["dense"]),
+                prompt=float(figures["prompt"]),
+                layer_seconds=float(figures["layer_seconds"]),
+            )
+        except (KeyError, TypeError, ValueError):
             return None
         return Outcome(speed) if 0 < speed.q4 < math.inf and 0 < speed.prompt < math.inf else None
 

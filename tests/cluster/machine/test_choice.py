@@ -15,6 +15,8 @@ from cluster.protocol.errors import SetupError
 from engines.backends.libraries import LIBRARIES
 from engines.errors import DeviceError
 from tests.support.gpus import GIB, Gpu, library
+from tests.support.states import model, nodes, speed
+from topology.reconcile import target
 
 SLOT = "0000:01:00.0"
 
@@ -52,10 +54,13 @@ def test_one_gpu_under_two_names_is_offered_once(machine, address, other):
     assert machine.start(device="cuda") == {"cuda:0": "torch"}
 
 
-def test_a_gpu_that_is_slower_than_the_cpu_does_not_make_it_spare(machine):
+def test_a_gpu_that_is_slower_than_the_cpu_does_not_get_the_model(machine):
     machine.install("torch", {"cuda:0": Gpu(2)})
     assert machine.start() == {"cuda:0": "torch", "cpu": "core"}
-    assert not machine.devices["cpu"].spare
+    gpu = replace(machine.devices["cuda:0"], speed=speed(2))
+    cpu = replace(machine.devices["cpu"], speed=speed(30))
+    plan = target(nodes((gpu, cpu)), model(), None)
+    assert [stage.device for stage in plan.stages] == ["cpu"]
 
 
 def test_a_slower_gpu_in_the_hosts_memory_gives_way_to_the_cpu(machine):
