@@ -4,6 +4,7 @@ INSTALLED := .venv/.installed
 STUBS ?= .
 JOBS ?= 4
 
+BACKENDS := .venv/.backends
 VULKAN := .venv/vulkan
 LAVAPIPE ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*.json))
 
@@ -22,17 +23,17 @@ test-vulkan: $(VULKAN)/llama_cpp
 	PYTHONPATH=$(abspath $(VULKAN)) VK_ICD_FILENAMES=$(LAVAPIPE) GGML_VK_VISIBLE_DEVICES=0 \
 		$(BIN)/pytest --numprocesses 2 -k vulkan tests/engines/backends tests/ring/test_backends.py
 
-$(VULKAN)/llama_cpp: | $(INSTALLED)
+$(VULKAN)/llama_cpp: | $(BACKENDS)
 	CMAKE_ARGS="-DGGML_VULKAN=ON -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG" $(BIN)/python -m pip install \
 		--quiet --no-cache-dir --no-deps --constraint constraints.txt --target $(VULKAN) llama-cpp-python
 
-lint: $(INSTALLED)
+lint: $(BACKENDS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-portability: $(INSTALLED)
+portability: $(BACKENDS)
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 
@@ -49,4 +50,9 @@ $(BIN)/python:
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engines/backends/core/csrc/*) cluster/ring/head/_race.c | $(BIN)/python
 	RINGLET_REQUIRE_CORE=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# ggml is compiled, which takes minutes. The demo does without it.
+$(BACKENDS): $(INSTALLED)
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/python -m pip install --quiet --constraint constraints.txt llama-cpp-python 'mlx[cpu]'
 	touch $@

@@ -15,6 +15,7 @@ from engines.backends.interface import Backend
 from engines.batch import Batch
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
+from engines.formats.matrix import Matrix
 from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
 from engines.kv_pools import KvPools
@@ -24,6 +25,7 @@ from engines.precision import Precision, StoragePrecision
 # Weights are converted, stored and loaded in parts: one for each layer, and one for the head.
 Part = dict[str, Tensor]
 HEAD_PART = "head"
+LAID_OUT = ":laid-out"  # follows a matrix's name in a part, for the same weights in the backend's `Layout`
 LOGIT_ROWS = 64  # the most that a caller asks logits for at once. `Footprint.working` counts on it.
 
 
@@ -148,6 +150,11 @@ class Engine(Protocol):
 
         The next three are still given the device's own backend. Such a layer's state is the other's.
         """
+
+    def device_matrices(
+        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
+    ) -> Mapping[str, Matrix]:
+        """Lists the part's matrices that `Ops` put on the device, and that are worth storing in its layout."""
 
     def load_part(
         self,

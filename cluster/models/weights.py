@@ -1,15 +1,20 @@
 """A model's parts at one precision: from the store, or else fetched into it."""
 
 import functools
+import logging
 from collections.abc import Callable
 
 from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PartSet, PeerFiles
 from cluster.models.store import Copies, PartOrigin, PartStore
+from engines.backends.layout import Layout
+from engines.errors import ModelError
 from engines.formats.part_file import PartTensors
-from engines.interface import Engine, Part, shard_parts
+from engines.interface import LAID_OUT, Engine, Part, shard_parts
 from engines.precision import storage_precision
 from topology.state import Model
+
+log = logging.getLogger(__name__)
 
 
 class Parts:
@@ -51,6 +56,23 @@ class Weights(Parts):
 
     def read(self, part: str) -> Part:
         return self.store.read_fetched(self.engine.stored_name(part), self._origin(part))
+
+    def read_laid_out(self, part: str, layout: Layout, offloaded: bool) -> Part:
+        """Reads the part together with its matrices in a backend's layout, which are stored the first time."""
+        stored = self.read(part)
+        matrices = self.engine.device_matrices(part, stored, self.precision, offloaded)
+        if not matrices:
+            return stored
+
+        def write(name: str) -> None:
+            self.store.write(name, {key + LAID_OUT: layout.pieces(each) for key, each in matrices.items()})
+
+        name = f"{self.engine.stored_name(part)}.{layout.name}{'-offloaded' if offloaded else ''}"
+        try:
+            stored.update(self.store.read_fetched(name, PartOrigin(lambda _: (), write)))
+        except ModelError as error:  # the disk is full
+            log.warning("%s; %s will be rearranged at each load", error, part)
+        return stored
 
     def stock(self) -> tuple[int, ...]:
         """Returns the layers that are in the store. Layer 0 counts only with the head."""

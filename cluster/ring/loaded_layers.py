@@ -12,7 +12,7 @@ from cluster.protocol.errors import Interrupted
 from cluster.ring.fallbacks import fallback_warning
 from cluster.ring.faults import OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
-from engines.backends.fallback import Fallback
+from engines.backends.fallback import Fallback, backend_of
 from engines.batch import pages_for
 from engines.interface import HEAD_PART, Shard, shard_parts
 from engines.kv_pools import KvPools
@@ -102,7 +102,11 @@ class LoadedShard:
         self.worker.thread.submit(free)
 
     async def _load_part(self, repository: ModelRepository, weights: Weights, name: str) -> None:
-        stored = await repository.run(weights.read, name)
+        layout = backend_of(name, self.fallbacks, self.worker.backend).layout
+        if layout:
+            stored = await repository.run(weights.read_laid_out, name, layout, self.experts is not None)
+        else:
+            stored = await repository.run(weights.read, name)
 
         def load() -> None:
             backend = self.worker.backend

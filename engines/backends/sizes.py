@@ -30,11 +30,6 @@ def records_graphs(backend: str) -> bool:
     return backend in (GGML, MLX)
 
 
-def tensor_backend(backend: str) -> str:
-    """Names the backend whose sizes hold for that one's `tensor_ops`."""
-    return TORCH if records_graphs(backend) else backend
-
-
 def matrix_bytes(form: Format, outputs: int, inputs: int, backend: str) -> int:
     """Returns the bytes that a matrix takes once that backend has loaded it."""
     if backend == MLX:

@@ -24,17 +24,18 @@ def to_ggml(matrix: Matrix) -> Tensor:
     """Returns uint8 [rows, bytes of a row], with the rows that fill the last panel."""
     form = matrix.precision
     if form in DENSE_DTYPES:
-        tiled = matrix.blocks.view(DENSE_DTYPES[form]).unflatten(2, (GROUP, PANEL))
+        tiled: Tensor = matrix.blocks.view(DENSE_DTYPES[form]).unflatten(2, (GROUP, PANEL))
         rows = tiled.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)[:, : matrix.inputs]
         return rows.contiguous().view(torch.uint8)
     if form in GRID_BYTES:
-        return matrix.blocks.unflatten(2, (PANEL, -1)).transpose(1, 2).flatten(2).flatten(0, 1).contiguous()
+        by_output: Tensor = matrix.blocks.unflatten(2, (PANEL, -1))
+        return by_output.transpose(1, 2).flatten(2).flatten(0, 1).contiguous()
     return torch.cat(_WRITERS[form](_read(matrix)), dim=2).flatten(1)
 
 
 def _by_row(data: Tensor, dtype: torch.dtype) -> Tensor:
     """[panels, blocks, bytes of [sets, PANEL] of the dtype] -> [rows, blocks, bytes of [sets]]"""
-    tiled = data.view(dtype).unflatten(2, (-1, PANEL)).permute(0, 3, 1, 2)
+    tiled: Tensor = data.view(dtype).unflatten(2, (-1, PANEL)).permute(0, 3, 1, 2)
     return tiled.clone(memory_format=torch.contiguous_format).flatten(0, 1).view(torch.uint8)
 
 

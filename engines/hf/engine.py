@@ -16,6 +16,7 @@ from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
+from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.hf import families
 from engines.hf.architecture import Architecture, refusing
@@ -93,6 +94,12 @@ class HfEngine:
 
     def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
         """There are none, since `TensorOps` take every format."""
+        return {}
+
+    def device_matrices(
+        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
+    ) -> dict[str, Matrix]:
+        """There are none, since `TensorOps` take the stored blocks."""
         return {}
 
     def load_part(

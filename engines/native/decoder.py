@@ -1,12 +1,13 @@
 """The decoder's arithmetic, over a backend's opaque values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engines.adapters.lora_set import LoraSet
 from engines.backends.ops import Floats, Ops, Value
 from engines.batch import Batch
 from engines.buffers import HiddenStates
+from engines.interface import LOGIT_ROWS
 from engines.native.config import DecoderConfig
 from engines.native.forward_pass import ForwardPass
 from engines.native.head import DecoderHead
@@ -29,6 +30,9 @@ class Decoder:
     head: DecoderHead | None
     adapters: LoraSet
     carried: CarriedInputs | None  # of a model with per-layer inputs
+    # A shard with all the layers computes a frame's logits in the frame's own graph, and keeps them for `logits`.
+    logits_ahead: bool = False
+    _ahead: list[tuple[HiddenStates, Floats]] = field(default_factory=list)
 
     @property
     def vocab_size(self) -> int:
@@ -36,6 +40,7 @@ class Decoder:
 
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
+        self._ahead.clear()
         h, layer_inputs = self._first_rows(inputs, batch)
         forward = ForwardPass(self.ops, batch, self.adapters)
         forward.layer_inputs = layer_inputs
@@ -50,19 +55,31 @@ class Decoder:
             h = forward.move_to(self.ops, h, self.exact)
             assert forward.layer_inputs is not None
             h = self.ops.concat_columns([h, self.carried.leaving(forward.layer_inputs)])
+        if self.logits_ahead and forward.ops is self.ops and 0 < forward.batch.rows <= LOGIT_ROWS:
+            return self._download_with_logits(h)
         return forward.ops.download(h)
 
     def logits(self, hidden: HiddenStates) -> Floats:
+        if self._ahead and self._ahead[0][0] is hidden:
+            return self._ahead.pop()[1]
+        h = self._upload(hidden, hidden.rows, self.config.width)
+        return self.ops.download_floats(self._logits_of(h))
+
+    def _download_with_logits(self, h: Value) -> HiddenStates:
+        logits = self._logits_of(h)
+        self.ops.evaluate([h, logits])
+        hidden = self.ops.download(h)
+        self._ahead.append((hidden, self.ops.download_floats(logits)))
+        return hidden
+
+    def _logits_of(self, h: Value) -> Value:
         config = self.config
         ops = self.ops
         head = self._head()
-        h = self._upload(hidden, hidden.rows, config.width)
         logits = ops.to_f32(head.output(head.norm(h)))
         if config.logit_divisor != 1:
             logits = ops.scale(logits, 1 / config.logit_divisor)
-        if config.logit_cap:
-            logits = ops.soft_cap(logits, config.logit_cap)
-        return ops.download_floats(logits)
+        return ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits
 
     def _head(self) -> DecoderHead:
         if self.head is None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from engines.adapters.lora_set import LoraSet
 from engines.adapters.peft import Shape
 from engines.adapters.sites import layer_bytes
-from engines.backends.fallback import Fallback, backend_of
+from engines.backends.fallback import Fallback, FallsBack, backend_of
 from engines.backends.interface import Backend
+from engines.backends.sizes import records_graphs
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.conversion.first_types import FirstTypesOnly
@@ -19,6 +20,7 @@ from engines.conversion.quantized.checkpoint import QuantizedCheckpoint
 from engines.errors import ModelError
 from engines.formats.checkpoint import Checkpoint
 from engines.formats.gguf.model import GgufModel
+from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
@@ -35,7 +37,7 @@ from engines.native.config import DecoderConfig
 from engines.native.decoder import Decoder
 from engines.native.fallbacks import find_fallbacks
 from engines.native.footprint import footprint_of
-from engines.native.head import DecoderHead, head_weights, load_head
+from engines.native.head import DecoderHead, head_weights, load_head, lookup_tables
 from engines.native.layer import DecoderLayer
 from engines.native.loader import PartLoader, PartWeights
 from engines.native.mixture import chain_prefetching
@@ -101,6 +103,17 @@ class NativeEngine:
     def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
         return find_fallbacks(self._config, lambda part: self._weights(part, precision), backend)
 
+    def device_matrices(
+        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
+    ) -> dict[str, Matrix]:
+        weights = self._weights(name, precision)
+        on_host = lookup_tables(weights) if name == HEAD_PART else []
+        return {
+            key: Matrix(weight.form, weight.outputs, weight.inputs, part[key])
+            for key, weight in weights.items()
+            if weight.form and key not in on_host and not (offloaded and weight.count > 1)
+        }
+
     def load_part(
         self,
         name: str,
@@ -114,6 +127,9 @@ class NativeEngine:
         for weight in weights.values():
             if weight.form and not backend.supports(weight.form):
                 raise ModelError(f"the {backend.name} backend has no kernel for {weight.form} weights")
+        host_ops = None
+        if expert_cache and records_graphs(backend.name) and isinstance(backend, FallsBack):
+            host_ops = backend.fallback().ops
         loader = PartLoader(
             name=name,
             part=part,
@@ -122,6 +138,7 @@ class NativeEngine:
             norm_epsilon=self._config.norm_epsilon,
             norm_offset=self._config.family.norm_offset,
             expert_cache=expert_cache,
+            host_ops=host_ops,
         )
         if name == HEAD_PART:
             return load_head(self._config, loader, exact=precision is Precision.F32)
@@ -169,6 +186,7 @@ class NativeEngine:
             head=parts[HEAD_PART] if layers.start == 0 else None,
             adapters=LoraSet(self._config.lora_sites, layer_ops, exact),
             carried=layer_inputs.carried(layers, ops) if layer_inputs else None,
+            logits_ahead=len(layers) == self.layers and records_graphs(ops.backend),
         )
 
     @functools.cached_property

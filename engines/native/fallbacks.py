@@ -23,7 +23,7 @@ def find_fallbacks(
     by_owner = defaultdict(list)
     for index, layer in enumerate(config.layers):
         by_owner[layer.state_owner].append(layer_part(index))
-    fallbacks = {}
+    fallbacks: dict[str, Fallback] = {}
     for parts in ([HEAD_PART], *by_owner.values()):
         forms = {weight.form for part in parts for weight in weights_of(part).values() if weight.form}
         lacking = frozenset(form for form in forms if not backend.supports(form))

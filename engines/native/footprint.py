@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engines.backends.sizes import CORE
 from engines.interface import LOGIT_ROWS, Footprint, LayerFootprint
 from engines.native.config import DecoderConfig
-from engines.native.layer_inputs import TABLE
+from engines.native.head import lookup_tables
 from engines.native.loader import PartWeights
 
 
@@ -44,8 +44,7 @@ def footprint_of(
         least_cache = max(least_cache, experts.least_cache)
 
     head_bytes = _bytes(head, backend)
-    tables = [TABLE, "embedding.0"] if "output.0" in head else [TABLE]
-    unread_tables = sum(head[name].size(backend) for name in tables if name in head)
+    unread_tables = sum(head[name].size(backend) for name in lookup_tables(head))
     logits = 4 * min(rows, LOGIT_ROWS) * config.vocab_size
     return Footprint(
         layers=tuple(footprints),

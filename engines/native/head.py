@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engines.backends.ops import Linear, Value
 from engines.native.config import DecoderConfig
-from engines.native.layer_inputs import LayerInputs
+from engines.native.layer_inputs import TABLE, LayerInputs
 from engines.native.loader import Norm, PartLoader, PartWeights
 from engines.native.parts import Parts
 from engines.native.vocabulary import VocabularyTensors
@@ -29,6 +29,12 @@ def head_weights(config: DecoderConfig, decoder: Parts, vocabulary: VocabularyTe
     if config.layer_inputs:
         weights |= config.layer_inputs.head_weights(decoder)
     return weights
+
+
+def lookup_tables(head: PartWeights) -> list[str]:
+    """Names the matrices of which a token reads only its own row. A tied embedding is the output matrix too."""
+    tables = [TABLE, "embedding.0"] if "output.0" in head else [TABLE]
+    return [name for name in tables if name in head]
 
 
 def load_head(config: DecoderConfig, loader: PartLoader, exact: bool) -> DecoderHead:

@@ -8,10 +8,11 @@ import numpy as np
 from engines.backends.ops import ExpertVectors, Floats, Linear, Mixture, Ops, Value
 from engines.conversion.weight import Weight
 from engines.formats.matrix import Matrix
-from engines.interface import MappedPart, Part, layer_index
+from engines.interface import LAID_OUT, MappedPart, Part, layer_index
 from engines.native.forward_pass import Projection
 from engines.offload.cache import ExpertCache
 from engines.offload.mixture import CachedMixture
+from engines.offload.on_host import HostMixture, router_for_host
 
 PartWeights = Mapping[str, Weight]  # describes each of a part's tensors
 Norm = Callable[[Value], Value]
@@ -26,6 +27,7 @@ class PartLoader:
     norm_epsilon: float
     norm_offset: float
     expert_cache: ExpertCache | None
+    host_ops: Ops[Value] | None = None  # that run the cache's experts, in place of `ops`
 
     def floats(self, name: str) -> Floats:
         values: Floats = self.part[name].numpy()
@@ -43,7 +45,9 @@ class PartLoader:
     def matrix(self, key: str) -> Matrix:
         weight = self.weights[key]
         assert weight.form is not None
-        return Matrix(weight.form, weight.outputs, weight.inputs, self.part[key])
+        return Matrix(
+            weight.form, weight.outputs, weight.inputs, self.part[key], self.part.get(key + LAID_OUT)
+        )
 
     def linear(self, name: str) -> Linear[Value]:
         """Loads a matrix with its bias. Where a GGUF mixes types in one, it is stored in pieces."""
@@ -71,17 +75,18 @@ class PartLoader:
         down = self.matrix("down.0")
         if self.expert_cache is None:
             return self.ops.experts(mixture, gate_up, down, vectors)
-        mapped = isinstance(self.part, MappedPart)
-        return CachedMixture(
+        host = self.host_ops
+        cached = CachedMixture(
             self.expert_cache,
-            self.ops,
+            host or self.ops,
             mixture,
-            router=router,
+            router=router_for_host(router, self.ops, host) if host else router,
             gate_up=gate_up,
             down=down,
-            mapped=mapped,
+            mapped=isinstance(self.part, MappedPart),
             vectors=vectors,
         )
+        return HostMixture(self.ops, host, cached) if host else cached
 
     def _norm_weight(self, name: str) -> Floats:
         return self.floats(name) + np.float32(self.norm_offset)

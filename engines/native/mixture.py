@@ -16,6 +16,7 @@ from engines.native.loader import PartLoader, PartWeights
 from engines.native.mlp import GatedMlp, GatedMlpSpec
 from engines.native.parts import Parts
 from engines.offload.mixture import CachedMixture
+from engines.offload.on_host import HostMixture
 from engines.offload.sizes import ExpertBytes
 from engines.precision import Precision
 
@@ -108,6 +109,7 @@ class MixtureSpec:
 def chain_prefetching(mlps: Iterable[Block]) -> None:
     """Has each of a shard's offloaded mixtures prefetch the experts of the next."""
     experts = [mlp.experts for mlp in mlps if isinstance(mlp, RoutedMlp)]
+    experts = [each.cached if isinstance(each, HostMixture) else each for each in experts]
     cached = [each for each in experts if isinstance(each, CachedMixture)]
     for mixture, following in itertools.pairwise(cached):
         mixture.following = following

@@ -127,7 +127,7 @@ class PooledDecoderEngine(NativeEngine):
     def shard(self, *arguments: Any, **options: Any) -> Shard:
         shard = super().shard(*arguments, **options)
         if isinstance(shard, Decoder) and isinstance(shard.head, PoolingHead):
-            return PooledDecoder(shard, shard.head)
+            return PooledDecoder(replace(shard, logits_ahead=False), shard.head)
         return shard
 
     def _list_weights(self, part: str, precision: StoragePrecision) -> PartWeights:

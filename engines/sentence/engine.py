@@ -14,6 +14,7 @@ from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
 from engines.formats.files import Files
+from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
@@ -108,6 +109,12 @@ class EncoderEngine:
 
     def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
         """There are none, since `TensorOps` take every format."""
+        return {}
+
+    def device_matrices(
+        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
+    ) -> dict[str, Matrix]:
+        """There are none, since `TensorOps` take the stored blocks."""
         return {}
 
     def load_part(

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engines.backends.ggml.graph import Columns, Graph
-from engines.backends.ggml.kv import LENGTH_STEP, Cache, Route, by_head, flash, gathered
+from engines.backends.ggml.kv import LENGTH_STEP, GgmlCache, KvAccess, by_head, flash, gathered
 from engines.backends.ggml.library import Tensor, shape, strides
 from engines.backends.ggml.programs import Emitter
-from engines.backends.ggml.tape import Node, Tape, bound
+from engines.backends.ggml.tape import GgmlValue, Tape, bound
 from engines.backends.ops import Attend, Heads
 from engines.backends.sizes import GATHER_TOKENS, SCORE_PAIRS
 from engines.batch import PAGE_TOKENS, Batch, Span
@@ -27,7 +27,7 @@ class _Member(NamedTuple):
     seen: NDArray[np.int32]  # the pool's rows that any of its queries sees
 
 
-def attention(tape: Tape, heads: Heads, batch: Batch) -> Attend[Node]:
+def attention(tape: Tape, heads: Heads, batch: Batch) -> Attend[GgmlValue]:
     members = []
     first_row = 0
     for span in batch.spans:
@@ -36,15 +36,15 @@ def attention(tape: Tape, heads: Heads, batch: Batch) -> Attend[Node]:
     pages = np.concatenate([span.pages for span in batch.spans])
     # As unsigned, a negative number is larger than any pool.
     rows_needed = PAGE_TOKENS * (int(pages.astype(np.uint32).max()) + 1)
-    prepared: dict[Route, tuple[Emitter, list[Node]]] = {}
+    prepared: dict[KvAccess, tuple[Emitter, list[GgmlValue]]] = {}
 
-    def attend(qkv: Node, cache: Node, sinks: Node | None = None) -> Node:
-        assert isinstance(cache, Cache)
+    def attend(qkv: GgmlValue, cache: GgmlValue, sinks: GgmlValue | None = None) -> GgmlValue:
+        assert isinstance(cache, GgmlCache)
         if rows_needed > cache.rows:
             raise ValueError("a span names a page outside the pool")
-        ready = prepared.get(cache.route)
+        ready = prepared.get(cache.access)
         if ready is None:
-            ready = prepared[cache.route] = _prepare(tape, heads, members, cache.route)
+            ready = prepared[cache.access] = _prepare(tape, heads, members, cache.access)
         emitter, inputs = ready
         refs = [each.ref for each in inputs]
         return tape.record(qkv.rows, (emitter, qkv.ref, cache.ref, sinks and sinks.ref, *refs))
@@ -58,9 +58,11 @@ def _seen_rows(heads: Heads, span: Span) -> NDArray[np.int32]:
     return rows[start % PAGE_TOKENS :][: span.end - start]
 
 
-def _prepare(tape: Tape, heads: Heads, members: list[_Member], route: Route) -> tuple[Emitter, list[Node]]:
+def _prepare(
+    tape: Tape, heads: Heads, members: list[_Member], access: KvAccess
+) -> tuple[Emitter, list[GgmlValue]]:
     """Returns the emitter, and its inputs: the rows to write, any new order, and each group's rows and mask."""
-    groups = _groups(members, route)
+    groups = _groups(members, access)
     arrays: list[NDArray[Any]] = [np.concatenate([seen[-span.count :] for span, _, seen in members])]
     grouped = [member for group in groups for member in group]
     reorders = any(one is not other for one, other in zip(grouped, members, strict=True))
@@ -69,17 +71,17 @@ def _prepare(tape: Tape, heads: Heads, members: list[_Member], route: Route) -> 
         arrays += [order.astype(np.int32), order.argsort().astype(np.int32)]
     for group in groups:
         arrays += _rows_and_mask(heads, group)
-    return bound(_emit, heads, route, reorders), [tape.input(array) for array in arrays]
+    return bound(_emit, heads, access, reorders), [tape.input(array) for array in arrays]
 
 
-def _groups(members: list[_Member], route: Route) -> list[list[_Member]]:
+def _groups(members: list[_Member], access: KvAccess) -> list[list[_Member]]:
     alike = defaultdict[tuple[int, int], list[_Member]](list)
     for member in members:
         longest = 1 << (max(len(member.seen), SHORT_CONTEXT) - 1).bit_length()
         alike[member.span.count, longest].append(member)
     groups = []
     for (_, longest), some in sorted(alike.items()):
-        most = len(some) if route is Route.ROW_LISTS else max(1, GATHER_TOKENS // longest)
+        most = len(some) if access is KvAccess.ROW_LISTS else max(1, GATHER_TOKENS // longest)
         groups += [some[start : start + most] for start in range(0, len(some), most)]
     return groups
 
@@ -103,7 +105,7 @@ def _rows_and_mask(heads: Heads, group: list[_Member]) -> list[NDArray[Any]]:
 
 def _emit(
     heads: Heads,
-    route: Route,
+    access: KvAccess,
     reorders: bool,
     graph: Graph,
     qkv: Columns,
@@ -135,7 +137,7 @@ def _emit(
         own = graph.swap_middle(
             graph.view(queries, sizes, (4 * heads.dim, row, count * row), first_row * row)
         )
-        mixed = _attend(graph, heads, route, own, latest, rows, mask, sinks[0] if sinks else None)
+        mixed = _attend(graph, heads, access, own, latest, rows, mask, sinks[0] if sinks else None)
         outputs.append(graph.flat(graph.padded(mixed, heads.dim, left=True)))
         first_row += count * sequences
     joined = graph.concat(outputs, axis=1)
@@ -154,18 +156,18 @@ def _read_first(graph: Graph, heads: Heads, x: Tensor) -> Tensor:
 def _attend(
     graph: Graph,
     heads: Heads,
-    route: Route,
+    access: KvAccess,
     queries: Tensor,
     pools: list[Tensor],
     rows: Tensor,
     mask: Tensor,
     sinks: Tensor | None,
 ) -> Tensor:
-    if route is Route.ROW_LISTS:
+    if access is KvAccess.ROW_LISTS:
         mixed = flash(graph, heads, queries, pools, mask, rows)
     else:
-        copies = [gathered(graph, heads, pool, rows, route) for pool in pools]
-        if route is Route.PLAIN:
+        copies = [gathered(graph, heads, pool, rows, access) for pool in pools]
+        if access is KvAccess.PLAIN:
             return _plain(graph, heads, queries, copies, mask, sinks)
         mixed = flash(graph, heads, queries, copies, mask, None)
     graph.ggml.flash_attn_ext_add_sinks(mixed, sinks)

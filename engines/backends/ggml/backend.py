@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from engines.backends.errors import is_out_of_memory
-from engines.backends.ggml.device import Device, describe, listed_devices
+from engines.backends.fallback import host_fallback
+from engines.backends.ggml.device import GgmlDevice, describe, listed_devices
 from engines.backends.ggml.library import Tensor, is_installed
 from engines.backends.ggml.ops import GgmlOps
-from engines.backends.ggml.tape import Node, Tape
+from engines.backends.ggml.tape import GgmlValue, Tape
 from engines.backends.ggml.weights import LAYOUT, can_multiply
 from engines.backends.interface import Accelerator, Measurement, TensorOps
 from engines.backends.probe import Workload, probe
@@ -27,11 +28,13 @@ class GgmlBackend:
     layout = LAYOUT
 
     def __init__(self, device: str, threads: int) -> None:
-        self._device = Device(device, threads)
+        self._device = GgmlDevice(device, threads)
         self._tape = Tape(self._device)
         self.device = device
         self.kernels = self._device.kernels
-        self.ops = GgmlOps(self._device, self._tape)
+        self.fallback = host_fallback(threads)
+        self.ops = GgmlOps(self._device, self._tape, self.fallback)
+        self._can_multiply = functools.cache(functools.partial(can_multiply, self._device))
 
     @staticmethod
     def devices() -> list[str]:
@@ -47,7 +50,7 @@ class GgmlBackend:
         return DeviceOps(torch.device(self.device if self.device in TorchBackend.devices() else "cpu"))
 
     def supports(self, form: Format) -> bool:
-        return can_multiply(self._device, form)
+        return self._can_multiply(form)
 
     def measure(self) -> Measurement:
         try:
@@ -55,14 +58,14 @@ class GgmlBackend:
         finally:
             self._tape.release()
 
-    def read_page(self, state: Node, index: int, count: int) -> bytes:
+    def read_page(self, state: GgmlValue, index: int, count: int) -> bytes:
         pieces = []
         for tensor, size in self._page_sizes(state, index, count):
             pieces.append(np.empty(size, np.uint8))
             self._device.read(tensor, pieces[-1], index * size)
         return b"".join(piece.tobytes() for piece in pieces)
 
-    def write_page(self, state: Node, index: int, count: int, data: memoryview) -> None:
+    def write_page(self, state: GgmlValue, index: int, count: int, data: memoryview) -> None:
         sizes = self._page_sizes(state, index, count)
         if len(data) != sum(size for _, size in sizes):
             raise ValueError(f"{len(data)} bytes are not a page of this layer")
@@ -80,7 +83,7 @@ class GgmlBackend:
             assert isinstance(self.tensor_ops, DeviceOps)
             TorchBackend(self.tensor_ops).release_memory()
 
-    def _page_sizes(self, state: Node, index: int, count: int) -> list[tuple[Tensor, int]]:
+    def _page_sizes(self, state: GgmlValue, index: int, count: int) -> list[tuple[Tensor, int]]:
         """Returns each of the state's tensors with its bytes in a page, once all recorded writes are done."""
         if not 0 <= index < count:
             raise ValueError(f"there is no page {index} among {count}")

@@ -16,10 +16,10 @@ from engines.backends.delta_net import (
     Segment,
     segments_of,
 )
-from engines.backends.ggml.device import Device, TensorType
+from engines.backends.ggml.device import GgmlDevice, TensorType
 from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.library import F32, Tensor, shape
-from engines.backends.ggml.tape import Node, Tape, bound, resident_node
+from engines.backends.ggml.tape import GgmlValue, Tape, bound, resident_value
 from engines.batch import Batch
 
 TAIL_ROWS = CONV_TAPS - 1
@@ -34,13 +34,13 @@ class _Group(NamedTuple):
     from_zeros: bool
 
 
-def new_cells(device: Device, heads: DeltaHeads, count: int) -> Node:
+def new_cells(device: GgmlDevice, heads: DeltaHeads, count: int) -> GgmlValue:
     sizes = (_side(heads) ** 2 * heads.values, TAIL_ROWS * heads.channels)
     allocation = device.allocate([TensorType(F32, (size, count)) for size in sizes], weights=False)
-    return resident_node(allocation, count)
+    return resident_value(allocation, count)
 
 
-def delta_net(tape: Tape, heads: DeltaHeads, batch: Batch) -> Recur[Node]:
+def delta_net(tape: Tape, heads: DeltaHeads, batch: Batch) -> Recur[GgmlValue]:
     groups = []
     arrays = []
     order = []
@@ -56,7 +56,14 @@ def delta_net(tape: Tape, heads: DeltaHeads, batch: Batch) -> Recur[Node]:
     emitter = bound(_emit, heads, tuple(groups), reorders)
     checked: set[int] = set()
 
-    def recur(qkvz: Node, strengths: Node, cells: Node, taps: Node, decay: Node, norm: Node) -> Node:
+    def recur(
+        qkvz: GgmlValue,
+        strengths: GgmlValue,
+        cells: GgmlValue,
+        taps: GgmlValue,
+        decay: GgmlValue,
+        norm: GgmlValue,
+    ) -> GgmlValue:
         if cells.rows not in checked:
             batch.check_cells(cells.rows)
             checked.add(cells.rows)

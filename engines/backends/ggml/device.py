@@ -76,7 +76,7 @@ def describe(name: str) -> Accelerator:
     )
 
 
-class Device:
+class GgmlDevice:
     def __init__(self, name: str, threads: int) -> None:
         self.ggml = library()
         self.name = name

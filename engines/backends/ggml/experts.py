@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.backends.ggml.device import Device
+from engines.backends.ggml.device import GgmlDevice
 from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.library import Tensor, shape, strides
 from engines.backends.ggml.steps import activated
-from engines.backends.ggml.tape import Node, Tape, bound, resident_node
+from engines.backends.ggml.tape import GgmlValue, Tape, bound, resident_value
 from engines.backends.ggml.weights import load_floats, load_stack
 from engines.backends.ops import ExpertVectors, Floats, Mixture
 from engines.formats.matrix import Matrix
@@ -19,26 +19,26 @@ RULED_OUT = -1e30
 
 
 def experts(
-    device: Device, tape: Tape, mixture: Mixture, gate_up: Matrix, down: Matrix, vectors: ExpertVectors
-) -> Callable[[Node, Node], Node]:
+    device: GgmlDevice, tape: Tape, mixture: Mixture, gate_up: Matrix, down: Matrix, vectors: ExpertVectors
+) -> Callable[[GgmlValue, GgmlValue], GgmlValue]:
     stacks = [
         load_stack(device, gate_up, mixture.experts, 2 * mixture.mlp_width, routed=True),
         load_stack(device, down, mixture.experts, gate_up.inputs, routed=True),
     ]
     small = (vectors.choice_bias, vectors.scales, vectors.gate_up_bias, vectors.down_bias)
     loaded = [*stacks, *(None if each is None else load_floats(device, each) for each in small)]
-    weights = [each and resident_node(each) for each in loaded]
+    weights = [each and resident_value(each) for each in loaded]
     emitter = bound(_emit, mixture)
 
-    def run(x: Node, logits: Node) -> Node:
+    def run(x: GgmlValue, logits: GgmlValue) -> GgmlValue:
         return tape.record(x.rows, (emitter, x.ref, logits.ref, *[each and each.ref for each in weights]))
 
     return run
 
 
 def route(
-    tape: Tape, mixture: Mixture, logits: Node, vectors: ExpertVectors
-) -> tuple[NDArray[np.integer], Node]:
+    tape: Tape, mixture: Mixture, logits: GgmlValue, vectors: ExpertVectors
+) -> tuple[NDArray[np.integer], GgmlValue]:
     def sent(values: Floats | None) -> object:
         return None if values is None else tape.input(values).ref
 

@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 
-from engines.backends.ggml.device import Device
+from engines.backends.ggml.device import GgmlDevice
 from engines.backends.ggml.library import PREC_F32, InitParams, Tensor, fields, shape, strides
 
 CONTEXT_TENSORS = 2048
@@ -17,7 +17,7 @@ Columns = Sequence[Tensor]
 class Graph:
     """It holds descriptions of tensors, and none of their data."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: GgmlDevice) -> None:
         self.device = device
         self.ggml = device.ggml
         self.tensors: list[Tensor] = []
@@ -184,6 +184,6 @@ def _broadcasting(y: Tensor, x: Tensor) -> Tensor:
     return y
 
 
-def _free_contexts(device: Device, contexts: list[int]) -> None:
+def _free_contexts(device: GgmlDevice, contexts: list[int]) -> None:
     for context in contexts:
         device.ggml.free(context)

@@ -2,10 +2,10 @@
 
 from enum import Enum, auto
 
-from engines.backends.ggml.device import Device, TensorType
+from engines.backends.ggml.device import GgmlDevice, TensorType
 from engines.backends.ggml.graph import Graph
 from engines.backends.ggml.library import F16, F32, I32, PREC_F32, Q8_0, Tensor, fields, shape, strides
-from engines.backends.ggml.tape import Node
+from engines.backends.ggml.tape import GgmlValue
 from engines.backends.ops import Heads
 from engines.batch import PAGE_TOKENS
 from engines.errors import DeviceError
@@ -14,7 +14,7 @@ from engines.formats.layouts import GROUP
 LENGTH_STEP = 256  # contexts are padded to this, so that one graph serves as many tokens. CUDA needs it too.
 
 
-class Route(Enum):
+class KvAccess(Enum):
     """How attention reads the pages. A device takes the first that it can."""
 
     ROW_LISTS = auto()  # flash attention reads them where they lie
@@ -22,39 +22,39 @@ class Route(Enum):
     PLAIN = auto()  # two products and a softmax read a copy
 
 
-class Cache(Node):
+class GgmlCache(GgmlValue):
     """Its `rows` are the pool's positions."""
 
-    __slots__ = ("route",)
+    __slots__ = ("access",)
 
-    route: Route
+    access: KvAccess
 
 
-def new_cache(device: Device, heads: Heads, pages: int, exact: bool, q8: bool) -> Cache:
+def new_cache(device: GgmlDevice, heads: Heads, pages: int, exact: bool, q8: bool) -> GgmlCache:
     width = heads.kv * heads.dim
     kind = F32 if exact else F16
     if q8:
         kind = Q8_0
         width += -width % GROUP
     pool = TensorType(kind, (width, pages * PAGE_TOKENS))
-    cache = Cache()
-    cache.route = _route(device, heads, pool)
+    cache = GgmlCache()
+    cache.access = _choose_access(device, heads, pool)
     cache.owned = device.allocate([pool] * heads.kv_vectors, weights=False)
     cache.ref = cache.owned.resident
     cache.rows = pages * PAGE_TOKENS
     return cache
 
 
-def gathered(graph: Graph, heads: Heads, pool: Tensor, rows: Tensor, route: Route) -> Tensor:
+def gathered(graph: Graph, heads: Heads, pool: Tensor, rows: Tensor, access: KvAccess) -> Tensor:
     """Copies the pool's `rows`, which are [length, sequences], and returns [width, length, sequences]."""
     length, sequences, _, _ = shape(rows)
     listed = graph.reshape(rows, length * sequences)
     width = shape(pool)[0]
     row_bytes = strides(pool)[1]
     kind = fields(pool).type
-    if row_bytes % 4 or (kind == Q8_0 and (heads.dim % GROUP or route is Route.PLAIN)):
+    if row_bytes % 4 or (kind == Q8_0 and (heads.dim % GROUP or access is KvAccess.PLAIN)):
         copy = graph.op("get_rows", pool, listed)
-        if route is Route.GATHERED:
+        if access is KvAccess.GATHERED:
             copy = graph.op("cast", copy, F16)
     else:  # `get_rows` would widen anything but integers to f32
         words = graph.op("get_rows", graph.retyped(pool, I32, row_bytes // 4), listed)
@@ -87,7 +87,7 @@ def flash(
     return mixed
 
 
-def _route(device: Device, heads: Heads, pool_type: TensorType) -> Route:
+def _choose_access(device: GgmlDevice, heads: Heads, pool_type: TensorType) -> KvAccess:
     graph = Graph(device)
     pool = graph.new(pool_type.kind, *pool_type.sizes)
     write = graph.op("set_rows", pool, graph.new(F32, pool_type.sizes[0]), graph.new(I32, 1))
@@ -97,17 +97,19 @@ def _route(device: Device, heads: Heads, pool_type: TensorType) -> Route:
     # A GPU's flash attention computes in f16, and would first convert all of a pool of another type.
     is_cpu = device.name == "cpu"
     if pool_type.kind == F32 and not is_cpu:
-        return Route.PLAIN
+        return KvAccess.PLAIN
     splits_groups = pool_type.kind == Q8_0 and (heads.dim % GROUP or heads.unread % GROUP)
     if splits_groups and not heads.dim % GROUP:
-        return Route.PLAIN
+        return KvAccess.PLAIN
     queries = graph.new(F32, heads.dim, 1, heads.queries)
     mask = graph.new(F16, LENGTH_STEP)
     rows = graph.new(I32, LENGTH_STEP)
     may_list = pool_type.kind == F16 or (is_cpu and not splits_groups)
     if may_list and device.supports(flash(graph, heads, queries, [pool], mask, rows)):
-        return Route.ROW_LISTS
-    copy = gathered(graph, heads, pool, rows, Route.GATHERED)
+        return KvAccess.ROW_LISTS
+    copy = gathered(graph, heads, pool, rows, KvAccess.GATHERED)
     return (
-        Route.GATHERED if device.supports(flash(graph, heads, queries, [copy], mask, None)) else Route.PLAIN
+        KvAccess.GATHERED
+        if device.supports(flash(graph, heads, queries, [copy], mask, None))
+        else KvAccess.PLAIN
     )

@@ -70,17 +70,6 @@ class DeviceProperties(ctypes.Structure):
     )
 
 
-class TypeTraits(ctypes.Structure):
-    _fields_ = (
-        ("type_name", c_char_p),
-        ("blck_size", c_int64),
-        ("blck_size_interleave", c_int64),
-        ("type_size", c_size_t),
-        ("is_quantized", c_bool),
-        ("to_float", ctypes.PYFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
-    )
-
-
 _TYPES: dict[str, Any] = {
     "v": None,
     "p": c_void_p,
@@ -153,7 +142,6 @@ _QUICK = {
     "build_forward_expand": "vpp",
     "flash_attn_ext_add_sinks": "vpp",
     "free": "vp",
-    "get_type_traits": "pi",
     "graph_overhead_custom": "zzb",
     "init": "pP",
     "is_contiguous": "bp",
@@ -186,13 +174,15 @@ _BLOCKING = {
 }
 
 
-@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 def _log(level: int, text: bytes, _: int) -> None:
     severity = logging.WARNING if level == LOG_ERROR else logging.DEBUG
     log.log(severity, "%s", text.decode(errors="replace").rstrip())
 
 
-class Library:
+_LOG_CALLBACK = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(_log)
+
+
+class Ggml:
     """Its attributes are ggml's functions, without the prefix `ggml_`."""
 
     def __init__(self, files: list[ctypes.CDLL]) -> None:
@@ -213,7 +203,7 @@ def is_installed() -> bool:
 
 
 @functools.cache
-def library() -> Library:
+def library() -> Ggml:
     """Loads ggml. It raises DeviceError for any build but the tested one, whose structures we read and write."""
     try:
         package = importlib.import_module(PACKAGE)
@@ -225,13 +215,13 @@ def library() -> Library:
         folder = Path(package.__path__[0]) / "lib"
         # Only Windows doesn't look for a symbol in a library's dependencies too.
         names = ["ggml", "ggml-base"] if sys.platform == "win32" else ["ggml"]
-        loaded = Library([load(name, folder) for name in names])
+        loaded = Ggml([load(name, folder) for name in names])
     except (ImportError, OSError, RuntimeError) as error:
         raise DeviceError(f"llama-cpp-python can't be loaded: {error}") from None
     version = loaded.version().decode()
     if version != GGML_VERSION:
         raise DeviceError(f"ggml is {version}, and only {GGML_VERSION} has been tested")
-    loaded.log_set(_log, None)
+    loaded.log_set(_LOG_CALLBACK, None)
     return loaded
 
 

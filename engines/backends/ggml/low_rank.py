@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engines.backends.ggml.device import Device, Resident, TensorType
+from engines.backends.ggml.device import GgmlDevice, Resident, TensorType
 from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.library import F32, shape
-from engines.backends.ggml.tape import Node, Tape, bound, resident_node
+from engines.backends.ggml.tape import GgmlValue, Tape, bound, resident_value
 from engines.backends.ggml.weights import KINDS
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares, lora_dtype
 from engines.precision import Precision
 
 
-def low_ranks(device: Device, updates: Sequence[Update], exact: bool) -> list[LowRank[Node]]:
+def low_ranks(device: GgmlDevice, updates: Sequence[Update], exact: bool) -> list[LowRank[GgmlValue]]:
     """Loads them into one buffer. An update's tensors are its scales, its stacked `a`, and each patch's `b`."""
     if not updates:
         return []
@@ -31,20 +31,20 @@ def low_ranks(device: Device, updates: Sequence[Update], exact: bool) -> list[Lo
     tensors = iter(allocation.resident.tensors)
     loaded = []
     for update in updates:
-        node = resident_node(allocation)
-        node.ref = Resident(tuple(next(tensors) for _ in range(2 + len(update.patches))))
-        loaded.append(update.loaded_as(node))
+        value = resident_value(allocation)
+        value.ref = Resident(tuple(next(tensors) for _ in range(2 + len(update.patches))))
+        loaded.append(update.loaded_as(value))
     return loaded
 
 
-def row_shares(tape: Tape, shares: Mapping[int, float], total: int) -> RowShares[Node]:
+def row_shares(tape: Tape, shares: Mapping[int, float], total: int) -> RowShares[GgmlValue]:
     check_shares(shares, total)
     column = np.zeros((total, 1), np.float32)
     column[list(shares), 0] = list(shares.values())
     return RowShares(total, (tape.input(column),))
 
 
-def add_low_ranks(tape: Tape, x: Node, y: Node, terms: Sequence[Term[Node]]) -> Node:
+def add_low_ranks(tape: Tape, x: GgmlValue, y: GgmlValue, terms: Sequence[Term[GgmlValue]]) -> GgmlValue:
     for update, shares in terms:
         step = (bound(_emit, update.firsts), update.arrays[0].ref, shares.arrays[0].ref, x.ref, y.ref)
         y = tape.record(y.rows, step)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.backends.ggml.device import Device, Resident
+from engines.backends.ggml.device import GgmlDevice, Resident
 from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.library import F16, F32, I8, I32, STATUS_ALLOC_FAILED, Tensor, fields
 
@@ -39,10 +39,10 @@ class Key(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class Scheduler:
+class GraphScheduler:
     """ggml's scheduler, whose working space passes from one graph to the next."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, device: GgmlDevice, size: int) -> None:
         self.size = size
         count = len(device.backends)
         backends = (ctypes.c_void_p * count)(*device.backends)
@@ -52,9 +52,9 @@ class Scheduler:
 class Program:
     """One graph. Its inputs lie in one buffer, so that a frame sends them in one copy."""
 
-    def __init__(self, device: Device, key: Key) -> None:
+    def __init__(self, device: GgmlDevice, key: Key) -> None:
         self.key = key
-        self.scheduler: Scheduler | None = None
+        self.scheduler: GraphScheduler | None = None
         self._device = device
         self._graph = graph = Graph(device)
         self._inputs: list[tuple[Tensor, Input]] = []
@@ -73,7 +73,7 @@ class Program:
         own = (tensor for tensor in graph.tensors if not fields(tensor).view_src)
         self.is_small = all(device.ggml.nbytes(tensor) <= SMALL_TENSOR_BYTES for tensor in own)
 
-    def allocate(self, scheduler: Scheduler | None) -> None:
+    def allocate(self, scheduler: GraphScheduler | None) -> None:
         """Takes over a scheduler that another graph has given up, or else makes one."""
         ggml = self._device.ggml
         self.scheduler = scheduler
@@ -82,7 +82,7 @@ class Program:
         if scheduler and scheduler.size < size:
             ggml.backend_sched_free(scheduler.handle)
             self.scheduler = None
-        self.scheduler = self.scheduler or Scheduler(self._device, size + size // 2)
+        self.scheduler = self.scheduler or GraphScheduler(self._device, size + size // 2)
         ggml.backend_sched_reset(self.scheduler.handle)
         if not ggml.backend_sched_alloc_graph(self.scheduler.handle, self._cgraph):
             raise MemoryError(f"{self._device.name} is out of memory")
@@ -99,7 +99,7 @@ class Program:
         if status:
             raise RuntimeError(f"ggml failed on {device.name}, with status {status}")
 
-    def give_up(self) -> Scheduler | None:
+    def give_up(self) -> GraphScheduler | None:
         """Frees the inputs, and returns the scheduler."""
         self._device.ggml.backend_buffer_free(self._buffer)
         return self.scheduler
@@ -136,7 +136,7 @@ class Program:
 class Programs:
     """The graphs that ran last on a device."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: GgmlDevice) -> None:
         self.built = 0
         self._device = device
         self._recent: list[Program] = []  # the latest first

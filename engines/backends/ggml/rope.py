@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.library import ROPE_NEOX, shape
-from engines.backends.ggml.tape import Node, Tape, bound
+from engines.backends.ggml.tape import GgmlValue, Tape, bound
 from engines.backends.ops import Heads, Rotary
 from engines.batch import Batch
 
 LEAST_FREQUENCY = 1e-30  # stands for 0, since Metal's shaders assume that nothing is infinite
 
 
-def rope(tape: Tape, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[Node], Node]:
+def rope(tape: Tape, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[GgmlValue], GgmlValue]:
     """ggml's angle is position * base^(-2i / dim) / factor[i]. With a base of 1, a factor is 1 / frequency.
 
     A kernel takes one set of factors. Where LongRoPE gives a batch two, each turns the other's rows by 0.
@@ -35,7 +35,7 @@ def rope(tape: Tape, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[No
     query_scales = None if scales is None else tape.input(scales)
     emitter = bound(_emit, heads, rotary.scale)
 
-    def rotate(qkv: Node) -> Node:
+    def rotate(qkv: GgmlValue) -> GgmlValue:
         refs = [each.ref for each in inputs]
         return tape.record(qkv.rows, (emitter, qkv.ref, query_scales and query_scales.ref, *refs))
 

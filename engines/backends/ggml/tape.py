@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.backends.ggml.device import Allocation, Device, Resident
+from engines.backends.ggml.device import Allocation, GgmlDevice, Resident
 from engines.backends.ggml.library import I32, Tensor, fields, shape
 from engines.backends.ggml.programs import Emitter, Input, Key, Programs, Step
 
 
-class Node:
+class GgmlValue:
     """The backend's value: a step's result, resident tensors, or an array that goes to the device when used."""
 
     __slots__ = ("__weakref__", "array", "owned", "ref", "result", "rows", "tape")
@@ -43,51 +43,51 @@ def bound(emitter: Emitter, *settings: Hashable) -> Emitter:
     return functools.partial(emitter, *settings)
 
 
-def resident_node(allocation: Allocation, rows: int = 1) -> Node:
-    node = Node()
-    node.ref = allocation.resident
-    node.rows = rows
-    node.owned = allocation
-    return node
+def resident_value(allocation: Allocation, rows: int = 1) -> GgmlValue:
+    value = GgmlValue()
+    value.ref = allocation.resident
+    value.rows = rows
+    value.owned = allocation
+    return value
 
 
 class Tape:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: GgmlDevice) -> None:
         self.programs = Programs(device)
         self._device = device
         self._steps: list[Step] = []
-        self._nodes: list[weakref.ref[Node]] = []  # one for each step
+        self._values: list[weakref.ref[GgmlValue]] = []  # one for each step
         self._arrays: list[NDArray[Any]] = []  # one for each input
-        self._results: list[weakref.ref[Node]] = []  # those that lie in the last graph's working space
+        self._results: list[weakref.ref[GgmlValue]] = []  # those that lie in the last graph's working space
 
     @property
     def is_empty(self) -> bool:
         return not self._steps
 
-    def record(self, rows: int, step: Step) -> Node:
-        node = Node()
-        node.ref = len(self._steps)
-        node.rows = rows
+    def record(self, rows: int, step: Step) -> GgmlValue:
+        value = GgmlValue()
+        value.ref = len(self._steps)
+        value.rows = rows
         self._steps.append(step)
-        self._nodes.append(weakref.ref(node))
-        return node
+        self._values.append(weakref.ref(value))
+        return value
 
-    def input(self, array: NDArray[Any]) -> Node:
+    def input(self, array: NDArray[Any]) -> GgmlValue:
         """Takes f32, f16 or int32. The caller leaves the array as it is."""
-        node = Node()
-        node.rows = len(array)
-        node.tape = self
-        node.array = array
-        return node
+        value = GgmlValue()
+        value.rows = len(array)
+        value.tape = self
+        value.array = array
+        return value
 
-    def enter(self, node: Node) -> int:
+    def enter(self, value: GgmlValue) -> int:
         """Makes an array, or an earlier graph's result, an input of this tape."""
-        array = self._on_host(node)
-        node.ref = len(self._steps)
+        array = self._on_host(value)
+        value.ref = len(self._steps)
         self._steps.append(Input(array.dtype.char, array.shape))
-        self._nodes.append(weakref.ref(node))
+        self._values.append(weakref.ref(value))
         self._arrays.append(array)
-        return node.ref
+        return value.ref
 
     def run(self) -> None:
         """Computes all that has been recorded. The values that anyone still holds can be used after it."""
@@ -96,13 +96,13 @@ class Tape:
             self._run()
         self._device.free_dropped()
 
-    def fetch(self, node: Node) -> NDArray[Any]:
+    def fetch(self, value: GgmlValue) -> NDArray[Any]:
         """Returns the value as [rows, width]."""
-        if not hasattr(node, "tape"):
+        if not hasattr(value, "tape"):
             self.run()
-        if not hasattr(node, "tape"):
+        if not hasattr(value, "tape"):
             raise ValueError("the value is resident, or its graph failed")
-        return self._on_host(node)
+        return self._on_host(value)
 
     def release(self) -> None:
         """Frees all working space, and forgets any steps that a failed frame left."""
@@ -116,38 +116,40 @@ class Tape:
         steps, held = self._take()
         program = self.programs.get(Key(steps, tuple(held)))
         program.run(arrays)
-        for node, tensor in zip(held.values(), program.outputs, strict=True):
-            node.tape = self
-            node.array = None
-            node.result = tensor
-            self._results.append(weakref.ref(node))
+        for value, tensor in zip(held.values(), program.outputs, strict=True):
+            value.tape = self
+            value.array = None
+            value.result = tensor
+            self._results.append(weakref.ref(value))
 
-    def _take(self) -> tuple[tuple[Step, ...], dict[int, Node]]:
+    def _take(self) -> tuple[tuple[Step, ...], dict[int, GgmlValue]]:
         """Starts a new tape. It returns the old one's steps, and the results that someone holds."""
         steps = tuple(self._steps)
         held = {}
-        for node in filter(None, map(weakref.ref.__call__, self._nodes)):
-            index = node.ref
+        for value in filter(None, map(weakref.ref.__call__, self._values)):
+            index = value.ref
             assert isinstance(index, int)
-            del node.ref
+            del value.ref
             if not isinstance(steps[index], Input):
-                held[index] = node
+                held[index] = value
         self._steps = []
-        self._nodes = []
+        self._values = []
         self._arrays = []
         return steps, held
 
     def _save_results(self) -> None:
         for weak in self._results:
-            node = weak()
-            if node is not None:
-                self._on_host(node)
+            value = weak()
+            if value is not None:
+                self._on_host(value)
         self._results.clear()
 
-    def _on_host(self, node: Node) -> NDArray[Any]:
-        if node.array is None:
-            width, rows, _, _ = shape(node.result)
-            node.array = np.empty((rows, width), np.int32 if fields(node.result).type == I32 else np.float32)
+    def _on_host(self, value: GgmlValue) -> NDArray[Any]:
+        if value.array is None:
+            width, rows, _, _ = shape(value.result)
+            value.array = np.empty(
+                (rows, width), np.int32 if fields(value.result).type == I32 else np.float32
+            )
             if rows:
-                self._device.read(node.result, node.array)
-        return node.array
+                self._device.read(value.result, value.array)
+        return value.array

@@ -1,14 +1,12 @@
 """Puts matrices on a device, in GGUF's own blocks."""
 
-from collections.abc import Callable, Sequence
-
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.backends.ggml.device import Allocation, Device, TensorType
+from engines.backends.ggml.device import Allocation, GgmlDevice, TensorType
 from engines.backends.ggml.graph import Graph
-from engines.backends.ggml.library import F32, I32, TypeTraits, fields
+from engines.backends.ggml.library import F32, I32, fields
 from engines.backends.layout import Layout
 from engines.backends.ops import Floats
 from engines.formats.ggml import GGML_FORMATS
@@ -24,12 +22,12 @@ KINDS: dict[Format, int] = {
 }
 
 
-def load_matrix(device: Device, matrix: Matrix) -> Allocation:
+def load_matrix(device: GgmlDevice, matrix: Matrix) -> Allocation:
     kind = TensorType(KINDS[matrix.precision], (_stored_inputs(matrix), matrix.outputs))
     return device.load([(kind, _rows(matrix)[: matrix.outputs])], _fastest_buffer(device, kind))
 
 
-def load_stack(device: Device, matrix: Matrix, count: int, outputs: int, routed: bool) -> Allocation:
+def load_stack(device: GgmlDevice, matrix: Matrix, count: int, outputs: int, routed: bool) -> Allocation:
     """Loads `count` matrices as one tensor, without the padding between them. `routed` ones are experts."""
     kind = TensorType(KINDS[matrix.precision], (_stored_inputs(matrix), outputs, count))
     rows = _rows(matrix)
@@ -37,30 +35,13 @@ def load_stack(device: Device, matrix: Matrix, count: int, outputs: int, routed:
     return device.load([(kind, stack)], _fastest_buffer(device, kind) if routed else 0)
 
 
-def load_floats(device: Device, *arrays: Floats) -> Allocation:
+def load_floats(device: GgmlDevice, *arrays: Floats) -> Allocation:
     return device.load([(TensorType(F32, array.shape[::-1]), array) for array in arrays])
 
 
-def can_multiply(device: Device, form: Format) -> bool:
+def can_multiply(device: GgmlDevice, form: Format) -> bool:
     graph = Graph(device)
     return device.supports(graph.matmul(graph.new(KINDS[form], 256, 32), graph.new(F32, 256, 1)))
-
-
-def row_reader(device: Device, table: Matrix) -> Callable[[Sequence[int]], Floats]:
-    """Returns a function that gives some of a table's rows. The table stays in host memory."""
-    rows = _rows(table)
-    if table.precision is Precision.F32:
-        return lambda indices: rows.view(np.float32)[np.asarray(indices)]
-    width = _stored_inputs(table)
-    to_float = TypeTraits.from_address(device.ggml.get_type_traits(KINDS[table.precision])).to_float
-
-    def read(indices: Sequence[int]) -> Floats:
-        picked = rows.take(indices, axis=0)
-        values = np.empty((len(picked), width), np.float32)
-        to_float(picked.ctypes.data, values.ctypes.data, values.size)
-        return values[:, : table.inputs]
-
-    return read
 
 
 def _rows(matrix: Matrix) -> NDArray[np.uint8]:
@@ -72,7 +53,7 @@ def _stored_inputs(matrix: Matrix) -> int:
     return matrix.inputs + -matrix.inputs % GROUP if matrix.precision.quantized else matrix.inputs
 
 
-def _fastest_buffer(device: Device, kind: TensorType) -> int:
+def _fastest_buffer(device: GgmlDevice, kind: TensorType) -> int:
     """Returns a kind of buffer that repacks such a matrix, or else 0.
 
     A device tells by the buffer that a product's matrix lies in, so this lends the matrix an empty one.
