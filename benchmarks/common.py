@@ -1,4 +1,4 @@
-"""What the benchmarks share. They need Linux, for `taskset` and /proc."""
+"""What the benchmarks share. All but `gpu` and `step_time` need Linux, for `taskset` and /proc."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from cluster.cli.launch import LOOPBACK, Daemon
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HOMES = platformdirs.user_cache_path("ringlet", False) / "benchmarks"  # kept, so weights are converted once
-CORES = sorted(os.sched_getaffinity(0))
+CORES = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def pinned(cores: Sequence[int]) -> tuple[str, ...]:

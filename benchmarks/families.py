@@ -143,9 +143,12 @@ def read_through(path: Path) -> None:
             pass
 
 
-def speed_rows(gguf: Path, works: Sequence[Work], peers: Sequence[Peer], rounds: int) -> Iterator[str]:
+def speed_rows(
+    gguf: Path, works: Sequence[Work], peers: Sequence[Peer], rounds: int, backend: str
+) -> Iterator[str]:
     context = str(max(work.depth for work in works) + 1024)
-    with ring(str(gguf), [CORE], ["16G"], "--draft", "off", "--context", context) as (node,):
+    flags = ("--draft", "off", "--context", context, "--backend", backend, "--device", "cpu")
+    with ring(str(gguf), [CORE], ["16G"], *flags) as (node,):
         client = Client(node.url)
         our_speed(client, Work(depth=64, tokens=4))  # it touches the weights, as a peer's loading does
         read_through(gguf)
@@ -164,6 +167,8 @@ def speed_rows(gguf: Path, works: Sequence[Work], peers: Sequence[Peer], rounds:
 
 def files(arguments: argparse.Namespace) -> dict[Path, list[Work]]:
     """Says what to time on each file, and writes the random ones that are missing."""
+    if arguments.ggufs.is_file():
+        return {arguments.ggufs: [work for key, work in WORKS.items() if key in arguments.rows]}
     works: dict[Path, list[Work]] = {}
     for name in arguments.models:
         for work in (work for key, work in WORKS.items() if key in arguments.rows):
@@ -199,7 +204,10 @@ def parse_arguments() -> argparse.Namespace:
     rows = [*WORKS, "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", type=Path, help="llama.cpp's build/bin, built for this CPU")
-    parser.add_argument("ggufs", type=Path, help="a folder with SmolLM2-1.7B as Q4_K_M.gguf, and so on")
+    parser.add_argument(
+        "ggufs", type=Path, help="a folder with SmolLM2-1.7B as Q4_K_M.gguf and so on, or one GGUF to time"
+    )
+    parser.add_argument("--backend", default="auto", help="Ringlet's, on the CPU")
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's build/bin")
     parser.add_argument("--text", type=Path, help="plain UTF-8 text, for perplexity")
     parser.add_argument("--models", nargs="+", choices=models, default=models)
@@ -209,6 +217,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--all-layers", action="store_true", help="as many as the real models have")
     arguments = parser.parse_args()
     arguments.ggufs = arguments.ggufs.resolve()
+    if arguments.ggufs.is_file():
+        arguments.models = []
     arguments.types = [name for name in arguments.models if name in TYPES]
     for name in arguments.types:
         if not (arguments.ggufs / f"{name}.gguf").exists():
@@ -227,9 +237,14 @@ def main() -> None:
     works = files(arguments)
     if works:
         print(f"{processor()}; tokens a second on one core, median (range)")
-        print_heading("Work", "Ringlet", *(peer.name for peer in peers), "Against the faster")
+        print_heading(
+            "Work",
+            f"Ringlet, `--backend {arguments.backend}`",
+            *(peer.name for peer in peers),
+            "Against the faster",
+        )
     for gguf, its_works in works.items():
-        for row in speed_rows(gguf, its_works, peers, arguments.rounds):
+        for row in speed_rows(gguf, its_works, peers, arguments.rounds, arguments.backend):
             print(row, flush=True)
     if arguments.types and "perplexity" in arguments.rows:
         print_heading("Perplexity", "Ringlet", "llama.cpp", "Difference")

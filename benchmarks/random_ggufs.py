@@ -1,6 +1,9 @@
 """Writes GGUF files with a real model's shapes and types, and random weights, which time just as well."""
 
+import contextlib
+import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +15,7 @@ from tests.support.ggml_rows import random_ggml
 
 Setting = int | float | str | list[int] | list[bool]
 DEVIATION = 0.02
+POOL_BLOCKS = 262_147  # A prime above any vocabulary, so that no two rows of a matrix are alike.
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,15 @@ class Tensor:
     kind: str = "F32"
     deviation: float = DEVIATION
     mean: float | np.ndarray = 0
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def nbytes(self) -> int:
+        weights, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
+        return math.prod(self.shape) // weights * length
 
 
 @dataclass(frozen=True)
@@ -36,17 +49,102 @@ def norms(prefix: str, width: int, *names: str) -> Iterator[Tensor]:
         yield Tensor(f"{prefix}{name}.weight", (width,), mean=1)
 
 
-def q4_k_m(index: int, layers: int, **shapes: tuple[int, int]) -> Iterator[Tensor]:
+def q4_k_m(index: int, layers: int, **shapes: tuple[int, ...]) -> Iterator[Tensor]:
     """Gives a layer's matrices the types of a Q4_K_M file, in which half of the layers have some in Q6_K."""
     eighth = layers // 8
     more_bits = index < eighth or index >= 7 * layers // 8 or (index - eighth) % 3 == 2
     for name, shape in shapes.items():
-        kind = "Q6_K" if more_bits and name in ("attn_v", "attn_qkv", "ffn_down") else "Q4_K"
+        kind = "Q6_K" if more_bits and name in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps") else "Q4_K"
         yield Tensor(f"blk.{index}.{name}.weight", shape, kind)
 
 
 def mlp_shapes(width: int, inner: int) -> dict[str, tuple[int, int]]:
     return {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+
+
+def attention_shapes(width: int, heads: int, kv_heads: int, dim: int) -> dict[str, tuple[int, int]]:
+    return {
+        "attn_q": (heads * dim, width),
+        "attn_k": (kv_heads * dim, width),
+        "attn_v": (kv_heads * dim, width),
+        "attn_output": (width, heads * dim),
+    }
+
+
+def untied_head(vocab_size: int, width: int, deviation: float = DEVIATION) -> list[Tensor]:
+    return [
+        Tensor("token_embd.weight", (vocab_size, width), "Q4_K", deviation),
+        Tensor("output.weight", (vocab_size, width), "Q6_K"),
+        *norms("", width, "output_norm"),
+    ]
+
+
+def llama_8b(
+    layers: int,
+    vocab_size: int = 128_256,
+    width: int = 4096,
+    inner: int = 14_336,
+    heads: int = 32,
+    kv_heads: int = 8,
+) -> Shapes:
+    """Llama 3.1 8B as Q4_K_M. It has 32 layers."""
+    dim = width // heads
+    tensors = untied_head(vocab_size, width)
+    for index in range(layers):
+        tensors += norms(f"blk.{index}.", width, "attn_norm", "ffn_norm")
+        tensors += q4_k_m(
+            index, layers, **attention_shapes(width, heads, kv_heads, dim), **mlp_shapes(width, inner)
+        )
+    settings: dict[str, Setting] = {
+        "block_count": layers,
+        "context_length": 131_072,
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 5e5,
+        "rope.dimension_count": dim,
+    }
+    return Shapes("llama", vocab_size, settings, tensors)
+
+
+def qwen3_30b(
+    layers: int,
+    vocab_size: int = 151_936,
+    width: int = 2048,
+    inner: int = 768,
+    heads: int = 32,
+    kv_heads: int = 4,
+    experts: int = 128,
+) -> Shapes:
+    """Qwen3-30B-A3B as Q4_K_M. It has 48 layers, in each of which a token takes 8 of the experts."""
+    dim = 128
+    stacks = {f"{name}_exps": (experts, *shape) for name, shape in mlp_shapes(width, inner).items()}
+    # The embedding outweighs what the layers add, so that a prompt's tokens spread over all of the experts.
+    tensors = untied_head(vocab_size, width, deviation=4)
+    for index in range(layers):
+        prefix = f"blk.{index}."
+        tensors += norms(prefix, width, "attn_norm", "ffn_norm")
+        tensors += norms(prefix, dim, "attn_q_norm", "attn_k_norm")
+        tensors.append(Tensor(f"{prefix}ffn_gate_inp.weight", (experts, width)))
+        tensors += q4_k_m(index, layers, **attention_shapes(width, heads, kv_heads, dim), **stacks)
+    settings: dict[str, Setting] = {
+        "block_count": layers,
+        "context_length": 40_960,
+        "embedding_length": width,
+        "feed_forward_length": 8 * inner,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": inner,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": dim,
+        "attention.value_length": dim,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+    }
+    return Shapes("qwen3moe", vocab_size, settings, tensors)
 
 
 def qwen3_5(layers: int) -> Shapes:
@@ -229,15 +327,27 @@ def add_tokenizer(writer: gguf.GGUFWriter, vocab_size: int) -> None:
     writer.add_eos_token_id(end)
 
 
+@functools.cache
+def block_pool(kind: str, deviation: float) -> np.ndarray:
+    weights, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return random_ggml(kind, POOL_BLOCKS, weights, deviation).numpy()
+
+
 def values(tensor: Tensor, seed: int) -> np.ndarray:
     if tensor.kind in ("F32", "BF16"):
         floats = np.random.default_rng(seed).normal(tensor.mean, tensor.deviation, tensor.shape)
         return gguf.quantize(floats.astype(np.float32), gguf.GGMLQuantizationType[tensor.kind])
-    *outer, inputs = tensor.shape
-    return random_ggml(tensor.kind, math.prod(outer), inputs, tensor.deviation, seed).view(*outer, -1).numpy()
+    # Copying blocks from a pool is many times as fast as drawing each.
+    _, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.kind]]
+    count = tensor.nbytes // length
+    pool = block_pool(tensor.kind, tensor.deviation)
+    first = np.random.default_rng(seed).integers(len(pool))
+    return pool.take((first + np.arange(count)) % len(pool), axis=0)
 
 
-def write(shapes: Shapes, path: Path) -> None:
+def write(shapes: Shapes, path: Path, seconds: float = math.inf) -> None:
+    """Holds one tensor at a time. It raises TimeoutError if it takes more than so many seconds."""
+    deadline = time.monotonic() + seconds
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, shapes.architecture)
     adders: dict[type, Callable] = {
@@ -249,10 +359,15 @@ def write(shapes: Shapes, path: Path) -> None:
     for key, value in shapes.settings.items():
         adders[type(value)](f"{shapes.architecture}.{key}", value)
     add_tokenizer(writer, shapes.vocab_size)
-    for seed, tensor in enumerate(shapes.tensors):
-        writer.add_tensor(tensor.name, values(tensor, seed), raw_dtype=gguf.GGMLQuantizationType[tensor.kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    for tensor in shapes.tensors:
+        kind = gguf.GGMLQuantizationType[tensor.kind]
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=kind)
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for seed, tensor in enumerate(shapes.tensors):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"it took more than {seconds:.0f} s")
+            writer.write_tensor_data(values(tensor, seed))
     partial.rename(path)
