@@ -25,9 +25,14 @@ def reads_in_place(backend: str) -> bool:
     return backend == CORE
 
 
+def records_graphs(backend: str) -> bool:
+    """Says whether the backend runs a frame as one graph, so that each result that the host waits for costs time."""
+    return backend in (GGML, MLX)
+
+
 def tensor_backend(backend: str) -> str:
     """Names the backend whose sizes hold for that one's `tensor_ops`."""
-    return TORCH if backend == MLX else backend
+    return TORCH if records_graphs(backend) else backend
 
 
 def matrix_bytes(form: Format, outputs: int, inputs: int, backend: str) -> int:
@@ -77,7 +82,7 @@ def attention_scratch_bytes(heads: Heads, context: int, exact: bool, backend: st
 
 def head_linear_scratch_bytes(weights: int, backend: str) -> int:
     """Returns the working space of `Ops.head_linear`, where torch unpacks all of the stack for each call."""
-    return 0 if backend in (CORE, GGML, MLX) else 12 * weights
+    return 12 * weights if backend == TORCH else 0
 
 
 def scratch_bytes(stored: int, weights: int, backend: str) -> int:
