@@ -14,7 +14,9 @@ from benchmarks.llama_cpp import LlamaCpp, Work
 from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, throughput, time_answer
 
-ONE, BOTH, PAIR = ((CORES[0],),), (tuple(CORES[:2]),), ((CORES[0],), (CORES[1],))
+ONE = ((CORES[0],),)
+BOTH = (tuple(CORES[:2]),)
+PAIR = tuple((core,) for core in CORES[:2])
 LABELS = {ONE: "1 node, 1 core", BOTH: "1 node, 2 cores", PAIR: "2 nodes, a core each"}
 DECODE, DEEP, PROMPT = Work(), Work(depth=2048, tokens=32), Work(prompt=512)
 STREAMS, CROWD = Work(streams=8), Work(streams=32, tokens=32)
