@@ -6,6 +6,7 @@ JOBS ?= 4
 
 BACKENDS := .venv/.backends
 VULKAN := .venv/vulkan
+VULKAN_HEADERS ?= .venv/vulkan-headers/include
 LAVAPIPE ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*.json))
 
 .PHONY: demo test test-vulkan lint portability check-install stubs
@@ -17,15 +18,20 @@ test: lint
 	$(BIN)/python -m compileall -q cluster engines topology  # once, for the many daemons that the tests start
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder
 
-# ggml's Vulkan device, on Mesa's software driver. docs/backends.md lists the system packages that it needs.
+# ggml's Vulkan device, on Mesa's software driver. docs/ggml.md lists the system packages that it needs.
 test-vulkan: $(VULKAN)/llama_cpp
 	@test -n "$(LAVAPIPE)" || { echo "lavapipe is missing: install Mesa's Vulkan drivers"; exit 1; }
 	PYTHONPATH=$(abspath $(VULKAN)) VK_ICD_FILENAMES=$(LAVAPIPE) GGML_VK_VISIBLE_DEVICES=0 \
 		$(BIN)/pytest --numprocesses 2 -k vulkan tests/engines/backends tests/ring/test_backends.py
 
-$(VULKAN)/llama_cpp: | $(BACKENDS)
-	CMAKE_ARGS="-DGGML_VULKAN=ON -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG" $(BIN)/python -m pip install \
-		--quiet --no-cache-dir --no-deps --constraint constraints.txt --target $(VULKAN) llama-cpp-python
+# Debian 12's are too old for ggml. Without micromamba, name some of 1.3.272 or later: VULKAN_HEADERS=/usr/include.
+.venv/vulkan-headers/include:
+	micromamba create --quiet --yes --prefix $(abspath $(dir $@)) --channel conda-forge libvulkan-headers
+
+# Unoptimized C++ builds several times as fast, and these tests spend their time in shaders.
+$(VULKAN)/llama_cpp: | $(BACKENDS) $(VULKAN_HEADERS)
+	CMAKE_ARGS="-DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR=$(abspath $(VULKAN_HEADERS)) -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG" \
+		$(BIN)/python -m pip install --quiet --no-cache-dir --no-deps --constraint constraints.txt --target $(VULKAN) llama-cpp-python
 
 lint: $(BACKENDS)
 	$(BIN)/ruff check .

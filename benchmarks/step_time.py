@@ -4,17 +4,21 @@ The model is so narrow that its arithmetic takes next to nothing. docs/performan
 """
 
 import argparse
+import importlib
 import tempfile
 import time
+from collections import Counter
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import median
 from unittest import mock
 
 from benchmarks.families import print_heading, table_row
 from engines.backends.devices import canonical_name, cpu_kernels, open_backend
+from engines.backends.ggml.library import library
 from engines.backends.interface import Backend
 from engines.backends.libraries import LIBRARIES
-from engines.backends.sizes import CORE
+from engines.backends.sizes import CORE, GGML, MLX
 from engines.batch import Batch, pages_for
 from engines.precision import Precision
 from tests.support.models import VOCAB, tiny_llama
@@ -26,42 +30,60 @@ PROMPT = 8
 WARM_UP = 4  # steps
 
 
-def step_seconds(model: Model, backend: Backend, steps: int) -> tuple[float, float]:
-    """Returns the medians of a step's whole time, and of its time outside the backend's downloads."""
-    kind = type(backend.ops)
-    downloading = 0.0
-    depth = 0
+class Calls:
+    """Counts and times the calls that hand a library its work."""
 
-    def timed(method):
-        def call(*arguments):
-            nonlocal downloading, depth
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.counts: Counter[str] = Counter()
+
+    def watch(self, owner: object, name: str, kind: str) -> AbstractContextManager:
+        function = getattr(owner, name)
+
+        def timed(*arguments):
             start = time.perf_counter()
-            depth += 1
-            result = method(*arguments)
-            depth -= 1
-            if not depth:  # one kind of download may call the other
-                downloading += time.perf_counter() - start
+            result = function(*arguments)
+            self.seconds += time.perf_counter() - start
+            self.counts[kind] += 1
             return result
 
-        return call
+        return mock.patch.object(owner, name, timed)
 
+
+def watched(backend: str) -> list[tuple[object, str, str]]:
+    """The other backends compute as they go, so their arithmetic can't be told from our Python."""
+    if backend == GGML:
+        ggml = library()
+        copies = [(ggml, "backend_tensor_set", "copies"), (ggml, "backend_tensor_get", "copies")]
+        return [(ggml, "backend_sched_graph_compute", "submissions"), *copies]
+    if backend == MLX:
+        mx = importlib.import_module("mlx.core")
+        return [(mx, "eval", "submissions"), (mx, "async_eval", "submissions")]
+    return []
+
+
+def step_row(model: Model, backend: Backend, steps: int) -> str:
     end = PROMPT + WARM_UP + steps
     pages = range(pages_for(end))
     [shard] = model.ring(backend, pages=len(pages))
     shard.forward([1] * PROMPT, Batch((span(0, PROMPT, pages, wanted=1),)))
+    calls = Calls()
     wholes = []
-    outsides = []
-    with mock.patch.multiple(
-        kind, download=timed(kind.download), download_floats=timed(kind.download_floats)
-    ):
+    own = []
+    with ExitStack() as stack:
+        for target in watched(backend.name):
+            stack.enter_context(calls.watch(*target))
         for position in range(PROMPT, end):
             batch = Batch((span(position, 1, pages),))
-            downloading = 0.0
+            calls.seconds = 0
+            calls.counts.clear()
             start = time.perf_counter()
             shard.logits(shard.forward([position % VOCAB], batch))
-            wholes.append(time.perf_counter() - start)
-            outsides.append(wholes[-1] - downloading)
-    return median(wholes[WARM_UP:]), median(outsides[WARM_UP:])
+            wholes.append(1000 * (time.perf_counter() - start))
+            own.append(wholes[-1] - 1000 * calls.seconds)
+    python = f"{median(own[WARM_UP:]):.2f}" if calls.counts else ""
+    counts = (calls.counts[kind] or "" for kind in ("submissions", "copies"))
+    return table_row(backend.name, f"{median(wholes[WARM_UP:]):.2f}", python, *counts)
 
 
 def main() -> None:
@@ -74,13 +96,13 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = Model(tiny_llama(Path(folder), num_hidden_layers=LAYERS, **NARROW), Precision.Q8)
-        print_heading(f"Backend on {arguments.device}", "Whole step, ms", "Outside its downloads, ms")
+        print_heading(
+            f"Backend on {arguments.device}", "Whole step, ms", "Our Python, ms", "Submissions", "Copies"
+        )
         for name in arguments.backends:
             if arguments.device in (["cpu"] if name == CORE else LIBRARIES[name].load().devices()):
-                seconds = step_seconds(
-                    model, open_backend(arguments.device, 1, backend=name), arguments.steps
-                )
-                print(table_row(name, *(f"{1000 * each:.2f}" for each in seconds)), flush=True)
+                backend = open_backend(arguments.device, 1, backend=name)
+                print(step_row(model, backend, arguments.steps), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from engines.adapters.lora_set import LoraSet
 from engines.adapters.peft import Shape
 from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
+from engines.backends.layout import Layout
 from engines.batch import Batch
 from engines.buffers import HiddenStates
 from engines.capabilities import Capabilities
-from engines.formats.matrix import Matrix
 from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
 from engines.kv_pools import KvPools
@@ -151,10 +151,20 @@ class Engine(Protocol):
         The next three are still given the device's own backend. Such a layer's state is the other's.
         """
 
-    def device_matrices(
-        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
-    ) -> Mapping[str, Matrix]:
-        """Lists the part's matrices that `Ops` put on the device, and that are worth storing in its layout."""
+    def lay_out(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        layout: Layout,
+        *,
+        offloaded: bool,
+        rereads: bool,
+    ) -> Mapping[str, Pieces]:
+        """Gives the part's matrices that `Ops` put on the device, in a backend's layout, for `load_part` to find.
+
+        `offloaded` experts are left out. With `rereads`, it may read the checkpoint again where that is quicker.
+        """
 
     def load_part(
         self,

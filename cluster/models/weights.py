@@ -10,7 +10,7 @@ from cluster.models.store import Copies, PartOrigin, PartStore
 from engines.backends.layout import Layout
 from engines.errors import ModelError
 from engines.formats.part_file import PartTensors
-from engines.interface import LAID_OUT, Engine, Part, shard_parts
+from engines.interface import Engine, Part, shard_parts
 from engines.precision import storage_precision
 from topology.state import Model
 
@@ -60,18 +60,20 @@ class Weights(Parts):
     def read_laid_out(self, part: str, layout: Layout, offloaded: bool) -> Part:
         """Reads the part together with its matrices in a backend's layout, which are stored the first time."""
         stored = self.read(part)
-        matrices = self.engine.device_matrices(part, stored, self.precision, offloaded)
-        if not matrices:
-            return stored
-
-        def write(name: str) -> None:
-            self.store.write(name, {key + LAID_OUT: layout.pieces(each) for key, each in matrices.items()})
-
         name = f"{self.engine.stored_name(part)}.{layout.name}{'-offloaded' if offloaded else ''}"
+
+        def lay_out() -> PartTensors:
+            rereads = self._files.is_local
+            return self.engine.lay_out(
+                part, stored, self.precision, layout, offloaded=offloaded, rereads=rereads
+            )
+
         try:
-            stored.update(self.store.read_fetched(name, PartOrigin(lambda _: (), write)))
-        except ModelError as error:  # the disk is full
-            log.warning("%s; %s will be rearranged at each load", error, part)
+            if self.store.has(name) or lay_out():
+                origin = PartOrigin(lambda _: (), lambda _: self.store.write(name, lay_out()))
+                stored.update(self.store.read_fetched(name, origin))
+        except ModelError as error:  # a full disk, for one
+            log.warning("%s; %s is rearranged in memory instead", error, part)
         return stored
 
     def stock(self) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ class Layout:
 
     name: str  # part of a file's name. Other bytes need another name.
     arrange: Callable[[Matrix], Tensor]  # gives uint8 [panels, bytes], for a matrix of whole panels
+    has_gguf_rows: bool = False  # a quantized matrix is GGUF's own rows, so a GGUF's needs no arranging
 
     def pieces(self, matrix: Matrix) -> Pieces:
         panel_bytes = self.arrange(matrix.from_panel(0, PANEL)).shape[1]

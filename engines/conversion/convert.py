@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from engines.backends.quantize import to_blocks
 from engines.conversion.source import WeightSource
 from engines.conversion.weight import Weight
 from engines.errors import ModelError
-from engines.formats.ggml import from_ggml, has_finite_scales
+from engines.formats.ggml import from_ggml, has_finite_scales, row_bytes
 from engines.formats.matrix import GROUP, PANEL
 from engines.formats.pieces import Pieces
 from engines.precision import Format, Precision
@@ -29,6 +30,22 @@ def convert(weight: Weight) -> Tensor | Pieces:
         ]
         return torch.cat(slices).view(weight.stored_shape)
     return Pieces(weight.stored_shape, _blocks(weight, weight.form))
+
+
+def gguf_rows(weight: Weight) -> Pieces:
+    """Returns a verbatim weight's bytes as the file has them, by panel. Zeros fill each matrix's last panel."""
+    assert weight.form and weight.verbatim
+    panels = -(-weight.outputs // PANEL)
+    return Pieces((panels, PANEL * row_bytes(weight.form, weight.inputs)), _raw_panels(weight))
+
+
+def _raw_panels(weight: Weight) -> Iterator[Tensor]:
+    if weight.from_stack:
+        slices: Iterable[Tensor] = (matrix for (matrix,) in weight.first.read(1))
+    else:
+        slices = (rows for group in weight.groups for rows in _whole_panels(_joined_rows(group, weight.form)))
+    for rows in slices:
+        yield pad(rows, (0, 0, 0, -len(rows) % PANEL))
 
 
 def _blocks(weight: Weight, form: Format) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engines.formats.layouts import GRID_BYTES, GROUP, PANEL
+from engines.formats.layouts import GRID_BYTES, GROUP, PANEL, groups_together
 from engines.formats.matrix import quantized_blocks
 from engines.precision import Format, GgufType, Precision
 
@@ -48,6 +48,10 @@ def from_ggml(form: Format, raw: Tensor) -> Tensor:
         return quantized_blocks(form, levels, read.small_scales, halves)
     halves[..., 1:] *= -1  # Q4_1 and Q5_1 add their minimum, and our blocks subtract it
     return quantized_blocks(form, levels, halves)
+
+
+def row_bytes(form: Format, inputs: int) -> int:
+    return inputs // (GROUP * groups_together(form)) * _BLOCK_BYTES[form]
 
 
 def has_finite_scales(form: Format, raw: Tensor) -> bool:

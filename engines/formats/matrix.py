@@ -58,7 +58,7 @@ def _by_panel(values: Tensor) -> Tensor:
 
 
 def _pack(quads: Tensor, bits: int) -> Tensor:
-    """Packs the lowest bits of [rows, groups, 8, 4] into [rows, groups, bits, 4], the first quad lowest."""
+    """Packs the lowest bits of [..., groups, 8, n] into [..., groups, bits, n], the first quad lowest."""
     fields = (quads & (1 << bits) - 1).unflatten(2, (bits, -1)).unbind(3)
     packed: Tensor = functools.reduce(torch.bitwise_or, (field << i * bits for i, field in enumerate(fields)))
     return packed
@@ -77,11 +77,14 @@ def quantized_blocks(form: Format, levels: Tensor, scales: Tensor, headers: Tens
     `scales` are [rows, groups, sets] as they are stored, and f16 `headers` are [rows, groups / 8, 1 or 2].
     """
     layout = LAYOUTS[form]
-    unsigned = (levels + layout.bias).view(torch.uint8).unflatten(2, (8, 4))
-    quads = _pack(unsigned, layout.low_bits)
+    # Moving whole quads to their places first lets the packing run along a panel, which is several times as fast.
+    words = (levels + layout.bias).contiguous().view(torch.int32)
+    unsigned = _by_panel(words[..., None]).unflatten(2, (8, -1))
+    quads = [_pack(unsigned, layout.low_bits)]
     if layout.upper_bits:
-        quads = torch.cat([quads, _pack(unsigned >> layout.low_bits, layout.upper_bits)], dim=2)
-    blocks = torch.cat([_by_panel(scales.reshape(*levels.shape[:2], -1, 1)), _by_panel(quads)], dim=2)
+        quads.append(_pack(unsigned >> layout.low_bits, layout.upper_bits))
+    stored_scales = _by_panel(scales.reshape(*levels.shape[:2], -1, 1))
+    blocks = torch.cat([stored_scales, *(each.flatten(2) for each in quads)], dim=2)
     if headers is None:
         return blocks
     return torch.cat([_by_panel(headers[..., None]), blocks.view(len(blocks), headers.shape[1], -1)], dim=2)

@@ -43,10 +43,11 @@ def _read(matrix: Matrix) -> _Block:
     layout = LAYOUTS[matrix.precision]
     header = layout.header_bytes
     groups = matrix.blocks[:, :, header:].unflatten(2, (-1, layout.block_bytes)).flatten(1, 2)
-    quads = _by_row(groups[..., layout.scale_bytes :], torch.int32).unflatten(2, (-1, 4))
+    quads = groups[..., layout.scale_bytes :].unflatten(2, (-1, 4 * PANEL))
     levels = unpack_quads(quads[:, :, : layout.low_bits])
     if layout.upper_bits:
         levels |= unpack_quads(quads[:, :, layout.low_bits :]) << layout.low_bits
+    levels = _by_row(levels.flatten(2), torch.int32)
     by_block = (len(levels), matrix.blocks.shape[1], -1)
     scale_dtype = torch.float16 if layout.scales is Scales.F16 else torch.uint8
     scales = _by_row(groups[..., : layout.scale_bytes], scale_dtype).view(by_block)

@@ -12,9 +12,10 @@ from engines.adapters.peft import Shape
 from engines.adapters.sites import layer_bytes
 from engines.backends.fallback import Fallback, FallsBack, backend_of
 from engines.backends.interface import Backend
+from engines.backends.layout import Layout
 from engines.backends.sizes import records_graphs
 from engines.capabilities import Capabilities
-from engines.conversion.convert import convert
+from engines.conversion.convert import convert, gguf_rows
 from engines.conversion.first_types import FirstTypesOnly
 from engines.conversion.quantized.checkpoint import QuantizedCheckpoint
 from engines.errors import ModelError
@@ -24,6 +25,7 @@ from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
+    LAID_OUT,
     Footprint,
     MappedPart,
     Part,
@@ -39,7 +41,7 @@ from engines.native.fallbacks import find_fallbacks
 from engines.native.footprint import footprint_of
 from engines.native.head import DecoderHead, head_weights, load_head, lookup_tables
 from engines.native.layer import DecoderLayer
-from engines.native.loader import PartLoader, PartWeights
+from engines.native.loader import EXPERT_STACKS, PartLoader, PartWeights
 from engines.native.mixture import chain_prefetching
 from engines.native.parts import Parts
 from engines.native.vocabulary import check_copy, decoder_root, find_vocabulary
@@ -103,16 +105,33 @@ class NativeEngine:
     def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
         return find_fallbacks(self._config, lambda part: self._weights(part, precision), backend)
 
-    def device_matrices(
-        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
-    ) -> dict[str, Matrix]:
+    def lay_out(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        layout: Layout,
+        *,
+        offloaded: bool,
+        rereads: bool,
+    ) -> dict[str, Pieces]:
         weights = self._weights(name, precision)
         on_host = lookup_tables(weights) if name == HEAD_PART else []
-        return {
-            key: Matrix(weight.form, weight.outputs, weight.inputs, part[key])
-            for key, weight in weights.items()
-            if weight.form and key not in on_host and not (offloaded and weight.count > 1)
-        }
+        laid_out = {}
+        for key, weight in weights.items():
+            if (
+                weight.form is None
+                or key in on_host
+                or (offloaded and key in EXPERT_STACKS and weight.count > 1)
+            ):
+                continue
+            if weight.verbatim and layout.has_gguf_rows and rereads:
+                laid_out[key + LAID_OUT] = gguf_rows(weight)
+            else:
+                laid_out[key + LAID_OUT] = layout.pieces(
+                    Matrix(weight.form, weight.outputs, weight.inputs, part[key])
+                )
+        return laid_out
 
     def load_part(
         self,

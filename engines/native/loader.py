@@ -17,6 +17,8 @@ from engines.offload.on_host import HostMixture, router_for_host
 PartWeights = Mapping[str, Weight]  # describes each of a part's tensors
 Norm = Callable[[Value], Value]
 
+EXPERT_STACKS = ("gate_up.0", "down.0")
+
 
 @dataclass(frozen=True, kw_only=True)
 class PartLoader:
@@ -71,8 +73,7 @@ class PartLoader:
     def experts(
         self, mixture: Mixture, router: Callable[[Value], Value], vectors: ExpertVectors
     ) -> Callable[[Value, Value], Value]:
-        gate_up = self.matrix("gate_up.0")
-        down = self.matrix("down.0")
+        gate_up, down = map(self.matrix, EXPERT_STACKS)
         if self.expert_cache is None:
             return self.ops.experts(mixture, gate_up, down, vectors)
         host = self.host_ops

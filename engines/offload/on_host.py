@@ -18,7 +18,10 @@ class HostMixture:
 
     def __call__(self, x: Value, logits: Value) -> Value:
         self._ops.evaluate([x, logits])
-        y = self.cached(_moved(x, self._ops, self._host), _moved(logits, self._ops, self._host))
+        scores = self._ops.download(logits)
+        # The experts use the logits up, and an upload may be read-only.
+        own = self._host.take_rows(self._host.upload(scores, exact=True), list(range(scores.rows)))
+        y = self.cached(_moved(x, self._ops, self._host), own)
         return _moved(y, self._host, self._ops)
 
 

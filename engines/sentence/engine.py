@@ -9,12 +9,12 @@ from torch import Tensor
 from engines.adapters.peft import Shape
 from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
+from engines.backends.layout import Layout
 from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
 from engines.errors import ModelError
 from engines.formats.files import Files
-from engines.formats.matrix import Matrix
 from engines.formats.pieces import Pieces
 from engines.interface import (
     HEAD_PART,
@@ -111,9 +111,16 @@ class EncoderEngine:
         """There are none, since `TensorOps` take every format."""
         return {}
 
-    def device_matrices(
-        self, name: str, part: Part, precision: StoragePrecision, offloaded: bool
-    ) -> dict[str, Matrix]:
+    def lay_out(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        layout: Layout,
+        *,
+        offloaded: bool,
+        rereads: bool,
+    ) -> dict[str, Pieces]:
         """There are none, since `TensorOps` take the stored blocks."""
         return {}
 

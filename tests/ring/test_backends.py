@@ -122,3 +122,22 @@ def test_the_last_release_shares_a_ring_with_ggml(cluster, release, tiny, first)
     for node in cluster.ready(2, "old", "new"):
         assert node.complete("Once", 20).choices[0].text == expected
     assert backends_in_ring(cluster["new"]) == ["core", "ggml"]
+
+
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=needs(name)) for name in ("ggml", "mlx")])
+def test_parts_are_laid_out_once_and_again_if_damaged(cluster, tiny, backend):
+    def run():
+        node = cluster.start("a", "--model", f"{tiny}:q8", *on(backend))
+        text = node.complete("Once", 8).choices[0].text
+        node.stop()
+        files = sorted(node.home.glob(f"cache/weights-1/**/*.{backend}-1.safetensors"))
+        return text, {file: file.stat().st_mtime_ns for file in files}
+
+    text, written = run()
+    assert len(written) == 5
+    damaged, *sound = written
+    damaged.write_bytes(damaged.read_bytes()[:-64] + bytes(range(64)))
+    again, rewritten = run()
+    assert again == text
+    assert rewritten[damaged] != written[damaged]
+    assert [rewritten[file] for file in sound] == [written[file] for file in sound]

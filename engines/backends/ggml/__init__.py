@@ -1,1 +1,1 @@
-"""GPUs, through ggml's kernels for CUDA, HIP, Vulkan and Metal (see docs/backends.md)."""
+"""GPUs, through ggml's kernels for CUDA, HIP, Vulkan and Metal (see docs/ggml.md)."""

@@ -14,7 +14,7 @@ from engines.formats.matrix import GROUP, PANEL, Matrix
 from engines.formats.to_ggml import to_ggml
 from engines.precision import Format, Precision
 
-LAYOUT = Layout("ggml-1", lambda matrix: to_ggml(matrix).view(len(matrix.blocks), -1))
+LAYOUT = Layout("ggml-1", lambda matrix: to_ggml(matrix).view(len(matrix.blocks), -1), has_gguf_rows=True)
 
 KINDS: dict[Format, int] = {
     form: int(gguf.GGMLQuantizationType[name])

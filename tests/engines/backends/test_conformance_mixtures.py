@@ -58,10 +58,12 @@ def test_each_kind(backend, kind, form):
 
 @pytest.mark.parametrize("form", [form for form in FORMATS if form is not Precision.F32])
 def test_each_format(backend, form):
-    """A GGUF's two stacks often differ in type."""
+    """A GGUF's two stacks often differ in type. ggml rounds 256 activations with one scale, and the gate squares that."""
     forms = (form, Precision.Q8)
     require(backend, *forms)
-    assert_conforms(backend, whole, Mixture(3, 2, 32, True), MIXTURES["softmax"][1], forms, 256, exact=False)
+    assert_conforms(
+        backend, whole, Mixture(3, 2, 32, True), MIXTURES["softmax"][1], forms, 256, exact=False, slack=1.5
+    )
 
 
 def routed(ops, exact, mixture, vectors):
