@@ -26,6 +26,8 @@ from engines.formats.matrix import Matrix
 
 Step = Callable[[mx.array], mx.array]
 
+LAYERS_AHEAD = 4  # that the host describes before the device starts on them
+
 
 class MlxOps:
     """Every activation is f32. MLX gives each thread a stream of its own, and a graph can't move to another."""
@@ -37,6 +39,7 @@ class MlxOps:
         self._elementwise = arithmetic.elementwise
         # The states that this frame has written. Its output need not depend on them.
         self._written: list[mx.array] = []
+        self._layers_waiting = 0
         mx.set_default_device(arithmetic.device)
 
     def upload(self, hidden: HiddenStates, exact: bool) -> mx.array:
@@ -64,6 +67,15 @@ class MlxOps:
     def forget_writes(self) -> None:
         """Lets go of the states that a frame wrote. One that failed halfway would keep them in memory."""
         self._written.clear()
+        self._layers_waiting = 0
+
+    def _note_writes(self, states: Sequence[mx.array]) -> None:
+        """MLX builds a frame's graph anew each time. Starting on its first layers hides the time for the rest."""
+        self._written.extend(states)
+        self._layers_waiting += 1
+        if self._layers_waiting == LAYERS_AHEAD:
+            self._layers_waiting = 0
+            mx.async_eval(*states)
 
     def embedding(self, table: Matrix, scale: float, exact: bool) -> Callable[[Sequence[int]], mx.array]:
         """The table stays as it is stored, since a token reads one row of it."""
@@ -162,13 +174,13 @@ class MlxOps:
         return prepare_rope(heads, rotary, batch, self._elementwise)
 
     def attention(self, heads: Heads, batch: Batch) -> PagedAttention:
-        return PagedAttention(heads, batch, self._arithmetic, self._written.extend)
+        return PagedAttention(heads, batch, self._arithmetic, self._note_writes)
 
     def new_cells(self, heads: DeltaHeads, count: int) -> Cells:
         return Cells(heads, count)
 
     def delta_net(self, heads: DeltaHeads, batch: Batch) -> DeltaNet:
-        return DeltaNet(heads, batch, self._elementwise, self._written.extend)
+        return DeltaNet(heads, batch, self._elementwise, self._note_writes)
 
     def route(
         self, mixture: Mixture, logits: mx.array, vectors: ExpertVectors = NO_VECTORS

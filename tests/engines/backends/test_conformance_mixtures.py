@@ -58,7 +58,7 @@ def test_each_kind(backend, kind, form):
 
 @pytest.mark.parametrize("form", [form for form in FORMATS if form is not Precision.F32])
 def test_each_format(backend, form):
-    """A GGUF's two stacks often differ in type. ggml rounds 256 activations with one scale, and the gate squares that."""
+    """A GGUF's two stacks often differ in type. The slack is for ggml, which rounds 256 activations with one scale."""
     forms = (form, Precision.Q8)
     require(backend, *forms)
     assert_conforms(
