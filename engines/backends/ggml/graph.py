@@ -5,7 +5,17 @@ import weakref
 from collections.abc import Sequence
 
 from engines.backends.ggml.device import GgmlDevice
-from engines.backends.ggml.library import PREC_F32, InitParams, Tensor, fields, shape, strides
+from engines.backends.ggml.library import (
+    F16,
+    F32,
+    PREC_BF16,
+    PREC_F32,
+    InitParams,
+    Tensor,
+    fields,
+    shape,
+    strides,
+)
 
 CONTEXT_TENSORS = 2048
 
@@ -43,7 +53,7 @@ class Graph:
 
     def finish(self) -> tuple[int, int]:
         """Returns the `ggml_cgraph`, and a bound on its tensors, with the resident ones."""
-        size = 3 * len(self.tensors) + 16
+        size = 2 * len(self.tensors) + 16
         self._new_context(self.ggml.graph_overhead_custom(size, False))
         graph: int = self.ggml.new_graph_custom(self._contexts[-1], size, False)
         for root in self._roots:
@@ -146,13 +156,14 @@ class Graph:
         return self.op("mul", x, _broadcasting(y, x))
 
     def matmul(self, matrix: Tensor, x: Tensor, experts: Tensor | None = None) -> Tensor:
-        """Sums in f32, since f16, which some GPUs would choose, overflows in models such as GLM."""
+        """Rules out sums in f16, which some GPUs would choose, and which overflow in models such as GLM."""
         inputs = shape(matrix)[0]
         if not 0 <= inputs - shape(x)[0] < 32:
             raise ValueError(f"expected {inputs} columns, not {shape(x)[0]}")
         x = self.padded(x, inputs)  # a quantized row ends with a whole group
         y = self.op("mul_mat", matrix, x) if experts is None else self.op("mul_mat_id", matrix, x, experts)
-        self.ggml.prec_set_acc(y, PREC_F32)
+        # To ask for f32 would have CUDA convert all of a bf16 matrix for each prompt.
+        self.ggml.prec_set_acc(y, PREC_F32 if fields(matrix).type in (F32, F16) else PREC_BF16)
         return y
 
     def padded(self, x: Tensor, width: int, left: bool = False) -> Tensor:

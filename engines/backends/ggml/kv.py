@@ -104,7 +104,8 @@ def _choose_access(device: GgmlDevice, heads: Heads, pool_type: TensorType) -> K
     queries = graph.new(F32, heads.dim, 1, heads.queries)
     mask = graph.new(F16, LENGTH_STEP)
     rows = graph.new(I32, LENGTH_STEP)
-    may_list = pool_type.kind == F16 or (is_cpu and not splits_groups)
+    # With row lists, Metal reserves room for a copy of the whole pool in every graph.
+    may_list = (pool_type.kind == F16 and device.name != "mps") or (is_cpu and not splits_groups)
     if may_list and device.supports(flash(graph, heads, queries, [pool], mask, rows)):
         return KvAccess.ROW_LISTS
     copy = gathered(graph, heads, pool, rows, KvAccess.GATHERED)

@@ -29,6 +29,7 @@ I8 = 24
 I32 = 26
 
 PREC_F32 = 10
+PREC_BF16 = 15
 ROPE_NEOX = 2
 USAGE_WEIGHTS = 1
 STATUS_ALLOC_FAILED = -2
@@ -137,6 +138,7 @@ _QUICK = {
     "backend_dev_supports_op": "bpp",
     "backend_dev_type": "ip",
     "backend_reg_get_proc_address": "pps",
+    "backend_sched_get_buffer_size": "zpp",
     "backend_sched_get_n_splits": "ip",
     "backend_tensor_alloc": "ippp",
     "build_forward_expand": "vpp",
@@ -168,7 +170,6 @@ _BLOCKING = {
     "backend_sched_free": "vp",
     "backend_sched_graph_compute": "ipp",
     "backend_sched_new": "pppizbb",
-    "backend_sched_reset": "vp",
     "backend_tensor_get": "vppzz",
     "backend_tensor_set": "vppzz",
 }

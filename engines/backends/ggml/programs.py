@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from engines.backends.ggml.device import GgmlDevice, Resident
 from engines.backends.ggml.graph import Columns, Graph
-from engines.backends.ggml.library import F16, F32, I8, I32, STATUS_ALLOC_FAILED, Tensor, fields
+from engines.backends.ggml.library import F16, F32, I8, I32, STATUS_ALLOC_FAILED, Tensor, fields, strides
 
 log = logging.getLogger(__name__)
 
-# A graph keeps its working space. Small ones, which decode, are kept several at a time, and a large one alone.
-SMALL_PROGRAMS = 6
-SMALL_TENSOR_BYTES = 6 << 20
+# Each graph has its own working space. Beside the two that ran last, a device keeps as many as fit in these.
+KEPT_BYTES = 64 << 20
+KEPT_TENSORS = 12_000
+MASK_TILE_ROWS = 64  # CUDA scans a mask in tiles of up to so many rows, also past its end
 
 # An emitter adds one operation to a graph. After the graph it takes `Columns` for each value, or None.
 Emitter = Callable[..., Columns]
@@ -39,22 +40,13 @@ class Key(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class GraphScheduler:
-    """ggml's scheduler, whose working space passes from one graph to the next."""
-
-    def __init__(self, device: GgmlDevice, size: int) -> None:
-        self.size = size
-        count = len(device.backends)
-        backends = (ctypes.c_void_p * count)(*device.backends)
-        self.handle: int = device.ggml.backend_sched_new(backends, None, count, size, False, False)
-
-
 class Program:
     """One graph. Its inputs lie in one buffer, so that a frame sends them in one copy."""
 
     def __init__(self, device: GgmlDevice, key: Key) -> None:
         self.key = key
-        self.scheduler: GraphScheduler | None = None
+        self.bytes = 0  # on the device
+        self._scheduler = 0
         self._device = device
         self._graph = graph = Graph(device)
         self._inputs: list[tuple[Tensor, Input]] = []
@@ -70,39 +62,39 @@ class Program:
                 for tensor in values[-1]:
                     graph.compute(tensor)
         self.outputs = [self._output(values[index]) for index in key.outputs]
-        own = (tensor for tensor in graph.tensors if not fields(tensor).view_src)
-        self.is_small = all(device.ggml.nbytes(tensor) <= SMALL_TENSOR_BYTES for tensor in own)
+        self.tensors = len(graph.tensors)
 
-    def allocate(self, scheduler: GraphScheduler | None) -> None:
-        """Takes over a scheduler that another graph has given up, or else makes one."""
+    @property
+    def is_split(self) -> bool:
+        """Says whether some of it runs on the CPU, behind a GPU."""
+        return bool(self._device.ggml.backend_sched_get_n_splits(self._scheduler) > 1)
+
+    def allocate(self) -> None:
+        """A scheduler is never passed on, since it would keep its plan of memory for a graph of as many nodes."""
         ggml = self._device.ggml
-        self.scheduler = scheduler
+        backends = self._device.backends
         self._allocate_inputs()
         self._cgraph, size = self._graph.finish()
-        if scheduler and scheduler.size < size:
-            ggml.backend_sched_free(scheduler.handle)
-            self.scheduler = None
-        self.scheduler = self.scheduler or GraphScheduler(self._device, size + size // 2)
-        ggml.backend_sched_reset(self.scheduler.handle)
-        if not ggml.backend_sched_alloc_graph(self.scheduler.handle, self._cgraph):
+        listed = (ctypes.c_void_p * len(backends))(*backends)
+        self._scheduler = ggml.backend_sched_new(listed, None, len(backends), size, False, False)
+        if not ggml.backend_sched_alloc_graph(self._scheduler, self._cgraph):
             raise MemoryError(f"{self._device.name} is out of memory")
+        self.bytes += ggml.backend_sched_get_buffer_size(self._scheduler, backends[0])
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> None:
-        assert self.scheduler
         device = self._device
         for staged, array in zip(self._staged, arrays, strict=True):
             staged[...] = array
         device.write(self._all_inputs, self._staging)
-        status = device.ggml.backend_sched_graph_compute(self.scheduler.handle, self._cgraph)
+        status = device.ggml.backend_sched_graph_compute(self._scheduler, self._cgraph)
         if status == STATUS_ALLOC_FAILED:
             raise MemoryError(f"{device.name} is out of memory")
         if status:
             raise RuntimeError(f"ggml failed on {device.name}, with status {status}")
 
-    def give_up(self) -> GraphScheduler | None:
-        """Frees the inputs, and returns the scheduler."""
+    def free(self) -> None:
+        self._device.ggml.backend_sched_free(self._scheduler)
         self._device.ggml.backend_buffer_free(self._buffer)
-        return self.scheduler
 
     def _output(self, value: Columns) -> Tensor:
         tensor = self._graph.whole(value)
@@ -120,7 +112,9 @@ class Program:
             offsets.append(total)
             total += math.ceil(ggml.nbytes(tensor) / device.alignment) * device.alignment
         total += device.alignment  # an empty input needs an address too
-        self._buffer = ggml.backend_buft_alloc_buffer(device.buffer_type, total)
+        mask_row = max((strides(tensor)[1] for tensor, step in self._inputs if step.letter == "e"), default=0)
+        self.bytes = total + MASK_TILE_ROWS * mask_row
+        self._buffer = ggml.backend_buft_alloc_buffer(device.buffer_type, self.bytes)
         if not self._buffer:
             raise MemoryError(f"{device.name} is out of memory")
         base = ggml.backend_buffer_get_base(self._buffer)
@@ -137,47 +131,54 @@ class Programs:
     """The graphs that ran last on a device."""
 
     def __init__(self, device: GgmlDevice) -> None:
-        self.built = 0
         self._device = device
         self._recent: list[Program] = []  # the latest first
         self._warned = False
 
     def get(self, key: Key) -> Program:
-        # Keys that differ do so in their first steps, which makes this quicker than hashing one.
+        # Keys that differ mostly do so in their first steps, which makes this quicker than hashing one.
         for index, program in enumerate(self._recent):
             if program.key == key:
                 self._recent.insert(0, self._recent.pop(index))
                 return program
-        program = Program(self._device, key)
-        alike = [each for each in self._recent if each.is_small == program.is_small]
-        scheduler = None
-        if len(alike) >= (SMALL_PROGRAMS if program.is_small else 1):
-            self._recent.remove(alike[-1])
-            scheduler = alike[-1].give_up()
+        self._evict()
         try:
-            program.allocate(scheduler)
+            program = self._build(key)
         except MemoryError:
-            self._free(program)
-            raise
+            self.clear()
+            program = self._build(key)
         self._recent.insert(0, program)
-        self.built += 1
-        self._warn_of_splits(program)
+        if not self._warned and program.is_split:
+            self._warned = True
+            log.warning("%s lacks some of a model's operations, which run on the CPU", self._device.name)
         return program
 
     def clear(self) -> None:
         while self._recent:
-            self._free(self._recent.pop())
+            self._recent.pop().free()
 
-    def _free(self, program: Program) -> None:
-        scheduler = program.give_up()
-        if scheduler:
-            self._device.ggml.backend_sched_free(scheduler.handle)
+    def _build(self, key: Key) -> Program:
+        program = Program(self._device, key)
+        try:
+            program.allocate()
+        except MemoryError:
+            program.free()
+            raise
+        return program
 
-    def _warn_of_splits(self, program: Program) -> None:
-        assert program.scheduler
-        if not self._warned and self._device.ggml.backend_sched_get_n_splits(program.scheduler.handle) > 1:
-            self._warned = True
-            log.warning("%s lacks some of a model's operations, which run on the CPU", self._device.name)
+    def _evict(self) -> None:
+        """Keeps the latest, whatever its size, since a large decode step may take turns with prompts' chunks."""
+        kept = self._recent[:1]
+        size = 0
+        tensors = 0
+        for program in self._recent[1:]:
+            if size + program.bytes <= KEPT_BYTES and tensors + program.tensors <= KEPT_TENSORS:
+                kept.append(program)
+                size += program.bytes
+                tensors += program.tensors
+            else:
+                program.free()
+        self._recent = kept
 
 
 def _resolved(ref: int | Resident | None, values: Sequence[Columns]) -> Columns | None:

@@ -117,8 +117,8 @@ def test_logits_that_were_computed_ahead_are_given_only_for_their_own_frame(tiny
     assert_rows_close(*results, 1e-4)
 
 
-def test_several_small_graphs_are_kept_and_one_large(ggml, calls, monkeypatch):
-    monkeypatch.setattr(programs, "SMALL_TENSOR_BYTES", 4 * 8 * 100)
+def test_many_small_graphs_are_kept_and_two_large(ggml, calls, monkeypatch):
+    monkeypatch.setattr(programs, "KEPT_BYTES", 1 << 20)
 
     def built_for(*row_counts):
         calls.clear()
@@ -127,11 +127,20 @@ def test_several_small_graphs_are_kept_and_one_large(ggml, calls, monkeypatch):
             assert get(ggml.ops, ggml.ops.scale(put(ggml.ops, x), 2)).equal(2 * x)
         return calls["backend_sched_alloc_graph"]
 
-    small = range(1, programs.SMALL_PROGRAMS + 1)
-    assert built_for(*small, 200, 200) == len(small) + 1
-    assert built_for(300, *small, 300) == 1
-    assert built_for(200) == 1
-    assert built_for(50, 2, 1) == 2
+    small = range(1, 60)
+    assert built_for(*small, *small) == len(small)
+    assert built_for(50_000, 60_000, 50_000, 70_000, 50_000, *small) == 3
+    assert built_for(60_000) == 1
+
+
+def test_offloaded_experts_cut_a_frame_into_graphs_that_are_all_reused(tmp_path, ggml, calls):
+    model = Model(family_model(tmp_path, "mixtral", num_hidden_layers=12), Precision.Q8)
+    ring = model.ring(ggml, expert_cache=ExpertCache(1 << 22))
+    for position in range(6):
+        calls.clear()
+        ring.run([position], span(position, 1))
+    assert calls["backend_sched_graph_compute"] > 12
+    assert not calls["backend_sched_alloc_graph"]
 
 
 def test_weights_that_are_dropped_stay_until_their_product_has_run(ggml, calls):
@@ -152,7 +161,7 @@ def test_values_outlive_the_graph_that_made_them(ggml):
     x = noise(3, 8)
     given = put(ops, x)
     doubled = ops.add(given, given)
-    for _ in range(2 * programs.SMALL_PROGRAMS):
+    for _ in range(3):
         get(ops, ops.scale(put(ops, -x), 3))
     ggml.release_memory()
     assert get(ops, ops.add(doubled, given)).equal(2 * x + x)
