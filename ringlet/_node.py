@@ -30,6 +30,7 @@ def _explained() -> Iterator[None]:
 @dataclass(frozen=True)
 class _Running:
     client: Client
+    url: str
     peer_addresses: tuple[str, ...]
     key: str
     api_key: str
@@ -53,8 +54,11 @@ class Node:
         with _explained(), contextlib.ExitStack() as stack:
             started = stack.enter_context(in_background(self._settings))
             with Home.at(self._settings.home).key(self._settings.key) as (key, _):
-                token = self._settings.api_key or Trust(key).api_token
-            self._running = _Running(Client(started.url, token), started.peer_addresses, key, token)
+                token = next(iter(self._settings.api_keys), None) or Trust(key).api_token
+            tls = started.tls
+            client = Client(started.url, token, tls.pinned_context() if tls else None)
+            url = tls.certified(started.url) if tls else started.url
+            self._running = _Running(client, url, started.peer_addresses, key, token)
             self._stack = stack.pop_all()
         return self
 
@@ -66,11 +70,11 @@ class Node:
     @property
     def url(self) -> str:
         """The address of the dashboard. OpenAI's clients want `/v1` after it."""
-        return self._now.client.url
+        return self._now.url
 
     @property
     def api_key(self) -> str:
-        """The token for HTTP callers."""
+        """An admin's token for HTTP callers: the first `api_key`, or else the one derived from the cluster key."""
         return self._now.api_key
 
     @property

@@ -10,7 +10,7 @@ class NodeOptions(TypedDict, total=False):
 
     model: str | Path | Sequence[str | Path] | None
     key: str | None
-    api_key: str | None
+    api_key: str | Sequence[str] | None
     name: str | None
     host: str | None
     port: int | None
@@ -32,4 +32,8 @@ class NodeOptions(TypedDict, total=False):
     alias: str | Sequence[str] | None
     chat_template: str | Path | None
     cors_origin: str | Sequence[str] | None
+    allow_network: str | Sequence[str] | None
+    allow_host: str | Sequence[str] | None
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
     home: str | Path | None

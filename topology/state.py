@@ -3,8 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NewType
 
+from topology.access_tokens import AccessToken, AccessTokenUsage
+
 NodeId = NewType("NodeId", str)
 PlanId = NewType("PlanId", str)
+
+IDLE = "idle"  # a model that was unloaded for this cause may be loaded again by a guest's request
 
 PAGE_TOKENS = 16
 
@@ -146,6 +150,7 @@ class Model:
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
     gets_images: bool = False  # one has come for a plan with no room for the encoder, so room outranks speed
+    unload_cause: str = ""  # IDLE, or empty if someone asked for it
     holds_encoder: bool = False  # in a plan: the head has room for `Cost.encoder`
     carried: int = 0  # the sum of its versions under earlier cluster keys
     # A GGUF's image encoder, if it has one. As a record of its own, it changes neither `files` nor `revision`.
@@ -405,6 +410,8 @@ class NodeState:
     leases: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
     adapter_statuses: tuple[AdapterStatus, ...] = ()
     stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
+    access_tokens: tuple[AccessToken, ...] = ()
+    access_token_usage: tuple[AccessTokenUsage, ...] = ()
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

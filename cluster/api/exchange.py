@@ -19,6 +19,7 @@ class Exchange:
     budget: RequestBudget
     body: bytearray = field(default_factory=bytearray)  # until it is parsed
     body_bytes: int = 0
+    has_arrived: bool = False  # all of its body
     started: float = field(default_factory=time.perf_counter)
     summary: str = ""  # for the log, so never a caller's text
     error: str = ""  # a code

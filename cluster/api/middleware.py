@@ -12,9 +12,11 @@ from cluster.api import cors
 from cluster.api.auth import Auth
 from cluster.api.dialect import ErrorShape
 from cluster.api.exchange import CURRENT, Exchange
+from cluster.api.guests import is_managing
 from cluster.api.server import Connection
 from cluster.api.upload import receive
 from cluster.budget.work import RequestBudget
+from cluster.protocol.caller import current_caller, require_admin, set_caller
 from cluster.protocol.errors import Busy, InvalidRequest, NotFound, RequestError, Unauthorized, WrongMethod
 from cluster.protocol.job import MAX_WAITING
 from engines.capabilities import MAX_SLOTS
@@ -82,12 +84,22 @@ class Middleware:
     async def _admit(self, request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
         if cors.is_preflight(request):
             return cors.preflight(request, self._auth)
-        if not _is_public(request.path):
-            self._auth.check(request.remote or "", request.headers)
+        if _is_public(request.path):
+            return await self._handle(request, handler, exchange)
+        caller = self._auth.check(request.remote or "", request.headers)
+        set_caller(caller)
+        if is_managing(request):
+            require_admin(f"call {request.method} {request.path[:200]}")
+        with self._auth.tokens.watching(caller, lambda: _cut_off(request, exchange)):
+            return await self._handle(request, handler, exchange)
+
+    async def _handle(self, request: web.Request, handler: Handler, exchange: Exchange) -> web.StreamResponse:
         if request.method not in ("POST", "DELETE") or request.match_info.http_exception:
             return await handler(request)
         exchange.body = await receive(request)  # first, so that an unfinished upload takes no one's place
-        if request.path == "/cluster/unload":  # which may be the remedy
+        exchange.has_arrived = True
+        current_caller().usage.requests += 1
+        if request.path in ("/cluster/unload", "/cluster/tokens/revoke"):  # which may be the remedy
             return await handler(request)
         if self._posts.locked():
             raise Busy(f"{MAX_WAITING} requests are already waiting at this node; try again shortly")
@@ -101,6 +113,12 @@ class Middleware:
 
 def _connection(request: web.Request) -> Connection:
     return cast(Connection, request.protocol)
+
+
+def _cut_off(request: web.Request, exchange: Exchange) -> None:
+    """Ends a request whose token is revoked. Managing that has begun goes on: it may be that very revocation."""
+    if not (exchange.has_arrived and is_managing(request)):
+        _connection(request).abort()
 
 
 def _is_public(path: str) -> bool:

@@ -5,12 +5,14 @@ import contextlib
 import errno
 import logging
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
+from cluster.api.tls_layer import TlsLayer
 from cluster.tasks import stop_all
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ class Connection(web.RequestHandler):
     def __init__(self, manager: web.Server, server: "HttpServer", **options: Any) -> None:
         super().__init__(manager, loop=asyncio.get_running_loop(), **options)
         self._server = server
-        self._socket: asyncio.Transport | None = None  # aiohttp forgets its own as it begins to close
+        self._socket: asyncio.Transport | None = None  # beneath any TLS, and kept while aiohttp's closes
         self._body: StreamReader | None = None  # of the latest request
         self._header_bytes = 0  # of the next request
         self._headers_ended = False
@@ -89,7 +91,13 @@ class Connection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._socket = self.transport
+        if self._socket is None:
+            assert self.transport
+            self.opened(self.transport)
+
+    def opened(self, tcp: asyncio.Transport) -> None:
+        """Puts the connection under the limits. A TLS handshake counts as a part of its first headers."""
+        self._socket = tcp
         self._server.connections.add(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -122,7 +130,8 @@ class Connection(web.RequestHandler):
 
     def abort(self, last_words: bytes = b"") -> None:
         assert self._socket
-        self._socket.write(last_words)
+        if self.transport and not self.transport.is_closing():
+            self.transport.write(last_words)
         self._socket.abort()
         self._server.forget(self)
 
@@ -140,7 +149,10 @@ class Connection(web.RequestHandler):
 class HttpServer:
     """At its limit it closes a connection that is doing nothing. If there is none, new ones wait in the backlog."""
 
-    def __init__(self, manager: web.Server, listener: socket.socket, limit: int) -> None:
+    def __init__(
+        self, manager: web.Server, listener: socket.socket, limit: int, tls: ssl.SSLContext | None
+    ) -> None:
+        self._tls = tls
         self._manager = manager
         self._listener = listener
         self._limit = limit
@@ -191,12 +203,19 @@ class HttpServer:
                 self._room.clear()
                 await self._room.wait()
 
-    def _new_connection(self) -> Connection:
-        return Connection(self._manager, self, logger=self._log, access_log=None)
+    def _new_connection(self) -> asyncio.BaseProtocol:
+        connection = Connection(self._manager, self, logger=self._log, access_log=None)
+        if self._tls is None:
+            return connection
+        return TlsLayer(
+            connection, self._tls, connection.opened, lambda: self.forget(connection), UNREAD_SECONDS
+        )
 
 
 @contextlib.asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket, limit: int) -> AsyncIterator[HttpServer]:
+async def serving(
+    app: web.Application, listener: socket.socket, limit: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[HttpServer]:
     """Serves the application. On the way out, it ends open requests."""
     # With `handler_cancellation`, a client that hangs up cancels its handler, and so its sequences.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.5)
@@ -204,13 +223,16 @@ async def serving(app: web.Application, listener: socket.socket, limit: int) -> 
     assert runner.server
     listener.setblocking(False)
     listener.listen(BACKLOG)
-    server = HttpServer(runner.server, listener, limit)
+    server = HttpServer(runner.server, listener, limit, tls)
     tasks = [asyncio.create_task(server.accept()), asyncio.create_task(server.sweep())]
     try:
         yield server
     finally:
         await stop_all(tasks)
         await runner.cleanup()
+        if tls:  # aiohttp knows of none that is in its handshake, and waits for none to finish closing
+            for connection in list(server.connections):
+                connection.abort()
 
 
 def _server_log() -> logging.Logger:

@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 from cluster import __version__
 from cluster.cli.client import DEFAULT_URL
@@ -10,6 +11,7 @@ from cluster.cli.terminal import plain
 from cluster.config.addresses import parse_peer
 from cluster.config.home import Home
 from cluster.config.settings import Settings
+from cluster.config.tls import Tls
 from cluster.daemon import Started
 from cluster.peers.addresses import is_loopback, join
 from topology.sizes import show_bytes
@@ -20,10 +22,12 @@ def banner(started: Started, settings: Settings) -> str:
         f"{w.device.name} ({w.device.kernels}, up to {show_bytes(w.device.budget)})" for w in started.workers
     )
     outside = [text for text in started.peer_addresses if not is_loopback(parse_peer(text)[0])]
+    url = _certified(started.url, started)
     rows = {
-        "Dashboard": f"{started.url}/",
-        "API": f"{started.url}/v1",
+        "Dashboard": f"{url}/",
+        "API": f"{url}/v1",
         "Network": outside and _from_elsewhere(outside[0], started, settings),
+        "HTTPS": started.tls and _certificate(started.tls),
         "Peers": ", ".join(started.peer_addresses),
         "Devices": ", ".join(devices),
     }
@@ -42,7 +46,7 @@ def banner(started: Started, settings: Settings) -> str:
     if settings.host and is_loopback(settings.host):
         lines += [f"But while this node has --host {settings.host}, only nodes on this machine can reach it."]
 
-    at = "" if started.url == DEFAULT_URL else f" --url {started.url}"
+    at = "" if url == DEFAULT_URL else f" --url {url}"
     lines += ["", "In another terminal:"]
     if not settings.models:
         lines += [f"  ringlet load NAME{at}"]
@@ -50,9 +54,23 @@ def banner(started: Started, settings: Settings) -> str:
     return "\n".join([*lines, ""])
 
 
+def _certified(url: str, started: Started) -> str:
+    return plain(started.tls.certified(url)) if started.tls else url
+
+
+def _certificate(tls: Tls) -> str:
+    names = plain(", ".join(tls.names)) or "no name"
+    return f"a certificate for {names}, valid until {tls.expires:%Y-%m-%d}"
+
+
 def _from_elsewhere(peer_address: str, started: Started, settings: Settings) -> str:
-    url = f"http://{join(parse_peer(peer_address)[0], int(started.url.rpartition(':')[2]))}"
-    if settings.api_key:
+    own = urlsplit(started.url)
+    url = f"{own.scheme}://{join(parse_peer(peer_address)[0], own.port or 0)}"
+    certified = _certified(url, started)
+    name = urlsplit(certified).hostname or ""
+    if name != "localhost" and not is_loopback(name):
+        url = certified
+    if settings.api_keys:
         return f"{url}, with the --api-key"
     return f"{url}, with the token from `{_key_command(settings, '--api')}`"
 

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import ssl
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -26,7 +27,10 @@ class NoAnswer(SetupError):
 
 
 class Client:
-    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str = DEFAULT_URL, api_key: str | None = None, tls: ssl.SSLContext | None = None
+    ) -> None:
+        """`tls` says which certificates to trust, in place of the system's or those in SSL_CERT_FILE."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if not self.url.startswith(("http://", "https://")):
             raise SetupError(f"--url {url!r} must begin with http:// or https://")
@@ -34,7 +38,9 @@ class Client:
         if api_key:
             self._headers["x-api-key"] = parse_api_key(api_key.strip())
         # A node is never behind a proxy.
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
 
     def get(self, path: str) -> Json:
         with self._call(path, None, timeout=10) as response:
@@ -96,6 +102,11 @@ class Client:
             raise SetupError(f"{self.url} is not a Ringlet node") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
+            if isinstance(reason, ssl.SSLCertVerificationError):
+                raise SetupError(
+                    f"the certificate of {self.url} is not trusted ({reason.verify_message}). Call the node by a "
+                    "name that it is for and, if you signed it yourself, name its file in SSL_CERT_FILE."
+                ) from None
             raise NoAnswer(
                 f"can't reach a node at {self.url} ({reason}). "
                 "Start one with `ringlet serve`, or name one with --url.",

@@ -25,6 +25,7 @@ from cluster.cli.search import search
 from cluster.cli.serve import serve
 from cluster.cli.status import status
 from cluster.cli.terminal import explain_failure
+from cluster.cli.token import token
 from cluster.cli.unload import unload
 
 app = typer.Typer(
@@ -55,6 +56,7 @@ for command in (
     app.command(epilog=epilog(command.__name__))(command)
 app.command("list", help="The same as `models`.")(models)
 app.add_typer(adapters)
+app.add_typer(token)
 
 
 def _print_version(asked: bool) -> None:

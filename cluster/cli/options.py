@@ -1,5 +1,7 @@
 """Flags that several commands share. Each flag is also a RINGLET_* variable."""
 
+import os
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +33,19 @@ def typer_option(described: Flag) -> Any:
         # typer's bounds are inclusive. `settings_from` refuses the edge of one that is not.
         settings["min"] = limits.gt if limits.ge is None else limits.ge
         settings["max"] = limits.lt if limits.le is None else limits.le
+    if not described.splits_variable:
+        settings["callback"] = _unsplit(f"RINGLET_{described.name.upper()}")
     return flag(described.dashed, described.help, **settings)
+
+
+def _unsplit(variable: str) -> Callable[[list[str] | None], list[str] | None]:
+    """Returns a callback that undoes typer's splitting of the variable at white space."""
+
+    def whole(values: list[str] | None) -> list[str] | None:
+        text = os.environ.get(variable)
+        return [text] if text and text.split() == list(values or ()) else values
+
+    return whole
 
 
 def typer_type(described: Flag) -> Any:

@@ -27,6 +27,7 @@ class Flag:
     metavar: str | None = None
     shown_default: str | None = None  # for `--help`, where the default is not a plain value
     repeatable: bool = False
+    splits_variable: bool = True  # at white space, if it is repeatable. Otherwise its variable is one value.
     choices: tuple[str, ...] = ()
     limits: Limits | None = None
     keeps_empty: bool = False  # an empty text is a value. Otherwise it leaves the default.

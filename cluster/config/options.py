@@ -25,7 +25,7 @@ def settings_from(options: Mapping[str, object]) -> Settings:
     given = _validated(options)
     for flag in FLAGS.values():
         if flag.needs and given[flag.name] and not given[flag.needs]:
-            raise SetupError(f"--{flag.dashed} needs a --{flag.needs} to belong to")
+            raise SetupError(f"--{flag.dashed} needs a --{flag.needs.replace('_', '-')} to belong to")
     settings: dict[str, Any] = {}
     for setting, flag in FLAGS.items():
         value = given[flag.name]

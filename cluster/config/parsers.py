@@ -1,8 +1,13 @@
 """Checks the values of single flags. Each function returns the setting, or raises SetupError."""
 
+import ipaddress
+import re
+
 from cluster.protocol.errors import SetupError
 
 MIN_KEY_LENGTH = 16
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def parse_key(text: str) -> str:
@@ -17,6 +22,21 @@ def parse_api_key(text: str) -> str:
     if not (text and text.isascii() and text.isprintable() and text == text.strip()):
         raise SetupError("--api-key must be printable ASCII, not empty, and without spaces at its ends")
     return text
+
+
+def parse_network(text: str) -> Network:
+    """Takes one address too, and a machine's address with its network's prefix length, as `ip addr` shows it."""
+    try:
+        return ipaddress.ip_network(text.strip(), strict=False)
+    except ValueError:
+        raise SetupError(f"--allow-network {text!r} is not a network; write it like 192.168.1.0/24") from None
+
+
+def parse_allowed_host(text: str) -> str:
+    name = text.strip().lower().removesuffix(".")
+    if not re.fullmatch(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*", name):
+        raise SetupError(f"--allow-host {text!r} must be a name such as desk.local, with no scheme or port")
+    return name
 
 
 def parse_name(text: str) -> str:

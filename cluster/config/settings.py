@@ -87,16 +87,17 @@ class Settings:
             parse=parsers.parse_key,
         ),
     ] = None
-    api_key: Annotated[
-        str | None,
+    api_keys: Annotated[
+        tuple[str, ...],
         Flag(
             "api_key",
-            "A token that every HTTP caller must send.",
+            "An admin's token. With one, callers on this machine need a token too.",
             metavar="KEY",
-            keeps_empty=True,
+            repeatable=True,
+            splits_variable=False,
             parse=parsers.parse_api_key,
         ),
-    ] = None
+    ] = ()
     name: Annotated[
         str | None,
         Flag(
@@ -260,6 +261,40 @@ class Settings:
         tuple[str, ...],
         Flag("cors_origin", "A site whose pages may call the API.", metavar="URL", repeatable=True),
     ] = ()
+    allowed_networks: Annotated[
+        tuple[parsers.Network, ...],
+        Flag(
+            "allow_network",
+            "Callers that may generate with no token.",
+            metavar="CIDR",
+            repeatable=True,
+            parse=parsers.parse_network,
+        ),
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...],
+        Flag(
+            "allow_host",
+            "A further name by which callers with no token may call this node.",
+            metavar="NAME",
+            repeatable=True,
+            parse=parsers.parse_allowed_host,
+        ),
+    ] = ()
+    tls_cert: Annotated[
+        Path | None,
+        Flag(
+            "tls_cert",
+            "Serve HTTPS with this PEM certificate.",
+            takes=Takes.PATH,
+            metavar="FILE",
+            needs="tls_key",
+        ),
+    ] = None
+    tls_key: Annotated[
+        Path | None,
+        Flag("tls_key", "The certificate's private key.", takes=Takes.PATH, metavar="FILE", needs="tls_cert"),
+    ] = None
     home: Annotated[
         Path | None,
         Flag(

@@ -1,14 +1,16 @@
-"""The models, adapters and aliases that the cluster knows. Heartbeats keep the nodes' copies alike."""
+"""The models, adapters, aliases and tokens that the cluster knows. Heartbeats keep the nodes' copies alike."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
+from cluster.control.access_tokens import AccessTokens
 from cluster.control.aliases import Aliases
 from cluster.control.versioned_list import VersionedList
 from cluster.models.names import split_precision
 from cluster.models.spellings import candidates_of, is_from_ollama, matching, original_of, suggestion
+from cluster.protocol.caller import require_admin
 from cluster.protocol.errors import UnknownModel
-from topology.state import Adapter, Alias, Model, NodeId, NodeState
+from topology.state import IDLE, Adapter, Alias, Model, NodeId, NodeState
 from topology.wanted import in_order
 
 
@@ -16,6 +18,7 @@ class Catalog:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.model_list = VersionedList[Model](self._changed)
         self.adapter_list = VersionedList[Adapter](self._changed)
+        self.access_tokens = AccessTokens(on_change)
         self._aliases = Aliases()
         self._met: set[NodeId] = set()
         self._stuck: Collection[str] = ()
@@ -82,6 +85,7 @@ class Catalog:
         self.model_list.merge(state.models)
         self.adapter_list.merge(state.adapters)
         self._aliases.hear(state)
+        self.access_tokens.hear(state.access_tokens)
 
     def add_aliases(self, aliases: Iterable[Alias]) -> None:
         """Adds those of this node's flags, which outrank its peers'."""
@@ -102,23 +106,26 @@ class Catalog:
             self.model_list.amend(old)
         ranks = {known.name: known.rank for known in self.models()}
         last_rank = max(ranks.values(), default=-1) + 1
-        self.model_list.publish(replace(model, rank=ranks.get(model.name, last_rank)))
+        self.model_list.publish(replace(model, rank=ranks.get(model.name, last_rank), unload_cause=""))
 
     def wake(self, model: Model) -> None:
+        """Loads the model if it is unloaded. A guest's request may undo only an unloading for idleness."""
         if model.unloaded:
-            self.model_list.amend(replace(model, unloaded=False))
+            if model.unload_cause != IDLE:
+                require_admin(f"load {model.name}, which is unloaded")
+            self.model_list.amend(replace(model, unloaded=False, unload_cause=""))
 
     def expect_images(self, model: Model) -> None:
         if not model.gets_images:
             self.model_list.amend(replace(model, gets_images=True))
 
-    def unload(self, model: Model) -> None:
-        self.model_list.amend(replace(model, unloaded=True, keep_alive=0))
+    def unload(self, model: Model, cause: str = "") -> None:
+        self.model_list.amend(replace(model, unloaded=True, keep_alive=0, unload_cause=cause))
 
     def keep_alive(self, model: Model, seconds: float) -> None:
         """Wakes the model, and has it unloaded after so many idle seconds, which start now. 0 is never."""
         if seconds or model.keep_alive or model.unloaded:
-            self.model_list.amend(replace(model, unloaded=False, keep_alive=seconds))
+            self.model_list.amend(replace(model, unloaded=False, keep_alive=seconds, unload_cause=""))
 
     def set_copies(self, model: Model, copies: Iterable[str], unlisted: bool) -> None:
         changed = replace(model, copies=tuple(copies), unlisted=unlisted)

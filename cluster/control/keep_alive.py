@@ -7,7 +7,7 @@ import time
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from topology.reconcile import deployments
-from topology.state import PlanId
+from topology.state import IDLE, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -41,5 +41,5 @@ class KeepAlive:
             idle = min(now - ready_since[key], *(each.idle_seconds for each in running))
             if idle >= model.keep_alive and not any(model.name in node.awaited for node in nodes):
                 log.info("Unloading %s, since its keep_alive has run out", model.name)
-                self._catalog.unload(model)
+                self._catalog.unload(model, cause=IDLE)
         self._ready_since = ready_since

@@ -13,6 +13,8 @@ from cluster.budget.memory import bound_for
 from cluster.budget.work import RequestBudget
 from cluster.config.home import Home
 from cluster.config.settings import Settings
+from cluster.config.tls import Tls, load_tls
+from cluster.control.access_token_store import AccessTokenStore
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
 from cluster.daemon.floors import ApiFloor, ControlFloor, EntryFloor, PeersFloor, RingFloor
@@ -36,11 +38,13 @@ class Started:
     peer_addresses: tuple[str, ...]
     workers: Sequence[Worker]
     new_key: str | None
+    tls: Tls | None = None
 
 
 async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
     """Runs until it is cancelled."""
     home = Home.at(settings.home)
+    tls = load_tls(settings)
     open_files = raise_file_limit()
     budget = RequestBudget(bound_for(within_memory_limits(host_memory().total)))
     files = Files(home, budget, settings.kv_disk)
@@ -50,7 +54,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         hardware = await open_hardware(settings, home, stack)
         node_id, number = stack.enter_context(home.identity())
         startup = await read_startup(settings, CatalogStore(home.data, number), files)
-        ports = Ports(settings, home, stack)
+        ports = Ports(settings, home, stack, tls)
         # Entered before the servers, so that they stop first and add no task to a closed group.
         tasks = await stack.enter_async_context(Supervisor())
 
@@ -67,11 +71,13 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         entry = EntryFloor(view, files, budget)
         ring = RingFloor(view, files, hardware, entry.leases, peers.kv_exchange, tasks)
         control = ControlFloor(view, files, startup, ring)
-        api = ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget)
+        token_store = AccessTokenStore(home.data, number, ports.trust.fingerprint, view.catalog.access_tokens)
+        api = ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget, token_store)
 
         control.fill_catalog(settings, ports.trust.fingerprint)
         await peers.start(ring.local_node)
-        await stack.enter_async_context(serving(api.app, ports.http_socket, connection_limit(open_files)))
+        http = serving(api.app, ports.http_socket, connection_limit(open_files), tls.context if tls else None)
+        await stack.enter_async_context(http)
         # On the way out, last first: peers learn at once, and open streams end with an error while they can.
         stack.callback(ring.kv_writer.close)
         stack.push_async_callback(ports.peer_server.stop, None)
@@ -83,13 +89,14 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             **hardware.chores(view.snapshot, ring.local_node.review_devices),
             **peers.chores(),
             "Copying KV to peers": ring.kv_writer.run,
+            "Saving the tokens": functools.partial(token_store.run, roster.changed),
             "Fitting the router": entry.scorer.run,
             "Recording events": api.dashboard.run,
         }
         for name, chore in chores.items():
             tasks.keep_running(name, chore)
 
-        on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
+        on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key, tls))
         await asyncio.Future()
 
 
@@ -115,6 +122,8 @@ def _own_state(
         models=view.catalog.model_records(),
         adapters=view.catalog.adapter_list.records(),
         aliases=view.catalog.aliases_to_announce(view.roster.peers()),
+        access_tokens=view.catalog.access_tokens.records,
+        access_token_usage=view.catalog.access_tokens.usage(),
         devices=ring.devices(),
         deployments=ring.local_node.deployments(),
         failures=ring.local_node.failures(),

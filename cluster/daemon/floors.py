@@ -8,6 +8,7 @@ from cluster.adapters.loader import AdapterLoader
 from cluster.adapters.mirror import AdapterMirror
 from cluster.api.app import build_app
 from cluster.api.auth import Auth
+from cluster.api.node.access_tokens import AccessTokenRoutes
 from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
 from cluster.api.node.manager import ModelManager
@@ -18,6 +19,7 @@ from cluster.api.node.status import StatusRoutes
 from cluster.api.ollama.models import OllamaModels
 from cluster.budget.work import RequestBudget
 from cluster.config.settings import Settings
+from cluster.control.access_token_store import AccessTokenStore
 from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.default_model import DefaultModel
@@ -265,6 +267,7 @@ class ApiFloor:
         control: ControlFloor,
         entry: EntryFloor,
         budget: RequestBudget,
+        token_store: AccessTokenStore,
     ) -> None:
         self.dashboard = Dashboard(view.snapshot, view.roster.changed)
         status = StatusRoutes(
@@ -293,15 +296,26 @@ class ApiFloor:
             leases=entry.leases,
         )
         metrics = MetricsRoutes(view.snapshot, entry.metrics.registry)
-        groups = (status, models, search, adapters, metrics, self.dashboard)
-        token = settings.api_key or ports.trust.api_token
+        tokens = AccessTokenRoutes(
+            view.catalog.access_tokens, token_store, view.roster, entry.metrics.registry
+        )
+        groups = (status, models, search, adapters, tokens, metrics, self.dashboard)
+        auth = Auth(
+            keys=settings.api_keys or (ports.trust.api_token,),
+            always=bool(settings.api_keys),
+            origins=settings.cors_origins,
+            tokens=view.catalog.access_tokens,
+            networks=settings.allowed_networks,
+            hosts=settings.allowed_hosts + (ports.tls.names if ports.tls else ()),
+            scheme=ports.scheme,
+        )
         self.app = build_app(
             entry=entry.node,
             embedder=entry.embedder,
             catalog=view.catalog,
             snapshot=view.snapshot,
             node_routes=[route for group in groups for route in group.routes()],
-            auth=Auth(token, settings.api_key is not None, settings.cors_origins),
+            auth=auth,
             budget=budget,
             ollama_routes=OllamaModels(view.catalog, manager).routes(),
         )

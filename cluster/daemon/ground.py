@@ -10,6 +10,7 @@ from cluster.budget.work import RequestBudget
 from cluster.config.addresses import HTTP_PORT, PEER_PORT
 from cluster.config.home import Home
 from cluster.config.settings import Settings
+from cluster.config.tls import Tls
 from cluster.control.adapter_flags import AdapterFlags
 from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
@@ -117,10 +118,14 @@ async def read_startup(settings: Settings, store: CatalogStore, files: Files) ->
 class Ports:
     """The two ports, bound but not yet served, and the key that guards them."""
 
-    def __init__(self, settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(
+        self, settings: Settings, home: Home, stack: contextlib.AsyncExitStack, tls: Tls | None
+    ) -> None:
+        self.tls = tls
+        self.scheme = "https" if tls else "http"
         listen = functools.partial(http_socket, settings.host)
         self.http_socket = stack.enter_context(bind("--port", settings.port, HTTP_PORT, listen))
-        self.url = f"http://{join(settings.host or '127.0.0.1', self.http_socket.getsockname()[1])}"
+        self.url = f"{self.scheme}://{join(settings.host or '127.0.0.1', self.http_socket.getsockname()[1])}"
         with home.key(settings.key) as (key, key_is_new):
             self.new_key = key if key_is_new else None
             self.trust = Trust(key)

@@ -4,6 +4,7 @@ import time
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from cluster.protocol.caller import current_caller
 from cluster.protocol.job import Token
 
 FIRST_TOKEN_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -42,11 +43,13 @@ class Stopwatch:
         self._recoveries = metrics.recoveries.labels(model)
         self._last = time.perf_counter()
         self._begun = False
+        self._usage = current_caller().usage
 
     def add(self, token: Token, resumed: bool) -> None:
         if not self._begun:
             self._metrics.prompt_tokens.labels(self._model).inc(self._prompt_tokens)
             self._metrics.cached_tokens.labels(self._model).inc(token.cached)
+            self._usage.prompt_tokens += self._prompt_tokens
             self._begun = True
         if resumed:
             self._recoveries.inc()
@@ -58,4 +61,5 @@ class Stopwatch:
         else:
             self._token_seconds.observe(now - self._last)
         self._generated.inc()
+        self._usage.completion_tokens += 1
         self._last = now

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.codec import decode, decode_state, encode
 from cluster.protocol.errors import Interrupted
+from topology.access_tokens import AccessToken
 from topology.state import Adapter, DeploymentStatus, Model, NodeId, NodeState
 
 DIGESTS_PROTOCOL = 2  # the first that has the call `BriefHeartbeat`
@@ -26,6 +27,7 @@ class Records:
 
     models: tuple[Model, ...]
     adapters: tuple[Adapter, ...] = ()
+    access_tokens: tuple[AccessToken, ...] = ()
 
 
 class DigestCodec:
@@ -46,12 +48,14 @@ class DigestCodec:
 
     def encode(self, own: NodeState, peer: NodeId, peer_holds: Collection[str]) -> pb.BriefState:
         """Makes this node's state brief. It attaches the records whose digests are not in `peer_holds`."""
-        bulk = [Records(own.models, own.adapters), *(Records((d.plan.model,)) for d in own.deployments)]
+        catalog = Records(own.models, own.adapters, own.access_tokens)
+        bulk = [catalog, *(Records((d.plan.model,)) for d in own.deployments)]
         digests = [self._digest(records) for records in bulk]
         self._own = dict(zip(digests, bulk, strict=True))
         deployments = tuple(_with_model(deployment, _NO_MODEL) for deployment in own.deployments)
+        brief = replace(own, models=(), adapters=(), access_tokens=(), deployments=deployments)
         return pb.BriefState(
-            state=encode(replace(own, models=(), adapters=(), deployments=deployments), pb.NodeState),
+            state=encode(brief, pb.NodeState),
             catalog=digests[0],
             plan_models=digests[1:],
             attached={
@@ -85,7 +89,13 @@ class DigestCodec:
             _with_model(deployment, found[digest].models[0])
             for deployment, digest in zip(state.deployments, message.plan_models, strict=True)
         )
-        return replace(state, models=catalog.models, adapters=catalog.adapters, deployments=deployments)
+        return replace(
+            state,
+            models=catalog.models,
+            adapters=catalog.adapters,
+            access_tokens=catalog.access_tokens,
+            deployments=deployments,
+        )
 
     def forget(self, peer: NodeId) -> None:
         self._heard.pop(peer, None)

@@ -416,6 +416,7 @@ class Model(_message.Message):
     HOLDS_ENCODER_FIELD_NUMBER: _builtins.int
     MMPROJ_FIELD_NUMBER: _builtins.int
     GETS_IMAGES_FIELD_NUMBER: _builtins.int
+    UNLOAD_CAUSE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -438,6 +439,7 @@ class Model(_message.Message):
     preset: _builtins.str
     holds_encoder: _builtins.bool
     gets_images: _builtins.bool
+    unload_cause: _builtins.str
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     @_builtins.property
@@ -481,10 +483,11 @@ class Model(_message.Message):
         holds_encoder: _builtins.bool = ...,
         mmproj: _abc.Iterable[Global___Model] | None = ...,
         gets_images: _builtins.bool = ...,
+        unload_cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unload_cause", b"unload_cause", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -576,6 +579,65 @@ class Alias(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Alias: _TypeAlias = Alias  # noqa: Y015
+
+@_typing.final
+class AccessToken(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    REVOKED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ADMIN_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    revoked: _builtins.bool
+    name: _builtins.str
+    admin: _builtins.bool
+    created: _builtins.int
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        revoked: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        admin: _builtins.bool = ...,
+        created: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin", b"admin", "created", b"created", "digest", b"digest", "name", b"name", "revoked", b"revoked"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AccessToken: _TypeAlias = AccessToken  # noqa: Y015
+
+@_typing.final
+class AccessTokenUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    requests: _builtins.int
+    prompt_tokens: _builtins.int
+    completion_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        requests: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        completion_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "name", b"name", "prompt_tokens", b"prompt_tokens", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AccessTokenUsage: _TypeAlias = AccessTokenUsage  # noqa: Y015
 
 @_typing.final
 class StagePlan(_message.Message):
@@ -890,6 +952,8 @@ class NodeState(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     ADAPTER_STATUSES_FIELD_NUMBER: _builtins.int
     STORED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    ACCESS_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCESS_TOKEN_USAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
@@ -931,6 +995,10 @@ class NodeState(_message.Message):
     def adapter_statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterStatus]: ...
     @_builtins.property
     def stored_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def access_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___AccessToken]: ...
+    @_builtins.property
+    def access_token_usage(self) -> _containers.RepeatedCompositeFieldContainer[Global___AccessTokenUsage]: ...
     def __init__(
         self,
         *,
@@ -959,10 +1027,12 @@ class NodeState(_message.Message):
         leases: _abc.Iterable[Global___Adapter] | None = ...,
         adapter_statuses: _abc.Iterable[Global___AdapterStatus] | None = ...,
         stored_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        access_tokens: _abc.Iterable[Global___AccessToken] | None = ...,
+        access_token_usage: _abc.Iterable[Global___AccessTokenUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "id", b"id", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token_usage", b"access_token_usage", "access_tokens", b"access_tokens", "adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "id", b"id", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -976,19 +1046,23 @@ class Records(_message.Message):
 
     MODELS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    ACCESS_TOKENS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def access_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___AccessToken]: ...
     def __init__(
         self,
         *,
         models: _abc.Iterable[Global___Model] | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
+        access_tokens: _abc.Iterable[Global___AccessToken] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_tokens", b"access_tokens", "adapters", b"adapters", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

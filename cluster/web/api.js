@@ -14,8 +14,9 @@ async function call(path, options) {
       throw error.name === "AbortError" ? error : new Error("This node doesn't answer.");
     });
     if (response.ok) return response;
-    if (response.status !== 401 && response.status !== 403) {
-      const body = await response.json().catch(() => null);
+    const body = await response.json().catch(() => null);
+    // A guest's token is good for everything else, so there is no need to ask for another.
+    if ((response.status !== 401 && response.status !== 403) || body?.error?.code === "admin_required") {
       throw new Error(body?.error?.message ?? `The node answered HTTP ${response.status}.`);
     }
     await replaceToken(token);

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from cluster.config.home import Home
+from cluster.control.access_token_store import AccessTokenStore
+from cluster.control.access_tokens import AccessTokens
 from cluster.control.catalog_store import CatalogStore
 from cluster.models.repository import ModelRepository
 from cluster.text.language_cache import LanguageCache
@@ -25,6 +27,15 @@ def home(tmp_path):
 def test_the_key_and_the_identity(home):
     with home.key() as key, home.identity() as identity:
         assert (key, identity) == (("a sample key, not a secret", False), ("0123456789abcdef", 0))
+
+
+@pytest.mark.parametrize(("fingerprint", "names"), [("0123456789abcdef", ["Zoë"]), ("another key", [])])
+def test_tokens_hold_under_their_key_and_revocations_under_any(fingerprint, names, tmp_path):
+    tokens = AccessTokens()
+    AccessTokenStore(shutil.copytree(SAMPLES / "tokens-1", tmp_path / "home"), 0, fingerprint, tokens)
+    assert [token.name for token in tokens.live()] == names
+    assert bool(tokens.caller_of("rlt-" + "0" * 48)) == bool(names)
+    assert [token.digest for token in tokens.records if token.revoked] == ["f" * 64]
 
 
 @pytest.mark.parametrize("precision", ["f32", "bf16", "q8", "q4"])

@@ -255,6 +255,19 @@ def ring(release, hub, roles, tmp_path_factory):
         yield cluster.nodes
 
 
+def test_named_tokens_hold_beside_a_node_of_the_release(ring):
+    new = ring["new"]
+    added = post(new, "/cluster/tokens/add", {"name": "guest"})
+    assert added["warnings"] == ["Node old runs an older Ringlet, which knows no named tokens."]
+    headers = {"x-api-key": added["token"]}
+    body = {"model": REPO, "prompt": PROMPT, "max_tokens": 3}
+    assert new.call("/v1/completions", body, headers)[0] == 200
+    assert new.call("/cluster/unload", {"model": REPO}, headers)[0] == 403
+    post(new, "/cluster/tokens/revoke", {"name": "guest"})
+    assert new.call("/v1/completions", body, headers)[0] == 401
+    assert ring["old"].alive() == ["new", "old"]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's memory maps")
 def test_each_node_runs_its_own_code_and_its_own_c_core(ring, release):
     def maps_the_release(node):

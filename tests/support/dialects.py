@@ -82,10 +82,10 @@ class Player:
 class Served(TestServer):
     """The node's own HTTP server, where aiohttp's test client expects aiohttp's."""
 
-    def __init__(self, app, connections):
+    def __init__(self, app, connections, tls=None):
         super().__init__(app)
         self._listener = socket.create_server((self.host, 0))
-        self._serving = serving(app, self._listener, connections)
+        self._serving = serving(app, self._listener, connections, tls)
         self.port = self._listener.getsockname()[1]
         self._root = URL(f"http://{self.host}:{self.port}")
 
@@ -98,7 +98,7 @@ class Served(TestServer):
 
 
 @contextlib.asynccontextmanager
-async def playing(auth=None, budget=BUDGET, connections=1024):
+async def playing(auth=None, budget=BUDGET, connections=1024, tls=None, routes=()):
     """aiohttp's test client, with `player`, `catalog` and `url`."""
     player, roster = Player(), Roster("id", "a")
     catalog = Catalog(roster.announce)
@@ -108,8 +108,10 @@ async def playing(auth=None, budget=BUDGET, connections=1024):
         return [roster.membership()]
 
     status = StatusRoutes(roster, catalog, snapshot, PeerProblems(), covered=None).routes()
-    app = build_app(player, None, catalog, snapshot, status, auth or Auth("secret", False), budget)
-    async with TestClient(Served(app, connections)) as client:
+    app = build_app(
+        player, None, catalog, snapshot, [*status, *routes], auth or Auth(("secret",), False), budget
+    )
+    async with TestClient(Served(app, connections, tls)) as client:
         client.player, client.catalog, client.url = player, catalog, str(client.make_url(""))
         yield client
 

@@ -18,6 +18,7 @@ from cluster.entry.dispatcher import Dispatcher
 from cluster.models.names import split_precision
 from cluster.models.repository import ModelRepository
 from cluster.models.spellings import standard_name
+from cluster.protocol.caller import current_caller
 from cluster.protocol.errors import Unavailable, UnknownModel
 from topology.cost import predict
 from topology.gguf_precisions import shown_precision
@@ -125,7 +126,8 @@ def _check_fits(model: Model, nodes: Sequence[NodeState]) -> None:
 
 
 def _summary(model: Model) -> Json:
-    return model_fields(model) | {"source": model.folder or "hub"}
+    source = model.folder or "hub"
+    return model_fields(model) | {"source": source if current_caller().admin else ""}
 
 
 def _state(model: Model, nodes: Sequence[NodeState]) -> str:

@@ -9,11 +9,13 @@ from aiohttp import web
 
 from cluster.api.dialect import Route, get
 from cluster.api.fields import Json
+from cluster.api.guests import status_for_guests
 from cluster.api.node.figures import model_fields, per_second
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot, why_unplaced
 from cluster.peers.problems import PeerProblem, PeerProblems
 from cluster.peers.roster import Roster
+from cluster.protocol.caller import current_caller
 from topology.cost import predict
 from topology.left_out import left_out
 from topology.membership import group_of
@@ -55,7 +57,7 @@ class StatusRoutes:
             if plan and any(node.id not in plan.nodes for node in nodes):
                 # This runs the planner, which would hold up every answer's tokens.
                 entry["left_out"] = await asyncio.to_thread(_left_out, nodes, plan)
-        return web.json_response(status)
+        return web.json_response(status if current_caller().admin else status_for_guests(status))
 
     def _nodes(self, nodes: Sequence[NodeState]) -> list[Json]:
         listed = [_node(node, "alive", self._roster) for node in nodes]

@@ -29,6 +29,7 @@ from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
+from cluster.protocol.caller import current_caller, require_admin
 from cluster.protocol.preset import system_of
 from cluster.protocol.request import Chat, Request
 from topology.gguf_precisions import shown_precision
@@ -63,6 +64,7 @@ class Ollama:
         ]
 
     async def _chat(self, request: web.Request, body: OllamaChatBody) -> web.StreamResponse:
+        _check_keep_alive(body.keep_alive)
         body = self._untagged(body)
         asked = await work_on_body(body.request)
         if not asked:
@@ -73,6 +75,7 @@ class Ollama:
         return await reply.send(request, body.stream)
 
     async def _generate(self, request: web.Request, body: GenerateBody) -> web.StreamResponse:
+        _check_keep_alive(body.keep_alive)
         body = self._untagged(body)
         templated = body.prompt and not body.raw and await self._template(self._look_up(body.target))
         asked = await work_on_body(lambda: body.request(bool(templated)))
@@ -101,6 +104,8 @@ class Ollama:
         unloads = body.keep_alive == 0
         if unloads:
             self._catalog.unload(model)
+        elif not current_caller().admin:
+            self._catalog.wake(model)
         else:
             seconds = model.keep_alive if body.keep_alive is None else idle_limit(body.keep_alive)
             self._catalog.keep_alive(model, seconds)
@@ -109,12 +114,13 @@ class Ollama:
 
     def _keep_alive(self, name: str, asked: float | None) -> None:
         """Records a request's `keep_alive`. Without one, the model keeps the last that it was given."""
-        if asked is not None:
+        if asked is not None and current_caller().admin:
             model = look_up(self._catalog, name).model
             if idle_limit(asked) != model.keep_alive:
                 self._catalog.keep_alive(model, idle_limit(asked))
 
     async def _embed(self, request: web.Request, body: EmbedBody) -> web.Response:
+        _check_keep_alive(body.keep_alive)
         if not body.input:
             return web.json_response({"model": self._look_up(body.target).name, "embeddings": []})
         found = await self._vectors(body.target, body.input, body.truncate, body.dimensions)
@@ -124,6 +130,7 @@ class Ollama:
         return await CURRENT.get().budget.in_thread(found.size, lambda: large_json(reply))
 
     async def _embed_one(self, request: web.Request, body: OldEmbedBody) -> web.Response:
+        _check_keep_alive(body.keep_alive)
         if not body.prompt:
             return web.json_response({"embedding": []})
         found = await self._vectors(body.target, [body.prompt], truncate=True, dimensions=0)
@@ -199,6 +206,12 @@ class Ollama:
 
     def _look_up(self, name: str) -> Listed:
         return look_up(self._catalog, self._name(name))
+
+
+def _check_keep_alive(asked: float | None) -> None:
+    """Refuses a guest's request to unload. Its other times are ignored, since many clients always send one."""
+    if asked == 0:
+        require_admin("unload a model, as `keep_alive: 0` does")
 
 
 def _one_line(data: Json) -> web.Response:

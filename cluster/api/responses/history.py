@@ -25,10 +25,11 @@ class Conversation:
 
     turns: tuple[bytes, ...] = ()
     size: int = 0
+    owner: str = ""  # the id of the one caller that may go on from it
 
     def then(self, messages: Sequence[Message]) -> "Conversation":
         turn = pickle.dumps(messages)
-        return Conversation((*self.turns, turn), self.size + len(turn) + TURN_BYTES)
+        return Conversation((*self.turns, turn), self.size + len(turn) + TURN_BYTES, self.owner)
 
     def messages(self) -> list[Message]:
         return [message for turn in self.turns for message in pickle.loads(turn)]
@@ -55,10 +56,10 @@ class ResponseHistory:
             self.used += conversation.size
             self._trim()
 
-    def find(self, response_id: str) -> Conversation:
+    def find(self, response_id: str, owner: str = "") -> Conversation:
         with self._lock:
             self._trim()
-            if response_id not in self._kept:
+            if response_id not in self._kept or self._kept[response_id][0].owner != owner:
                 raise UnknownResponse(
                     f"`previous_response_id`: this node has no response {response_id[:80]!r}. Only the node that "
                     f"gave a response keeps it, for {KEPT_SECONDS // 60} minutes and while there is room, and not "

@@ -10,6 +10,7 @@ from cluster.api.responses.history import Conversation, ResponseHistory
 from cluster.api.responses.replies import ResponseReply
 from cluster.budget.memory import charge
 from cluster.entry.entry_node import EntryNode
+from cluster.protocol.caller import current_caller
 from cluster.protocol.request import Request
 
 HISTORY_SHARE = (
@@ -27,9 +28,9 @@ class Responses:
         return [post("/v1/responses", ResponsesBody, self._respond, "Answer a chat", EVENTS)]
 
     async def _respond(self, request: web.Request, body: ResponsesBody) -> web.StreamResponse:
-        earlier = Conversation()
+        earlier = Conversation(owner=current_caller().id)
         if body.previous_response_id:
-            earlier = self._history.find(body.previous_response_id)
+            earlier = self._history.find(body.previous_response_id, earlier.owner)
             charge(UNPACKED_GROWTH * earlier.size)
             CURRENT.get().body_bytes += earlier.size  # it is as much work as if it had been sent
 

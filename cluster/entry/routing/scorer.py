@@ -12,6 +12,7 @@ from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import SUGGESTED_MODEL, Embedder
 from cluster.entry.routing.ranking import Classifier, Vectors
+from cluster.protocol.caller import require_admin
 from cluster.protocol.errors import Unavailable
 from cluster.tasks import Signal, wait_at_most
 from engines.errors import ModelError
@@ -109,6 +110,8 @@ class Scorer:
 
     async def _add_sentence_model(self) -> None:
         """Adds the suggested model. A failure stands for a while, or each request would wait for the hub."""
+        if self._catalog.model_list.get(SUGGESTED_MODEL):
+            require_admin(f"bring back {SUGGESTED_MODEL}, which routing needs")
         if time.monotonic() >= self._add_after:
             try:
                 model = await self._describe(SUGGESTED_MODEL)

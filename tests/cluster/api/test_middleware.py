@@ -22,7 +22,7 @@ SITE = "https://chat.example"
 
 @pytest.fixture
 async def api():
-    async with playing(Auth("secret", False, ("HTTPS://Chat.Example:443/app",))) as client:
+    async with playing(Auth(("secret",), False, ("HTTPS://Chat.Example:443/app",))) as client:
         yield client
 
 
@@ -53,7 +53,7 @@ async def test_refusals_come_in_the_dialects_own_shape(api, path):
     api.player.events = [Busy("too many")]
     assert (await check(429, "too many", json=WHOLE[path] | {"stream": True})).headers["Retry-After"] == "1"
     await check(413, "16 MiB", data=b"{", headers={"Content-Length": str(17 << 20)})
-    async with playing(Auth("secret", True)) as locked:
+    async with playing(Auth(("secret",), True)) as locked:
         response = await locked.post(path, json=WHOLE[path])
         assert response.status == 401 and "ringlet key --api" in message_of(path, await response.json())
 
@@ -150,16 +150,16 @@ async def test_a_configured_page_can_read_every_reply(api, body, status):
 
 
 async def test_under_a_wildcard_pages_need_the_token():
-    async with playing(Auth("secret", False, ("*",))) as api:
+    async with playing(Auth(("secret",), False, ("*",))) as api:
         for token, status in (("placeholder", 403), ("secret", 200)):
             response = await api.post(CHAT, json=WHOLE[CHAT], headers={"Origin": SITE, "x-api-key": token})
             assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (status, SITE)
 
 
-@pytest.mark.parametrize("origin", ["localhost:3000", "", "https://*.example"])
+@pytest.mark.parametrize("origin", ["localhost:3000", "", "https://*.example", "https://*"])
 def test_an_origin_that_could_never_match_is_refused(origin):
     with pytest.raises(SetupError, match="--cors-origin"):
-        Auth("secret", False, (origin,))
+        Auth(("secret",), False, (origin,))
 
 
 async def test_the_log_has_one_line_a_request_and_no_secrets(api, caplog):

@@ -13,7 +13,7 @@ def test_a_first_start_says_how_other_machines_call_and_join():
 
 def test_a_chosen_key_and_token_are_never_printed():
     started = Started("a", "http://127.0.0.1:7466", ("192.0.2.5:7467",), [], None)
-    text = banner(started, Settings(models=("m",), key="secret-key", api_key="secret-token", mdns=False))
+    text = banner(started, Settings(models=("m",), key="secret-key", api_keys=("secret-token",), mdns=False))
     assert "secret" not in text and "ringlet load" not in text
     assert (
         "--key KEY --peer 192.0.2.5:7467\n" in text and "ringlet chat --url http://127.0.0.1:7466\n" in text

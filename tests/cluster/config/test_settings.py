@@ -88,6 +88,28 @@ def test_flags_variables_and_keywords_give_the_same_settings(monkeypatch):
     assert from_command_line() == expected
 
 
+def test_the_api_key_may_be_repeated_but_its_variable_is_one_key(monkeypatch):
+    assert settings_from({"api_key": "one key"}).api_keys == ("one key",)
+    monkeypatch.setenv("RINGLET_API_KEY", "one  key")
+    assert from_command_line().api_keys == ("one  key",)
+    assert from_command_line("--api-key", "a", "--api-key", "b c").api_keys == ("a", "b c")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"api_key": ""}, "--api-key must be"),
+        ({"allow_network": "192.168.1.0/33"}, "is not a network"),
+        ({"allow_host": "http://desk:7464"}, "no scheme or port"),
+        ({"tls_cert": "cert.pem"}, "needs a --tls-key"),
+        ({"tls_key": "key.pem"}, "needs a --tls-cert"),
+    ],
+)
+def test_a_wrong_option_of_access_is_named(options, message):
+    with pytest.raises(SetupError, match=message):
+        settings_from(options)
+
+
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[3] / "docs/commands.md").read_text().partition("## Flags of `serve`")[2]
     assert all(f"`--{flag.dashed}" in manual for flag in FLAGS.values())
