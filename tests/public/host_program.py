@@ -15,6 +15,7 @@ import torch
 import ringlet
 from cluster.cli.client import Client
 from cluster.cli.launch import LOOPBACK, Daemon
+from tests.support.certificates import self_signed
 
 MODEL, FOLDER = map(Path, sys.argv[1:])
 LOCAL = {"host": "127.0.0.1", "peer_port": 0, "no_mdns": True, "threads": 1, "home": FOLDER / "inner"}
@@ -73,4 +74,8 @@ async def again():
 
 with pytest.raises(KeyError, match="program's own"):
     asyncio.run(again())
+
+with ringlet.Node(port=0, api_key=["first", "second"], **self_signed(FOLDER / "tls"), **LOCAL) as node:
+    assert node.url.startswith("https://127.0.0.1:") and node.api_key == "first"
+    assert node.status()["nodes"][0]["state"] == "alive"
 print("done")
