@@ -85,6 +85,13 @@ class KvStore:
             file.layers for file in tuple(self._by_key.get((_folder_of(model), key), ()))
         )
 
+    def keys_of(self, model: str) -> list[bytes]:
+        """Lists the model's keys, the least recently used first."""
+        self.open()
+        folder = _folder_of(model)
+        with self._lock:
+            return list(dict.fromkeys(file.key for file in self._sizes if file.folder == folder))
+
     def read(self, model: str, key: bytes, layers: LayerMask) -> dict[int, memoryview]:
         """Returns those of the layers' records that it has intact. A damaged file is deleted."""
         records: dict[int, memoryview] = {}

@@ -19,6 +19,7 @@ class NodeOptions(TypedDict, total=False):
     no_mdns: bool
     memory: str | Sequence[str] | None
     kv_disk: str | None
+    idle_unload: str | None
     device: str | Sequence[str] | None
     backend: Literal["auto", "core", "ggml", "mlx", "torch"] | None
     threads: int | None

@@ -20,6 +20,8 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
     coming = successor(group, plan)
 
     def reason(node: NodeState) -> str:
+        if node.draining:
+            return "it is draining"
         for failure in node.failures:
             if failure.model == model.name:
                 return f"it can't load the model: {failure.text.rstrip('.')}"

@@ -249,6 +249,8 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
     over_budget = any(stage.memory > free.get(stage.key, 0) for stage in current.stages)
     if over_budget or plan.reduced or plan.offloaded or not by_speed(offered, plan.model):
         cause = "a device is over its budget" if over_budget else "the devices or their budgets have changed"
+        if any(node.draining and node.id in current.nodes for node in group):
+            cause = "a node is draining"
         return Deploy(plan, current, cause=cause) if plan.offered != current.offered else None
     new = replace(plan, model=as_planned_by(group, plan.model))
     old = replace(current, model=as_planned_by(group, current.model))
@@ -309,6 +311,7 @@ def _refusal(group: Sequence[NodeState], model: Model) -> str:
     reasons += [
         f"Node {node.name} needs a newer Ringlet for it." for node in group if not model.runs_on(node)
     ]
+    reasons += [f"Node {node.name} is draining." for node in group if node.draining]
     offered = offers(usable(group, model), model.name, *_names(deployments(group)))
     settled = settle(offered, model)
     outcome = place_somehow(offered, settled)

@@ -153,7 +153,8 @@ class Model:
     # For Ollama's dialect.
     copies: tuple[str, ...] = ()  # further names
     unlisted: bool = False  # its copies are listed in place of its own name
-    keep_alive: float = 0  # the idle seconds after which it is unloaded; 0 for never
+    keep_alive: float = 0  # the idle seconds after which it is unloaded; see idling.py
+    idled: bool = False  # it was unloaded for being idle, so even a request that has begun loads it again
     preset: str = ""  # what its Modelfile gives a request, as JSON
 
     @property
@@ -405,6 +406,8 @@ class NodeState:
     leases: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
     adapter_statuses: tuple[AdapterStatus, ...] = ()
     stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
+    draining: bool = False  # it is handing over its layers; see draining.py
+    idle_unload: float = 0  # the seconds of its `--idle-unload`; 0 for never
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

@@ -22,6 +22,7 @@ class Exchange:
     started: float = field(default_factory=time.perf_counter)
     summary: str = ""  # for the log, so never a caller's text
     error: str = ""  # a code
+    reason: str = ""  # the error's message, which can quote a prompt
 
     @classmethod
     def begin(cls, offered_id: str, budget: RequestBudget) -> "Exchange":
@@ -41,6 +42,7 @@ class Exchange:
             log.error("%s failed", self.id, exc_info=error)
             error = RequestError(f"internal error ({type(error).__name__}); see {self.id} in the node's log")
         self.error = error.code
+        self.reason = str(error)
         return error
 
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 MAX_POSTS = MAX_SLOTS + MAX_WAITING  # the head has its own limit, but only once a model is ready
 ERROR_HEADERS = {Busy.status: {"Retry-After": "1"}, Unauthorized.status: {"WWW-Authenticate": "Bearer"}}
 HUNG_UP = 499  # as nginx logs it
+LOADING_PATHS = ("/cluster/load", "/cluster/adapters/load", "/api/pull")  # their requests hold no prompt
 
 
 class Middleware:
@@ -87,7 +88,7 @@ class Middleware:
         if request.method not in ("POST", "DELETE") or request.match_info.http_exception:
             return await handler(request)
         exchange.body = await receive(request)  # first, so that an unfinished upload takes no one's place
-        if request.path == "/cluster/unload":  # which may be the remedy
+        if request.path in ("/cluster/unload", "/cluster/drain", "/cluster/resume"):  # they may be the remedy
             return await handler(request)
         if self._posts.locked():
             raise Busy(f"{MAX_WAITING} requests are already waiting at this node; try again shortly")
@@ -127,3 +128,5 @@ def _log(request: web.Request, exchange: Exchange, status: int) -> None:
     level = logging.DEBUG if polled and not request.path.startswith(("/v1/", "/api/")) else logging.INFO
     line = f"{exchange.id} {request.method} {request.path[:80]} {status} {exchange.seconds:.2f}s{details}"
     log.log(level, "%s", line)
+    if exchange.reason and request.path in LOADING_PATHS:
+        log.warning("%s failed to load: %s", exchange.id, exchange.reason[:1000])

@@ -81,7 +81,7 @@ class Client:
         self, path: str, body: Json | None, timeout: float | None
     ) -> Iterator[http.client.HTTPResponse]:
         try:
-            data = json.dumps(body).encode() if body else None
+            data = None if body is None else json.dumps(body).encode()
             request = urllib.request.Request(self.url + path, data, self._headers)
             with self._opener.open(request, timeout=timeout) as response:
                 yield response

@@ -25,7 +25,9 @@ EXAMPLES = {
             "serve --key KEY --peer HOST:7465 --memory 50%",
         ),
         ("For this machine alone", "serve --host 127.0.0.1 --model ./model.gguf"),
+        ("In the background, until `ringlet stop`", "serve --detach --idle-unload 30m"),
     ],
+    "drain": [("Before the laptop leaves", "drain"), ("When it is back", "resume")],
     "chat": [
         ("A conversation", "chat"),
         ("One answer", 'chat "Why is the sky blue?"'),

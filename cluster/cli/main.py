@@ -12,10 +12,12 @@ from cluster.cli.bench import bench
 from cluster.cli.chat import chat
 from cluster.cli.demo import demo
 from cluster.cli.doctor import doctor
+from cluster.cli.drain import drain, resume
 from cluster.cli.environment import drop_stray_variables
 from cluster.cli.examples import epilog
 from cluster.cli.key import key
 from cluster.cli.load import load
+from cluster.cli.logs import logs
 from cluster.cli.models import models
 from cluster.cli.ps import ps
 from cluster.cli.pull import pull
@@ -23,7 +25,9 @@ from cluster.cli.rm import rm
 from cluster.cli.run import run
 from cluster.cli.search import search
 from cluster.cli.serve import serve
+from cluster.cli.service import service
 from cluster.cli.status import status
+from cluster.cli.stop import stop
 from cluster.cli.terminal import explain_failure
 from cluster.cli.unload import unload
 
@@ -48,6 +52,10 @@ for command in (
     models,
     ps,
     rm,
+    stop,
+    logs,
+    drain,
+    resume,
     doctor,
     bench,
     demo,
@@ -55,6 +63,7 @@ for command in (
     app.command(epilog=epilog(command.__name__))(command)
 app.command("list", help="The same as `models`.")(models)
 app.add_typer(adapters)
+app.add_typer(service)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,14 +1,17 @@
 """Flags that several commands share. Each flag is also a RINGLET_* variable."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from cluster.cli.home_node import token_of, url_of
 from cluster.config.flags import Flag, Takes
 from cluster.config.settings import FLAGS
 
+_ASKS_OWN_NODE = "ringlet.asks_own_node"
 _TYPES: dict[Takes, Any] = {
     Takes.TEXT: str,
     Takes.TEXT_OR_PATH: str,
@@ -40,8 +43,40 @@ def typer_type(described: Flag) -> Any:
     return (list[one] if described.repeatable else one) | None
 
 
+def is_given(invocation: typer.Context, name: str) -> bool:
+    """Says whether a flag or a variable has set the parameter."""
+    source = invocation.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def url_option(help: str) -> Any:
+    return flag("url", help, metavar="URL", show_default="this home's node", callback=_url_or_homes)
+
+
+def _home_of(invocation: typer.Context) -> Path | None:
+    """Flags that were typed are parsed before all others, so a `--home` is known by now."""
+    folder = invocation.params.get("home") or os.environ.get("RINGLET_HOME")
+    return Path(folder) if folder else None
+
+
+def _url_or_homes(invocation: typer.Context, url: str) -> str:
+    if is_given(invocation, "url"):
+        return url
+    invocation.meta[_ASKS_OWN_NODE] = True
+    return url_of(_home_of(invocation))
+
+
+def _token_or_homes(invocation: typer.Context, token: str | None) -> str | None:
+    """The home's token is sent to the home's node alone, and never to a `--url`."""
+    if token is None and invocation.meta.get(_ASKS_OWN_NODE):
+        return token_of(_home_of(invocation))
+    return token
+
+
 HomeFlag = Annotated[Path | None, typer_option(FLAGS["home"])]
-UrlFlag = Annotated[str, flag("url", "Any node of the cluster.", metavar="URL")]
-TokenFlag = Annotated[str | None, flag("api-key", "The node's token, if it needs one.", metavar="KEY")]
+UrlFlag = Annotated[str, url_option("Any node of the cluster.")]
+TokenFlag = Annotated[
+    str | None, flag("api-key", "The node's token, if it needs one.", metavar="KEY", callback=_token_or_homes)
+]
 JsonFlag = Annotated[bool, flag("json", "Print JSON, for scripts.")]
 ModelArgument = Annotated[str, typer.Argument(help="As `ringlet models` lists it.")]

@@ -76,7 +76,7 @@ def _nodes(state: Json) -> Table:
         name = _text(node["name"], f"bold {_colour(state, node['id'])}")
         table.add_row(
             Text.assemble(name, " (this)" if node["id"] == state["self"] else "", overflow="fold"),
-            _state(node["state"]),
+            _state("draining" if node["state"] == "alive" and node.get("draining") else node["state"]),
             _text(next(iter(node["addresses"]), "")),
             Text("\n").join(_device(device) for device in node["devices"]),
             Text("\n").join(map(_text, memory if node["state"] == "alive" else "-")),

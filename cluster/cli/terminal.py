@@ -16,15 +16,19 @@ def plain(text: object, keep: str = "") -> str:
     return _UNSAFE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
 
 
-def explain_failure(error: BaseException) -> bool:
-    """Prints one message, unless the error is our own bug."""
+def known_cause(error: BaseException) -> BaseException | None:
+    """Returns the error whose message is for the user, or None if this is our own bug."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if not isinstance(error, SetupError | ModelError | DeviceError | OSError):
-        return False
-    if not isinstance(error, BrokenPipeError):
-        print("ringlet:", plain(error, keep="\n"), file=sys.stderr)
-    return True
+    return error if isinstance(error, SetupError | ModelError | DeviceError | OSError) else None
+
+
+def explain_failure(error: BaseException) -> bool:
+    """Prints one message, unless the error is our own bug."""
+    cause = known_cause(error)
+    if cause and not isinstance(cause, BrokenPipeError):
+        print("ringlet:", plain(cause, keep="\n"), file=sys.stderr)
+    return cause is not None
 
 
 class _Formatter(logging.Formatter):
@@ -36,12 +40,12 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{plain(record.message)}"
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{plain(record.message)}"
 
 
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+def start_logging(*handlers: logging.Handler) -> None:
+    for handler in handlers:
+        handler.setFormatter(_Formatter())
+    logging.basicConfig(level=logging.WARNING, handlers=handlers)
     for package in ("cluster", "engines"):
         logging.getLogger(package).setLevel(logging.INFO)

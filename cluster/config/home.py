@@ -33,6 +33,12 @@ class Home:
         folder = typed_path(folder).absolute()
         return cls(folder, folder / "cache")
 
+    def unusable(self, error: OSError) -> SetupError:
+        return SetupError(
+            f"can't keep this node's files in {self.data}: {error.strerror}. "
+            "Name another folder with --home; the default follows XDG_DATA_HOME and HOME"
+        )
+
     def stored_key(self) -> str | None:
         """Reads the key, and writes nothing."""
         record = read_record(self.data / "key.json", KEY_FORMAT, key=str)
@@ -56,10 +62,7 @@ class Home:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise SetupError(
-                f"can't keep this node's files in {self.data}: {error.strerror}. "
-                "Name another folder with --home; the default follows XDG_DATA_HOME and HOME"
-            ) from None
+            raise self.unusable(error) from None
         for number in itertools.count():
             lock = FileLock(folder / f"{number}.lock")
             with contextlib.suppress(Timeout):

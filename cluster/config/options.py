@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from cluster.config.config_file import Option, locating_errors
 from cluster.config.flags import Flag, Takes
 from cluster.config.settings import FLAGS, Settings
 from cluster.protocol.errors import SetupError
@@ -39,6 +40,23 @@ def settings_from(options: Mapping[str, object]) -> Settings:
     parsed = Settings(**settings)
     _check_backend(parsed)
     return parsed
+
+
+def settings_with_file(given: Mapping[str, object], from_file: Mapping[str, Option]) -> Settings:
+    """Like `settings_from`. The options of `config.toml` stand in for those that are not given."""
+    names = {flag.name for flag in FLAGS.values()} - given.keys()
+    used = {name: option for name, option in from_file.items() if name in names}
+    for name, option in used.items():
+        with option.blamed():
+            _check_alone(option.flag, _validated({name: option.value})[name])
+    with locating_errors(used):
+        return settings_from({**given, **{name: option.value for name, option in used.items()}})
+
+
+def _check_alone(flag: Flag, value: Any) -> None:
+    for each in value if isinstance(value, list) else [value]:
+        if each != "":
+            _parsed(flag, each)
 
 
 def _check_backend(settings: Settings) -> None:

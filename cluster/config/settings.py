@@ -12,6 +12,7 @@ from typing import Annotated, get_args
 
 from cluster.config import parsers
 from cluster.config.addresses import HTTP_PORT, PEER_PORT, parse_host, parse_peer
+from cluster.config.durations import parse_idle_unload
 from cluster.config.flags import Flag, Takes
 from cluster.config.template_file import read_template
 from cluster.protocol.errors import SetupError
@@ -163,6 +164,16 @@ class Settings:
             parse=_parse_kv_disk,
         ),
     ] = None
+    idle_unload: Annotated[
+        float,  # in seconds; 0 for never
+        Flag(
+            "idle_unload",
+            "Free a model's memory after this long unused: 90s, 15m or 2h.",
+            metavar="TIME",
+            shown_default="never",
+            parse=parse_idle_unload,
+        ),
+    ] = 0
     devices: Annotated[
         tuple[str, ...],
         Flag(

@@ -106,19 +106,19 @@ class Catalog:
 
     def wake(self, model: Model) -> None:
         if model.unloaded:
-            self.model_list.amend(replace(model, unloaded=False))
+            self.model_list.amend(replace(model, unloaded=False, idled=False))
 
     def expect_images(self, model: Model) -> None:
         if not model.gets_images:
             self.model_list.amend(replace(model, gets_images=True))
 
-    def unload(self, model: Model) -> None:
-        self.model_list.amend(replace(model, unloaded=True, keep_alive=0))
+    def unload(self, model: Model, idled: bool = False) -> None:
+        self.model_list.amend(replace(model, unloaded=True, keep_alive=0, idled=idled))
 
     def keep_alive(self, model: Model, seconds: float) -> None:
-        """Wakes the model, and has it unloaded after so many idle seconds, which start now. 0 is never."""
+        """Wakes the model, and sets its `keep_alive`, whose idle seconds start now."""
         if seconds or model.keep_alive or model.unloaded:
-            self.model_list.amend(replace(model, unloaded=False, keep_alive=seconds))
+            self.model_list.amend(replace(model, unloaded=False, idled=False, keep_alive=seconds))
 
     def set_copies(self, model: Model, copies: Iterable[str], unlisted: bool) -> None:
         changed = replace(model, copies=tuple(copies), unlisted=unlisted)

@@ -13,6 +13,7 @@ from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
+from topology.draining import needs_draining_node
 from topology.membership import group_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide, deployments, hold_seconds
 from topology.state import Model, ModelProblem, NodeId, NodeState, Plan, PlanId
@@ -134,7 +135,8 @@ class Coordinator:
         elif step.replaces is None:
             await self._deploy(step.plan, None, force=False)
         else:
-            force = overdue and step.replaces.model.serves_like(model)
+            urgent = overdue or needs_draining_node(step.replaces, nodes)
+            force = urgent and step.replaces.model.serves_like(model)
             if force or _is_idle(step.replaces, nodes):
                 await self._deploy(replace(step.plan, cause=step.cause), step.replaces, force)
         return None

@@ -1,4 +1,4 @@
-"""Unloads a model that has been idle for as long as a request's `keep_alive` allowed."""
+"""Unloads a model that has been idle for as long as a request's `keep_alive` or `--idle-unload` allows."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import time
 
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
+from topology.idling import idle_seconds_allowed, timekeeper
 from topology.reconcile import deployments
 from topology.state import PlanId
 
@@ -28,18 +29,21 @@ class KeepAlive:
             self.review(time.monotonic())
 
     def review(self, now: float) -> None:
-        timed = [model for model in self._catalog.models() if model.keep_alive and not model.unloaded]
-        nodes = self._snapshot() if timed else []
+        loaded = [model for model in self._catalog.models() if not model.unloaded]
+        nodes = self._snapshot() if loaded else []
         ready_since = {}
-        for model in timed:
+        for model in loaded:
             running = deployments(nodes, model.name)
-            if not (running and running[0].ready and running[0].plan.head == nodes[0].id):
+            if not (running and running[0].ready and timekeeper(nodes, running[0].plan) == nodes[0].id):
+                continue
+            allowed = idle_seconds_allowed(nodes, model, running[0].plan)
+            if not allowed:
                 continue
             # Loading is not idling. A request that only loads the model amends the record, and so starts again.
             key = (running[0].plan.id, model.version)
             ready_since[key] = self._ready_since.get(key, now)
             idle = min(now - ready_since[key], *(each.idle_seconds for each in running))
-            if idle >= model.keep_alive and not any(model.name in node.awaited for node in nodes):
-                log.info("Unloading %s, since its keep_alive has run out", model.name)
-                self._catalog.unload(model)
+            if idle >= allowed and not any(model.name in node.awaited for node in nodes):
+                log.info("Unloading %s, since it has been idle for %g s", model.name, allowed)
+                self._catalog.unload(model, idled=True)
         self._ready_since = ready_since

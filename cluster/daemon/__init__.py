@@ -17,6 +17,7 @@ from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
 from cluster.daemon.floors import ApiFloor, ControlFloor, EntryFloor, PeersFloor, RingFloor
 from cluster.daemon.ground import Chores, Files, Hardware, Ports, View, open_hardware, read_startup
+from cluster.daemon.leaving import leave
 from cluster.machine.crashes import reporting_crashes
 from cluster.machine.limits import host_memory
 from cluster.machine.rlimits import raise_file_limit, within_memory_limits
@@ -24,6 +25,7 @@ from cluster.machine.supervisor import Supervisor
 from cluster.machine.worker import Worker
 from cluster.peers.roster import Roster
 from cluster.protocol.node_api import NodeApi
+from topology.draining import as_draining
 from topology.state import NodeId, NodeState
 
 
@@ -38,8 +40,10 @@ class Started:
     new_key: str | None
 
 
-async def serve(settings: Settings, on_started: Callable[[Started], None]) -> None:
-    """Runs until it is cancelled."""
+async def serve(
+    settings: Settings, on_started: Callable[[Started], None], stop: asyncio.Event | None = None
+) -> None:
+    """Runs until it is cancelled. Once `stop` is set, it drains for a few seconds, and cancels itself."""
     home = Home.at(settings.home)
     open_files = raise_file_limit()
     budget = RequestBudget(bound_for(within_memory_limits(host_memory().total)))
@@ -56,7 +60,9 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
 
         # Only these two reach from a lower floor to a higher one. Nothing calls them until all are built.
         def own_state() -> NodeState:
-            return _own_state(view, hardware, peers, ring, control, entry, tasks)
+            state = _own_state(view, hardware, peers, ring, control, entry, tasks)
+            state = replace(state, idle_unload=settings.idle_unload)
+            return as_draining(state) if control.drainer.is_draining else state
 
         def api_of(node: NodeId) -> NodeApi:
             return ring.local_node if node == roster.id else peers.mesh.api_of(node)
@@ -90,7 +96,10 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
             tasks.keep_running(name, chore)
 
         on_started(Started(roster.name, ports.url, peers.own.addresses, hardware.workers, ports.new_key))
-        await asyncio.Future()
+        await (stop.wait() if stop else asyncio.Future())
+        await leave(roster, control.drainer, api.open_requests)
+        # The chores never end by themselves, and their group cancels them only on the way out of an error.
+        raise asyncio.CancelledError
 
 
 def _default_name(number: int) -> str:

@@ -10,17 +10,20 @@ from cluster.api.app import build_app
 from cluster.api.auth import Auth
 from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
+from cluster.api.node.draining import DrainRoutes
 from cluster.api.node.manager import ModelManager
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
 from cluster.api.node.search import SearchRoutes
 from cluster.api.node.status import StatusRoutes
 from cluster.api.ollama.models import OllamaModels
+from cluster.api.open_requests import OpenRequests
 from cluster.budget.work import RequestBudget
 from cluster.config.settings import Settings
 from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.default_model import DefaultModel
+from cluster.control.drain import Drainer
 from cluster.control.keep_alive import KeepAlive
 from cluster.control.prefetcher import LayerPrefetcher
 from cluster.daemon.ground import Chores, Files, Hardware, Ports, Startup, View
@@ -202,6 +205,7 @@ class ControlFloor:
         self._files = files
         self._startup = startup
         self._adapter_mirror = ring.adapter_mirror
+        self.drainer = Drainer(view.roster, view.snapshot, ring.kv_writer.hand_over)
         self.coordinator = Coordinator(
             roster=view.roster,
             catalog=view.catalog,
@@ -293,7 +297,9 @@ class ApiFloor:
             leases=entry.leases,
         )
         metrics = MetricsRoutes(view.snapshot, entry.metrics.registry)
-        groups = (status, models, search, adapters, metrics, self.dashboard)
+        self.open_requests = OpenRequests()
+        draining = DrainRoutes(view.roster, control.drainer, self.open_requests)
+        groups = (status, models, search, adapters, draining, metrics, self.dashboard)
         token = settings.api_key or ports.trust.api_token
         self.app = build_app(
             entry=entry.node,
@@ -305,3 +311,4 @@ class ApiFloor:
             budget=budget,
             ollama_routes=OllamaModels(view.catalog, manager).routes(),
         )
+        self.app.middlewares.append(self.open_requests.track)

@@ -201,6 +201,8 @@ class AttemptTracker:
             name = self._roster.name_of(stage.node)
             if node is None:
                 broken.crash = f"node {name} was lost"
+            elif node.draining:  # its budgets are 0 by choice
+                continue
             elif any(device.name == stage.device and device.budget == 0 for device in node.devices):
                 broken.crash = f"{stage.device} of node {name} hung"
             elif any(failure.model == broken.plan.model.name for failure in node.failures):

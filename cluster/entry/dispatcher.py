@@ -122,8 +122,6 @@ class Dispatcher:
                 return None
             return plan
 
-        if model.keep_alive:  # which may have run out while the prompt was prepared
-            self._catalog.wake(self._catalog.find(model.name))
         with _counting(self._awaited, model.name), self._leases.hold(adapters):
             while True:
                 retrying = bool(shunned_until)
@@ -140,6 +138,8 @@ class Dispatcher:
                         stream = self._api_of(plan.head).generate(plan.id, remainder)
                         async with contextlib.aclosing(stream):
                             async for token in stream:
+                                if self._closed:
+                                    raise Interrupted("this node is stopping")
                                 if token.position != attempts.position:
                                     raise Interrupted(
                                         f"the head sent position {token.position} for {attempts.position}"
@@ -232,6 +232,9 @@ class Dispatcher:
         if self._closed:
             raise Unavailable(f"node {self._roster.name} is stopping; send the request to another")
         model = self._catalog.find(name)
+        if model.unloaded and model.idled:  # its time ran out just as this request came
+            self._catalog.wake(model)
+            return
         nodes = self._snapshot()
         problem = why_unplaced(nodes, model)
         if problem:

@@ -412,6 +412,7 @@ class Model(_message.Message):
     COPIES_FIELD_NUMBER: _builtins.int
     UNLISTED_FIELD_NUMBER: _builtins.int
     KEEP_ALIVE_FIELD_NUMBER: _builtins.int
+    IDLED_FIELD_NUMBER: _builtins.int
     PRESET_FIELD_NUMBER: _builtins.int
     HOLDS_ENCODER_FIELD_NUMBER: _builtins.int
     MMPROJ_FIELD_NUMBER: _builtins.int
@@ -435,6 +436,7 @@ class Model(_message.Message):
     carried: _builtins.int
     unlisted: _builtins.bool
     keep_alive: _builtins.float
+    idled: _builtins.bool
     preset: _builtins.str
     holds_encoder: _builtins.bool
     gets_images: _builtins.bool
@@ -477,6 +479,7 @@ class Model(_message.Message):
         copies: _abc.Iterable[_builtins.str] | None = ...,
         unlisted: _builtins.bool = ...,
         keep_alive: _builtins.float = ...,
+        idled: _builtins.bool = ...,
         preset: _builtins.str = ...,
         holds_encoder: _builtins.bool = ...,
         mmproj: _abc.Iterable[Global___Model] | None = ...,
@@ -484,7 +487,7 @@ class Model(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "idled", b"idled", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -890,6 +893,8 @@ class NodeState(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     ADAPTER_STATUSES_FIELD_NUMBER: _builtins.int
     STORED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    IDLE_UNLOAD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
@@ -899,6 +904,8 @@ class NodeState(_message.Message):
     protocol: _builtins.int
     oldest_protocol: _builtins.int
     disk_free: _builtins.int
+    draining: _builtins.bool
+    idle_unload: _builtins.float
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -959,10 +966,12 @@ class NodeState(_message.Message):
         leases: _abc.Iterable[Global___Adapter] | None = ...,
         adapter_statuses: _abc.Iterable[Global___AdapterStatus] | None = ...,
         stored_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        draining: _builtins.bool = ...,
+        idle_unload: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "id", b"id", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "draining", b"draining", "failures", b"failures", "follows", b"follows", "id", b"id", "idle_unload", b"idle_unload", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

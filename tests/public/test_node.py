@@ -37,7 +37,7 @@ def test_the_example_answers(tmp_path):
 
 def test_its_options_are_the_flags_of_serve():
     flags = {parameter.name for parameter in typer.main.get_command(app).commands["serve"].params}
-    assert set(NodeOptions.__annotations__) == flags
+    assert set(NodeOptions.__annotations__) == flags - {"detach", "as_service"}  # these are about a process
 
 
 def test_the_typed_keywords_are_up_to_date():

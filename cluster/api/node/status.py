@@ -97,6 +97,7 @@ def _node(node: NodeState, state: str, roster: Roster) -> Json:
         "id": node.id,
         "name": node.name,
         "state": state,
+        "draining": node.draining,
         "version": node.version,
         "addresses": list(node.addresses),
         "devices": [

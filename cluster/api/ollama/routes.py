@@ -21,10 +21,11 @@ from cluster.api.ollama.bodies import (
     OldEmbedBody,
     OllamaChatBody,
 )
-from cluster.api.ollama.durations import LEAST_SECONDS, idle_limit
+from cluster.api.ollama.durations import idle_limit
 from cluster.api.ollama.names import ollama_name
 from cluster.api.ollama.replies import GenerateReply, OllamaChatReply, OllamaReply, nanoseconds, now
 from cluster.api.ollama.truncation import Fitted, answer_truncated
+from cluster.config.durations import LEAST_SECONDS
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings
@@ -32,6 +33,7 @@ from cluster.entry.entry_node import EntryNode
 from cluster.protocol.preset import system_of
 from cluster.protocol.request import Chat, Request
 from topology.gguf_precisions import shown_precision
+from topology.idling import idle_seconds_allowed
 from topology.reconcile import deployments
 from topology.state import Model
 
@@ -172,14 +174,17 @@ class Ollama:
 
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
-        for deployment in filter(lambda each: each.ready, deployments(self._snapshot())):
+        nodes = self._snapshot()
+        for deployment in filter(lambda each: each.ready, deployments(nodes)):
             plan = deployment.plan
             record = self._catalog.model_list.get(plan.model.name) or plan.model
             name = record.copies[0] if record.unlisted else record.name
             state = {
                 "size": sum(stage.memory for stage in plan.stages),
                 "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),
-                "expires_at": _expiry(record, deployment.idle_seconds),
+                "expires_at": _expiry(
+                    record, idle_seconds_allowed(nodes, record, plan), deployment.idle_seconds
+                ),
                 "context_length": plan.model.context,
             }
             cards.append(_card(Listed(name, plan.model)) | state)
@@ -206,12 +211,12 @@ def _one_line(data: Json) -> web.Response:
     return web.json_response(text=dumps(data) + "\n")
 
 
-def _expiry(model: Model, idle_seconds: float) -> str:
+def _expiry(model: Model, allowed_seconds: float, idle_seconds: float) -> str:
     if model.unloaded:  # Ollama's CLI shows a time in the past as "Stopping..."
         return now()
-    if not model.keep_alive:
+    if not allowed_seconds:
         return NEVER
-    left = timedelta(seconds=max(LEAST_SECONDS, model.keep_alive - idle_seconds))
+    left = timedelta(seconds=max(LEAST_SECONDS, allowed_seconds - idle_seconds))
     return (datetime.now(UTC) + left).isoformat().replace("+00:00", "Z")
 
 

@@ -65,6 +65,17 @@ class KvWriter:
         self._is_closed = True
         self._thread.submit(lambda: None).result()
 
+    async def hand_over(self, plan: Plan) -> None:
+        """Sends each of the plan's nodes all that this node has stored of its layers, and that it lacks."""
+        model = plan.model.name
+        # The writer's thread lists them, after the pages that it has yet to write.
+        keys = await asyncio.wrap_future(self._thread.submit(self.exchange.store.keys_of, model))
+        for stage in plan.stages:
+            if stage.node in self.exchange.nodes():
+                for start in range(0, len(keys), BATCH_KEYS):
+                    batch = dict.fromkeys(keys[start : start + BATCH_KEYS], mask_of(stage.layers))
+                    await self._send(stage.node, model, batch)
+
     async def run(self) -> None:
         while True:
             await self._has_unsent.wait()

@@ -10,6 +10,7 @@ from cluster.api.ollama.durations import idle_limit, parse_duration
 from cluster.api.ollama.truncation import droppable
 from cluster.protocol.errors import InvalidRequest
 from cluster.protocol.request import Message
+from topology.idling import FOREVER
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 
@@ -17,7 +18,7 @@ ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 @pytest.mark.parametrize(
     ("given", "seconds"),
     [("5m", 300), ("1h30m", 5400), ("1.5s", 1.5), ("2500ms", 2.5), ("0", 1), ("0s", 1), ("90", 90), (7, 7)]
-    + [(never, 0) for never in (-1, "-1", "-1m", "2562047h47m16.854775807s")],
+    + [(never, FOREVER) for never in (-1, "-1", "-1m", "2562047h47m16.854775807s")],
 )
 def test_keep_alive(given, seconds):
     assert idle_limit(parse_duration(given)) == seconds

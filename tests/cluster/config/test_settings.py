@@ -67,7 +67,8 @@ def test_any_text_parses_or_gives_a_setup_error(text):
 
 def from_command_line(*arguments):
     command = typer.main.get_command(app).commands["serve"]
-    return settings_from(command.make_context("serve", list(arguments)).params)
+    params = command.make_context("serve", list(arguments)).params
+    return settings_from({flag.name: params[flag.name] for flag in FLAGS.values()})
 
 
 def test_every_way_in_has_the_same_defaults():

@@ -32,6 +32,11 @@ if "protocol" in WANTED:  # another version of Ringlet
 
     state.NodeState.__init__ = with_protocol
 
+if "long_grace" in WANTED:  # after SIGTERM, its answers end however busy the machine is
+    from cluster.daemon import leaving
+
+    leaving.GRACE_SECONDS = 300
+
 if "memory" in WANTED:  # another program has taken the memory of any layers beyond those in the file ROOM
     import torch
 
