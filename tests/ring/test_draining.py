@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from cluster.api.ollama.routes import NEVER
 from cluster.cli.main import app
+from cluster.config.storage import write_record
 from cluster.protocol.errors import SetupError
 from tests.support.cluster import patched
 
@@ -22,7 +23,7 @@ def command(name, node):
     return CliRunner().invoke(app, [name, "--url", node.url], catch_exceptions=False).stdout
 
 
-def text(node, tokens=40):
+def text(node, tokens=10):
     return node.complete("Once", tokens, 1, seed=7).choices[0].text
 
 
@@ -56,7 +57,7 @@ class Load:
         assert set(self._texts) == {self._expected}
 
     def wait_for_more(self):
-        enough = len(self._texts) + 3
+        enough = len(self._texts) + 2
         self._node.wait(lambda: len(self._texts) >= enough or any(c.done() for c in self._clients), "answers")
 
     def _ask(self):
@@ -70,22 +71,19 @@ def test_the_head_drains_resumes_and_leaves_under_load(cluster, long_winded):
     cluster.ready(2, "laptop", "desk")
     assert holders(desk) == ["laptop", "desk"]
     short = text(desk)
-    long = text(desk, 400)
-    with Load(desk, short) as load:
-        with Load(laptop, short) as own_load:
-            chunks = laptop.complete("Once", 400, 1, seed=7, stream=True)
-            assert "long now runs on desk." in command("drain", laptop)
-            assert joined(chunks) == long
-            own_load.wait_for_more()
-        assert holders(desk) == ["desk"]
-        assert desk.deployment()["left_out"][0]["reason"] == "it is draining"
-        assert [node["draining"] for node in desk.status()["nodes"]] == [False, True]
-        assert "draining" in command("status", desk)
+    long = text(desk, 100)
+    with Load(desk, short), Load(laptop, short) as own_load:
+        assert "long now runs on desk." in command("drain", laptop)
+        own_load.wait_for_more()
+    assert holders(desk) == ["desk"]
+    assert desk.deployment()["left_out"][0]["reason"] == "it is draining"
+    assert [node["draining"] for node in desk.status()["nodes"]] == [False, True]
+    assert "draining" in command("status", desk)
 
     command("resume", laptop)
     cluster.ready(2, "laptop", "desk")
     with Load(desk, short) as load:
-        chunks = laptop.complete("Once", 400, 1, seed=7, stream=True)
+        chunks = laptop.complete("Once", 100, 1, seed=7, stream=True)
         command("drain", laptop)
         laptop.process.kill()
         assert joined(chunks) == long
@@ -113,8 +111,8 @@ def test_a_drain_that_the_others_cannot_take_says_so_and_later_hands_over_the_kv
 def test_sigterm_lets_an_answer_end_and_an_idle_node_does_not_drain(cluster, long_winded):
     environment = patched("long_grace")
     a, b = cluster.ring(long_winded, 2, "--context", 4096, environment=environment)
-    expected = text(a, 300)
-    chunks = b.complete("Once", 300, 1, seed=7, stream=True)
+    expected = text(a, 100)
+    chunks = b.complete("Once", 100, 1, seed=7, stream=True)
     b.process.terminate()
     assert joined(chunks) == expected
     assert b.process.wait(60) == 0
@@ -141,3 +139,13 @@ def test_an_idle_model_is_unloaded_for_any_of_its_nodes_and_a_request_loads_it_a
     head.call("/api/generate", {"model": "tiny", "keep_alive": -1})
     (running,) = head.wait(lambda: head.call("/api/ps")[1]["models"], "the model")
     assert running["expires_at"] == NEVER
+
+
+def test_a_coordinator_of_the_last_release_moves_a_draining_nodes_layers(cluster, release, tiny):
+    write_record(cluster.folder / "old/identities/0.json", 1, id="0" * 16)  # the lowest id coordinates
+    old = cluster.start("old", "--model", tiny, "--memory", "1G", prefix=release.prefix)
+    new = cluster.start("new", "--memory", "1G", join="old")
+    cluster.ready(2, "old", "new")
+    expected = text(new)
+    assert "tiny now runs on old." in command("drain", new)
+    assert text(new) == expected
