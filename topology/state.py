@@ -3,8 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NewType
 
+from topology.access_tokens import AccessToken, AccessTokenUsage
+
 NodeId = NewType("NodeId", str)
 PlanId = NewType("PlanId", str)
+
+IDLE = "idle"  # a model that was unloaded for this cause may be loaded again by a guest's request
 
 PAGE_TOKENS = 16
 
@@ -146,6 +150,7 @@ class Model:
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
     gets_images: bool = False  # one has come for a plan with no room for the encoder, so room outranks speed
+    unload_cause: str = ""  # IDLE, or empty if someone asked for it
     holds_encoder: bool = False  # in a plan: the head has room for `Cost.encoder`
     carried: int = 0  # the sum of its versions under earlier cluster keys
     # A GGUF's image encoder, if it has one. As a record of its own, it changes neither `files` nor `revision`.
@@ -154,7 +159,6 @@ class Model:
     copies: tuple[str, ...] = ()  # further names
     unlisted: bool = False  # its copies are listed in place of its own name
     keep_alive: float = 0  # the idle seconds after which it is unloaded; see idling.py
-    idled: bool = False  # it was unloaded for being idle, so even a request that has begun loads it again
     preset: str = ""  # what its Modelfile gives a request, as JSON
 
     @property
@@ -408,6 +412,8 @@ class NodeState:
     stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
     draining: bool = False  # it is handing over its layers; see draining.py
     idle_unload: float = 0  # the seconds of its `--idle-unload`; 0 for never
+    access_tokens: tuple[AccessToken, ...] = ()
+    access_token_usage: tuple[AccessTokenUsage, ...] = ()
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

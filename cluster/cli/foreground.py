@@ -45,7 +45,7 @@ async def _serve(settings: Settings, registration: Registration, as_service: boo
     def on_started(started: daemon.Started) -> None:
         serving.set()
         text = banner(started, settings)
-        registration.serves(started.url, text)
+        registration.serves(started.url, text, started.tls.pem if started.tls else "")
         peers = ", ".join(started.peer_addresses)
         log.info(
             "Ringlet %s serves at %s as node %s, and peers at %s",

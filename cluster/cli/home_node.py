@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cluster.cli.client import PinnedUrl
 from cluster.config.addresses import HTTP_PORT
 from cluster.config.config_file import read_config
 from cluster.config.home import Home
@@ -16,7 +17,7 @@ def url_of(folder: Path | None) -> str:
     home = Home.at(folder)
     for node in running_nodes(home):
         if node.url:
-            return node.url
+            return PinnedUrl(node.url, node.certificate)
     values = {name: option.value for name, option in read_config(home.data).items()}
     scheme = "https" if values.get("tls_cert") else "http"
     host = values.get("host", "").strip("[]")

@@ -29,6 +29,7 @@ from cluster.cli.service import service
 from cluster.cli.status import status
 from cluster.cli.stop import stop
 from cluster.cli.terminal import explain_failure
+from cluster.cli.token import token
 from cluster.cli.unload import unload
 
 app = typer.Typer(
@@ -64,6 +65,7 @@ for command in (
 app.command("list", help="The same as `models`.")(models)
 app.add_typer(adapters)
 app.add_typer(service)
+app.add_typer(token)
 
 
 def _print_version(asked: bool) -> None:

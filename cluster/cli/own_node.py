@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from rich.console import Console
 
-from cluster.cli.client import Client, NoAnswer
+from cluster.cli.client import Client, NoAnswer, PinnedUrl
 from cluster.cli.home_node import token_of
 from cluster.config.home import Home
 
@@ -46,7 +46,7 @@ def some_node(client: Client, home: Path | None, api_key: str | None) -> Iterato
     with aside.status("Starting"):
         node = start_daemon(Home.at(home), flags, _environment(home, api_key))
     try:
-        client.url = node.url  # the home's settings choose the scheme and the address
+        client.point_at(PinnedUrl(node.url, node.certificate))  # the home's settings choose the scheme
         yield True
     finally:
         process = node.process()

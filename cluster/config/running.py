@@ -24,6 +24,7 @@ class RunningNode:
     started_after_boot: float
     url: str = ""  # empty until it serves
     banner: str = ""
+    certificate: str = ""  # in PEM, if it serves HTTPS
 
     def process(self) -> psutil.Process | None:
         """Returns its process, and never a later one that has the same id."""
@@ -53,8 +54,8 @@ class Registration:
             self._lock.acquire(timeout=1)
         self._write()
 
-    def serves(self, url: str, banner: str) -> None:
-        self._node = replace(self._node, url=url, banner=banner)
+    def serves(self, url: str, banner: str, certificate: str) -> None:
+        self._node = replace(self._node, url=url, banner=banner, certificate=certificate)
         self._write()
 
     def close(self) -> None:
@@ -76,6 +77,7 @@ def running_nodes(home: Home) -> list[RunningNode]:
         "started_after_boot": float,
         "url": str,
         "banner": str,
+        "certificate": str,
     }
     for path in _folder(home).glob("*.json"):
         with contextlib.suppress(SetupError, OSError):

@@ -8,7 +8,7 @@ from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from topology.idling import idle_seconds_allowed, timekeeper
 from topology.reconcile import deployments
-from topology.state import PlanId
+from topology.state import IDLE, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -45,5 +45,5 @@ class KeepAlive:
             idle = min(now - ready_since[key], *(each.idle_seconds for each in running))
             if idle >= allowed and not any(model.name in node.awaited for node in nodes):
                 log.info("Unloading %s, since it has been idle for %g s", model.name, allowed)
-                self._catalog.unload(model, idled=True)
+                self._catalog.unload(model, cause=IDLE)
         self._ready_since = ready_since

@@ -20,7 +20,7 @@ from cluster.protocol.job import MIN_TOKENS_PROTOCOL, Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.reconcile import deployments
-from topology.state import Model, NodeId, NodeState, Plan, PlanId
+from topology.state import IDLE, Model, NodeId, NodeState, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -232,7 +232,7 @@ class Dispatcher:
         if self._closed:
             raise Unavailable(f"node {self._roster.name} is stopping; send the request to another")
         model = self._catalog.find(name)
-        if model.unloaded and model.idled:  # its time ran out just as this request came
+        if model.unloaded and model.unload_cause == IDLE:  # its time ran out just as this request came
             self._catalog.wake(model)
             return
         nodes = self._snapshot()

@@ -18,6 +18,7 @@ from cluster.config.home import Home
 from cluster.config.running import running_nodes
 from cluster.config.storage import write_record
 from cluster.protocol.errors import SetupError
+from tests.support.certificates import self_signed
 from tests.support.cluster import ringlet
 
 CONFIG = 'host = "127.0.0.1"\nport = 0\npeer-port = 0\nno-mdns = true\nthreads = 1\napi-key = "secret"\n'
@@ -28,11 +29,15 @@ def command(home, *arguments):
 
 
 def test_a_detached_node_is_found_by_its_home_and_logs_until_it_is_stopped(tmp_path):
-    (tmp_path / "config.toml").write_text(CONFIG)
+    certificate, tls_key = self_signed(tmp_path)
+    (tmp_path / "config.toml").write_text(
+        f"{CONFIG}tls-cert = '{certificate.name}'\ntls-key = '{tls_key.name}'"
+    )
     try:
         started = ringlet("serve", "--detach", "--home", tmp_path, "--host", "127.0.0.1", "--name", "attic")
         assert started.returncode == 0, started.stderr
         (node,) = running_nodes(Home.at(tmp_path))
+        assert node.url.startswith("https://127.0.0.1:")
         assert json.loads(command(tmp_path, "status", "--json"))["nodes"][0]["name"] == "attic"
         assert "already" in ringlet("serve", "--detach", "--home", tmp_path, "--host", "127.0.0.1").stderr
         with pytest.raises(SetupError, match="no such folder"):
@@ -52,10 +57,10 @@ def test_a_detached_node_is_found_by_its_home_and_logs_until_it_is_stopped(tmp_p
 
 
 def test_a_detached_node_that_cannot_start_says_why(tmp_path):
-    (tmp_path / "config.toml").write_text(f'{CONFIG}model = "/no/such/model"\ndetach = true')
+    (tmp_path / "config.toml").write_text(f'{CONFIG}tls-cert = "gone"\ntls-key = "gone"\ndetach = true')
     result = ringlet("serve", "--home", tmp_path, "--host", "127.0.0.1")
     assert result.returncode == 1
-    assert "didn't start" in result.stderr and "no such folder" in result.stderr
+    assert "didn't start" in result.stderr and "tls-cert is set in" in result.stderr
     assert not running_nodes(Home.at(tmp_path))
 
 
@@ -67,7 +72,7 @@ def test_stop_spares_a_process_that_only_has_the_id(tmp_path, is_locked, seconds
         record = tmp_path / "running" / f"{other.pid}.json"
         started = psutil.Process(other.pid).create_time() - seconds_earlier
         times = {"started": started, "started_after_boot": started - psutil.boot_time()}
-        write_record(record, 1, pid=other.pid, url="", banner="", **times)
+        write_record(record, 1, pid=other.pid, url="", banner="", certificate="", **times)
         with FileLock(record.with_suffix(".lock")) if is_locked else contextlib.nullcontext():
             assert "No node runs" in command(tmp_path, "stop")
     assert other.returncode == 0
