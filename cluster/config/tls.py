@@ -21,7 +21,6 @@ MAX_FILE_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Tls:
     context: ssl.SSLContext
-    certificate: Path
     names: tuple[str, ...]  # that the certificate is for: host names in lower case, and then addresses
     expires: datetime
     pem: str  # the certificate as it was read, since its file may be renewed
@@ -60,7 +59,7 @@ def load_tls(settings: Settings) -> Tls | None:
             ) from None
         raise SetupError(f"--tls-cert {certificate_path} can't be used: {error.reason or error}") from None
     pem = certificate.public_bytes(Encoding.PEM).decode()
-    return Tls(context, certificate_path, _names(certificate), certificate.not_valid_after_utc, pem)
+    return Tls(context, _names(certificate), certificate.not_valid_after_utc, pem)
 
 
 def _read(flag: str, path: Path) -> bytes:

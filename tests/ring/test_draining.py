@@ -143,7 +143,7 @@ def test_an_idle_model_is_unloaded_for_any_of_its_nodes_and_a_request_loads_it_a
 
 def test_a_coordinator_of_the_last_release_moves_a_draining_nodes_layers(cluster, release, tiny):
     write_record(cluster.folder / "old/identities/0.json", 1, id="0" * 16)  # the lowest id coordinates
-    old = cluster.start("old", "--model", tiny, "--memory", "1G", prefix=release.prefix)
+    cluster.start("old", "--model", tiny, "--memory", "1G", prefix=release.prefix)
     new = cluster.start("new", "--memory", "1G", join="old")
     cluster.ready(2, "old", "new")
     expected = text(new)

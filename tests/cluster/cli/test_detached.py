@@ -29,7 +29,7 @@ def command(home, *arguments):
 
 
 def test_a_detached_node_is_found_by_its_home_and_logs_until_it_is_stopped(tmp_path):
-    certificate, tls_key = self_signed(tmp_path)
+    certificate, tls_key = self_signed(tmp_path).values()
     (tmp_path / "config.toml").write_text(
         f"{CONFIG}tls-cert = '{certificate.name}'\ntls-key = '{tls_key.name}'"
     )
