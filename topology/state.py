@@ -158,7 +158,7 @@ class Model:
     # For Ollama's dialect.
     copies: tuple[str, ...] = ()  # further names
     unlisted: bool = False  # its copies are listed in place of its own name
-    keep_alive: float = 0  # the idle seconds after which it is unloaded; 0 for never
+    keep_alive: float = 0  # the idle seconds after which it is unloaded; see idling.py
     preset: str = ""  # what its Modelfile gives a request, as JSON
 
     @property
@@ -410,6 +410,8 @@ class NodeState:
     leases: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
     adapter_statuses: tuple[AdapterStatus, ...] = ()
     stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
+    draining: bool = False  # it is handing over its layers; see draining.py
+    idle_unload: float = 0  # the seconds of its `--idle-unload`; 0 for never
     access_tokens: tuple[AccessToken, ...] = ()
     access_token_usage: tuple[AccessTokenUsage, ...] = ()
 

@@ -8,10 +8,11 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Self
 
 from cluster.config.addresses import HTTP_PORT
 from cluster.config.parsers import parse_api_key
+from cluster.config.pinning import trusting_only
 from cluster.protocol.errors import SetupError
 
 DEFAULT_URL = f"http://127.0.0.1:{HTTP_PORT}"
@@ -26,17 +27,33 @@ class NoAnswer(SetupError):
         self.is_refusal = is_refusal  # nothing at all listens there
 
 
+class PinnedUrl(str):
+    """The URL of a node of this home, with the certificate to trust there if it serves HTTPS."""
+
+    certificate: str
+
+    def __new__(cls, url: str, certificate: str) -> Self:
+        pinned = super().__new__(cls, url)
+        pinned.certificate = certificate
+        return pinned
+
+
 class Client:
     def __init__(
         self, url: str = DEFAULT_URL, api_key: str | None = None, tls: ssl.SSLContext | None = None
     ) -> None:
         """`tls` says which certificates to trust, in place of the system's or those in SSL_CERT_FILE."""
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        if not self.url.startswith(("http://", "https://")):
-            raise SetupError(f"--url {url!r} must begin with http:// or https://")
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["x-api-key"] = parse_api_key(api_key.strip())
+        self.point_at(url, tls)
+
+    def point_at(self, url: str, tls: ssl.SSLContext | None = None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        if not self.url.startswith(("http://", "https://")):
+            raise SetupError(f"--url {url!r} must begin with http:// or https://")
+        if isinstance(url, PinnedUrl) and url.certificate:
+            tls = trusting_only(url.certificate)
         # A node is never behind a proxy.
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
@@ -87,7 +104,7 @@ class Client:
         self, path: str, body: Json | None, timeout: float | None
     ) -> Iterator[http.client.HTTPResponse]:
         try:
-            data = json.dumps(body).encode() if body else None
+            data = None if body is None else json.dumps(body).encode()
             request = urllib.request.Request(self.url + path, data, self._headers)
             with self._opener.open(request, timeout=timeout) as response:
                 yield response

@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from cluster.config.paths import typed_path
+from cluster.config.pinning import trusting_only
 from cluster.config.settings import Settings
 from cluster.protocol.errors import SetupError
 
@@ -20,9 +21,9 @@ MAX_FILE_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Tls:
     context: ssl.SSLContext
-    certificate: Path
     names: tuple[str, ...]  # that the certificate is for: host names in lower case, and then addresses
     expires: datetime
+    pem: str  # the certificate as it was read, since its file may be renewed
 
     def certified(self, url: str) -> str:
         """Returns the URL with a host that the certificate is for, if it has one that is not a wildcard."""
@@ -35,11 +36,7 @@ class Tls:
 
     def pinned_context(self) -> ssl.SSLContext:
         """Returns a client's context that trusts this certificate, under any name and whoever signed it."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname = False
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        context.load_verify_locations(self.certificate)
-        return context
+        return trusting_only(self.pem)
 
 
 def load_tls(settings: Settings) -> Tls | None:
@@ -61,7 +58,8 @@ def load_tls(settings: Settings) -> Tls | None:
                 f"--tls-key {key_path} is not the key of the first certificate in {certificate_path}"
             ) from None
         raise SetupError(f"--tls-cert {certificate_path} can't be used: {error.reason or error}") from None
-    return Tls(context, certificate_path, _names(certificate), certificate.not_valid_after_utc)
+    pem = certificate.public_bytes(Encoding.PEM).decode()
+    return Tls(context, _names(certificate), certificate.not_valid_after_utc, pem)
 
 
 def _read(flag: str, path: Path) -> bytes:

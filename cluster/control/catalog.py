@@ -123,7 +123,7 @@ class Catalog:
         self.model_list.amend(replace(model, unloaded=True, keep_alive=0, unload_cause=cause))
 
     def keep_alive(self, model: Model, seconds: float) -> None:
-        """Wakes the model, and has it unloaded after so many idle seconds, which start now. 0 is never."""
+        """Wakes the model, and sets its `keep_alive`, whose idle seconds start now."""
         if seconds or model.keep_alive or model.unloaded:
             self.model_list.amend(replace(model, unloaded=False, keep_alive=seconds, unload_cause=""))
 

@@ -952,6 +952,8 @@ class NodeState(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     ADAPTER_STATUSES_FIELD_NUMBER: _builtins.int
     STORED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    IDLE_UNLOAD_FIELD_NUMBER: _builtins.int
     ACCESS_TOKENS_FIELD_NUMBER: _builtins.int
     ACCESS_TOKEN_USAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -963,6 +965,8 @@ class NodeState(_message.Message):
     protocol: _builtins.int
     oldest_protocol: _builtins.int
     disk_free: _builtins.int
+    draining: _builtins.bool
+    idle_unload: _builtins.float
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1027,12 +1031,14 @@ class NodeState(_message.Message):
         leases: _abc.Iterable[Global___Adapter] | None = ...,
         adapter_statuses: _abc.Iterable[Global___AdapterStatus] | None = ...,
         stored_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        draining: _builtins.bool = ...,
+        idle_unload: _builtins.float = ...,
         access_tokens: _abc.Iterable[Global___AccessToken] | None = ...,
         access_token_usage: _abc.Iterable[Global___AccessTokenUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token_usage", b"access_token_usage", "access_tokens", b"access_tokens", "adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "id", b"id", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token_usage", b"access_token_usage", "access_tokens", b"access_tokens", "adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "draining", b"draining", "failures", b"failures", "follows", b"follows", "id", b"id", "idle_unload", b"idle_unload", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,6 +24,8 @@ MANAGING = {
     "/api/delete",
     "/cluster/load",
     "/cluster/unload",
+    "/cluster/drain",
+    "/cluster/resume",
     "/cluster/remove",
     "/cluster/search",
     "/cluster/adapters",
