@@ -173,7 +173,10 @@ def noise(minutes: float) -> None:
         for name in "bc":
             cluster.start(name, "--memory", "3G", "--placement", "auto", join="a")
         time.sleep(60)  # for the newcomers to be taken in
-        before = sum(node.log.count(" is ready on ") for node in cluster.nodes.values())
+        while any("it joins once" in each["reason"] for each in cluster["a"].deployment()["left_out"]):
+            time.sleep(1)
+        cluster["a"].wait(lambda: cluster["a"].deployment()["state"] == "ready", "the last join's plan")
+        before = {name: len(node.log) for name, node in cluster.nodes.items()}
         deadline = time.monotonic() + 60 * minutes
         while time.monotonic() < deadline:
             stream(cluster["a"], prompt_of(500))
@@ -181,7 +184,16 @@ def noise(minutes: float) -> None:
             for process in [subprocess.Popen([sys.executable, "-c", spin]) for _ in common.CORES]:
                 process.wait()
             time.sleep(rng.uniform(5, 60))
-        print(f"moves: {sum(node.log.count(' is ready on ') for node in cluster.nodes.values()) - before}")
+        lines = [
+            line for name, node in cluster.nodes.items() for line in node.log[before[name] :].splitlines()
+        ]
+        moves = [line for line in lines if " is ready on " in line]
+        print(f"moves: {len(moves)}")
+        if moves:  # a move after a loss has its reason in the lines before
+            print(
+                *sorted(line for line in lines if line in moves or " was lost" in line or " ended: " in line),
+                sep="\n",
+            )
 
 
 def main() -> None:

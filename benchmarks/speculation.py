@@ -42,7 +42,9 @@ WORKS = {
     "crowd": Work(
         "8 streams of chat", (CHATS * 2)[:16], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
     ),
-    "delay": Work("Open chat, 40 ms round trip", CHATS, 96, ("draft", "draft, one run"), delayed=True),
+    "editors": Work("4 streams of editing", EDITING[:12], 200, ("ngram",), streams=4),
+    "delay": Work("Open chat, delayed", CHATS, 96, ("draft", "draft, one run"), delayed=True),
+    "delayed-edit": Work("Editing, delayed", EDITING, 200, ("ngram", "ngram, one run"), delayed=True),
 }
 
 
@@ -101,7 +103,7 @@ def start(stack: contextlib.ExitStack, name: str, draft: str) -> list[Daemon]:
     if name.endswith("one run"):
         os.environ["PYTHONPATH"] = folder = stack.enter_context(tempfile.TemporaryDirectory())
         Path(folder, "sitecustomize.py").write_text(ONE_RUN)
-    flag = draft if name.startswith("draft") else name
+    flag = draft if name.startswith("draft") else name.partition(",")[0]
     nodes = stack.enter_context(ring(f"{MODEL}:q4", [CORES[:1], CORES[1:2]], ["6G", "6G"], "--draft", flag))
     first = nodes[0].status()["deployments"][0]["stages"][0]["node"]
     nodes.sort(key=lambda node: node.home.name != first)
@@ -114,13 +116,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--draft", default=DRAFT)
+    parser.add_argument("--round-trip", type=float, default=40, help="of the delayed link, in ms")
     arguments = parser.parse_args()
     works = [work for name, work in WORKS.items() if name in arguments.only]
     for model in (MODEL, arguments.draft.partition(":")[0]):
         snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
     os.environ["HF_HUB_OFFLINE"] = "1"
     with contextlib.ExitStack() as stack:
-        network = stack.enter_context(slow_network(0.040)) if works[-1].delayed else None
+        network = (
+            stack.enter_context(slow_network(arguments.round_trip / 1000)) if works[-1].delayed else None
+        )
         names = dict.fromkeys(["off", *(name for work in works for name in work.clusters)])
         clusters = {name: start(stack, name, arguments.draft) for name in names}
         print(f"{processor()}; tokens a second\n")

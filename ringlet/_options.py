@@ -27,6 +27,7 @@ class NodeOptions(TypedDict, total=False):
     context: int | None
     kv: Literal["f16", "q8"] | None
     draft: str | None
+    replicas: str | None
     adapter: str | Sequence[str] | None
     experts: str | Path | None
     alias: str | Sequence[str] | None

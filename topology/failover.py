@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from topology.reconcile import stocked, successor, target
+from topology.pools import view_of
+from topology.reconcile import deployments, stocked, successor, target
 from topology.state import NodeId, NodeState, Plan, StagePlan
 
 
@@ -33,7 +34,11 @@ def look_ahead(nodes: Sequence[NodeState], plan: Plan) -> Outlook:
 
     It plans once for each node, which on a large ring is too slow for an event loop.
     """
+    has_twin = any(each.ready and each.plan.id != plan.id for each in deployments(nodes, plan.model.name))
+    nodes = view_of(nodes, plan)
     step = successor(nodes, plan)
+    if has_twin:  # its answers would go on in the other replica, which has its layers
+        return Outlook(step.plan if step else None, ())
     fallbacks = (target([node for node in nodes if node.id != lost], plan.model, plan) for lost in plan.nodes)
     return Outlook(step.plan if step else None, tuple(fallbacks))
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from topology.auto import GAIN, TOLERANCE, by_speed
 from topology.cost import hop_seconds, layer_seconds, ring_of, stage_seconds, token_seconds
+from topology.holds import JOIN_HOLD_SECONDS, MEASUREMENT_HOLD_SECONDS
 from topology.layers import as_planned_by, most_stages
 from topology.placement import Offer, Ring, layer_ranges, offers
-from topology.reconcile import hold_seconds, successor
+from topology.pools import view_of
+from topology.reconcile import deployments, successor
 from topology.state import Model, NodeId, NodeState, Plan
 
 
@@ -15,11 +17,15 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
     outside = [node for node in sorted(nodes, key=lambda node: node.name) if node.id not in plan.nodes]
     if not outside:
         return {}
+    serving = {node for each in deployments(group, plan.model.name) for node in each.plan.nodes}
+    group = view_of(group, plan)
     model = as_planned_by(group, plan.model)
     offered = offers(group, model.name)
     coming = successor(group, plan)
 
     def reason(node: NodeState) -> str:
+        if node.id in serving:
+            return "it serves another replica"
         for failure in node.failures:
             if failure.model == model.name:
                 return f"it can't load the model: {failure.text.rstrip('.')}"
@@ -29,8 +35,12 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
             return "it lacks a link to one of the other nodes"
         if any(node.id in member.doubts for member in group):
             return "it has only just joined"
+        if node.devices and any(node.id == member.id and not member.devices for member in group):
+            return "it is kept for another replica"
         if coming and node.id in coming.plan.nodes:
-            hold = f", and the gain has lasted {hold_seconds(group, coming):.0f} s" if coming.held else ""
+            hold = f", and the gain has lasted {MEASUREMENT_HOLD_SECONDS} s" if coming.held else ""
+            if node.id in coming.joiners:
+                hold = f", and the gain has lasted {JOIN_HOLD_SECONDS} s, or longer if it is no longer new"
             return f"it joins once the next plan's layers are on disk{hold}"
         if model.unsplittable and most_stages(model) == 1:
             return f"the model must be on one device: {model.unsplittable}"

@@ -13,16 +13,14 @@ from topology.placement import DoesNotFit, offers, place, place_reduced
 from topology.settling import explain, settle
 from topology.state import DeploymentStatus, Model, NodeId, NodeState, Plan
 
-HOLD_SECONDS = 30
-WARM_HOLD_SECONDS = 600  # a new measurement may be noise, and a warm cache is worth a long doubt
-
 
 @dataclass(frozen=True)
 class Deploy:
     plan: Plan
     replaces: Plan | None
-    held: bool = False  # it is only faster: carry it out once that has been so for `hold_seconds`
+    held: bool = False  # it is only faster: carry it out once that has lasted, as holds.py has it
     cause: str = ""  # why it replaces a plan that works, in words that can follow "because"
+    joiners: tuple[NodeId, ...] = ()  # of a held step: the nodes that it takes in, which may be new
 
 
 @dataclass(frozen=True)
@@ -37,30 +35,23 @@ class Unplaced:
     standby: bool = False
 
 
-def hold_seconds(group: Sequence[NodeState], step: Deploy) -> float:
-    """For how long the step must have been due without a break."""
-    current = step.replaces
-    if not (step.held and current):
-        return 0
-    heads = [each for each in deployments(group) if each.plan.id == current.id]
-    is_warm = any(head.pages_used or head.pages_cached for head in heads)
-    return WARM_HOLD_SECONDS if is_warm and not _takes_in_a_newcomer(step.plan, current) else HOLD_SECONDS
-
-
-def _takes_in_a_newcomer(plan: Plan, current: Plan) -> bool:
-    added = {stage.key for stage in plan.stages} - {stage.key for stage in current.stages}
-    return bool(added) and plan.offered != current.offered
+def _joiners(plan: Plan, current: Plan) -> tuple[NodeId, ...]:
+    """The nodes whose devices the plan adds, if the devices on offer have changed since the current one."""
+    if plan.offered == current.offered:
+        return ()
+    had = {stage.key for stage in current.stages}
+    return tuple(sorted({stage.node for stage in plan.stages if stage.key not in had}))
 
 
 def deployments(nodes: Sequence[NodeState], model: str | None = None) -> list[DeploymentStatus]:
-    """The deployments of one model or of all, as their heads report them, lowest id first."""
+    """The deployments of one model or of all, as their heads report them, by replica and then by id."""
     found = [
         deployment
         for node in nodes
         for deployment in node.deployments
         if deployment.plan.head == node.id and model in (None, deployment.plan.model.name)
     ]
-    return sorted(found, key=lambda deployment: deployment.plan.id)
+    return sorted(found, key=lambda deployment: (deployment.plan.replica, deployment.plan.id))
 
 
 def usable(nodes: Sequence[NodeState], model: Model) -> list[NodeState]:
@@ -195,7 +186,7 @@ def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentSta
         # The old plan serves until the new one's nodes have fetched their layers.
         return step if stocked(group, step.plan) else None
     # It has no cache to lose, but figures taken while nodes load are no reason to start again.
-    if step.held and step.plan.offered == current.offered:
+    if step.held and not step.joiners:
         return None
     return replace(step, held=False)
 
@@ -254,8 +245,10 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
     old = replace(current, model=as_planned_by(group, current.model))
     if not gains(offered, new, old):
         return None
-    news = "with a device that has joined" if _takes_in_a_newcomer(plan, current) else "by new measurements"
-    return Deploy(plan, current, held=True, cause=f"this plan is at least a fifth faster, {news}")
+    joiners = _joiners(plan, current)
+    news = "with a device that has joined" if joiners else "by new measurements"
+    cause = f"this plan is at least a fifth faster, {news}"
+    return Deploy(plan, current, held=True, cause=cause, joiners=joiners)
 
 
 def _layout(plan: Plan) -> list[tuple[NodeId, str, str, range]]:

@@ -118,6 +118,7 @@ class LoadOptions:
     draft: str = ""  # "ngram", "off" or a model's name; empty is "ngram"
     template: str = ""  # a chat template in place of the model's own
     kv: str = ""  # "f16" or "q8"; empty is "f16"
+    replicas: str = ""  # "auto" or a number; empty is "auto"
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,11 @@ class Model:
     @property
     def kv(self) -> str:
         return self.ask.kv or "f16"
+
+    @property
+    def replicas(self) -> int:
+        """How many times it is asked to run, or 0 if the requests decide."""
+        return int(self.ask.replicas) if self.ask.replicas.isdecimal() else 0
 
     @property
     def adapter_room(self) -> int:
@@ -295,6 +301,9 @@ class Plan:
     offered: str  # a digest of the devices that the planner could choose from
     window_room: int = 0  # windowed layers' pages for each context; 0 if they use the main pool
     cause: str = ""  # why it replaced a plan that worked, in words that can follow "because"
+    replica: int = (
+        0  # orders a model's deployments, the oldest first. A plan keeps that of the one it replaces.
+    )
 
     @property
     def head(self) -> NodeId:

@@ -147,6 +147,7 @@ def _serves(old: Model, new: Model) -> bool:
         and new.ask.placement in ("auto", old.ask.placement)
         and new.ask.draft in ("", old.ask.draft or "ngram")
         and new.ask.template in ("", old.ask.template)
+        and new.ask.replicas in ("", old.ask.replicas or "auto")
         and new.preset == old.preset
         and new.ask.kv in ("", old.kv)
     )

@@ -11,6 +11,7 @@ from cluster.cli.client import DEFAULT_URL, Client, Json
 from cluster.cli.options import TokenFlag, UrlFlag, flag, typer_option
 from cluster.cli.table import print_table
 from cluster.cli.terminal import plain
+from cluster.config.parsers import parse_replicas
 from cluster.config.paths import typed_path
 from cluster.config.settings import FLAGS
 from cluster.models.names import split_precision
@@ -29,6 +30,7 @@ def load(
         str | None,
         flag("draft", "Where draft tokens come from: ngram, off, or a small model.", metavar="NAME"),
     ] = None,
+    replicas: Annotated[str | None, typer_option(FLAGS["replicas"])] = None,
     dry_run: Annotated[
         bool, flag("dry-run", "Show what each precision would take and give, and load nothing.")
     ] = False,
@@ -40,6 +42,8 @@ def load(
     body: Json = {"model": absolute(name), "context": context, "dry_run": dry_run}
     if kv:
         body["kv"] = kv
+    if replicas:
+        body["replicas"] = parse_replicas(replicas)
     if draft:
         body["draft"] = draft if draft in ("ngram", "off") else absolute(draft)
     if dry_run:

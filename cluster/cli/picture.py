@@ -23,7 +23,8 @@ def draw(state: Json, earlier: Json | None = None, events: Sequence[Json] = ()) 
     """Draws a status. Busy shares are counted from the `earlier` status, or else from each plan's start."""
     parts: list[RenderableType] = [_nodes(state), *_troubles(state)]
     for deployment in state["deployments"]:
-        title = Text("  ").join([_text(_name(deployment), "bold"), _state(deployment["state"])])
+        name = _name(deployment) + replica_label(deployment, state["deployments"])
+        title = Text("  ").join([_text(name, "bold"), _state(deployment["state"])])
         parts += [
             "",
             title,
@@ -34,6 +35,12 @@ def draw(state: Json, earlier: Json | None = None, events: Sequence[Json] = ()) 
     if events:
         parts += ["", *map(_event, events)]
     return Group(*parts)
+
+
+def replica_label(deployment: Json, deployments: Sequence[Json]) -> str:
+    """Returns what follows a model's name, if it runs several times. A node of release 70dc826 numbers none."""
+    is_alone = sum(each["model"] == deployment["model"] for each in deployments) == 1
+    return "" if is_alone else f" (replica {deployment.get('replica', 0)})"
 
 
 def _text(value: object, style: str = "") -> Text:

@@ -4,6 +4,7 @@ import json
 
 from cluster.cli.client import DEFAULT_URL, Client, Json
 from cluster.cli.options import JsonFlag, TokenFlag, UrlFlag
+from cluster.cli.picture import replica_label
 from cluster.cli.table import print_table
 from topology.sizes import show_bytes
 
@@ -17,13 +18,14 @@ def ps(as_json: JsonFlag = False, url: UrlFlag = DEFAULT_URL, api_key: TokenFlag
         print("No model is loaded. `ringlet list` shows the others.")
     else:
         headings = ("Model", "Precision", "Context", "State", "Memory", "Requests", "Nodes")
-        print_table(headings, map(_row, loaded))
+        print_table(headings, (_row(each, loaded) for each in loaded))
 
 
-def _row(deployment: Json) -> list[object]:
+def _row(deployment: Json, loaded: list[Json]) -> list[object]:
     stages = deployment["stages"]
     return [
-        *(deployment[key] for key in ("model", "precision", "context", "state")),
+        deployment["model"] + replica_label(deployment, loaded),
+        *(deployment[key] for key in ("precision", "context", "state")),
         show_bytes(sum(stage["memory"] for stage in stages)),
         deployment["active_requests"],
         ", ".join(dict.fromkeys(stage["node"] for stage in stages)),

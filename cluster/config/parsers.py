@@ -1,8 +1,11 @@
 """Checks the values of single flags. Each function returns the setting, or raises SetupError."""
 
+import re
+
 from cluster.protocol.errors import SetupError
 
 MIN_KEY_LENGTH = 16
+REPLICAS_PATTERN = r"^(auto|[1-9][0-9]{0,2})$"
 
 
 def parse_key(text: str) -> str:
@@ -23,6 +26,12 @@ def parse_name(text: str) -> str:
     if not 0 < len(text) <= 100:
         raise SetupError("--name must have 1 to 100 characters")
     return text.encode(errors="replace").decode()
+
+
+def parse_replicas(text: str) -> str:
+    if not re.fullmatch(REPLICAS_PATTERN, text):
+        raise SetupError(f"--replicas {text!r} must be auto, or a number from 1 to 999")
+    return text
 
 
 def parse_adapter(text: str) -> tuple[str, str]:

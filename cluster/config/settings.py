@@ -221,6 +221,16 @@ class Settings:
             shown_default="ngram",
         ),
     ] = ""
+    replicas: Annotated[
+        str,  # empty for what each model has, or else "auto"
+        Flag(
+            "replicas",
+            "How many times a model runs. auto adds replicas while requests wait.",
+            metavar="auto|N",
+            shown_default="auto",
+            parse=parsers.parse_replicas,
+        ),
+    ] = ""
     adapters: Annotated[
         tuple[tuple[str, str], ...],  # each one's name and source
         Flag(

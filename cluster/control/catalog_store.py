@@ -24,6 +24,7 @@ class FlaggedOptions:
     placement: str = ""
     template: str = ""
     draft: str = ""
+    replicas: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Carries out `topology.reconcile`'s decisions, while this node has its group's lowest id."""
+"""Carries out `topology.replicas`'s decisions, while this node has its group's lowest id."""
 
 import asyncio
 import logging
@@ -13,8 +13,10 @@ from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
+from topology.holds import Holds
 from topology.membership import group_of
-from topology.reconcile import Deploy, Retire, Unplaced, decide, deployments, hold_seconds
+from topology.reconcile import Deploy, Retire, Unplaced, deployments
+from topology.replicas import next_steps
 from topology.state import Model, ModelProblem, NodeId, NodeState, Plan, PlanId
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ class Coordinator:
         self._api_of = api_of
         self._last_plans = last_plans
         self._unplaced: tuple[ModelProblem, ...] = ()
-        self._pending: dict[str, tuple[object, float]] = {}  # for each model, a change and since when
+        self._holds = Holds()
         self._fruitless_seconds = 0.0  # of planning in this round that led to no change
         self._faults: dict[str, str] = {}  # by model, for as long as planning it raises
         self._seen_running: set[str] = set()
@@ -120,42 +122,32 @@ class Coordinator:
             self._seen_running.add(model.name)
         group = self._group(nodes, first_placement=model.name not in self._seen_running)
         start = time.thread_time()
-        step = decide(group, model, self._last_plans.get(model.name)) if group else None
-        waited = self._waited(model, step, nodes)
-        if not isinstance(step, Deploy | Retire) or waited < 0:
-            self._fruitless_seconds += time.thread_time() - start
-            return step if isinstance(step, Unplaced) else None
-        overdue = waited > DRAIN_SECONDS
+        steps = next_steps(group, model, self._last_plans.get(model.name)) if group else []
+        changes = [step for step in steps if isinstance(step, Deploy | Retire)]
+        now = time.monotonic()
+        self._holds.observe(nodes, now)
+        for step, waited in zip(changes, self._holds.overdue(model.name, changes, now), strict=True):
+            if waited >= 0 and await self._take(step, model, nodes, overdue=waited > DRAIN_SECONDS):
+                return None
+        self._fruitless_seconds += time.thread_time() - start
+        return next((step for step in steps if isinstance(step, Unplaced)), None)
+
+    async def _take(self, step: Deploy | Retire, model: Model, nodes: list[NodeState], overdue: bool) -> bool:
+        """Carries out the step and returns True, unless it must wait for an idle moment."""
         if isinstance(step, Retire):
             force = overdue and step.resumable
-            if force or _is_idle(step.plan, nodes):
-                await self._release(step.plan, force)
-                self._roster.changed.fire()
+            if not (force or _is_idle(step.plan, nodes)):
+                return False
+            await self._release(step.plan, force)
+            self._roster.changed.fire()
         elif step.replaces is None:
             await self._deploy(step.plan, None, force=False)
         else:
             force = overdue and step.replaces.model.serves_like(model)
-            if force or _is_idle(step.replaces, nodes):
-                await self._deploy(replace(step.plan, cause=step.cause), step.replaces, force)
-        return None
-
-    def _waited(self, model: Model, step: Deploy | Retire | Unplaced | None, nodes: list[NodeState]) -> float:
-        """Returns the seconds since the step was due: negative while it is held. Any break starts it again."""
-        now = time.monotonic()
-        last_change, since = self._pending.pop(model.name, (None, now))
-        if isinstance(step, Deploy):
-            ending = step.replaces
-            hold = hold_seconds(nodes, step)
-        elif isinstance(step, Retire):
-            ending = step.plan
-            hold = 0
-        else:
-            return 0
-        change = (ending.id if ending else None, hold > 0)
-        if change != last_change:
-            since = now
-        self._pending[model.name] = (change, since)
-        return now - since - hold
+            if not (force or _is_idle(step.replaces, nodes)):
+                return False
+            await self._deploy(replace(step.plan, cause=step.cause), step.replaces, force)
+        return True
 
     async def _release(self, plan: Plan, force: bool) -> None:
         await self._api_of(plan.head).release(plan.id, only_if_idle=not force)

@@ -1,4 +1,4 @@
-"""The models that `--model` names, with `--context`, `--placement`, `--draft` and `--chat-template`."""
+"""The models that `--model` names, with `--context`, `--placement`, `--draft` and their like."""
 
 import logging
 import time
@@ -121,7 +121,10 @@ class ModelFlags:
         )
 
     def _options_of(self, model: Model) -> FlaggedOptions:
-        return FlaggedOptions(model.name, self._settings.placement, model.ask.template, model.ask.draft)
+        ask = model.ask
+        return FlaggedOptions(
+            model.name, self._settings.placement, ask.template, ask.draft, self._settings.replicas
+        )
 
     def _describe_all(self, known: dict[str, Model]) -> list[Model]:
         settings = self._settings
@@ -129,6 +132,7 @@ class ModelFlags:
         for rank, text in enumerate(settings.models):
             model = self._describer.describe(text, settings.context or 0, settings.placement or "auto", known)
             model = self._describer.with_kv(replace(model, rank=rank), settings.kv)
+            model = replace(model, ask=replace(model.ask, replicas=settings.replicas))
             if rank == 0 and settings.chat_template:
                 model = self._describer.with_template(model, settings.chat_template)
             if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):
@@ -151,7 +155,8 @@ def _with_options(old: Model, now: FlaggedOptions, last: FlaggedOptions) -> Mode
     """Changes a record's options, and leaves its revision, precision and context as they were settled."""
     placement = _in_force(old.ask.placement, now.placement, last.placement) or "auto"
     template = _in_force(old.ask.template, now.template, last.template)
-    new = replace(old, ask=replace(old.ask, placement=placement, template=template))
+    replicas = _in_force(old.ask.replicas, now.replicas, last.replicas)
+    new = replace(old, ask=replace(old.ask, placement=placement, template=template, replicas=replicas))
     if old.ask.draft and not _in_force(old.ask.draft, now.draft, last.draft):
         return set_draft(new, "", None)
     return new

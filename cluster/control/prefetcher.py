@@ -1,12 +1,14 @@
 """Fetches, in the background, the layers that this node will need for the next plan."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cluster.control.snapshot import Snapshot
+from cluster.models.background import BackgroundWork
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.text.language_cache import LanguageCache
@@ -49,14 +51,15 @@ class LayerPrefetcher:
     ) -> None:
         """`on_failure` takes a model's name, and why this node can't fetch layers that a plan waits for."""
         self._repository = repository
+        self._background = BackgroundWork(repository, snapshot)
         self._languages = languages
         self._roster = roster
         self._snapshot = snapshot
         self._on_failure = on_failure
         self._outlooks: dict[PlanId, _CachedOutlook] = {}
+        self._completed: dict[PlanId, Outlook] = {}  # the outlook whose layers are all on disk
         # These are by the model's name.
         self._stored: dict[str, StoredLayers] = {}
-        self._completed: dict[str, Outlook] = {}  # the outlook whose layers are all on disk
         self._failures: dict[str, _FailedFetch] = {}
 
     def stored_layers(self) -> tuple[StoredLayers, ...]:
@@ -84,28 +87,31 @@ class LayerPrefetcher:
                 links = [node.peers for node in group]
                 links_due = time.monotonic() + LINKS_SECONDS
             members = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group]
+            replicas = [(each.plan.id, each.ready) for each in running]
             busy = False
             for deployment in running:
                 if deployment.ready:  # until then, a plan's own downloads have the network to themselves
-                    outlook = await self._outlook(group, deployment.plan, circumstances=(members, links))
+                    outlook = await self._outlook(group, deployment.plan, (members, links, replicas))
                     if outlook and await self._advance(deployment.plan, outlook):
                         busy = True
             await asyncio.sleep(0 if busy else POLL_SECONDS)
 
     def _forget_all_but(self, running: Sequence[DeploymentStatus]) -> None:
         names = {deployment.plan.model.name for deployment in running}
-        for by_name in (self._stored, self._completed, self._failures):
+        for by_name in (self._stored, self._failures):
             for name in by_name.keys() - names:
                 del by_name[name]
         for ended in self._outlooks.keys() - {deployment.plan.id for deployment in running}:
             del self._outlooks[ended]
+            self._completed.pop(ended, None)
 
     async def _outlook(self, group: list[NodeState], plan: Plan, circumstances: object) -> Outlook | None:
         cached = self._outlooks.get(plan.id)
         name = plan.model.name
         if cached and cached.outlook and cached.circumstances == circumstances:
             return cached.outlook
-        if cached and not cached.outlook and time.monotonic() <= self._failures[name].retry_at:
+        failure = self._failures.get(name)
+        if cached and not cached.outlook and failure and time.monotonic() <= failure.retry_at:
             return None
         try:
             outlook = await asyncio.to_thread(look_ahead, group, plan)
@@ -122,7 +128,7 @@ class LayerPrefetcher:
         """Fetches the outlook's next layer if one is due, and says whether it did."""
         name = plan.model.name
         failure = self._failures.get(name)
-        if self._completed.get(name) is outlook or (failure and time.monotonic() <= failure.retry_at):
+        if self._completed.get(plan.id) is outlook or (failure and time.monotonic() <= failure.retry_at):
             return False
         needed, spare = outlook.layers_to_keep(self._roster.id)
         fetching = asyncio.create_task(self._fetch_one(plan, needed, spare))
@@ -135,7 +141,7 @@ class LayerPrefetcher:
             fetching.cancel()
         fetched = fetching.result()
         if not fetched and name not in self._failures:
-            self._completed[name] = outlook
+            self._completed[plan.id] = outlook
         return fetched
 
     def _is_loaded(self, model: Model) -> bool:
@@ -162,7 +168,7 @@ class LayerPrefetcher:
                 if layer not in needed and weights.store.free_bytes() < SPARE_DISK_BYTES + size:
                     raise ModelError("the disk is nearly full")
                 for part in shard_parts(range(layer, layer + 1)):
-                    await repository.run(weights.fetch, part)
+                    await self._background.run(functools.partial(weights.fetch, part))
         except Exception as error:  # whatever it is, the deployment itself is well
             last_failure = self._failures.get(model.name)
             if needed and layer in (None, *needed) and self._roster.id not in plan.nodes:
@@ -178,6 +184,6 @@ class LayerPrefetcher:
 
 
 def _running(own: NodeState, group: list[NodeState]) -> list[DeploymentStatus]:
-    """Returns the first deployment of each model that should stay loaded, with the default model's first."""
+    """Returns the deployments of each model that should stay loaded, with the default model's first."""
     loaded = (model for model in own.models if not model.unloaded)
-    return [deployment for model in loaded for deployment in deployments(group, model.name)[:1]]
+    return [deployment for model in loaded for deployment in deployments(group, model.name)]

@@ -33,6 +33,7 @@ from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
 from cluster.machine.supervisor import Supervisor
+from cluster.models.background import BackgroundWork
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.digests import DigestCodec
 from cluster.peers.discovery import Discovery
@@ -175,6 +176,7 @@ class RingFloor:
             roster=view.roster,
             api_of=view.api_of,
             kv_writer=self.kv_writer,
+            background=BackgroundWork(files.repository, view.snapshot),
         )
         self.local_node: LocalNode = LocalNode(
             workers=hardware.workers,

@@ -29,6 +29,7 @@ LONG_TOKENS = 1024  # two crashes in a longer prefill may be far apart
 NEAR_TOKENS = 16  # tokens on their way are lost with a head, so one place in an answer can look like several
 TURN_SECONDS = 3  # for a job to have the ring to itself. It is less than a heartbeat's timeout.
 QUEUE_SECONDS = 10  # the longest wait for a turn, after one crash
+NOTICE_SECONDS = 10  # within which a stage that is down shows as such
 MEMORY_SECONDS = 600  # for crashes, and for refused jobs
 MAX_BREAKS = 64
 MAX_REFUSALS = 16
@@ -113,7 +114,9 @@ class AttemptTracker:
         chosen_at = time.monotonic()
         name = plan.model.name
         for each in self._breaks:
-            if each.open and each.plan.model.name == name and each.plan.id != plan.id:
+            # Another replica takes a job at once, before it is known whether the job's last plan crashed.
+            is_past = each.plan.replica == plan.replica or chosen_at - each.at > NOTICE_SECONDS
+            if each.open and each.plan.model.name == name and each.plan.id != plan.id and is_past:
                 each.open = False
                 each.suspect = None
         await self._take_turn(attempts, name)

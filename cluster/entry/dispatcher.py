@@ -12,6 +12,7 @@ from typing import TypeVar
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot, why_unplaced
 from cluster.entry.attempts import Attempts, AttemptTracker
+from cluster.entry.balancer import Balancer, prefixes_of, suited
 from cluster.entry.leases import AdapterLeases
 from cluster.entry.metrics import RequestMetrics, Stopwatch
 from cluster.peers.roster import Roster
@@ -20,7 +21,7 @@ from cluster.protocol.job import MIN_TOKENS_PROTOCOL, Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
 from topology.reconcile import deployments
-from topology.state import Model, NodeId, NodeState, Plan, PlanId
+from topology.state import DeploymentStatus, Model, NodeId, NodeState, Plan, PlanId
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Dispatcher:
         self._catalog = catalog
         self._snapshot = _SharedSnapshot(roster, snapshot)
         self._tracker = AttemptTracker(roster, self._snapshot)
+        self._balancer = Balancer()
         self._api_of = api_of
         self._leases = leases
         self._metrics = metrics
@@ -94,10 +96,9 @@ class Dispatcher:
         """Waits for a plan that serves the model with its draft, though any other gives the same answers."""
 
         def look() -> Plan | None:
-            plan = self._ready_plan(model, {})
-            if plan and (plan.model.ask.draft or "ngram") == (model.ask.draft or "ngram"):
-                return plan
-            return None
+            plans = [each.plan for each in self._ready_replicas(model, {})]
+            drafts = {plan.model.ask.draft or "ngram" for plan in plans}
+            return plans[0] if drafts == {model.ask.draft or "ngram"} else None
 
         return await self._wait_for(model.name, look)
 
@@ -113,11 +114,15 @@ class Dispatcher:
         stopwatch = Stopwatch(self._metrics, model.name, len(job.tokens))
         resumed = False
         adapters = {weight.adapter for weight in job.mix}
+        prefixes = [] if model.embeds else prefixes_of(model.name, job)
 
         def look() -> Plan | None:
             self._tracker.check(attempts)
-            plan = self._ready_plan(model, shunned_until)
-            if plan and job.images and self._may_get_encoder_room(plan):
+            ready = self._ready_replicas(model, shunned_until)
+            if not ready:
+                return None
+            plan = self._balancer.choose(suited(ready, job, self._snapshot()), prefixes)
+            if job.images and self._may_get_encoder_room(plan):
                 self._catalog.expect_images(self._catalog.find(model.name))
                 return None
             return plan
@@ -130,7 +135,7 @@ class Dispatcher:
                 plan = await self._wait_for(model.name, look, resuming=retrying)
                 if job.images:
                     self._check_takes_images(plan)
-                with self._tracker.following(attempts):
+                with self._tracker.following(attempts), self._balancer.sending(plan, prefixes):
                     try:
                         await self._leases.wait_until_loaded(plan, adapters, patient=retrying)
                         if not await self._tracker.begin(attempts, plan):
@@ -161,7 +166,7 @@ class Dispatcher:
                         # A job that a head has once taken waits its turn.
                         if attempts.position == first_position and not resumed:
                             raise
-                shunned_until = {plan.id: time.monotonic() + SHUN_SECONDS}
+                shunned_until[plan.id] = time.monotonic() + SHUN_SECONDS
 
     def _check_head(self, plan: Plan, job: Job) -> None:
         """Refuses a job with a field that the plan's head would pass over."""
@@ -189,17 +194,18 @@ class Dispatcher:
                     f"node {node.name} holds part of {plan.model.name}, and needs a newer Ringlet for images"
                 )
 
-    def _ready_plan(self, model: Model, shunned_until: dict[PlanId, float]) -> Plan | None:
+    def _ready_replicas(self, model: Model, shunned_until: dict[PlanId, float]) -> list[DeploymentStatus]:
+        ready = []
         for deployment in deployments(self._snapshot(), model.name):
             plan = deployment.plan
             shunned = shunned_until.get(plan.id, 0) >= time.monotonic()
             if deployment.ready and plan.model.serves_like(model) and not shunned:
-                return plan
-        if not self._catalog.find(model.name).serves_like(model):
+                ready.append(deployment)
+        if not ready and not self._catalog.find(model.name).serves_like(model):
             raise Unavailable(
                 f"{model.name} has been loaded again with other settings; send the request again"
             )
-        return None
+        return ready
 
     async def _wait_for(self, name: str, look: Callable[[], T | None], resuming: bool = False) -> T:
         """Calls `look` after each change until it finds something, or the model can't be waited for."""

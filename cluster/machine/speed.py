@@ -15,51 +15,45 @@ from dataclasses import replace
 from cluster.machine.worker import Worker
 from topology.cost import stage_seconds
 from topology.placement import Offer
+from topology.readings import DOUBTFUL, Readings
 from topology.reconcile import deployments
 from topology.state import NodeState, Speed
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
-FIRST_WAIT_SECONDS = 10
-LONGEST_WAIT_SECONDS = 600  # the first is well within a plan's HOLD_SECONDS
 IDLE_SECONDS = 2
-SAME = 1.15  # speeds within this factor are the same: a steady figure keeps plans and spare layers steady
-DOUBTFUL = 1.3
+PATIENCE_SECONDS = 600  # a reading that has waited so long for an idle moment goes between two frames
 
 
 class SpeedMonitor:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._disturbed = False
-        self._best = 0.0
-        self._wait = float(FIRST_WAIT_SECONDS)
-        self._due = 0.0
+        self._readings = Readings()
+        self._due = time.monotonic()
 
     async def read(self) -> None:
         worker = self._worker
-        old = self._worker.device.speed.q4
-        self._wait = min(2 * self._wait, LONGEST_WAIT_SECONDS)
         try:
             measured = await worker.thread.run(worker.backend.measure)
         except (RuntimeError, MemoryError, OSError) as error:
             log.warning("Can't measure the speed of %s: %s", worker.device.name, error)
             self._disturbed = True
+            self._readings.back_off()
         else:
             self._disturbed = measured.disturbed
-            self._best = max(self._best, measured.q4)
-            if not old / SAME <= measured.q4 <= old * SAME:
-                speed = Speed(
-                    q4=measured.q4,
-                    q8=measured.q8,
-                    dense=measured.dense,
-                    prompt=measured.prompt,
-                    layer_seconds=measured.layer_seconds,
-                )
-                worker.device = replace(worker.device, speed=speed)
-                self._wait = FIRST_WAIT_SECONDS
+            speed = Speed(
+                q4=measured.q4,
+                q8=measured.q8,
+                dense=measured.dense,
+                prompt=measured.prompt,
+                layer_seconds=measured.layer_seconds,
+            )
+            self._readings.add(speed, time.monotonic())
+            worker.device = replace(worker.device, speed=self._readings.speed)
         # Nodes that share a machine must not keep measuring at the same moment.
-        self._due = time.monotonic() + self._wait * random.uniform(0.7, 1.3)
+        self._due = time.monotonic() + self._readings.wait * random.uniform(0.7, 1.3)
 
     async def run(self, nodes: Callable[[], Sequence[NodeState]]) -> None:
         """Measures again whenever the speed is in doubt. `nodes` gives the live nodes, this one first."""
@@ -73,10 +67,16 @@ class SpeedMonitor:
         device = self._worker.device
         if not any(model.ask.placement == "auto" and not model.unloaded for model in own.models):
             return False
-        heads = [deployment for deployment in deployments(nodes) if own.id in deployment.plan.nodes]
-        if any(not head.ready or head.idle_seconds < IDLE_SECONDS for head in heads):
+        # Nodes that share this device would be slowed by the reading, and would slow it.
+        sharing = {node.id for node in nodes if any(device.pool == each.pool != "" for each in node.devices)}
+        sharing.add(own.id)
+        heads = [deployment for deployment in deployments(nodes) if sharing & set(deployment.plan.nodes)]
+        in_doubt = self._disturbed or self._readings.in_doubt
+        if any(not head.ready for head in heads):
             return False
-        return self._disturbed or self._best > DOUBTFUL * device.speed.q4 or self._contradicted(own)
+        if any(head.idle_seconds < IDLE_SECONDS for head in heads):
+            return in_doubt and time.monotonic() > self._due + PATIENCE_SECONDS
+        return in_doubt or self._contradicted(own)
 
     def _contradicted(self, own: NodeState) -> bool:
         """Says whether a running stage's time is far from what the published speed predicts."""

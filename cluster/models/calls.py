@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -16,10 +16,19 @@ class Cancelled(Exception):
     """Nobody awaits the call any more. It is no ModelError, so that no other source is tried."""
 
 
+class Pacer(Protocol):
+    """Has background work give way to answers."""
+
+    def is_yielding(self) -> bool: ...
+
+    def pause(self) -> None: ...
+
+
 class BlockingCall:
     def __init__(self) -> None:
         self.cancelled = threading.Event()
         self.limited_until = 0.0  # by `time.monotonic`, while it waits out the hub's rate limit
+        self.pacer: Pacer | None = None
 
     def run(self, function: Callable[[], T]) -> T:
         """Calls the function on this thread, as the `current_call`."""
@@ -32,6 +41,11 @@ class BlockingCall:
     def check(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled
+
+    def give_way(self) -> None:
+        """Ends a piece of the work. Background work may then pause."""
+        if self.pacer:
+            self.pacer.pause()
 
     def sleep(self, seconds: float) -> None:
         if self.cancelled.wait(seconds):

@@ -359,6 +359,7 @@ class LoadOptions(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     KV_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     context: _builtins.int
     placement: _builtins.str
@@ -366,6 +367,7 @@ class LoadOptions(_message.Message):
     template: _builtins.str
     kv: _builtins.str
     """q8 is also said in the model's precisions, for protocol 1"""
+    replicas: _builtins.str
     def __init__(
         self,
         *,
@@ -375,10 +377,11 @@ class LoadOptions(_message.Message):
         draft: _builtins.str = ...,
         template: _builtins.str = ...,
         kv: _builtins.str = ...,
+        replicas: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "kv", b"kv", "placement", b"placement", "precision", b"precision", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "kv", b"kv", "placement", b"placement", "precision", b"precision", "replicas", b"replicas", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -627,6 +630,7 @@ class Plan(_message.Message):
     OFFERED_FIELD_NUMBER: _builtins.int
     WINDOW_ROOM_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pages: _builtins.int
     frame_tokens: _builtins.int
@@ -634,6 +638,7 @@ class Plan(_message.Message):
     offered: _builtins.str
     window_room: _builtins.int
     cause: _builtins.str
+    replica: _builtins.int
     @_builtins.property
     def model(self) -> Global___Model: ...
     @_builtins.property
@@ -650,10 +655,11 @@ class Plan(_message.Message):
         offered: _builtins.str = ...,
         window_room: _builtins.int = ...,
         cause: _builtins.str = ...,
+        replica: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "frame_tokens", b"frame_tokens", "id", b"id", "model", b"model", "offered", b"offered", "pages", b"pages", "reason", b"reason", "stages", b"stages", "window_room", b"window_room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "frame_tokens", b"frame_tokens", "id", b"id", "model", b"model", "offered", b"offered", "pages", b"pages", "reason", b"reason", "replica", b"replica", "stages", b"stages", "window_room", b"window_room"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from cluster.models.calls import current_call
 from cluster.models.folder import read_range
 from cluster.models.peer_files import PartSet
 from cluster.models.repository import ModelRepository
@@ -23,6 +24,9 @@ from engines.errors import ModelError
 from topology.state import Model
 
 CHUNK_BYTES = 4 << 20
+YIELDING_CHUNK_BYTES = (
+    256 << 10
+)  # for background work while answers run, so that no frame waits long behind it
 CHUNK_SECONDS = 120  # the peer may have to download it first
 SERVER_THREADS = 4
 
@@ -52,13 +56,14 @@ class PeerFileClient:
         for address in self._peers():
             data = bytearray()
             try:
-                for at in range(offset, offset + length, CHUNK_BYTES):
+                chunk_bytes = _chunk_bytes()
+                for at in range(offset, offset + length, chunk_bytes):
                     asked = pb.Range(
                         model=model.name,
                         revision=model.revision,
                         name=name,
                         offset=at,
-                        length=min(CHUNK_BYTES, offset + length - at),
+                        length=min(chunk_bytes, offset + length - at),
                         keep=keep,
                     )
                     data += self._call(address, asked).data
@@ -83,11 +88,11 @@ class PeerFileClient:
                 precision=parts.precision,
                 name=part,
                 offset=offset,
-                length=CHUNK_BYTES,
+                length=_chunk_bytes(),
             )
             reply = self._call(address, asked)
             yield reply.data
-            offset += CHUNK_BYTES
+            offset += asked.length
             if offset >= reply.size:
                 return
 
@@ -107,7 +112,13 @@ class PeerFileClient:
                 raise ModelError(error.details()) from None
             raise Transient(f"node {self._addresses().get(address, address)} stopped sending") from None
         self._last_answered = address
+        current_call().give_way()
         return reply
+
+
+def _chunk_bytes() -> int:
+    pacer = current_call().pacer
+    return YIELDING_CHUNK_BYTES if pacer and pacer.is_yielding() else CHUNK_BYTES
 
 
 class AdapterParts(Protocol):

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from cluster.adapters.loader import AdapterLoader
 from cluster.machine.worker import Worker
+from cluster.models.background import BackgroundWork
 from cluster.models.repository import ModelRepository
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
@@ -28,6 +29,7 @@ from cluster.text.language import Language
 from engines.adapters.lora_set import LoraSet
 from engines.capabilities import Capabilities
 from engines.errors import ModelError
+from engines.interface import shard_parts
 from topology.state import DeploymentStatus, Model, NodeId, Plan, StageReport
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,7 @@ class Deployment:
         roster: Roster,
         api_of: Callable[[NodeId], NodeApi],
         kv_writer: KvWriter,
+        background: BackgroundWork,
     ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
@@ -60,6 +63,7 @@ class Deployment:
         self._roster = roster
         self._api_of = api_of
         self._kv_writer = kv_writer
+        self._background = background
         self._event_loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._fault: Exception | None = None
@@ -276,6 +280,8 @@ class Deployment:
         while True:
             try:
                 weights = await self._repository.run(self._repository.weights, draft.model)
+                for part in shard_parts(draft.layers):
+                    await self._background.run(functools.partial(weights.fetch, part))
                 shard = await draft.load(self._repository, weights)
                 head.loop.use_draft(shard, draft.model.context, weights.engine.capabilities.recurrent)
             except Exception as error:  # whatever it is, the deployment itself is well

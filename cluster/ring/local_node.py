@@ -246,7 +246,8 @@ class LocalNode:
         if any(deployment.plan.model.name == name for deployment in self._running()):
             return False
         plans = [status.plan for peer in self._roster.peers() for status in peer.deployments]
-        return all(self._roster.id in plan.nodes for plan in plans if plan.model.name == name)
+        successors = (plan for plan in plans if (plan.model.name, plan.replica) == (name, ended.replica))
+        return all(self._roster.id in plan.nodes for plan in successors)
 
     def _loaded(self, model: str) -> None:
         self._failures.pop(model, None)

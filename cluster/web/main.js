@@ -22,6 +22,8 @@ let status = null;
 let listing = { models: [], of: null, at: 0, pending: false };
 let wake = () => {};
 
+const labelOf = ({ model, replica }) => (replica ? `${model} (replica ${replica})` : model);
+
 function showCluster() {
   const { nodes, deployments, adapters } = status;
   const self = nodes.find((node) => node.id === status.self);
@@ -30,9 +32,9 @@ function showCluster() {
   document.title = `Ringlet · ${self.name}`;
   update(byId("self"), `${self.name} · ${count(alive.length, "node")}`);
 
-  offer(byId("shown"), [...new Set(deployments.map((each) => each.model))]);
+  offer(byId("shown"), deployments.map(labelOf));
   byId("shown").hidden = byId("shown").length < 2;
-  const shown = deployments.find((each) => each.model === byId("shown").value);
+  const shown = deployments.find((each) => labelOf(each) === byId("shown").value);
   update(byId("reason"), shown?.stages.length && `${count(shown.layers, "layer")} at ${shown.precision}, ${shown.reason}`);
   showRing(shown, nodes);
   showNodes(status, shown);
@@ -41,7 +43,9 @@ function showCluster() {
 }
 
 function showListing() {
-  const { deployments, adapters } = status;
+  const { adapters } = status;
+  // A model is ready if any of its replicas is.
+  const deployments = [...status.deployments.filter((each) => each.state === "ready"), ...status.deployments];
   const baseOf = (name) => adapters.find((adapter) => adapter.name === name)?.model ?? name;
   const deploymentOf = (name) => deployments.find((each) => each.model === baseOf(name));
   const talkers = listing.models.filter((model) => !model.embeds).map((model) => model.model);

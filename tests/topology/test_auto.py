@@ -10,7 +10,7 @@ from topology.auto import TOLERANCE, choose
 from topology.cost import predict, prefill_cost, ring_of, token_seconds
 from topology.left_out import left_out
 from topology.placement import DoesNotFit, offers, place
-from topology.reconcile import decide, hold_seconds
+from topology.reconcile import decide
 from topology.settling import settle
 from topology.state import Device, LoadOptions, ModelProblem, Plan
 
@@ -121,22 +121,6 @@ def test_an_equal_newcomer_is_taken_in_for_its_prefill_speed_once_the_gain_has_l
     plan, step = after_a_join(states)
     assert step.held and step.plan.nodes == ["n0", "n1"]
     assert "has lasted 30 s" in left_out(states, running(states, plan), plan)["n1"]
-
-
-def test_a_warm_cache_makes_a_new_measurement_wait_ten_minutes_and_a_newcomer_no_longer():
-    def hold(planned_on, states, pages_cached):
-        head, *others = stocked(running(states, replace(chosen(planned_on), id="p")))
-        group = [
-            replace(head, deployments=(replace(head.deployments[0], pages_cached=pages_cached),)),
-            *others,
-        ]
-        step = decide(group, model())
-        return hold_seconds(group, step), step.cause.rpartition(", ")[2]
-
-    before, after = timed(nodes(2000, 2000), (30, 5)), timed(nodes(2000, 2000), (5, 30))
-    assert hold(before, after, 0) == (30, "by new measurements")
-    assert hold(before, after, 50) == (600, "by new measurements")
-    assert hold(after[:1], after, 50) == (30, "with a device that has joined")
 
 
 def test_a_working_plan_is_kept_for_less_than_a_fifth():

@@ -8,8 +8,10 @@ import pytest
 from tests.support.states import MIB, model, running, speed
 from topology.failover import look_ahead
 from topology.membership import coordinator_of, group_of, probation
-from topology.reconcile import Deploy, Retire, decide, successor
-from topology.state import Device, NodeState, PeerLink, Speed, StoredLayers
+from topology.pools import view_of
+from topology.reconcile import Deploy, Retire, successor
+from topology.replicas import CROWD, UNUSED_SECONDS, next_steps
+from topology.state import Device, LoadOptions, NodeState, PeerLink, Speed, StoredLayers
 
 
 class World:
@@ -28,6 +30,8 @@ class World:
         self.stock = {}
         self.plans = []
         self.last = {}
+        self.active = 0  # requests at each head
+        self.idle_seconds = 0
 
     def join(self, node, budget):
         self.budgets.setdefault(node, budget)
@@ -65,8 +69,14 @@ class World:
             leader = coordinator_of(ids[0], states)
             states = [replace(state, follows=leader) for state in states]
             for plan in self.plans:
-                states = running(states, plan)
+                states = running(states, plan, self.active)
+            states = [
+                replace(state, deployments=tuple(map(self._aged, state.deployments))) for state in states
+            ]
             yield group_of(leader, states)
+
+    def _aged(self, deployment):
+        return replace(deployment, idle_seconds=self.idle_seconds)
 
     def _speed(self, node):
         return speed(self.speeds.get(node, 30)) if self.speeds else Speed()
@@ -77,7 +87,8 @@ class World:
         changed = False
         for wanted in self.models:
             for group in list(self.views()):
-                changed |= self._apply(decide(group, wanted, self.last.get(wanted.name)))
+                for step in next_steps(group, wanted, self.last.get(wanted.name))[:1]:
+                    changed |= self._apply(step)
                 for plan in self.plans:
                     if plan.model == wanted and plan.head in [node.id for node in group]:
                         changed |= self._fetch(group, plan)
@@ -95,7 +106,7 @@ class World:
         return isinstance(step, Deploy | Retire)
 
     def _fetch(self, group, plan):
-        better = successor(group, plan)
+        better = successor(view_of(group, plan), plan)
         return bool(better and self._store(better.plan))
 
     def _store(self, plan):
@@ -113,11 +124,27 @@ class World:
         for node in self.sides:
             held = sum(stage.memory for plan in self.plans for stage in plan.stages if stage.node == node)
             assert held <= self.budgets[node] * MIB
+            names = [plan.model.name for plan in self.plans if node in plan.nodes]
+            assert len(names) == len(set(names))
 
     def settle(self):
         self.now += 1000
         assert not all(self.tick() for _ in range(80)), "the plan never settles"
         assert not self.tick()
+
+
+def shake(world, names, rng):
+    for _ in range(40):
+        node = rng.choice(names)
+        chance = rng.random()
+        if node not in world.sides:
+            world.join(node, 0)
+        elif chance < 0.4:
+            world.crash(node)
+        elif chance < 0.6:
+            world.split(rng.choices(range(rng.randint(1, 3)), k=len(names)))
+        world.tick()
+    world.settle()
 
 
 @pytest.mark.parametrize(("seed", "size"), [*((seed, 2 + seed) for seed in range(16)), (0, 64), (1, 64)])
@@ -128,22 +155,34 @@ def test_nobody_is_over_budget_every_layer_is_placed_once_and_the_plan_settles(s
     world = World([model(layers=80, layer=20 * MIB), replace(model(layers=12), name="small")], speeds)
     for node in names:
         world.join(node, rng.choice([30, 300, 1000, 4000]))
-    for _ in range(40):
-        node = rng.choice(names)
-        chance = rng.random()
-        if node not in world.sides:
-            world.join(node, 0)
-        elif chance < 0.4:
-            world.crash(node)
-        elif chance < 0.6:
-            world.split(rng.choices(range(rng.randint(1, 3)), k=size))
-        world.tick()
-    world.settle()
+    shake(world, names, rng)
     world.split([0] * size)
     world.join("large", 20_000)
     world.settle()
     assert sorted(plan.model.name for plan in world.plans) == ["m", "small"]
     assert not any(plan.reduced for plan in world.plans)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_replicas_settle_at_the_number_that_is_asked_for_and_at_one_once_auto_is_unused(seed):
+    rng = random.Random(seed)
+    names = [f"n{index}" for index in range(rng.randint(3, 7))]
+    asked = rng.choice(["auto", "2", "3"])
+    speeds = {node: rng.choice([20, 30, 200]) for node in names if seed % 2}
+    world = World([model(ask=LoadOptions(replicas=asked)), replace(model(layers=4), name="small")], speeds)
+    world.active = CROWD
+    for node in names:
+        world.join(node, rng.choice([300, 800, 4000]))
+    shake(world, names, rng)
+    world.split([0] * len(names))
+    for node in ("x", "y", "z"):
+        world.join(node, 8000)
+    world.settle()
+    world.active = 0
+    world.idle_seconds = UNUSED_SECONDS
+    world.settle()
+    count = 1 if asked == "auto" else int(asked)
+    assert sorted(plan.model.name for plan in world.plans) == ["m"] * count + ["small"]
 
 
 def test_a_flapping_node_soon_stops_causing_reloads():

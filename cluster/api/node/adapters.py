@@ -103,11 +103,10 @@ class AdapterRoutes:
         with self._leases.hold([adapter.key]):  # or an unload meanwhile would leave this waiting
             while True:
                 running = deployments(self._snapshot(), adapter.model)
-                plan = next((deployment.plan for deployment in running if deployment.ready), None)
-                if plan is None:
-                    return
                 with contextlib.suppress(Interrupted):
-                    await self._leases.wait_until_loaded(plan, [adapter.key])
+                    for deployment in running:
+                        if deployment.ready:
+                            await self._leases.wait_until_loaded(deployment.plan, [adapter.key])
                     return
 
     async def _spread(self, has_heard: Callable[[NodeState], bool]) -> None:
@@ -134,23 +133,24 @@ class AdapterRoutes:
 
 
 def _progress(adapter: Adapter, nodes: Sequence[NodeState]) -> tuple[str, str | None]:
-    """Returns the adapter's state on its base's ring, and the error if it has failed."""
+    """Returns the adapter's state on its base's replicas, and the error if it has failed."""
     running = deployments(nodes, adapter.model)
     if not running:
         return "waiting", None
-    plan = running[0].plan
+    serving = [each for each in running if each.ready] or running
+    stages = {each.plan.id: len(each.plan.stages) for each in serving}
     faults = []
     ready_stages = 0
     for node in nodes:
         for status in node.adapter_statuses:
-            if status.plan == plan.id and status.adapter == adapter.key:
+            if status.plan in stages and status.adapter == adapter.key:
                 if status.fault:
                     faults.append(f"node {node.name}: {status.fault}")
                 if status.ready:
                     ready_stages += 1
     if faults:
         return "failed", "; ".join(faults)
-    return "ready" if ready_stages == len(plan.stages) else "loading", None
+    return "ready" if ready_stages == sum(stages.values()) else "loading", None
 
 
 def _lists(node: NodeState, adapter: Adapter) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from cluster.api.fields import Fields
+from cluster.config.parsers import REPLICAS_PATTERN
 
 Typed = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]  # a name or a path
 
@@ -21,6 +22,9 @@ class ModelLoad(ModelName):
     context: int | None = Field(default=None, ge=2, lt=2**31)
     kv: Literal["f16", "q8"] | None = None
     draft: Typed | None = None
+    replicas: Annotated[int, Field(ge=1, le=999)] | Annotated[str, Field(pattern=REPLICAS_PATTERN)] | None = (
+        None
+    )
     dry_run: bool = False
 
 

@@ -31,6 +31,7 @@ class _ModelHistory:
     """What has happened to one model since it was asked for."""
 
     serving: Plan | None = None  # its last plan that was ready
+    replicas: int = 1  # that were ready
     broken_at: float | None = None  # when that plan lost a node
     reported: str = ""  # the kind of the last event that said why it is not serving
 
@@ -85,8 +86,15 @@ class Journal:
         ]
         if ready:
             if history.broken_at is not None or not (history.serving and _among(history.serving, ready)):
-                yield _arrival(ready[0], history, now)
-                self._histories[model.name] = _ModelHistory(ready[0])
+                is_twin = (
+                    history.replicas > 1 and history.serving and history.serving.replica != ready[0].replica
+                )
+                if history.broken_at is not None or not is_twin:
+                    yield _arrival(ready[0], history, now)
+            if len(ready) != history.replicas:
+                count = "1 replica" if len(ready) == 1 else f"{len(ready)} replicas"
+                yield "ready", f"{_stem(model)} has {count} ready"
+            self._histories[model.name] = _ModelHistory(ready[0], len(ready))
         elif running:
             if not history.serving and history.reported != "loading":
                 history.reported = "loading"

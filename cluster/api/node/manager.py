@@ -148,7 +148,9 @@ class ModelManager:
             raise kind(f"{error}{hint}", "model") from None
         old = known.get(model.name)
         if old and old.folder == model.folder:  # named by its path
-            model = replace(model, ask=replace(model.ask, template=old.ask.template))
+            model = replace(
+                model, ask=replace(model.ask, template=old.ask.template, replicas=old.ask.replicas)
+            )
             if old.engine == model.engine:
                 model = await self.with_kv(model, old.ask.kv)
             return set_draft(model, old.ask.draft, next(iter(old.drafts), None))

@@ -68,13 +68,15 @@ class ModelRoutes:
         model = await self._manager.with_kv(model, body.kv or "")
         if body.draft:
             model = await self._manager.with_draft(model, body.draft)
+        if body.replicas:
+            model = replace(model, ask=replace(model.ask, replicas=str(body.replicas)))
         if body.dry_run:
             return web.json_response({"model": model.name, "options": await self._options(model)})
         nodes = self._snapshot()
         running = deployments(nodes, model.name)
         _, precision = split_precision(body.model)
-        if running and body.draft and not (body.context or precision or body.kv):
-            # Another draft is no reason to settle again, and answers go on across it.
+        if running and (body.draft or body.replicas) and not (body.context or precision or body.kv):
+            # Another draft or count of replicas is no reason to settle again, and answers go on across it.
             old = running[0].plan.model
             model = replace(model, precision=old.precision, context=old.context)
         if running and (model.ask.precision or model.ask.context or body.draft or body.kv):
@@ -131,7 +133,7 @@ def _summary(model: Model) -> Json:
 def _state(model: Model, nodes: Sequence[NodeState]) -> str:
     running = deployments(nodes, model.name)
     if running:
-        return "ready" if running[0].ready else "loading"
+        return "ready" if any(each.ready for each in running) else "loading"
     return "unloaded" if model.unloaded else "waiting"
 
 

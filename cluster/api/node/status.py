@@ -69,7 +69,10 @@ class StatusRoutes:
             running = deployments(nodes, model.name)
             problem = why_unplaced(nodes, model)
             if running:
-                listed += [_deployment(each, nodes, self._roster, self._covered) for each in running]
+                for replica, each in enumerate(running):
+                    listed.append(
+                        _deployment(each, nodes, self._roster, self._covered) | {"replica": replica}
+                    )
             elif problem:
                 listed.append(_model(model, "standby" if problem.standby else "waiting", problem.text))
             elif not model.unloaded:
@@ -127,6 +130,7 @@ def _adapter(adapter: Adapter) -> Json:
 
 def _model(model: Model, state: str, reason: str) -> Json:
     return model_fields(model) | {
+        "replica": 0,
         "state": state,
         "reason": reason,
         "layers": model.layers,

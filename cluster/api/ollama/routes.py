@@ -172,14 +172,17 @@ class Ollama:
 
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
-        for deployment in filter(lambda each: each.ready, deployments(self._snapshot())):
-            plan = deployment.plan
+        ready = [each for each in deployments(self._snapshot()) if each.ready]
+        for model in dict.fromkeys(each.plan.model.name for each in ready):
+            replicas = [each for each in ready if each.plan.model.name == model]
+            stages = [stage for each in replicas for stage in each.plan.stages]
+            plan = replicas[0].plan
             record = self._catalog.model_list.get(plan.model.name) or plan.model
             name = record.copies[0] if record.unlisted else record.name
             state = {
-                "size": sum(stage.memory for stage in plan.stages),
-                "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),
-                "expires_at": _expiry(record, deployment.idle_seconds),
+                "size": sum(stage.memory for stage in stages),
+                "size_vram": sum(stage.memory for stage in stages if stage.device != "cpu"),
+                "expires_at": _expiry(record, min(each.idle_seconds for each in replicas)),
                 "context_length": plan.model.context,
             }
             cards.append(_card(Listed(name, plan.model)) | state)

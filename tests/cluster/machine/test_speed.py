@@ -37,12 +37,9 @@ def cluster_of_one(served=None, token_seconds=0, idle=60, ready=True):
     return [replace(node, models=(served,), deployments=(status,))]
 
 
-def test_the_published_figure_ignores_small_changes():
-    assert [monitor_after(30, then)[1].device.speed for then in (28, 33, 20)] == [
-        speed(30),
-        speed(30),
-        speed(20),
-    ]
+def test_the_published_figure_ignores_small_changes_and_one_slow_reading():
+    published = [monitor_after(30, then)[1].device.speed for then in (28, 33, 20, 40)]
+    assert published == [speed(30), speed(30), speed(30), speed(40)]
 
 
 def test_only_a_figure_in_doubt_is_taken_again():
@@ -59,6 +56,18 @@ def test_it_is_never_taken_beside_work_or_for_memory_placement():
     by_memory = model(ask=LoadOptions(placement="memory"))
     for state in (cluster_of_one(idle=0), cluster_of_one(ready=False), cluster_of_one(by_memory)):
         assert not monitor.wants_reading(state)
+
+
+def test_it_waits_for_the_answers_of_a_node_that_shares_the_device_but_not_for_ever(monkeypatch):
+    monitor, worker = monitor_after(-10)
+    (busy,) = cluster_of_one(idle=0)
+    own = replace(busy, id="own", deployments=())
+    assert monitor.wants_reading([own, busy])
+    worker.device = replace(worker.device, pool="one machine")
+    neighbour = replace(busy, devices=(worker.device,))
+    assert not monitor.wants_reading([own, neighbour])
+    monkeypatch.setattr("cluster.machine.speed.PATIENCE_SECONDS", -60)
+    assert monitor.wants_reading([own, neighbour])
 
 
 def test_a_device_that_cannot_be_measured_still_serves_and_is_tried_again(caplog):

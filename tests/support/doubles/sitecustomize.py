@@ -70,12 +70,12 @@ if "speed" in WANTED:  # its device measures SPEED bytes a second, and a gain ne
     from engines.backends.core.backend import CoreBackend
     from engines.backends.interface import Measurement
     from engines.backends.torch.backend import TorchBackend
-    from topology import reconcile
+    from topology import holds
 
     rate = float(os.environ["SPEED"])
     CoreBackend.measure = TorchBackend.measure = lambda self: Measurement(rate, rate, rate, rate)
-    put(reconcile, "HOLD_SECONDS", 3)
-    put(reconcile, "WARM_HOLD_SECONDS", 3)
+    put(holds, "JOIN_HOLD_SECONDS", 3)
+    put(holds, "MEASUREMENT_HOLD_SECONDS", 3)
 
 if "no-q5" in WANTED:  # the C core has no kernel for Q5_0, and leaves such layers to torch
     import torch
