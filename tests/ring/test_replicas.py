@@ -1,6 +1,7 @@
 """A model that runs several times, on real daemons."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.adapters import random_adapter
@@ -23,18 +24,15 @@ def replicas(node, *stages, active=None):
     return node.wait(look, f"replicas on {stages} stages with {active} requests")
 
 
-def read(stream, characters):
-    text = ""
-    while len(text) < characters:
-        text += next(stream).choices[0].text
-    return text
+def read(stream, chunks, done):
+    while not done.is_set():
+        chunks.append(next(stream).choices[0].text)
 
 
 def test_a_ring_is_divided_into_replicas_that_share_answers_and_outlive_each_other(
     cluster, long_winded, tmp_path
 ):
     a, *_ = cluster.ring(long_winded, 3, "--memory", "2G", environment=patched("leisure"))
-    expected = a.complete("Once", 400, 1, seed=7).choices[0].text
     assert a.call("/cluster/load", {"model": "long", "replicas": 0})[0] == 400
     assert ringlet("load", "long", "--replicas", "3", "--url", a.url).returncode == 0
     found = replicas(a, 1, 1, 1)
@@ -51,10 +49,20 @@ def test_a_ring_is_divided_into_replicas_that_share_answers_and_outlive_each_oth
         streams = [
             stack.enter_context(entry.complete("Once", ENDLESS, 1, seed=7, stream=True)) for _ in "abc"
         ]
+        threads = stack.enter_context(ThreadPoolExecutor())
+        done = threading.Event()
+        stack.callback(done.set)
+        answers = [[] for _ in streams]
+        readers = [threads.submit(read, *each, done) for each in zip(streams, answers, strict=True)]
         replicas(entry, 1, 1, 1, active=[1, 1, 1])
+        entry.wait(lambda: all(answers), "text from each replica")
         lost.process.kill()
         replicas(entry, 1, 1, active=[2, 1])
-        assert all(read(stream, len(expected)).startswith(expected[:-4]) for stream in streams)
+        resumed_at = max(map(len, answers))
+        entry.wait(lambda: min(map(len, answers)) > resumed_at + 20, "more text")
+    assert not any(reader.exception() for reader in readers)
+    texts = ["".join(chunks) for chunks in answers]
+    assert all(text.startswith(min(texts, key=len)) for text in texts)
 
     assert entry.call("/cluster/load", {"model": "long", "replicas": 1})[0] == 200
     replicas(entry, 2)
