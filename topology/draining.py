@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from topology.membership import group_of
+from topology.pools import view_of
 from topology.reconcile import deployments, successor
 from topology.state import NodeState, Plan
 
@@ -36,6 +37,13 @@ def needs_draining_node(plan: Plan, nodes: Sequence[NodeState]) -> bool:
     return any(node.draining and node.id in plan.nodes for node in nodes)
 
 
+def is_dispensable(plan: Plan, nodes: Sequence[NodeState]) -> bool:
+    """Says whether the plan is on a draining node, while a replica that is on none can take over its answers."""
+    others = deployments(nodes, plan.model.name)
+    has_heir = any(each.ready and not needs_draining_node(each.plan, nodes) for each in others)
+    return has_heir and needs_draining_node(plan, nodes)
+
+
 def handover(nodes: Sequence[NodeState], held: Collection[str]) -> Handover:
     """Reviews the models of which the first node, which is draining, has held layers."""
     own = nodes[0]
@@ -51,7 +59,7 @@ def handover(nodes: Sequence[NodeState], held: Collection[str]) -> Handover:
         if model.unloaded:
             if staying:  # until its answers end
                 moving.append(model.name)
-        elif any(successor(group, plan) is None for plan in staying):
+        elif any(_is_stuck(plan, group) for plan in staying):
             problems.append(
                 f"The other nodes can't hold {model.name}, so it still runs here, and stops if this node does."
             )
@@ -60,3 +68,7 @@ def handover(nodes: Sequence[NodeState], held: Collection[str]) -> Handover:
         elif staying or not any(each.ready for each in running):
             moving.append(model.name)
     return Handover(tuple(moving), tuple(problems))
+
+
+def _is_stuck(plan: Plan, group: Sequence[NodeState]) -> bool:
+    return not is_dispensable(plan, group) and successor(view_of(group, plan), plan) is None

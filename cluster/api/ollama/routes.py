@@ -182,15 +182,20 @@ class Ollama:
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
         nodes = self._snapshot()
-        for deployment in filter(lambda each: each.ready, deployments(nodes)):
-            plan = deployment.plan
+        ready = [each for each in deployments(nodes) if each.ready]
+        for model in dict.fromkeys(each.plan.model.name for each in ready):
+            replicas = [each for each in ready if each.plan.model.name == model]
+            stages = [stage for each in replicas for stage in each.plan.stages]
+            plan = replicas[0].plan
             record = self._catalog.model_list.get(plan.model.name) or plan.model
             name = record.copies[0] if record.unlisted else record.name
             state = {
-                "size": sum(stage.memory for stage in plan.stages),
-                "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),
+                "size": sum(stage.memory for stage in stages),
+                "size_vram": sum(stage.memory for stage in stages if stage.device != "cpu"),
                 "expires_at": _expiry(
-                    record, idle_seconds_allowed(nodes, record, plan), deployment.idle_seconds
+                    record,
+                    idle_seconds_allowed(nodes, record, plan),
+                    min(each.idle_seconds for each in replicas),
                 ),
                 "context_length": plan.model.context,
             }
