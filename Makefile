@@ -6,8 +6,7 @@ JOBS ?= 4
 
 BACKENDS := .venv/.backends
 VULKAN := .venv/vulkan
-VULKAN_HEADERS ?= .venv/vulkan-headers/include
-LAVAPIPE ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*.json))
+MESA := .venv/lavapipe
 
 .PHONY: demo test test-vulkan lint portability check-install stubs
 
@@ -20,17 +19,16 @@ test: lint
 
 # ggml's Vulkan device, on Mesa's software driver. docs/ggml.md lists the system packages that it needs.
 test-vulkan: $(VULKAN)/llama_cpp
-	@test -n "$(LAVAPIPE)" || { echo "lavapipe is missing: install Mesa's Vulkan drivers"; exit 1; }
-	PYTHONPATH=$(abspath $(VULKAN)) VK_ICD_FILENAMES=$(LAVAPIPE) GGML_VK_VISIBLE_DEVICES=0 \
+	PYTHONPATH=$(abspath $(VULKAN)) VK_ICD_FILENAMES=$$(echo $(abspath $(MESA))/share/vulkan/icd.d/*.json) GGML_VK_VISIBLE_DEVICES=0 \
 		$(BIN)/pytest --numprocesses 2 -k vulkan tests/engines/backends tests/ring/test_backends.py
 
-# Debian 12's are too old for ggml. Without micromamba, name some of 1.3.272 or later: VULKAN_HEADERS=/usr/include.
-.venv/vulkan-headers/include:
-	micromamba create --quiet --yes --prefix $(abspath $(dir $@)) --channel conda-forge libvulkan-headers
+# Debian 12's headers are too old for ggml, and its driver crashes in the quantized shaders.
+$(MESA): | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge mesa-lavapipe libvulkan-headers
 
-# Unoptimized C++ builds several times as fast, and these tests spend their time in shaders.
-$(VULKAN)/llama_cpp: | $(BACKENDS) $(VULKAN_HEADERS)
-	CMAKE_ARGS="-DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR=$(abspath $(VULKAN_HEADERS)) -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG" \
+# Unoptimized C++ builds faster, and these tests spend their time in shaders.
+$(VULKAN)/llama_cpp: | $(BACKENDS) $(MESA)
+	CMAKE_ARGS="-DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR=$(abspath $(MESA))/include -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG" \
 		$(BIN)/python -m pip install --quiet --no-cache-dir --no-deps --constraint constraints.txt --target $(VULKAN) llama-cpp-python
 
 lint: $(BACKENDS)
