@@ -18,9 +18,12 @@ test: lint
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder
 
 # ggml's Vulkan device, on Mesa's software driver. docs/ggml.md lists the system packages that it needs.
+# Compiling its shaders takes most of the time. The ring comes last, when Mesa has them in its cache.
+ON_LAVAPIPE = PYTHONPATH=$(abspath $(VULKAN)) GGML_VK_VISIBLE_DEVICES=0 GALLIVM_PERF=nopt \
+	VK_ICD_FILENAMES=$$(echo $(abspath $(MESA))/share/vulkan/icd.d/*.json)
 test-vulkan: $(VULKAN)/llama_cpp
-	PYTHONPATH=$(abspath $(VULKAN)) VK_ICD_FILENAMES=$$(echo $(abspath $(MESA))/share/vulkan/icd.d/*.json) GGML_VK_VISIBLE_DEVICES=0 \
-		$(BIN)/pytest --numprocesses 2 -k vulkan tests/engines/backends tests/ring/test_backends.py
+	$(ON_LAVAPIPE) $(BIN)/pytest --numprocesses 2 -k vulkan tests/engines/backends
+	$(ON_LAVAPIPE) $(BIN)/pytest -k vulkan tests/ring/test_backends.py
 
 # Debian 12's headers are too old for ggml, and its driver crashes in the quantized shaders.
 $(MESA): | $(BIN)/python

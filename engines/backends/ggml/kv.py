@@ -56,8 +56,11 @@ def gathered(graph: Graph, heads: Heads, pool: Tensor, rows: Tensor, access: KvA
         copy = graph.op("get_rows", pool, listed)
         if access is KvAccess.GATHERED:
             copy = graph.op("cast", copy, F16)
-    else:  # `get_rows` would widen anything but integers to f32
-        words = graph.op("get_rows", graph.retyped(pool, I32, row_bytes // 4), listed)
+    else:
+        # `get_rows` would widen the values to f32, so it gets their bytes as words. Vulkan's shader for integers
+        # stops after 512 of each 1,024, and ggml itself copies bytes there as floats.
+        word = F32 if graph.device.name.startswith("vulkan") else I32
+        words = graph.op("get_rows", graph.retyped(pool, word, row_bytes // 4), listed)
         copy = graph.retyped(words, kind, width)
     return graph.reshape(copy, width, length, sequences)
 

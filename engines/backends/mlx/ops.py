@@ -75,7 +75,7 @@ class MlxOps:
         self._layers_waiting += 1
         if self._layers_waiting == LAYERS_AHEAD:
             self._layers_waiting = 0
-            mx.async_eval(*states)
+            mx.async_eval(*states)  # type: ignore[no-untyped-call]
 
     def embedding(self, table: Matrix, scale: float, exact: bool) -> Callable[[Sequence[int]], mx.array]:
         """The table stays as it is stored, since a token reads one row of it."""

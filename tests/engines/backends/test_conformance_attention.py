@@ -15,6 +15,7 @@ GROUPED = Heads(6, 2, 64, 0.125)
 HEADS = {
     "grouped": GROUPED,
     "ungrouped": Heads(2, 2, 128, 0.1),
+    "wide rows": Heads(18, 18, 128, 0.1),
     "one kv head": Heads(5, 1, 32, 0.2),
     "odd dim": Heads(4, 2, 10, 0.3),
     "dim 80": Heads(3, 1, 80, 0.1),
