@@ -1,4 +1,4 @@
-"""Simulated: `auto` against `memory` placement, on clusters of 8 to 64 mixed machines.
+"""Simulated: `auto` against `memory` placement, on clusters of 8 to 64 mixed machines, and groups of 2 to 8.
 
 The planner and the cost model are Ringlet's own, and benchmarks/placement.py checks that model on real CPU
 nodes. The machines and links are assumptions, and no model is run. Only the planning time is measured.
@@ -14,7 +14,20 @@ from benchmarks.common import processor
 from topology.cost import predict, prefill_cost, ring_of
 from topology.placement import offers
 from topology.reconcile import target
-from topology.state import PAGE_TOKENS, Cost, Device, LoadOptions, Model, NodeId, NodeState, PeerLink, Speed
+from topology.state import (
+    PAGE_TOKENS,
+    Cost,
+    Device,
+    Division,
+    LinkSpeed,
+    LoadOptions,
+    Model,
+    NodeId,
+    NodeState,
+    PeerLink,
+    Portion,
+    Speed,
+)
 
 GIB = 1 << 30
 GB = 1e9
@@ -57,6 +70,24 @@ ROWS = (
     ("405B", 64, 1),
     ("405B", 64, 2),
 )
+GROUP_MACHINE = AssumedMachine("desktop", 1, "cpu", 48, 55, 1200, 0.1, 0)
+GROUP_SIZES = (2, 3, 4, 6, 8)
+LINKS = {
+    "Wi-Fi": LinkSpeed(delay=0.0025, bandwidth=30e6),
+    "1 Gbit/s": LinkSpeed(delay=0.00015, bandwidth=117e6),
+    "10 Gbit/s": LinkSpeed(delay=0.00005, bandwidth=1.1e9),
+}
+HEAD_DIM = 128
+
+
+def division(name: str) -> Division:
+    _, width, mlp, kv, vocabulary = SHAPES[name]
+    by_units = ((kv // HEAD_DIM, width + 2 * kv), (width // 32, width + mlp), (mlp // 32, 2 * mlp))
+    total = sum(size for _, size in by_units)
+    portions = (
+        Portion(units, size / total, size / total, units == kv // HEAD_DIM) for units, size in by_units
+    )
+    return Division("", tuple(portions), exchanges=4, values=3 * width + mlp, vocabulary=vocabulary)
 
 
 def model(name: str) -> Model:
@@ -89,6 +120,7 @@ def model(name: str) -> Model:
         costs=tuple(costs),
         precision="q4",
         context=CONTEXT,
+        division=division(name),
     )
 
 
@@ -160,10 +192,52 @@ def row(name: str, size: int, sites: int, clusters: int) -> str:
     )
 
 
+def group_row(link: str, size: int) -> str:
+    machine = GROUP_MACHINE
+    speed = Speed(*[machine.reads * GB] * 3, machine.prompts * GB, machine.layer_ms / 1000)
+    devices = (Device("cpu", int(machine.gibibytes * GIB), speed=speed),)
+    ids = [NodeId(f"n{index}") for index in range(size)]
+    nodes = []
+    for own in ids:
+        peers = tuple(
+            PeerLink(other, (), 2 * LINKS[link].delay, LINKS[link]) for other in ids if other != own
+        )
+        nodes.append(NodeState(own, "1", devices=devices, peers=peers, group_port=1))
+    wanted = model("70B")
+    alone = predict(nodes, target(nodes[:1], wanted, None))
+    cells = [link, str(size)]
+    for split in ("layers", "tensors", ""):
+        plan = target(nodes, replace(wanted, ask=LoadOptions(split=split)), None)
+        seconds = predict(nodes, plan)
+        cells.append(f"{1 / seconds:.2f} ({alone / seconds:.2f}x)")
+    cells.append(f"a group of {len(plan.nodes)}" if plan.has_groups else plan.reason)
+    return f"| {' | '.join(cells)} |"
+
+
+def print_groups() -> None:
+    print("SIMULATED: one stream's tokens a second of a 70B at q4, and its ratio to one machine\n")
+    print("| Link | Machines | `layers` | `tensors` | `auto` | `auto` takes |\n" + "| --- " * 6 + "|")
+    for link in LINKS:
+        for size in GROUP_SIZES:
+            print(group_row(link, size))
+    print(
+        f"\nEach machine is assumed to have {GROUP_MACHINE.gibibytes} GiB, and to read {GROUP_MACHINE.reads} GB/s."
+    )
+    for name, link in LINKS.items():
+        delay = f"{1000 * link.delay:g} ms one way"
+        print(f"{name} is assumed to take {delay}, and to carry {link.bandwidth / 1e6:g} MB/s.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clusters", type=int, default=20, help="random ones for each row")
-    clusters = parser.parse_args().clusters
+    parser.add_argument("--groups", action="store_true", help="only the table of groups")
+    options = parser.parse_args()
+    print_groups()
+    if options.groups:
+        return
+    clusters = options.clusters
+    print()
     print(f"SIMULATED: one stream's tokens a second at q4, median (range) over {clusters} random clusters\n")
     print("| Model | Machines | Sites | Clusters that hold it | `memory` | `auto` ", end="")
     print("| Gain for a stream | Gain for prompts | Machines used | Planning, worst |")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from engines.capabilities import Capabilities
 from engines.formats.matrix import Matrix
 from engines.formats.paging import drop
 from engines.formats.pieces import Pieces
+from engines.groups import Exchange
 from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
@@ -98,6 +99,20 @@ class Shard(Protocol):
 
     def logits(self, hidden: HiddenStates) -> NDArray[np.float32]:
         """Returns [rows, vocabulary]. Only the shard with layer 0 can."""
+
+
+@runtime_checkable
+class MemberShard(Shard, Protocol):
+    """One member's share of a shard. All members make the same calls to `forward` and `logits` together.
+
+    `forward` takes hidden states on every member. Only the leader's logits are whole.
+    """
+
+    def joined(self, exchange: Exchange) -> "MemberShard":
+        """Returns the shard that works with the other members. No other can run."""
+
+    def embed(self, tokens: Sequence[int], batch: Batch) -> HiddenStates:
+        """Returns the first layer's input. Only the leader can, and it does so alone."""
 
 
 class Engine(Protocol):
@@ -187,3 +202,10 @@ class Engine(Protocol):
         expert_cache: ExpertCache | None = None,
     ) -> Shard:
         """Joins results of `load_part` and `new_state` into a shard. It is quick, and copies no weights."""
+
+
+class MemberEngine(Engine, Protocol):
+    """An engine whose parts and states are one member's share, and whose shards are `MemberShard`s."""
+
+    def cut(self, name: str, part: Part, precision: StoragePrecision) -> Part:
+        """Copies the share out of the whole model's part. `convert` gives the same bytes."""

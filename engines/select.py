@@ -16,9 +16,12 @@ from engines.formats.files import Files, read_json
 from engines.formats.ggml import GGML_FORMATS
 from engines.formats.gguf.mmproj import Mmproj
 from engines.formats.gguf.model import GgufModel
-from engines.interface import Engine
+from engines.groups import Division, Share
+from engines.interface import Engine, MemberEngine
 from engines.native.config import read_config
+from engines.native.division import divide
 from engines.native.engine import NativeEngine
+from engines.native.member import NativeMember
 from engines.native.wrappers import was_on_transformers
 from engines.precision import AS_STORED, FIRST_TYPES
 from engines.sentence.decoder import PooledDecoderEngine
@@ -149,3 +152,21 @@ def _refusal(name: str, config: Mapping[str, Any], quantized_with: str) -> Model
         f"it was quantized with {quantized_with}. "
         f"Use the original model{instead}, with :q4 after its name, or a GGUF of it"
     )
+
+
+def division_of(engine: Engine) -> Division:
+    """Says how a group of nodes would divide the model, or why none can."""
+    if engine.capabilities.embeds:
+        return Division(refusal="it is a sentence model")
+    if not isinstance(engine, NativeEngine):
+        return Division(refusal=f"it runs on the {engine.name} engine")
+    return divide(engine)
+
+
+def member_engine(engine: Engine, share: Share) -> MemberEngine:
+    """Returns the engine for one member of a group, or raises ModelError if no group can divide the model."""
+    refusal = division_of(engine).refusal
+    if refusal:
+        raise ModelError(f"no group can divide it: {refusal}")
+    assert isinstance(engine, NativeEngine)
+    return NativeMember(engine, share)

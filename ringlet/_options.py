@@ -15,6 +15,7 @@ class NodeOptions(TypedDict, total=False):
     host: str | None
     port: int | None
     peer_port: int | None
+    group_port: int | None
     peer: str | Sequence[str] | None
     no_mdns: bool
     memory: str | Sequence[str] | None
@@ -24,6 +25,7 @@ class NodeOptions(TypedDict, total=False):
     threads: int | None
     kernels: str | None
     placement: Literal["auto", "memory"] | None
+    split: Literal["auto", "layers", "tensors"] | None
     context: int | None
     kv: Literal["f16", "q8"] | None
     draft: str | None

@@ -1,5 +1,7 @@
 """`--placement auto`: a split by memory, less whatever would slow a single stream by more than a tenth.
 
+A model that is fastest on one node stays there.
+
 The search counts in average layers. Each ring that it proposes is then cut into real layers, and judged by
 those.
 """
@@ -33,7 +35,7 @@ AIMS = (1, 0.96, 0)  # shares of the time limit that a split aims at, until its 
 
 def by_speed(offered: Sequence[Offer], model: Model) -> bool:
     """Whether speed counts. An older node measures nothing and plans by memory, so beside one all do."""
-    return model.ask.placement == "auto" and measured(offered)
+    return model.ask.placement == "auto" and not model.ask.split and measured(offered)
 
 
 def choose(offered: Sequence[Offer], model: Model, previous: Plan | None = None) -> Plan | DoesNotFit:
@@ -68,6 +70,10 @@ def _choose_alone(offered: Sequence[Offer], model: Model, previous: Plan | None)
     last_resort = ring_of(offered, plain)
     assert last_resort, "its devices are offered and measured"
     fastest = _fastest(search, last_resort)
+    is_one_node = len({offer.node for offer, _ in fastest}) == 1
+    if is_one_node and not offered[0].beside_protocol_1:  # another would only make one stream slower
+        own = [offer for offer in search.offered if offer.node == fastest[0][0].node]
+        search = Search(own, model)
     limit = TOLERANCE * token_seconds(fastest, model)
     ring = _widened(search, search.devices(offer.key for offer, _ in fastest), limit) or fastest
     # What is left of the last plan keeps its head and order, and so most of its layers, if it is as good.

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from topology.corrections import measured_seconds
 from topology.gguf_precisions import GGUF, shown_precision
+from topology.group_cost import Group
 from topology.placement import Offer, Ring, layer_ranges, offers
-from topology.state import Model, NodeState, Plan
+from topology.state import Model, NodeState, Plan, StagePlan
 
 # What Ringlet's own code adds, from benchmarks/placement.py.
 TOKEN_SECONDS = 0.0005  # scheduling and sampling
@@ -45,17 +47,19 @@ def head_seconds(offer: Offer, model: Model) -> float:
 
 
 def hop_seconds(one: Offer, other: Offer) -> float:
-    """A frame's time from one device to the other.
-
-    Both ends time a link. A busy end only ever adds to its figure, so the lower is nearer the truth.
-    """
+    """A frame's time from one device to the other."""
     if one is other:
         return 0
     if one.node == other.node:
         return HANDOVER_SECONDS
+    return LINK_SECONDS + round_trip(one, other) / 2
+
+
+def round_trip(one: Offer, other: Offer) -> float:
+    """Both ends time a link. A busy end only ever adds to its figure, so the lower is nearer the truth."""
     there = one.round_trips.get(other.node, 0)
     back = other.round_trips.get(one.node, 0)
-    return LINK_SECONDS + (min(there, back) or there or back) / 2
+    return min(there, back) or there or back
 
 
 def token_seconds(ring: Ring, model: Model) -> float:
@@ -84,12 +88,28 @@ def prefill_cost(ring: Ring, model: Model) -> float:
 def ring_of(offered: Sequence[Offer], plan: Plan) -> Ring | None:
     """The plan's ring, or None unless each of its devices is offered and measured."""
     known = {offer.key: offer for offer in offered if measured([offer])}
-    if any(stage.key not in known for stage in plan.stages):
+    if any(stage.key not in known for stage in plan.holders):
         return None
-    return [(known[stage.key], len(stage.layers)) for stage in plan.stages]
+
+    def device_of(stage: StagePlan) -> Offer:
+        if not stage.members:
+            return known[stage.key]
+        members = tuple(known[holder.key] for holder in stage.holders)
+        return Group(plan.model, members, tuple(member.share for member in stage.members)).as_one()
+
+    return [(device_of(stage), len(stage.layers)) for stage in plan.stages]
+
+
+def modelled_seconds(offered: Sequence[Offer], plan: Plan) -> float | None:
+    """The plan's seconds a token, from the speeds of its devices and links."""
+    ring = ring_of(offered, plan)
+    return token_seconds(ring, plan.model) if ring else None
 
 
 def predict(nodes: Sequence[NodeState], plan: Plan) -> float | None:
-    """The plan's seconds a token. With experts on disk that depends on the text, and there is no figure."""
-    ring = ring_of(offers(nodes), plan)
-    return token_seconds(ring, plan.model) if ring and not plan.offloaded else None
+    """The plan's seconds a token: as its head has timed them, or else as modelled.
+
+    With experts on disk they depend on the text, and there is no figure.
+    """
+    modelled = None if plan.offloaded else modelled_seconds(offers(nodes), plan)
+    return modelled and (measured_seconds(nodes, plan) or modelled)

@@ -24,7 +24,7 @@ class Outlook:
 
 
 def _layers_on(node: NodeId, plans: Sequence[Plan | None]) -> list[int]:
-    stages = [stage for plan in plans if plan for stage in plan.stages]
+    stages = [stage for plan in plans if plan for stage in plan.holders]
     return sorted({layer for stage in stages if stage.node == node for layer in stage.layers})
 
 

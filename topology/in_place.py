@@ -13,6 +13,8 @@ def replan_in_place(offered: Sequence[Offer], model: Model, current: Plan) -> Pl
 
     The plan keeps its digest of the devices, so that a node that has joined since is still taken in later.
     """
+    if current.has_groups:  # a group's KV ends with its plan anyway
+        return None
     by_key = {offer.key: offer for offer in offered}
     stages = []
     for stage in current.stages:

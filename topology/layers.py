@@ -151,7 +151,8 @@ def as_planned_by(group: Sequence[NodeState], model: Model) -> Model:
     beside a node of protocol 1, every node plans as that one does.
     """
     if any(node.protocol < REAL_LAYERS_PROTOCOL for node in group):
-        return without_layers(with_common_precisions(group, model))
+        plain = replace(model, ask=replace(model.ask, split=""))
+        return without_layers(with_common_precisions(group, plain))
     return model
 
 

@@ -60,6 +60,8 @@ def _too_slow(own: Sequence[Offer], ring: Ring, model: Model) -> str:
         for before, after in zip(devices, devices[1:] + devices[:1], strict=True)
     )
     now = token_seconds(ring, model)
+    if len({offer.node for offer in devices}) == 1 and 0 < computing + travelling <= (TOLERANCE - 1) * now:
+        return "one stream would be slower with it, and the model fits without it"
     if now + computing + travelling <= TOLERANCE * now:
         return f"it would gain too little: a working plan changes only for {GAIN - 1:.0%}"
     if computing > travelling:

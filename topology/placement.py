@@ -9,7 +9,18 @@ from topology.adapters import unreserved_bytes
 from topology.backends import STORAGE_BACKEND, frame_tokens
 from topology.layers import ModelSizes, most_stages, sizes_of
 from topology.shares import Room, split_by_memory
-from topology.state import PAGE_TOKENS, Device, Model, NodeId, NodeState, Plan, PlanId, StagePlan, pages_for
+from topology.state import (
+    PAGE_TOKENS,
+    Device,
+    LinkSpeed,
+    Model,
+    NodeId,
+    NodeState,
+    Plan,
+    PlanId,
+    StagePlan,
+    pages_for,
+)
 from topology.windows import window_room
 
 MAX_CONTEXTS = 8  # a deployment's KV pool holds at most this many full contexts
@@ -26,6 +37,8 @@ class Offer:
     free: int
     round_trips: Mapping[NodeId, float] = field(default_factory=dict, compare=False)  # from its node
     shared: bool = False  # another model that writes text has a stage on it
+    links: Mapping[NodeId, LinkSpeed] = field(default_factory=dict, compare=False)  # that its node measures
+    beside_protocol_1: bool = False  # so it must be planned for as such a node would
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -60,16 +73,28 @@ def offers(nodes: Sequence[NodeState], *models: str) -> list[Offer]:
         held = _held_bytes(node, models)
         shared = _shared_devices(node, models) if spreads else set()
         round_trips = {peer.id: peer.round_trip for peer in node.peers}
+        links = {peer.id: peer.speed for peer in node.peers}
         for device in node.devices:
             free = max(0, device.budget - device.used + held[device.name])
-            found.append(Offer(node.id, node.incarnation, device, free, round_trips, device.name in shared))
+            found.append(
+                Offer(
+                    node.id,
+                    node.incarnation,
+                    device,
+                    free,
+                    round_trips,
+                    device.name in shared,
+                    links,
+                    not spreads,
+                )
+            )
     return found
 
 
 def _shared_devices(node: NodeState, models: Sequence[str]) -> set[str]:
     plans = (deployment.plan for deployment in node.deployments)
     others = (plan for plan in plans if plan.model.name not in models and not plan.model.embeds)
-    return {stage.device for plan in others for stage in plan.stages if stage.node == node.id}
+    return {stage.device for plan in others for stage in plan.holders if stage.node == node.id}
 
 
 def _held_bytes(node: NodeState, models: Sequence[str]) -> Counter[str]:
@@ -80,8 +105,11 @@ def _held_bytes(node: NodeState, models: Sequence[str]) -> Counter[str]:
         if plan.model.name not in models:
             continue
         for index, stage in enumerate(plan.stages):
-            if stage.node == node.id:
-                held[stage.device] += stage.memory + unreserved_bytes(plan, index, node.adapter_statuses)
+            for holder in stage.holders:
+                if holder.node == node.id:
+                    held[holder.device] += holder.memory + unreserved_bytes(
+                        plan, index, node.adapter_statuses
+                    )
     return held
 
 
@@ -199,7 +227,7 @@ def ring_order(offered: Sequence[Offer], previous: Plan | None) -> list[Offer]:
 
     New devices follow, the largest node first, and a node's devices stand together.
     """
-    stages = previous.stages if previous else ()
+    stages = previous.holders if previous else ()
     places = {stage.key: index for index, stage in enumerate(stages)}
     totals = Counter[NodeId]()
     for offer in offered:

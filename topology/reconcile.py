@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from topology.adapters import with_adapters
 from topology.auto import TOLERANCE, by_speed, choose, gains
-from topology.cost import predict
+from topology.cost import modelled_seconds
+from topology.groups import splits_alike, with_groups, with_split_of
 from topology.in_place import replan_in_place
 from topology.layers import as_planned_by, with_costs_of, without_layers
 from topology.offload import place_offloaded, place_offloaded_reduced, place_somehow, supersedes
@@ -48,7 +49,7 @@ def hold_seconds(group: Sequence[NodeState], step: Deploy) -> float:
 
 
 def _takes_in_a_newcomer(plan: Plan, current: Plan) -> bool:
-    added = {stage.key for stage in plan.stages} - {stage.key for stage in current.stages}
+    added = {stage.key for stage in plan.holders} - {stage.key for stage in current.holders}
     return bool(added) and plan.offered != current.offered
 
 
@@ -75,7 +76,7 @@ def stocked(nodes: Sequence[NodeState], plan: Plan) -> bool:
     on_disk = {
         node.id: set(stored.layers) for node in nodes for stored in node.stock if stored.weights == weights
     }
-    return all(set(stage.layers) <= on_disk.get(stage.node, set()) for stage in plan.stages)
+    return all(set(stage.layers) <= on_disk.get(stage.node, set()) for stage in plan.holders)
 
 
 def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
@@ -86,7 +87,9 @@ def target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> P
         # Adapters never cost the base model its place. Each then takes what is left.
         plan = _target_with_encoder(group, planned.unplanned, previous)
     # A plan's record goes back into the catalog, so it keeps its layers even if they were not planned by.
-    return replace(plan, model=with_costs_of(plan.model, model)) if plan else None
+    if plan is None:
+        return None
+    return with_split_of(group, replace(plan, model=with_costs_of(plan.model, model)), model)
 
 
 def _target_with_encoder(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
@@ -107,11 +110,11 @@ def _is_as_good(group: Sequence[NodeState], plan: Plan, other: Plan) -> bool:
     """Whether the plan keeps the other's precision and, within the tolerance, its speed."""
     if plan.offloaded or plan.model.precision != other.model.precision:
         return False
-    seconds = predict(group, plan)
-    other_seconds = predict(group, other)
+    seconds = modelled_seconds(offers(group), plan)
+    other_seconds = None if other.offloaded else modelled_seconds(offers(group), other)
     if seconds and other_seconds:
         return seconds <= TOLERANCE * other_seconds
-    return {stage.key for stage in plan.stages} <= {stage.key for stage in other.stages}
+    return {stage.key for stage in plan.holders} <= {stage.key for stage in other.holders}
 
 
 def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> Plan | None:
@@ -126,7 +129,7 @@ def _target(group: Sequence[NodeState], model: Model, previous: Plan | None) -> 
     for offered in pools:
         plan = choose(offered, settle(offered, model), previous)
         if isinstance(plan, Plan):
-            return plan
+            return with_groups(group, offered, plan, previous)
     if _fits_instead_of(nodes, model, deployments(group)):
         return None
     for offered in pools:
@@ -144,7 +147,7 @@ def _trusted(
     """Those of `nodes` that nobody doubts, or that served in the previous plan. A first plan trusts all."""
     if previous is None:
         return nodes
-    proven = {(stage.node, stage.incarnation) for stage in previous.stages}
+    proven = {(stage.node, stage.incarnation) for stage in previous.holders}
     doubted = {peer for node in group for peer in node.doubts}
     return [node for node in nodes if node.id not in doubted or (node.id, node.incarnation) in proven]
 
@@ -181,9 +184,9 @@ def _improve(group: Sequence[NodeState], model: Model, deployment: DeploymentSta
     current = deployment.plan
     asked = (model.ask.placement, model.ask.template)
     running = (current.model.ask.placement, current.model.ask.template)
-    if asked != running or not (
-        _same_draft(model, current.model) and _sees_alike(group, model, current.model)
-    ):
+    if asked != running or not splits_alike(group, model, current.model):
+        return _change_options(group, model, current)
+    if not (_same_draft(model, current.model) and _sees_alike(group, model, current.model)):
         return _change_options(group, model, current)
     # The nodes fetch ahead by the plan's record. If an older node passed on only one of the two records, that
     # one has lost its layers, and the coordinator would wait for layers that nobody fetches.
@@ -217,7 +220,7 @@ def _change_options(group: Sequence[NodeState], model: Model, current: Plan) -> 
     fresh = target(group, model, current)
     if fresh is None:
         return None
-    if model.ask.placement == current.model.ask.placement:
+    if model.ask.placement == current.model.ask.placement and splits_alike(group, model, current.model):
         offered = offers(usable(group, model), model.name)
         kept = replan_in_place(offered, as_planned_by(group, fresh.model), current)
         if kept:
@@ -246,7 +249,11 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
         return None
     offered = offers(group, current.model.name)
     free = {offer.key: offer.free for offer in offered}
-    over_budget = any(stage.memory > free.get(stage.key, 0) for stage in current.stages)
+    over_budget = any(stage.memory > free.get(stage.key, 0) for stage in current.holders)
+    if plan.has_groups != current.has_groups and not (over_budget or is_lesser):  # `target` has weighed that
+        is_chosen = by_speed(offered, plan.model)
+        cause = "one stream is faster this way" if is_chosen else "other nodes can form a group now"
+        return Deploy(plan, current, held=is_chosen, cause=cause)
     if over_budget or plan.reduced or plan.offloaded or not by_speed(offered, plan.model):
         cause = "a device is over its budget" if over_budget else "the devices or their budgets have changed"
         return Deploy(plan, current, cause=cause) if plan.offered != current.offered else None
@@ -259,7 +266,7 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
 
 
 def _layout(plan: Plan) -> list[tuple[NodeId, str, str, range]]:
-    return [(stage.node, stage.incarnation, stage.device, stage.layers) for stage in plan.stages]
+    return [(stage.node, stage.incarnation, stage.device, stage.layers) for stage in plan.holders]
 
 
 def _awaited(group: Sequence[NodeState]) -> set[str]:

@@ -118,6 +118,29 @@ class LoadOptions:
     draft: str = ""  # "ngram", "off" or a model's name; empty is "ngram"
     template: str = ""  # a chat template in place of the model's own
     kv: str = ""  # "f16" or "q8"; empty is "f16"
+    split: str = ""  # "layers" or "tensors"; empty leaves it to the planner
+
+
+@dataclass(frozen=True)
+class Portion:
+    """Weights that a group divides in the same way."""
+
+    units: int  # the heads, panels or experts that are dealt out; 0 if each member holds them whole
+    weights: float  # as a fraction of all the layers' weights
+    read: float  # as a fraction of those that one token reads
+    has_state: bool = False  # KV or a recurrent state is divided with them
+    chosen: int = 0  # of experts, how many one token reads
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a group would divide a model, or why none can. An older record says neither."""
+
+    refusal: str = ""
+    portions: tuple[Portion, ...] = ()
+    exchanges: float = 0  # in an average layer
+    values: float = 0  # that those gather for one row
+    vocabulary: int = 0
 
 
 @dataclass(frozen=True)
@@ -155,6 +178,7 @@ class Model:
     unlisted: bool = False  # its copies are listed in place of its own name
     keep_alive: float = 0  # the idle seconds after which it is unloaded; 0 for never
     preset: str = ""  # what its Modelfile gives a request, as JSON
+    division: Division = Division()
 
     @property
     def settled(self) -> bool:
@@ -265,6 +289,17 @@ class Alias:
 
 
 @dataclass(frozen=True)
+class Member:
+    """One node of a stage that is a group."""
+
+    node: NodeId
+    incarnation: str
+    device: str
+    share: int  # of each matrix, as a part of the sum over the members
+    memory: int
+
+
+@dataclass(frozen=True)
 class StagePlan:
     node: NodeId
     incarnation: str
@@ -273,6 +308,7 @@ class StagePlan:
     end: int
     memory: int  # weights, KV and working space
     expert_cache: int = 0  # of `memory`. If there is one, the experts stay on disk behind it.
+    members: tuple[Member, ...] = ()  # of a group. The first is its leader, which the fields above describe.
 
     @property
     def layers(self) -> range:
@@ -282,6 +318,15 @@ class StagePlan:
     def key(self) -> tuple[NodeId, str]:
         """Identifies its device in the cluster."""
         return self.node, self.device
+
+    @property
+    def holders(self) -> tuple["StagePlan", ...]:
+        """The stage as each of its devices holds it."""
+        each = (
+            replace(self, node=m.node, incarnation=m.incarnation, device=m.device, memory=m.memory)
+            for m in self.members
+        )
+        return tuple(each) or (self,)
 
 
 @dataclass(frozen=True)
@@ -311,7 +356,16 @@ class Plan:
 
     @property
     def nodes(self) -> list[NodeId]:
-        return list(dict.fromkeys(stage.node for stage in self.stages))
+        return list(dict.fromkeys(holder.node for holder in self.holders))
+
+    @property
+    def holders(self) -> list[StagePlan]:
+        """Each single stage, and each group once for each of its members."""
+        return [holder for stage in self.stages for holder in stage.holders]
+
+    @property
+    def has_groups(self) -> bool:
+        return any(stage.members for stage in self.stages)
 
 
 @dataclass(frozen=True)
@@ -372,10 +426,28 @@ class StoredLayers:
 
 
 @dataclass(frozen=True)
+class LinkSpeed:
+    """What a group's exchanges take between two nodes. It is all zero until it is measured."""
+
+    delay: float = 0  # the seconds in which both ends swap a small message
+    bandwidth: float = 0  # bytes a second, each way
+    blocked: bool = False  # the group port can't be reached
+
+
+@dataclass(frozen=True)
+class LapTime:
+    """What one token has really taken, alone and at a short context."""
+
+    layout: str  # see corrections.py
+    seconds: float
+
+
+@dataclass(frozen=True)
 class PeerLink:
     id: NodeId
     addresses: tuple[str, ...]
     round_trip: float = 0  # in seconds; 0 until it is measured
+    speed: LinkSpeed = LinkSpeed()  # only at the end with the lower id
 
 
 @dataclass(frozen=True)
@@ -405,6 +477,8 @@ class NodeState:
     leases: tuple[Adapter, ...] = ()  # those that its clients' answers use, even if they have been unloaded
     adapter_statuses: tuple[AdapterStatus, ...] = ()
     stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
+    group_port: int = 0  # 0 on a node that knows no groups
+    lap_times: tuple[LapTime, ...] = ()  # of plans that it has headed
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

@@ -107,6 +107,7 @@ def with_layer_costs(old: Model, described: Model) -> Model:
     """Gives a record of protocol 1 the layers' own costs, from a new description of the same revision."""
     if (old.revision, old.engine) != (described.revision, described.engine):
         return old
+    old = replace(old, division=described.division)
     if any(cost.layers for cost in old.costs):
         return old
     fresh = {(cost.precision, cost.backend): cost for cost in described.costs}
@@ -145,6 +146,7 @@ def _serves(old: Model, new: Model) -> bool:
         and new.ask.precision in ("", old.precision or old.ask.precision)
         and new.ask.context in (0, old.context or old.ask.context)
         and new.ask.placement in ("auto", old.ask.placement)
+        and new.ask.split in ("", old.ask.split)
         and new.ask.draft in ("", old.ask.draft or "ngram")
         and new.ask.template in ("", old.ask.template)
         and new.preset == old.preset

@@ -25,6 +25,7 @@ def load(
     ],
     context: Annotated[int | None, flag("context", "The longest sequence.", min=2, metavar="N")] = None,
     kv: Annotated[Literal["f16", "q8"] | None, typer_option(FLAGS["kv"])] = None,
+    split: Annotated[Literal["auto", "layers", "tensors"] | None, typer_option(FLAGS["split"])] = None,
     draft: Annotated[
         str | None,
         flag("draft", "Where draft tokens come from: ngram, off, or a small model.", metavar="NAME"),
@@ -40,6 +41,8 @@ def load(
     body: Json = {"model": absolute(name), "context": context, "dry_run": dry_run}
     if kv:
         body["kv"] = kv
+    if split:
+        body["split"] = split
     if draft:
         body["draft"] = draft if draft in ("ngram", "off") else absolute(draft)
     if dry_run:

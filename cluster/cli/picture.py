@@ -159,7 +159,11 @@ def _ring(deployment: Json, state: Json, earlier: Json | None) -> Table:
         share = stage["loaded"] if loading else _busy(stage, before[0][index] if before else None)
         table.add_row(
             Text.assemble(
-                f"{edge} ", _text(stage["node"], colour), " ", _text(stage["device"], "dim"), overflow="fold"
+                f"{edge} ",
+                _text(_members(stage), colour),
+                " ",
+                _text(stage["device"], "dim"),
+                overflow="fold",
             ),
             _bar(stage, deployment["layers"], colour) + f" {stage['start']}-{stage['end'] - 1}",
             show_bytes(stage["memory"]),
@@ -168,6 +172,11 @@ def _ring(deployment: Json, state: Json, earlier: Json | None) -> Table:
             _ms(trips.get((stage["node_id"], stages[0 if last else index + 1]["node_id"]))),
         )
     return table
+
+
+def _members(stage: Json) -> str:
+    """A node of an older release lists none."""
+    return " + ".join(member["node"] for member in stage.get("members", [stage]))
 
 
 def _bar(stage: Json, layers: int, colour: str) -> Text:

@@ -7,6 +7,7 @@ from cluster.protocol.errors import SetupError
 
 HTTP_PORT = 7464
 PEER_PORT = 7465
+GROUP_PORT = 7565
 
 
 def parse_peer(text: str) -> tuple[str, int]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, get_args
 
 from cluster.config import parsers
-from cluster.config.addresses import HTTP_PORT, PEER_PORT, parse_host, parse_peer
+from cluster.config.addresses import GROUP_PORT, HTTP_PORT, PEER_PORT, parse_host, parse_peer
 from cluster.config.flags import Flag, Takes
 from cluster.config.template_file import read_template
 from cluster.protocol.errors import SetupError
@@ -135,6 +135,17 @@ class Settings:
             limits=_PORTS,
         ),
     ] = None
+    group_port: Annotated[
+        int | None,
+        Flag(
+            "group_port",
+            "For the exchanges of a model that is split by tensors.",
+            takes=Takes.NUMBER,
+            metavar="N",
+            shown_default=str(GROUP_PORT),
+            limits=_PORTS,
+        ),
+    ] = None
     peers: Annotated[
         tuple[tuple[str, int], ...],
         Flag("peer", "Another node's gRPC address.", metavar="HOST:PORT", repeatable=True, parse=parse_peer),
@@ -200,6 +211,15 @@ class Settings:
         str,  # empty for what each model has, or else "auto"
         Flag(
             "placement", "How this node's models are split.", shown_default="auto", choices=("auto", "memory")
+        ),
+    ] = ""
+    split: Annotated[
+        str,  # empty for what each model has, or else "auto"
+        Flag(
+            "split",
+            "Split by layers, or by tensors among a group of nodes.",
+            shown_default="auto",
+            choices=("auto", "layers", "tensors"),
         ),
     ] = ""
     context: Annotated[

@@ -104,6 +104,18 @@ class Catalog:
         last_rank = max(ranks.values(), default=-1) + 1
         self.model_list.publish(replace(model, rank=ranks.get(model.name, last_rank)))
 
+    def set_split(self, model: Model) -> None:
+        """Gives a known model that record's split. `add` alone would never return it to `auto`."""
+        old = self.model_list.get(model.name)
+        if (
+            old
+            and old.revision == model.revision
+            and (old.ask.split, old.division) != (model.ask.split, model.division)
+        ):
+            self.model_list.amend(
+                replace(old, ask=replace(old.ask, split=model.ask.split), division=model.division)
+            )
+
     def wake(self, model: Model) -> None:
         if model.unloaded:
             self.model_list.amend(replace(model, unloaded=False))

@@ -24,6 +24,7 @@ class FlaggedOptions:
     placement: str = ""
     template: str = ""
     draft: str = ""
+    split: str = ""
 
 
 @dataclass(frozen=True)

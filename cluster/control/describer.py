@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cluster.models.costs import costs_of
+from cluster.models.costs import costs_of, recorded_division
 from cluster.models.gguf_names import stem_of
 from cluster.models.locate import Location, locate
 from cluster.models.names import NoSuchModel
@@ -62,6 +62,7 @@ class ModelDescriber:
             ask=LoadOptions(found.precision, context, placement),
             unsplittable=engine.capabilities.unsplittable,
             embeds=engine.capabilities.embeds,
+            division=recorded_division(opened),
         )
 
     def with_layer_costs(self, model: Model) -> Model:
@@ -103,6 +104,14 @@ class ModelDescriber:
             raise ModelError(f"--kv q8 needs the native engine, and {model.name} runs on {model.engine}")
         plain = replace(model, ask=replace(model.ask, kv=kv), costs=costs_of(opened, kv), drafts=())
         return set_draft(plain, model.ask.draft, next(iter(model.drafts), None))
+
+    def with_split(self, model: Model, split: str) -> Model:
+        """Returns the model as `--split` asks. A record of an older release learns how a group divides it."""
+        if not split:
+            return model
+        if split == "tensors" and not model.division.portions:
+            model = replace(model, division=recorded_division(self._repository.open(model)))
+        return replace(model, ask=replace(model.ask, split="" if split == "auto" else split))
 
     def with_draft(self, model: Model, text: str, known: dict[str, Model] | None = None) -> Model:
         """Returns the model with the draft that `text` names, as `--draft` does."""

@@ -1,4 +1,4 @@
-"""The models that `--model` names, with `--context`, `--placement`, `--draft` and `--chat-template`."""
+"""The models that `--model` names, with `--context`, `--placement`, `--split`, `--draft` and `--chat-template`."""
 
 import logging
 import time
@@ -121,7 +121,9 @@ class ModelFlags:
         )
 
     def _options_of(self, model: Model) -> FlaggedOptions:
-        return FlaggedOptions(model.name, self._settings.placement, model.ask.template, model.ask.draft)
+        return FlaggedOptions(
+            model.name, self._settings.placement, model.ask.template, model.ask.draft, self._settings.split
+        )
 
     def _describe_all(self, known: dict[str, Model]) -> list[Model]:
         settings = self._settings
@@ -129,6 +131,7 @@ class ModelFlags:
         for rank, text in enumerate(settings.models):
             model = self._describer.describe(text, settings.context or 0, settings.placement or "auto", known)
             model = self._describer.with_kv(replace(model, rank=rank), settings.kv)
+            model = self._describer.with_split(model, settings.split)
             if rank == 0 and settings.chat_template:
                 model = self._describer.with_template(model, settings.chat_template)
             if settings.draft in ("ngram", "off") or (settings.draft and rank == 0):
@@ -151,7 +154,8 @@ def _with_options(old: Model, now: FlaggedOptions, last: FlaggedOptions) -> Mode
     """Changes a record's options, and leaves its revision, precision and context as they were settled."""
     placement = _in_force(old.ask.placement, now.placement, last.placement) or "auto"
     template = _in_force(old.ask.template, now.template, last.template)
-    new = replace(old, ask=replace(old.ask, placement=placement, template=template))
+    split = "" if now.split == "auto" else _in_force(old.ask.split, now.split, last.split)
+    new = replace(old, ask=replace(old.ask, placement=placement, split=split, template=template))
     if old.ask.draft and not _in_force(old.ask.draft, now.draft, last.draft):
         return set_draft(new, "", None)
     return new

@@ -83,7 +83,7 @@ class LayerPrefetcher:
             if time.monotonic() > links_due:
                 links = [node.peers for node in group]
                 links_due = time.monotonic() + LINKS_SECONDS
-            members = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group]
+            members = [(n.id, n.incarnation, n.devices, n.doubts, n.failures, n.lap_times) for n in group]
             busy = False
             for deployment in running:
                 if deployment.ready:  # until then, a plan's own downloads have the network to themselves

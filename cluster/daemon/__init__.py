@@ -65,7 +65,7 @@ async def serve(settings: Settings, on_started: Callable[[Started], None]) -> No
         view = View(roster, Catalog(on_change=roster.announce), own_state, api_of)
         peers = PeersFloor(settings, view, files, ports, tasks, functools.partial(home.store_id, number))
         entry = EntryFloor(view, files, budget)
-        ring = RingFloor(view, files, hardware, entry.leases, peers.kv_exchange, tasks)
+        ring = RingFloor(view, files, hardware, entry.leases, peers.kv_exchange, peers.group_port, tasks)
         control = ControlFloor(view, files, startup, ring)
         api = ApiFloor(settings, view, files, ports, peers, ring, control, entry, budget)
 
@@ -124,6 +124,8 @@ def _own_state(
         unplaced=control.coordinator.unplaced(),
         awaited=entry.dispatcher.awaited(),
         leases=entry.leases.held(),
+        group_port=peers.group_port.port,
+        lap_times=control.lap_times.published(),
         disk_free=hardware.machine.disk_free,
         warnings=(
             *hardware.machine.warnings,

@@ -22,6 +22,7 @@ from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.default_model import DefaultModel
 from cluster.control.keep_alive import KeepAlive
+from cluster.control.lap_times import LapTimes
 from cluster.control.prefetcher import LayerPrefetcher
 from cluster.daemon.ground import Chores, Files, Hardware, Ports, Startup, View
 from cluster.entry.dispatcher import Dispatcher
@@ -36,7 +37,9 @@ from cluster.machine.supervisor import Supervisor
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.digests import DigestCodec
 from cluster.peers.discovery import Discovery
+from cluster.peers.group_port import GroupPort
 from cluster.peers.kv_exchange import KvExchange
+from cluster.peers.link_speed import LinkMeter
 from cluster.peers.mesh import Mesh
 from cluster.peers.problems import PeerProblems
 from cluster.peers.service import NodeService
@@ -66,6 +69,7 @@ class PeersFloor:
         self._digests = DigestCodec()
         self.own = OwnAddresses(settings.host, ports.peer_port)
         self.problems = PeerProblems()
+        self.group_port = ports.group_port
         self.kv_exchange = KvExchange(files.kv_store, view.roster, ports.transport)
         self.mesh = Mesh(
             roster=view.roster,
@@ -93,6 +97,8 @@ class PeersFloor:
         changed = self._view.roster.changed
         chores: Chores = {
             "Exchanging KV": self.kv_exchange.watch,
+            "Answering members of groups": self.group_port.run,
+            "Measuring links": LinkMeter(self._view.roster, self.group_port, self._view.own_state).run,
             "Watching its addresses": self.own.watch,
             "Ending reads from lost peers": functools.partial(self._files.peer_client.watch, changed),
         }
@@ -148,6 +154,7 @@ class RingFloor:
         hardware: Hardware,
         leases: AdapterLeases,
         kv_exchange: KvExchange,
+        group_port: GroupPort,
         tasks: Supervisor,
     ) -> None:
         self.kv_writer = KvWriter(kv_exchange, view.snapshot)
@@ -175,6 +182,7 @@ class RingFloor:
             roster=view.roster,
             api_of=view.api_of,
             kv_writer=self.kv_writer,
+            group_port=group_port,
         )
         self.local_node: LocalNode = LocalNode(
             workers=hardware.workers,
@@ -202,6 +210,7 @@ class ControlFloor:
         self._files = files
         self._startup = startup
         self._adapter_mirror = ring.adapter_mirror
+        self.lap_times = LapTimes(ring.local_node.deployments)
         self.coordinator = Coordinator(
             roster=view.roster,
             catalog=view.catalog,
@@ -236,6 +245,7 @@ class ControlFloor:
         return {
             "Coordinating": self.coordinator.run,
             "Fetching layers ahead": self.prefetcher.run,
+            "Timing laps": self.lap_times.run,
             "Saving the catalog": lambda: store.run(view.catalog, view.roster.changed),
             "Publishing its models": lambda: startup.model_flags.run(view.catalog, view.roster),
             "Choosing the default model": lambda: default_model.run(view.snapshot, view.roster.changed),
@@ -275,7 +285,7 @@ class ApiFloor:
             covered=control.prefetcher.covered,
         )
         manager = ModelManager(
-            view.catalog, view.snapshot, files.repository, files.describer, settings.placement
+            view.catalog, view.snapshot, files.repository, files.describer, settings.placement, settings.split
         )
         search = SearchRoutes(view.snapshot, files.repository)
         models = ModelRoutes(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cluster.adapters.store import AdapterStore
 from cluster.budget.work import RequestBudget
-from cluster.config.addresses import HTTP_PORT, PEER_PORT
+from cluster.config.addresses import GROUP_PORT, HTTP_PORT, PEER_PORT
 from cluster.config.home import Home
 from cluster.config.settings import Settings
 from cluster.control.adapter_flags import AdapterFlags
@@ -28,6 +28,7 @@ from cluster.machine.watchdog import Watchdog
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.peers.addresses import join
+from cluster.peers.group_port import GroupPort
 from cluster.peers.ports import bind, http_socket
 from cluster.peers.roster import Roster
 from cluster.peers.transfer import PeerFileClient
@@ -115,7 +116,7 @@ async def read_startup(settings: Settings, store: CatalogStore, files: Files) ->
 
 
 class Ports:
-    """The two ports, bound but not yet served, and the key that guards them."""
+    """The three ports, bound but not yet served, and the key that guards them."""
 
     def __init__(self, settings: Settings, home: Home, stack: contextlib.AsyncExitStack) -> None:
         listen = functools.partial(http_socket, settings.host)
@@ -132,3 +133,8 @@ class Ports:
                 PEER_PORT,
                 lambda port: self.transport.listen(self.peer_server, join(settings.host or "::", port)),
             )
+            chosen = settings.group_port
+            if chosen is None and settings.peer_port == 0:  # any port will do for this one too
+                chosen = 0
+            listener = stack.enter_context(bind("--group-port", chosen, GROUP_PORT, listen))
+            self.group_port = GroupPort(listener, self.trust.certificates())

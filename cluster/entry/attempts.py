@@ -196,7 +196,7 @@ class AttemptTracker:
     def _examine(self, broken: _Break) -> None:
         """Looks for a stage of the plan that is down. One that only ran out of memory gets a smaller share."""
         nodes = {(node.id, node.incarnation): node for node in self._snapshot()}
-        for stage in broken.plan.stages:
+        for stage in broken.plan.holders:
             node = nodes.get((stage.node, stage.incarnation))
             name = self._roster.name_of(stage.node)
             if node is None:

@@ -19,6 +19,7 @@ from cluster.protocol.errors import Busy, Interrupted, InvalidRequest, Unavailab
 from cluster.protocol.job import MIN_TOKENS_PROTOCOL, Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
+from topology.groups import splits_alike
 from topology.reconcile import deployments
 from topology.state import Model, NodeId, NodeState, Plan, PlanId
 
@@ -91,12 +92,12 @@ class Dispatcher:
         return await self._wait_for(name, look)
 
     async def ready(self, model: Model) -> Plan:
-        """Waits for a plan that serves the model with its draft, though any other gives the same answers."""
+        """Waits for a plan that serves the model with its draft and split, though any other gives the same answers."""
 
         def look() -> Plan | None:
             plan = self._ready_plan(model, {})
             if plan and (plan.model.ask.draft or "ngram") == (model.ask.draft or "ngram"):
-                return plan
+                return plan if splits_alike(self._snapshot(), plan.model, model) else None
             return None
 
         return await self._wait_for(model.name, look)

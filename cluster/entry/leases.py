@@ -12,7 +12,7 @@ from cluster.control.snapshot import Snapshot
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted, Unavailable
 from cluster.tasks import wait_at_most
-from topology.state import Adapter, AdapterStatus, NodeState, Plan, adapter_name
+from topology.state import Adapter, AdapterStatus, NodeId, NodeState, Plan, adapter_name
 
 POLL_SECONDS = 0.5
 PATIENCE_SECONDS = 30  # with a silent stage or, once an answer has begun, with one that keeps failing
@@ -73,28 +73,31 @@ class AdapterLeases:
             statuses = _statuses(self._snapshot(), plan)
             overdue = time.monotonic() > deadline
             loaded = True
-            for stage, key in itertools.product(range(len(plan.stages)), keys):
-                status = statuses.get((stage, key))
+            places = [(each.node, index) for index, stage in enumerate(plan.stages) for each in stage.holders]
+            for (node, stage), key in itertools.product(places, keys):
+                status = statuses.get((node, stage, key))
                 if status and status.ready:
                     continue
                 loaded = False
                 if status is None and overdue:
-                    raise self._refusal(plan, stage, key, "it has not answered; see `ringlet doctor`")
+                    raise self._refusal(node, key, "it has not answered; see `ringlet doctor`")
                 if status and status.fault and (overdue or not patient):
-                    raise self._refusal(plan, stage, key, status.fault)
+                    raise self._refusal(node, key, status.fault)
             if loaded:
                 return
             await wait_at_most(changed, POLL_SECONDS)
 
-    def _refusal(self, plan: Plan, stage: int, key: str, fault: str) -> Unavailable:
-        node = self._roster.name_of(plan.stages[stage].node)
-        return Unavailable(f"node {node} can't hold the adapter {adapter_name(key)}: {fault}")
+    def _refusal(self, node: NodeId, key: str, fault: str) -> Unavailable:
+        name = self._roster.name_of(node)
+        return Unavailable(f"node {name} can't hold the adapter {adapter_name(key)}: {fault}")
 
 
-def _statuses(nodes: Sequence[NodeState], plan: Plan) -> dict[tuple[int, str], AdapterStatus]:
-    """Returns the plan's statuses by stage and adapter key, or raises Interrupted if it has ended."""
+def _statuses(nodes: Sequence[NodeState], plan: Plan) -> dict[tuple[NodeId, int, str], AdapterStatus]:
+    """Returns the plan's statuses by node, stage and adapter key, or raises Interrupted if it has ended."""
     running = (deployment for node in nodes for deployment in node.deployments)
     if not any(deployment.plan.id == plan.id and deployment.ready for deployment in running):
         raise Interrupted("the plan has ended")
-    statuses = (status for node in nodes for status in node.adapter_statuses)
-    return {(status.stage, status.adapter): status for status in statuses if status.plan == plan.id}
+    statuses = ((node.id, status) for node in nodes for status in node.adapter_statuses)
+    return {
+        (node, status.stage, status.adapter): status for node, status in statuses if status.plan == plan.id
+    }

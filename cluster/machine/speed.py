@@ -84,7 +84,7 @@ class SpeedMonitor:
         for deployment in own.deployments:
             for report in deployment.stages:
                 stage = deployment.plan.stages[report.index]
-                if stage.device != offer.device.name or not report.token_seconds:
+                if stage.members or stage.device != offer.device.name or not report.token_seconds:
                     continue
                 expected = stage_seconds(offer, deployment.plan.model, stage.layers)
                 if not 1 / DOUBTFUL <= report.token_seconds / expected <= DOUBTFUL:

@@ -1,15 +1,15 @@
 """Turns an engine's footprints into the costs that the planner takes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from engines.capabilities import Capabilities
 from engines.interface import Footprint
 from engines.precision import Precision, storage_precision
-from engines.select import Opened
+from engines.select import Opened, division_of
 from topology.backends import FRAME_TOKENS, PROTOCOL_1_BACKENDS
 from topology.layers import pack_layers
-from topology.state import FALLBACK_BACKEND, PAGE_TOKENS, Q8_KV_MARK, Cost, LayerCost
+from topology.state import FALLBACK_BACKEND, PAGE_TOKENS, Q8_KV_MARK, Cost, Division, LayerCost, Portion
 
 
 def costs_of(opened: Opened, kv: str = "f16") -> tuple[Cost, ...]:
@@ -30,6 +30,12 @@ def costs_of(opened: Opened, kv: str = "f16") -> tuple[Cost, ...]:
             for precision, each in footprints.items():
                 costs.append(replace(cost_of(each, precision, backend, engine.capabilities), encoder=encoder))
     return _without_repeats(costs)
+
+
+def recorded_division(opened: Opened) -> Division:
+    division = division_of(opened.engine)
+    portions = tuple(Portion(**asdict(portion)) for portion in division.portions)
+    return Division(division.refusal, portions, division.exchanges, division.values, division.vocabulary)
 
 
 def _without_repeats(costs: Sequence[Cost]) -> tuple[Cost, ...]:

@@ -12,8 +12,10 @@ from cluster.models.files import ModelFiles
 from cluster.models.peer_files import PeerFiles
 from cluster.models.retries import wait_warnings
 from cluster.models.revisions import FolderRevisions
+from cluster.models.shares import ShareWeights
 from cluster.models.store import PartCache, PartStore
 from cluster.models.weights import Parts, Weights
+from engines.groups import Share
 from engines.interface import Engine
 from engines.select import Opened, open_model
 from topology.state import TRANSFORMERS_ENGINE, Model
@@ -71,6 +73,10 @@ class ModelRepository:
         made = Weights(model, engine, revision.files, self.store(model), self._peers)
         return revision.weights.setdefault(model.weights, made)
 
+    def share(self, model: Model, share: Share) -> Weights:
+        """Returns the weights of one member of a group."""
+        return ShareWeights(model, self.weights(model), share, self.files(model), self._peers)
+
     def encoder_parts(self, model: Model) -> Parts:
         """Returns those that the model's image encoder is among: its mmproj's, or else its own."""
         owner = replace(model.mmproj[0], precision=model.precision) if model.mmproj else model
@@ -81,9 +87,15 @@ class ModelRepository:
     def store(self, model: Model) -> PartStore:
         return self._cache.store(model.name, model.revision, model.precision)
 
-    async def fetch(self, model: Model, parts: Sequence[str], on_fetched: Callable[[int], None]) -> None:
-        """Stores the parts, and tells `on_fetched` how many are done. A failure stops the other downloads."""
-        weights = await self.run(self.weights, model)
+    async def fetch(
+        self,
+        model: Model,
+        parts: Sequence[str],
+        on_fetched: Callable[[int], None],
+        share: Weights | None = None,
+    ) -> None:
+        """Stores the parts or a share of them, and tells `on_fetched` how many are done. A failure stops the rest."""
+        weights = share or await self.run(self.weights, model)
         waiting = iter(parts)
         done = 0
 

@@ -72,6 +72,14 @@ def decode_frame(message: pb.Frame) -> Frame:
     )
 
 
+def frame_to_bytes(frame: Frame) -> bytes:
+    return encode_frame(frame).SerializeToString()
+
+
+def frame_from_bytes(data: bytes) -> Frame:
+    return decode_frame(pb.Frame.FromString(data))
+
+
 def _decode_images(message: pb.Frame) -> ImageRows:
     additions = tuple(HiddenStates("f32", message.width, data) for data in message.image_additions)
     return ImageRows(tuple(message.image_rows), None, additions)

@@ -1,4 +1,4 @@
-"""Binds the daemon's two ports."""
+"""Binds the daemon's ports."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ T = TypeVar("T")
 def bind(flag: str, chosen: int | None, default: int, attempt: Callable[[int], T]) -> T:
     """Binds the chosen port, which must be free, or else the default.
 
-    A default that is taken moves up, two at a time, so that the daemon's two ports stay a pair.
+    A default that is taken moves up, two at a time, so that the daemon's HTTP and peer ports stay a pair.
     """
     if chosen is None:
         for port in range(default, default + 40, 2):

@@ -359,6 +359,7 @@ class LoadOptions(_message.Message):
     DRAFT_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     KV_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     context: _builtins.int
     placement: _builtins.str
@@ -366,6 +367,7 @@ class LoadOptions(_message.Message):
     template: _builtins.str
     kv: _builtins.str
     """q8 is also said in the model's precisions, for protocol 1"""
+    split: _builtins.str
     def __init__(
         self,
         *,
@@ -375,14 +377,78 @@ class LoadOptions(_message.Message):
         draft: _builtins.str = ...,
         template: _builtins.str = ...,
         kv: _builtins.str = ...,
+        split: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "kv", b"kv", "placement", b"placement", "precision", b"precision", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "draft", b"draft", "kv", b"kv", "placement", b"placement", "precision", b"precision", "split", b"split", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoadOptions: _TypeAlias = LoadOptions  # noqa: Y015
+
+@_typing.final
+class Portion(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNITS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    HAS_STATE_FIELD_NUMBER: _builtins.int
+    CHOSEN_FIELD_NUMBER: _builtins.int
+    units: _builtins.int
+    weights: _builtins.float
+    read: _builtins.float
+    has_state: _builtins.bool
+    chosen: _builtins.int
+    def __init__(
+        self,
+        *,
+        units: _builtins.int = ...,
+        weights: _builtins.float = ...,
+        read: _builtins.float = ...,
+        has_state: _builtins.bool = ...,
+        chosen: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "has_state", b"has_state", "read", b"read", "units", b"units", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Portion: _TypeAlias = Portion  # noqa: Y015
+
+@_typing.final
+class Division(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    PORTIONS_FIELD_NUMBER: _builtins.int
+    EXCHANGES_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    exchanges: _builtins.float
+    values: _builtins.float
+    vocabulary: _builtins.int
+    @_builtins.property
+    def portions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Portion]: ...
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+        portions: _abc.Iterable[Global___Portion] | None = ...,
+        exchanges: _builtins.float = ...,
+        values: _builtins.float = ...,
+        vocabulary: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exchanges", b"exchanges", "portions", b"portions", "refusal", b"refusal", "values", b"values", "vocabulary", b"vocabulary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Division: _TypeAlias = Division  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -416,6 +482,7 @@ class Model(_message.Message):
     HOLDS_ENCODER_FIELD_NUMBER: _builtins.int
     MMPROJ_FIELD_NUMBER: _builtins.int
     GETS_IMAGES_FIELD_NUMBER: _builtins.int
+    DIVISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     revision: _builtins.str
@@ -450,6 +517,8 @@ class Model(_message.Message):
     def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def mmproj(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
+    @_builtins.property
+    def division(self) -> Global___Division: ...
     def __init__(
         self,
         *,
@@ -481,10 +550,11 @@ class Model(_message.Message):
         holds_encoder: _builtins.bool = ...,
         mmproj: _abc.Iterable[Global___Model] | None = ...,
         gets_images: _builtins.bool = ...,
+        division: Global___Division | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "division", b"division"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_bytes", b"adapter_bytes", "ask", b"ask", "carried", b"carried", "context", b"context", "copies", b"copies", "costs", b"costs", "division", b"division", "drafts", b"drafts", "embeds", b"embeds", "engine", b"engine", "files", b"files", "folder", b"folder", "gets_images", b"gets_images", "holds_encoder", b"holds_encoder", "keep_alive", b"keep_alive", "layers", b"layers", "max_context", b"max_context", "mmproj", b"mmproj", "name", b"name", "own_precision", b"own_precision", "precision", b"precision", "preset", b"preset", "rank", b"rank", "removed", b"removed", "revision", b"revision", "unlisted", b"unlisted", "unloaded", b"unloaded", "unsplittable", b"unsplittable", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -578,6 +648,37 @@ class Alias(_message.Message):
 Global___Alias: _TypeAlias = Alias  # noqa: Y015
 
 @_typing.final
+class Member(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    incarnation: _builtins.str
+    device: _builtins.str
+    share: _builtins.int
+    memory: _builtins.int
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        incarnation: _builtins.str = ...,
+        device: _builtins.str = ...,
+        share: _builtins.int = ...,
+        memory: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "incarnation", b"incarnation", "memory", b"memory", "node", b"node", "share", b"share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Member: _TypeAlias = Member  # noqa: Y015
+
+@_typing.final
 class StagePlan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -588,6 +689,7 @@ class StagePlan(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     EXPERT_CACHE_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     incarnation: _builtins.str
     device: _builtins.str
@@ -595,6 +697,10 @@ class StagePlan(_message.Message):
     end: _builtins.int
     memory: _builtins.int
     expert_cache: _builtins.int
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
+        """only while every node has a `group_port`"""
+
     def __init__(
         self,
         *,
@@ -605,10 +711,11 @@ class StagePlan(_message.Message):
         end: _builtins.int = ...,
         memory: _builtins.int = ...,
         expert_cache: _builtins.int = ...,
+        members: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "end", b"end", "expert_cache", b"expert_cache", "incarnation", b"incarnation", "memory", b"memory", "node", b"node", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "end", b"end", "expert_cache", b"expert_cache", "incarnation", b"incarnation", "members", b"members", "memory", b"memory", "node", b"node", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -836,26 +943,77 @@ class StoredLayers(_message.Message):
 Global___StoredLayers: _TypeAlias = StoredLayers  # noqa: Y015
 
 @_typing.final
+class LinkSpeed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DELAY_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_FIELD_NUMBER: _builtins.int
+    BLOCKED_FIELD_NUMBER: _builtins.int
+    delay: _builtins.float
+    bandwidth: _builtins.float
+    blocked: _builtins.bool
+    def __init__(
+        self,
+        *,
+        delay: _builtins.float = ...,
+        bandwidth: _builtins.float = ...,
+        blocked: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "blocked", b"blocked", "delay", b"delay"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkSpeed: _TypeAlias = LinkSpeed  # noqa: Y015
+
+@_typing.final
+class LapTime(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    layout: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        layout: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LapTime: _TypeAlias = LapTime  # noqa: Y015
+
+@_typing.final
 class PeerLink(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
     ROUND_TRIP_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     round_trip: _builtins.float
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def speed(self) -> Global___LinkSpeed: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
         round_trip: _builtins.float = ...,
+        speed: Global___LinkSpeed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "id", b"id", "round_trip", b"round_trip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "id", b"id", "round_trip", b"round_trip", "speed", b"speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -890,6 +1048,8 @@ class NodeState(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     ADAPTER_STATUSES_FIELD_NUMBER: _builtins.int
     STORED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    GROUP_PORT_FIELD_NUMBER: _builtins.int
+    LAP_TIMES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     incarnation: _builtins.str
     serial: _builtins.int
@@ -899,6 +1059,7 @@ class NodeState(_message.Message):
     protocol: _builtins.int
     oldest_protocol: _builtins.int
     disk_free: _builtins.int
+    group_port: _builtins.int
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -931,6 +1092,8 @@ class NodeState(_message.Message):
     def adapter_statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterStatus]: ...
     @_builtins.property
     def stored_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def lap_times(self) -> _containers.RepeatedCompositeFieldContainer[Global___LapTime]: ...
     def __init__(
         self,
         *,
@@ -959,10 +1122,12 @@ class NodeState(_message.Message):
         leases: _abc.Iterable[Global___Adapter] | None = ...,
         adapter_statuses: _abc.Iterable[Global___AdapterStatus] | None = ...,
         stored_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        group_port: _builtins.int = ...,
+        lap_times: _abc.Iterable[Global___LapTime] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "id", b"id", "incarnation", b"incarnation", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_statuses", b"adapter_statuses", "adapters", b"adapters", "addresses", b"addresses", "aliases", b"aliases", "awaited", b"awaited", "deployments", b"deployments", "devices", b"devices", "disk_free", b"disk_free", "doubts", b"doubts", "failures", b"failures", "follows", b"follows", "group_port", b"group_port", "id", b"id", "incarnation", b"incarnation", "lap_times", b"lap_times", "leases", b"leases", "models", b"models", "name", b"name", "oldest_protocol", b"oldest_protocol", "peers", b"peers", "protocol", b"protocol", "serial", b"serial", "stock", b"stock", "stored_adapters", b"stored_adapters", "unplaced", b"unplaced", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,11 +4,11 @@ import itertools
 import logging
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cluster.tasks import Signal
 from topology.membership import SETTLE_SECONDS, coordinator_of, probation
-from topology.state import NodeId, NodeState, PeerLink
+from topology.state import LinkSpeed, NodeId, NodeState, PeerLink
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ class _Peer:
     lost_at: list[float]  # the times of its recent losses
     alive: bool = True
     round_trip: float = 0
+    speed: LinkSpeed = field(default_factory=LinkSpeed)
 
 
 def _new_incarnation() -> str:
@@ -55,7 +56,9 @@ class Roster:
             incarnation=self.incarnation,
             serial=next(self._serials),
             name=self.name,
-            peers=tuple(PeerLink(peer.state.id, peer.state.addresses, peer.round_trip) for peer in alive),
+            peers=tuple(
+                PeerLink(peer.state.id, peer.state.addresses, peer.round_trip, peer.speed) for peer in alive
+            ),
             follows=self._coordinator(),
             doubts=tuple(peer.state.id for peer in on_probation),
         )
@@ -134,6 +137,12 @@ class Roster:
 
     def set_round_trip(self, node: NodeId, seconds: float) -> None:
         self._peers[node].round_trip = seconds
+
+    def set_link_speed(self, node: NodeId, speed: LinkSpeed) -> None:
+        peer = self._peers.get(node)
+        if peer and peer.speed != speed:
+            peer.speed = speed
+            self.announce()
 
     def lose(self, node: NodeId, reason: str) -> None:
         log.warning("Node %s was lost: %s", self.name_of(node), reason)

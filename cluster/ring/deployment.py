@@ -10,6 +10,8 @@ from dataclasses import replace
 from cluster.adapters.loader import AdapterLoader
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
+from cluster.models.weights import Weights
+from cluster.peers.group_port import GroupPort
 from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.frame import Frame
@@ -17,6 +19,7 @@ from cluster.protocol.job import Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.ring.encoders import EncoderLoader, HeadEncoder
 from cluster.ring.faults import NodeFault, OutOfMemory
+from cluster.ring.group import Follower, LeaderShard, Membership
 from cluster.ring.head.head import Head
 from cluster.ring.lasting.finder import KvFinder
 from cluster.ring.lasting.stage_store import StageStore
@@ -28,6 +31,7 @@ from cluster.text.language import Language
 from engines.adapters.lora_set import LoraSet
 from engines.capabilities import Capabilities
 from engines.errors import ModelError
+from engines.interface import MemberShard, Shard
 from topology.state import DeploymentStatus, Model, NodeId, Plan, StageReport
 
 log = logging.getLogger(__name__)
@@ -51,6 +55,7 @@ class Deployment:
         roster: Roster,
         api_of: Callable[[NodeId], NodeApi],
         kv_writer: KvWriter,
+        group_port: GroupPort,
     ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
@@ -70,6 +75,15 @@ class Deployment:
         self._outboxes = {
             self._after(index): asyncio.Queue[Frame]() for index in own if self._after(index) not in own
         }
+        self._memberships = {
+            index: Membership(plan, index, workers[member.device], roster, group_port)
+            for index, stage in enumerate(plan.stages)
+            for member in stage.members
+            if member.node == roster.id
+        }
+        # Each follower has a link to its leader. It carries no frames, but either learns by it of the other's end.
+        self._followed = [index for index in self._memberships if index not in own]
+        self._outboxes |= {index: asyncio.Queue[Frame]() for index in self._followed}
         self.head: Head | None = None
         self._stages: dict[int, Stage] = {}
         for index, worker in own.items():
@@ -90,13 +104,16 @@ class Deployment:
                 self._stages[index] = Stage(plan, index, worker, send)
 
     def status(self) -> DeploymentStatus:
-        status = DeploymentStatus(self.plan, tuple(map(self._report, self._stages.values())))
+        followed = (StageReport(index, self._loaded[index].shard.progress) for index in self._followed)
+        status = DeploymentStatus(self.plan, (*map(self._report, self._stages.values()), *followed))
         return self.head.describe(status) if self.head else status
 
     def start(self, layers: LoadedLayers) -> None:
         """The model's last plan must have ended, since this one takes over its layers."""
         if not self.started.is_set():
             self._loaded = {index: layers.arrange(self.plan, index) for index in self._stages}
+            for index in self._followed:
+                self._loaded[index] = layers.arrange(self.plan, index, self._memberships[index].rank)
             self.started.set()
 
     def end(self, reason: str) -> None:
@@ -113,7 +130,10 @@ class Deployment:
     async def run(self, on_loaded: Callable[[], None]) -> None:
         """Loads and serves. It raises Interrupted, NodeFault or OutOfMemory, and never returns."""
         try:
-            await first_of(self._until_ended(), self._watch_nodes(), self._work(on_loaded))
+            with contextlib.ExitStack() as stack:
+                for membership in self._memberships.values():
+                    stack.enter_context(membership.open())
+                await first_of(self._until_ended(), self._watch_nodes(), self._work(on_loaded))
         except Interrupted as error:
             raise self._fault or error from None  # a fault closes the links, which may be noticed first
 
@@ -142,6 +162,8 @@ class Deployment:
             self.end(str(error))
             raise
         finally:
+            if index in self._memberships:
+                self.end(f"a link to the group of stage {index} closed")
             self.end(f"the link from node {self._roster.name_of(self.plan.stages[index - 1].node)} closed")
 
     def _after(self, index: int) -> int:
@@ -168,7 +190,7 @@ class Deployment:
         """Ends the plan as soon as the roster loses one of its nodes."""
         while True:
             changed = self._roster.changed.next()
-            for stage in self.plan.stages:
+            for stage in self.plan.holders:
                 if not self._roster.is_alive(stage.node, stage.incarnation):
                     raise Interrupted(f"node {self._roster.name_of(stage.node)} was lost")
             await changed.wait()
@@ -189,8 +211,12 @@ class Deployment:
     async def _serve(self, on_loaded: Callable[[], None]) -> None:
         try:
             loras = {index: await self._load(stage) for index, stage in self._stages.items()}
+            followers = {index: await self._load_follower(index) for index in self._followed}
             on_loaded()
             chores = [stage.watch() for stage in self._stages.values()]
+            for index, (follower, lora_set) in followers.items():
+                thread = self._memberships[index].worker.thread
+                chores += [follower.run(), self._adapters.supply(self.plan, index, lora_set, thread)]
             for index, stage in self._stages.items():
                 chores.append(self._adapters.supply(self.plan, index, loras[index], stage.worker.thread))
             if self.head:
@@ -216,18 +242,38 @@ class Deployment:
                     await asyncio.sleep(OLD_PEER_SECONDS)
                 raise NodeFault(f"it can't share {model.name} with {peer.name}, which needs a newer Ringlet")
         loaded = self._loaded[stage.index].shard
+        weights, shard = await self._load_shard(loaded)
+        if stage.index in self._memberships:
+            assert isinstance(shard, MemberShard)
+            shard = LeaderShard(self.plan, shard, await self._memberships[stage.index].connect(), self.end)
+        capabilities = weights.engine.capabilities
+        stage.falls_back = bool(loaded.fallbacks)
+        stage.start(shard, loaded.kv, capabilities, self._open_store(stage, loaded, capabilities))
+        return shard.adapters
+
+    async def _load_follower(self, index: int) -> tuple[Follower, LoraSet | None]:
+        membership = self._memberships[index]
+        _, shard = await self._load_shard(self._loaded[index].shard)
+        assert isinstance(shard, MemberShard)
+        return Follower(self.plan, membership.worker, shard, await membership.connect()), shard.adapters
+
+    async def _load_shard(self, loaded: LoadedShard) -> tuple[Weights, Shard]:
+        model = self.plan.model
         log.info(
             "Loading layers %d-%d of %s:%s on %s (%d already there)",
             loaded.layers.start,
             loaded.layers.stop - 1,
             model.name,
             model.precision,
-            stage.worker.device.name,
+            loaded.worker.device.name,
             loaded.layers_present(),
         )
         try:
-            weights = await self._repository.run(self._repository.weights, model)
-            shard = await loaded.load(self._repository, weights)
+            if loaded.share:
+                weights = await self._repository.run(self._repository.share, model, loaded.share)
+            else:
+                weights = await self._repository.run(self._repository.weights, model)
+            return weights, await loaded.load(self._repository, weights)
         except OutOfMemory:
             raise
         except Exception as error:
@@ -236,16 +282,16 @@ class Deployment:
             if not isinstance(error, ModelError | OSError):
                 log.exception("Loading %s failed", model.name)
             raise NodeFault(str(error) or type(error).__name__) from None
-        capabilities = weights.engine.capabilities
-        stage.falls_back = bool(loaded.fallbacks)
-        stage.start(shard, loaded.kv, capabilities, self._open_store(stage, loaded, capabilities))
-        return shard.adapters
 
     def _open_store(self, stage: Stage, loaded: LoadedShard, capabilities: Capabilities) -> StageStore | None:
-        """KV lasts if the engine has pages, and no stage is on a node of protocol 1."""
+        """KV lasts if the engine has pages, and no stage is a group or on a node of protocol 1."""
         exchange = self._kv_writer.exchange
         kv = loaded.kv
-        if not capabilities.states or not set(self.plan.nodes) <= set(exchange.nodes()):
+        if (
+            self.plan.has_groups
+            or not capabilities.states
+            or not set(self.plan.nodes) <= set(exchange.nodes())
+        ):
             return None
         if self.head and stage is self.head.loop:
             devices = {peer.id: peer.devices for peer in self._roster.peers()}

@@ -14,6 +14,7 @@ from cluster.ring.faults import OutOfMemory, forget_locals
 from cluster.ring.kv_cache import KvCache
 from engines.backends.fallback import Fallback, backend_of
 from engines.batch import pages_for
+from engines.groups import Share
 from engines.interface import HEAD_PART, Shard, shard_parts
 from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
@@ -28,11 +29,18 @@ class LoadedShard:
     """One model's consecutive layers on one device, as far as they have been loaded."""
 
     def __init__(
-        self, worker: Worker, model: Model, layers: range, pools: KvPools, expert_cache: int = 0
+        self,
+        worker: Worker,
+        model: Model,
+        layers: range,
+        pools: KvPools,
+        expert_cache: int = 0,
+        share: Share | None = None,
     ) -> None:
         self.worker = worker
         self.model = model
         self.layers = layers
+        self.share = share  # of each matrix, on a member of a group
         self.kv = KvCache(layers, pools)
         self.experts = ExpertCache(expert_cache) if expert_cache else None
         self.progress = 0.0  # of the load, from 0 to 1
@@ -43,11 +51,12 @@ class LoadedShard:
 
     def take_from(self, old: "LoadedShard") -> None:
         """Moves over whatever this shard would otherwise load or allocate again."""
-        if old.model.weights != self.model.weights:
+        if old.model.weights != self.model.weights or old.share != self.share:
             return
         same_layers = old.layers == self.layers
         same_encoder = old.model.mmproj_revision == self.model.mmproj_revision
-        if same_layers and same_encoder and old.kv.pools == self.kv.pools:
+        # Frame 0 can't ask a group's other members whether they have kept their KV.
+        if same_layers and same_encoder and old.kv.pools == self.kv.pools and not self.share:
             self.kv = old.kv
             old.kv = KvCache()
         # Offloaded layers are bound to their expert cache, and to each other.
@@ -69,7 +78,7 @@ class LoadedShard:
         def on_fetched(done: int) -> None:
             self.progress = done / (len(missing) + 1)
 
-        await repository.fetch(self.model, missing, on_fetched)
+        await repository.fetch(self.model, missing, on_fetched, weights if self.share else None)
         try:
             self.fallbacks = await self._on_device(lambda: self._find_fallbacks(weights))
             for name in missing:
@@ -146,14 +155,15 @@ class LoadedShard:
 class LoadedStage:
     """What one stage of a plan has on its device: its shard and, on the head, the draft model."""
 
-    def __init__(self, plan: Plan, index: int, worker: Worker) -> None:
-        placed = plan.stages[index]
+    def __init__(self, plan: Plan, index: int, worker: Worker, rank: int = 0) -> None:
+        placed = plan.stages[index].holders[rank]
+        share = Share(tuple(member.share for member in placed.members), rank) if placed.members else None
         self.plan = plan.id
         self.memory = placed.memory
         pools = KvPools(plan.pages, window_pages(plan), q8=plan.model.kv == "q8")
-        self.shard = LoadedShard(worker, plan.model, placed.layers, pools, placed.expert_cache)
+        self.shard = LoadedShard(worker, plan.model, placed.layers, pools, placed.expert_cache, share)
         self.draft: LoadedShard | None = None
-        if index == 0 and plan.model.drafts:
+        if index == 0 and rank == 0 and plan.model.drafts:
             (draft,) = plan.model.drafts
             self.draft = LoadedShard(worker, draft, range(draft.layers), KvPools(pages_for(draft.context)))
 
@@ -175,10 +185,10 @@ class LoadedLayers:
         self._workers = workers
         self._stages: dict[tuple[str, str], LoadedStage] = {}  # by model and device
 
-    def arrange(self, plan: Plan, index: int) -> LoadedStage:
+    def arrange(self, plan: Plan, index: int, rank: int = 0) -> LoadedStage:
         """Gives a stage what its device holds of the model already, and frees the rest of that."""
-        device = plan.stages[index].device
-        stage = LoadedStage(plan, index, self._workers[device])
+        device = plan.stages[index].holders[rank].device
+        stage = LoadedStage(plan, index, self._workers[device], rank)
         old = self._stages.get((plan.model.name, device))
         if old:
             stage.take_from(old)

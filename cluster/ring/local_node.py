@@ -16,6 +16,7 @@ from cluster.protocol.job import Job, Token
 from cluster.ring.deployment import Deployment
 from cluster.ring.faults import NodeFault, OutOfMemory
 from cluster.ring.loaded_layers import LoadedLayers
+from topology.groups import leaders_of
 from topology.memory import share
 from topology.sizes import show_bytes
 from topology.state import DeploymentStatus, Device, Model, ModelProblem, Plan, PlanId
@@ -110,7 +111,7 @@ class LocalNode:
     def review_devices(self) -> None:
         """Ends the plans that use a device which hangs, and tells the peers what this node offers now."""
         for deployment in self._live():
-            for stage in deployment.plan.stages:
+            for stage in deployment.plan.holders:
                 if stage.node == self._roster.id and self._workers[stage.device].hang:
                     deployment.end(f"on node {self._roster.name}, {self._workers[stage.device].hang}")
         self._roster.announce()
@@ -121,7 +122,11 @@ class LocalNode:
         staying = [deployment.plan for deployment in self._live() if deployment.plan.id != replaces]
         if any(other.model.name == plan.model.name for other in staying):
             raise Interrupted(f"it holds another plan for {plan.model.name}")
-        for stage in plan.stages:
+        leaders = leaders_of([other for other in staying if other.model.name != plan.model.name])
+        leader = leaders_of([plan]).get(self._roster.id)
+        if leader and leaders.get(self._roster.id, leader) != leader:
+            raise Interrupted("it is in a group with another leader")
+        for stage in plan.holders:
             if not self._roster.is_alive(stage.node, stage.incarnation):
                 raise Interrupted(f"it can't reach node {self._roster.name_of(stage.node)}")
         asked = self._memory_of([plan])
@@ -193,7 +198,7 @@ class LocalNode:
         return deployment
 
     def _memory_of(self, plans: Sequence[Plan]) -> dict[str, int]:
-        stages = [stage for plan in plans for stage in plan.stages if stage.node == self._roster.id]
+        stages = [stage for plan in plans for stage in plan.holders if stage.node == self._roster.id]
         return {name: sum(stage.memory for stage in stages if stage.device == name) for name in self._workers}
 
     async def _supervise(self, deployment: Deployment) -> None:

@@ -105,10 +105,11 @@ class Stage:
     def _predict_row_seconds(self) -> float | None:
         """Returns the time of one token alone, which bounds a row's in a batch.
 
-        Experts on disk have no bound, and nor has a backend whose speed was not measured.
+        Experts on disk have no bound, and nor has a backend whose speed was not measured, or a group, whose
+        members may be busy with something else.
         """
         placed = self.plan.stages[self.index]
-        if placed.expert_cache or self.falls_back:
+        if placed.expert_cache or placed.members or self.falls_back:
             return None
         offer = Offer(placed.node, placed.incarnation, self.worker.device, 0)
         return stage_seconds(offer, self.plan.model, placed.layers) if measured([offer]) else 0
@@ -202,7 +203,7 @@ class Stage:
         )
 
     def _failed(self, frame: Frame, error: Exception) -> Frame:
-        if self.worker.backend.is_out_of_memory(error):
+        if isinstance(error, Interrupted) or self.worker.backend.is_out_of_memory(error):
             raise error
         log.error("Stage %d failed on frame %d", self.index, frame.number, exc_info=error)
         self._failures_in_a_row += 1

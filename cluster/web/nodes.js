@@ -9,7 +9,7 @@ const ALONE = "To add a machine, run `ringlet serve --key KEY` on it, with the k
 export function showNodes({ nodes }, deployment) {
   const stages = deployment?.stages ?? [];
   const rank = (node) => {
-    const index = stages.findIndex((stage) => stage.node_id === node.id);
+    const index = stages.findIndex((stage) => stage.members.some((member) => member.node_id === node.id));
     return index >= 0 ? index : stages.length + (node.state !== "alive");
   };
   const ordered = [...nodes].sort((one, other) => rank(one) - rank(other));

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engines.adapters.peft import Shape
@@ -18,7 +20,15 @@ LoraUpdates = dict[Target, LowRank[Value]]  # all of one adapter's in a shard
 class LoraSet:
     """The adapters of one shard. It is used only on the device's thread."""
 
-    def __init__(self, sites: Sequence[LayerSites], layer_ops: Mapping[int, Ops[Value]], exact: bool) -> None:
+    def __init__(
+        self,
+        sites: Sequence[LayerSites],
+        layer_ops: Mapping[int, Ops[Value]],
+        exact: bool,
+        own_outputs: Mapping[Target, NDArray[np.integer]] | None = None,
+    ) -> None:
+        """`own_outputs` lists those that a member of a group computes of each projection, in ascending order."""
+        self._own_outputs = own_outputs or {}
         self._sites = sites
         self._layer_ops = layer_ops
         self._exact = exact
@@ -33,7 +43,10 @@ class LoraSet:
                 patch = Patch(site.first, part[f"{name}.a"], part[f"{name}.b"], part[f"{name}.scale"].item())
                 patches[site.projection, site.width].append(patch)
             for (projection, width), own in patches.items():
-                by_ops[self._layer_ops[layer]][layer, projection] = Update(width, own)
+                outputs = self._own_outputs.get((layer, projection))
+                update = Update(width, own) if outputs is None else _cut_update(own, outputs)
+                if update:
+                    by_ops[self._layer_ops[layer]][layer, projection] = update
         loaded: LoraUpdates = {}
         for ops, updates in by_ops.items():
             loaded.update(zip(updates, ops.low_ranks([*updates.values()], self._exact), strict=True))
@@ -79,6 +92,17 @@ class LoraBatch:
         """Adds each row's adapters to `y`, the projection's output for `x`. `y` is used up."""
         terms = [(updates[target], shares) for updates, shares in self._used if target in updates]
         return self._ops.add_low_ranks(x, y, terms) if terms else y
+
+
+def _cut_update(patches: Sequence[Patch], outputs: NDArray[np.integer]) -> Update | None:
+    """Returns the update to only those outputs, or None if the patches reach none of them."""
+    kept = []
+    for patch in patches:
+        start, stop = np.searchsorted(outputs, [patch.first, patch.first + len(patch.b)]).tolist()
+        if start < stop:
+            rows = (outputs[start:stop] - patch.first).tolist()
+            kept.append(Patch(start, patch.a, patch.b[rows], patch.scale))
+    return Update(len(outputs), kept) if kept else None
 
 
 def _shapes(part: Mapping[str, Tensor]) -> dict[str, Shape]:

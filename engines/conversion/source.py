@@ -18,6 +18,7 @@ class WeightSource:
     # Reads all of it, that many indices of its outermost dimension at a time. A scalar comes as one row.
     read: Callable[[int], Iterator[Tensor]]
     file: str = "the checkpoint"  # what an error blames for its values
+    read_range: Callable[[int, int], Tensor] | None = None  # reads only those indices, if that can be done
 
 
 def checkpoint_source(
@@ -30,7 +31,8 @@ def checkpoint_source(
     entry = expect(checkpoint, name, shape)
     read_rows = checkpoint.raw_rows if raw else checkpoint.rows
     rows = shape[0] if shape else 1
-    return WeightSource(name, shape, functools.partial(_read, read_rows, name, rows), entry.file)
+    read = functools.partial(_read, read_rows, name, rows)
+    return WeightSource(name, shape, read, entry.file, functools.partial(read_rows, name))
 
 
 def _read(read_rows: Callable[[str, int, int], Tensor], name: str, rows: int, step: int) -> Iterator[Tensor]:

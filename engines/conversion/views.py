@@ -75,7 +75,7 @@ def deinterleaved(source: WeightSource, dim: int = -1) -> WeightSource:
             by_dim = rows.movedim(dim, 0)
             yield torch.cat([by_dim[::2].movedim(0, dim), by_dim[1::2].movedim(0, dim)], dim=dim)
 
-    return replace(source, read=read)
+    return replace(source, read=read, read_range=None)
 
 
 def head_slices(source: WeightSource, heads: int, within: slice) -> WeightSource:
@@ -87,4 +87,4 @@ def head_slices(source: WeightSource, heads: int, within: slice) -> WeightSource
         for some in source.read(_HEADS_AT_ONCE * step * each):
             yield from some.view(-1, each, inputs)[:, within].split(step)
 
-    return replace(source, shape=(heads, len(range(each)[within]), inputs), read=read)
+    return replace(source, shape=(heads, len(range(each)[within]), inputs), read=read, read_range=None)

@@ -10,6 +10,7 @@ from engines.buffers import HiddenStates
 from engines.interface import LOGIT_ROWS
 from engines.native.config import DecoderConfig
 from engines.native.forward_pass import ForwardPass
+from engines.native.group import Group
 from engines.native.head import DecoderHead
 from engines.native.image_rows import with_addition, with_embeddings
 from engines.native.layer import DecoderLayer
@@ -32,6 +33,7 @@ class Decoder:
     carried: CarriedInputs | None  # of a model with per-layer inputs
     # A shard with all the layers computes a frame's logits in the frame's own graph, and keeps them for `logits`.
     logits_ahead: bool = False
+    group: Group | None = None  # with which a member's layers gather their values
     _ahead: list[tuple[HiddenStates, Floats]] = field(default_factory=list)
 
     @property
@@ -44,6 +46,7 @@ class Decoder:
         h, layer_inputs = self._first_rows(inputs, batch)
         forward = ForwardPass(self.ops, batch, self.adapters)
         forward.layer_inputs = layer_inputs
+        forward.group = self.group
         for index, layer in self.layers.items():
             h = forward.move_to(self.layer_ops[index], h, self.exact)
             h = layer(h, self.states[index], forward)  # [rows, width]

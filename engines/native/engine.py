@@ -80,6 +80,13 @@ class NativeEngine:
     def config(self) -> DecoderConfig:
         return self._config
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._checkpoint
+
+    def weights(self, part: str, precision: StoragePrecision) -> PartWeights:
+        return self._weights(part, precision)
+
     def footprint(self, precision: StoragePrecision, rows: int, backend: str) -> Footprint:
         head, *layers = (self._weights(part, precision) for part in shard_parts(range(self.layers)))
         exact = precision is Precision.F32

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from engines.adapters.lora_set import LoraSet, Target
 from engines.backends.ops import Linear, Ops, Value
 from engines.batch import Batch
+from engines.native.group import Group
 
 T = TypeVar("T")
 
@@ -17,6 +18,7 @@ class ForwardPass:
         self.batch = batch
         self.lora = adapters.for_rows([(span.mix, span.count) for span in batch.spans], ops)
         self.layer_inputs: Value | None = None  # see layer_inputs.py
+        self.group: Group | None = None  # if the shard is one member's share
         self._adapters = adapters
         self._prepared: dict[object, Any] = {}
 

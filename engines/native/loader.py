@@ -9,13 +9,24 @@ from engines.backends.ops import ExpertVectors, Floats, Linear, Mixture, Ops, Va
 from engines.conversion.weight import Weight
 from engines.formats.matrix import Matrix
 from engines.interface import LAID_OUT, MappedPart, Part, layer_index
-from engines.native.forward_pass import Projection
+from engines.native.forward_pass import ForwardPass, Projection
 from engines.offload.cache import ExpertCache
 from engines.offload.mixture import CachedMixture
 from engines.offload.on_host import HostMixture, router_for_host
 
 PartWeights = Mapping[str, Weight]  # describes each of a part's tensors
 Norm = Callable[[Value], Value]
+Experts = Callable[[Value, Value, ForwardPass], Value]  # takes the rows and the router's logits
+
+
+@dataclass(frozen=True, slots=True)
+class WholeExperts:
+    """All of a mixture's experts, on one node."""
+
+    run: Callable[[Value, Value], Value]
+
+    def __call__(self, x: Value, logits: Value, forward: ForwardPass) -> Value:
+        return self.run(x, logits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +79,11 @@ class PartLoader:
     def projection(self, name: str) -> Projection:
         return Projection(self.linear(name), (layer_index(self.name), name))
 
-    def experts(
-        self, mixture: Mixture, router: Callable[[Value], Value], vectors: ExpertVectors
-    ) -> Callable[[Value, Value], Value]:
+    def experts(self, mixture: Mixture, router: Callable[[Value], Value], vectors: ExpertVectors) -> Experts:
         gate_up = self.matrix("gate_up.0")
         down = self.matrix("down.0")
         if self.expert_cache is None:
-            return self.ops.experts(mixture, gate_up, down, vectors)
+            return WholeExperts(self.ops.experts(mixture, gate_up, down, vectors))
         host = self.host_ops
         cached = CachedMixture(
             self.expert_cache,
@@ -86,7 +95,7 @@ class PartLoader:
             mapped=isinstance(self.part, MappedPart),
             vectors=vectors,
         )
-        return HostMixture(self.ops, host, cached) if host else cached
+        return WholeExperts(HostMixture(self.ops, host, cached) if host else cached)
 
     def _norm_weight(self, name: str) -> Floats:
         return self.floats(name) + np.float32(self.norm_offset)

@@ -12,7 +12,7 @@ from engines.backends.sizes import CORE, scratch_bytes
 from engines.native.blocks import Block
 from engines.native.expert_layouts import expert_stacks
 from engines.native.forward_pass import ForwardPass
-from engines.native.loader import PartLoader, PartWeights
+from engines.native.loader import Experts, PartLoader, PartWeights, WholeExperts
 from engines.native.mlp import GatedMlp, GatedMlpSpec
 from engines.native.parts import Parts
 from engines.offload.mixture import CachedMixture
@@ -24,7 +24,7 @@ from engines.precision import Precision
 @dataclass(frozen=True, slots=True)
 class RoutedMlp:
     router: Callable[[Value], Value]
-    experts: Callable[[Value, Value], Value]
+    experts: Experts
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class MixtureMlp(RoutedMlp):
     def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
         ops = forward.ops
         exact = ops.to_f32(x)
-        y = self.experts(x, self.router(exact))
+        y = self.experts(x, self.router(exact), forward)
         if self.shared and self.shared_gate:
             y = ops.add(y, ops.sigmoid_gate(self.shared(x, forward), self.shared_gate(exact)))
         elif self.shared:
@@ -108,7 +108,8 @@ class MixtureSpec:
 
 def chain_prefetching(mlps: Iterable[Block]) -> None:
     """Has each of a shard's offloaded mixtures prefetch the experts of the next."""
-    experts = [mlp.experts for mlp in mlps if isinstance(mlp, RoutedMlp)]
+    routed = [mlp.experts for mlp in mlps if isinstance(mlp, RoutedMlp)]
+    experts = [each.run for each in routed if isinstance(each, WholeExperts)]
     experts = [each.cached if isinstance(each, HostMixture) else each for each in experts]
     cached = [each for each in experts if isinstance(each, CachedMixture)]
     for mixture, following in itertools.pairwise(cached):

@@ -30,7 +30,7 @@ class ParallelMlp(RoutedMlp):
     def __call__(self, h: Value, forward: ForwardPass, add: Value | None = None) -> Value:
         ops = forward.ops
         dense = self.dense(self.dense_norm(h), forward)
-        routed = self.experts(self.experts_norm(h), self.router(ops.to_f32(h)))
+        routed = self.experts(self.experts_norm(h), self.router(ops.to_f32(h)), forward)
         y = ops.add(self.dense_post_norm(dense), self.experts_post_norm(routed))
         return y if add is None else ops.add(y, add)
 

@@ -3,12 +3,12 @@ import re
 from tests.support.cluster import patched, ringlet
 
 
-def test_a_slow_node_is_left_out_an_equal_one_is_taken_in_and_the_slow_one_serves_last(cluster, tiny):
-    """The devices claim speeds so low that real links cost nothing beside them."""
+def test_a_slow_node_is_left_out_a_faster_one_takes_over_and_the_slow_one_serves_last(cluster, tiny):
+    """The devices claim speeds so low that real links cost nothing beside them. On torch they form no group."""
 
     def start(name, speed, *flags):
         environment = patched("speed", SPEED=str(speed))
-        flags = ("--placement", "auto", "--memory", "1G", *flags)
+        flags = ("--placement", "auto", "--memory", "1G", "--kernels", "torch", *flags)
         return cluster.start(name, *flags, join=name != "a" and "a", environment=environment)
 
     def reason(name):
@@ -28,11 +28,11 @@ def test_a_slow_node_is_left_out_an_equal_one_is_taken_in_and_the_slow_one_serve
     table = ringlet("load", "tiny", "--dry-run", "--url", a.url, COLUMNS="200").stdout
     assert "Tokens/s" in table and f"{option['predicted_tokens_per_second']:.1f}" in table
 
-    equal = start("equal", 1e5)
-    a.wait(lambda: "has lasted 3 s" in reason("equal"), "the gain to be held")
-    assert {stage["node"] for stage in a.wait_covered(2)["stages"]} == {"a", "equal"}
+    fast = start("fast", 2e5)
+    a.wait(lambda: "has lasted 3 s" in reason("fast"), "the gain to be held")
+    a.wait(lambda: [stage["node"] for stage in a.wait_covered(1)["stages"]] == ["fast"], "the move")
 
-    a.stop(), equal.stop()
+    a.stop(), fast.stop()
     assert slow.complete("Hello", 12).choices[0].text == text
 
 

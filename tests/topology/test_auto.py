@@ -44,10 +44,18 @@ def test_only_the_bytes_that_a_token_reads_count():
     assert predict(states, chosen(states, sparse)) < predict(states, chosen(states, dense)) / 4
 
 
-def test_equal_nodes_on_a_fast_link_are_split_by_memory():
+def test_equal_nodes_on_a_fast_link_are_split_by_memory_if_none_holds_the_model():
+    states = timed(nodes(1000, 800, 700))
+    plan = chosen(states)
+    assert plan == place(offers(states), model()) and len(plan.stages) == 3
+
+
+def test_a_model_that_is_fastest_on_one_node_stays_there_unless_a_peer_has_protocol_1():
     states = timed(nodes(4000, 2000))
     plan = chosen(states)
-    assert plan == place(offers(states), model()) and len(plan.stages) == 2
+    assert plan.nodes == ["n0"]
+    assert "one stream would be slower" in left_out(states, running(states, plan), plan)["n1"]
+    assert len(chosen([states[0], replace(states[1], protocol=1)]).stages) == 2
 
 
 @pytest.mark.parametrize(
@@ -62,8 +70,8 @@ def test_a_slow_or_distant_node_is_left_out_and_status_says_why(speeds, links, w
 
 
 def test_a_somewhat_slower_node_keeps_some_layers():
-    plan = chosen(timed(nodes(4000, 4000), (20, 30)))
-    assert plan.head == "n1" and 1 <= counts(plan)["n0"] < 6 and plan.reason == "split by memory and speed"
+    plan = chosen(timed(nodes(900, 900, 900), (20, 30, 30)))
+    assert plan.head != "n0" and 1 <= counts(plan)["n0"] < 6 and plan.reason == "split by memory and speed"
 
 
 def test_a_slow_node_that_is_needed_takes_only_what_the_fast_one_cannot():
@@ -117,10 +125,11 @@ def after_a_join(states):
 
 
 def test_an_equal_newcomer_is_taken_in_for_its_prefill_speed_once_the_gain_has_lasted():
-    states = timed(nodes(2000, 2000))
-    plan, step = after_a_join(states)
-    assert step.held and step.plan.nodes == ["n0", "n1"]
-    assert "has lasted 30 s" in left_out(states, running(states, plan), plan)["n1"]
+    states = timed(nodes(900, 900, 900))
+    plan = replace(chosen(states[:2]), id="p")
+    step = decide(stocked(running(states, plan)), model())
+    assert step.held and sorted(step.plan.nodes) == ["n0", "n1", "n2"]
+    assert "has lasted 30 s" in left_out(states, running(states, plan), plan)["n2"]
 
 
 def test_a_warm_cache_makes_a_new_measurement_wait_ten_minutes_and_a_newcomer_no_longer():
@@ -163,7 +172,7 @@ def test_a_plan_that_is_loading_starts_again_for_a_new_node_but_not_for_a_new_fi
         )
 
     assert step(timed(nodes(2000, 2000), (30, 5)), timed(nodes(2000, 2000), (5, 30))) is None
-    assert not step(timed(nodes(2000)), timed(nodes(2000, 2000))).held
+    assert not step(timed(nodes(2000)), timed(nodes(2000, 2000), (30, 60))).held
 
 
 def test_each_other_cause_of_being_left_out_is_named():

@@ -150,7 +150,7 @@ def _progress(adapter: Adapter, nodes: Sequence[NodeState]) -> tuple[str, str | 
                     ready_stages += 1
     if faults:
         return "failed", "; ".join(faults)
-    return "ready" if ready_stages == len(plan.stages) else "loading", None
+    return "ready" if ready_stages == len(plan.holders) else "loading", None
 
 
 def _lists(node: NodeState, adapter: Adapter) -> bool:

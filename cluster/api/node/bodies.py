@@ -20,6 +20,7 @@ class ModelName(_Closed):
 class ModelLoad(ModelName):
     context: int | None = Field(default=None, ge=2, lt=2**31)
     kv: Literal["f16", "q8"] | None = None
+    split: Literal["auto", "layers", "tensors"] | None = None
     draft: Typed | None = None
     dry_run: bool = False
 

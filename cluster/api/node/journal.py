@@ -98,7 +98,7 @@ class Journal:
                 yield "waiting", problem.text
 
     def _all_alive(self, plan: Plan) -> bool:
-        return all((stage.node, stage.incarnation) in self._names for stage in plan.stages)
+        return all((stage.node, stage.incarnation) in self._names for stage in plan.holders)
 
 
 def _among(plan: Plan, plans: Sequence[Plan]) -> bool:

@@ -44,12 +44,14 @@ class ModelManager:
         repository: ModelRepository,
         describer: ModelDescriber,
         placement: str,
+        split: str = "",
     ) -> None:
         self._catalog = catalog
         self._snapshot = snapshot
         self._repository = repository
         self._describer = describer
         self._placement = placement or "auto"
+        self._split = split
 
     async def describe(self, text: str, context: int = 0) -> Model:
         """Returns the record that the text asks for, or raises InvalidRequest.
@@ -83,6 +85,12 @@ class ModelManager:
             return await self._repository.run(self._describer.with_kv, model, kv)
         except (ModelError, OSError) as error:
             raise InvalidRequest(str(error), "kv") from None
+
+    async def with_split(self, model: Model, split: str) -> Model:
+        try:
+            return await self._repository.run(self._describer.with_split, model, split)
+        except (ModelError, OSError) as error:
+            raise InvalidRequest(str(error), "split") from None
 
     async def with_draft(self, model: Model, draft: str) -> Model:
         try:
@@ -147,7 +155,9 @@ class ModelManager:
             kind = UnknownName if isinstance(error, NoSuchModel) else InvalidRequest
             raise kind(f"{error}{hint}", "model") from None
         old = known.get(model.name)
+        model = await self.with_split(model, self._split)
         if old and old.folder == model.folder:  # named by its path
+            model = await self.with_split(model, old.ask.split)
             model = replace(model, ask=replace(model.ask, template=old.ask.template))
             if old.engine == model.engine:
                 model = await self.with_kv(model, old.ask.kv)

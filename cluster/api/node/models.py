@@ -66,6 +66,7 @@ class ModelRoutes:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""
         model = await self._manager.describe(body.model, body.context or 0)
         model = await self._manager.with_kv(model, body.kv or "")
+        model = await self._manager.with_split(model, body.split or "")
         if body.draft:
             model = await self._manager.with_draft(model, body.draft)
         if body.dry_run:
@@ -73,13 +74,15 @@ class ModelRoutes:
         nodes = self._snapshot()
         running = deployments(nodes, model.name)
         _, precision = split_precision(body.model)
-        if running and body.draft and not (body.context or precision or body.kv):
-            # Another draft is no reason to settle again, and answers go on across it.
+        if running and (body.draft or body.split) and not (body.context or precision or body.kv):
+            # Another draft or split is no reason to settle again, and answers go on across it.
             old = running[0].plan.model
             model = replace(model, precision=old.precision, context=old.context)
         if running and (model.ask.precision or model.ask.context or body.draft or body.kv):
             _check_fits(model, nodes)
         has_failed = any(failure.model == model.name for node in nodes for failure in node.failures)
+        if body.split:
+            self._catalog.set_split(model)
         self._catalog.add(model, afresh=has_failed)
         reveal(self._catalog, self._catalog.find(model.name))
         settled = await self._dispatcher.settled(model.name)
@@ -154,7 +157,7 @@ def _option(preview: Preview, nodes: Sequence[NodeState], download: int) -> Json
         "predicted_tokens_per_second": per_second(predict(nodes, plan)),
         "offloaded": plan.offloaded,
         "stages": [
-            {"node": names[s.node], "device": s.device, "start": s.start, "end": s.end} for s in plan.stages
+            {"node": names[s.node], "device": s.device, "start": s.start, "end": s.end} for s in plan.holders
         ],
-        "memory": sum(stage.memory for stage in plan.stages),
+        "memory": sum(stage.memory for stage in plan.holders),
     }

@@ -114,7 +114,13 @@ def _node(node: NodeState, state: str, roster: Roster) -> Json:
         "warnings": list(node.warnings),
         "reaches": [peer.id for peer in peers],
         "links": [
-            {"node_id": peer.id, "node": roster.name_of(peer.id), "round_trip_ms": _ms(peer.round_trip)}
+            {
+                "node_id": peer.id,
+                "node": roster.name_of(peer.id),
+                "round_trip_ms": _ms(peer.round_trip),
+                "exchange_ms": _ms(peer.speed.delay),
+                "bytes_per_second": round(peer.speed.bandwidth) or None,
+            }
             for peer in peers
         ],
         "failures": [{"model": failure.model, "reason": failure.text} for failure in node.failures],
@@ -130,6 +136,7 @@ def _model(model: Model, state: str, reason: str) -> Json:
         "state": state,
         "reason": reason,
         "layers": model.layers,
+        "split": model.ask.split or "layers",
         "active_requests": 0,
         "waiting_requests": 0,
         "covered": False,
@@ -147,14 +154,15 @@ def _model(model: Model, state: str, reason: str) -> Json:
 def _deployment(head: DeploymentStatus, nodes: Sequence[NodeState], roster: Roster, covered: Covered) -> Json:
     plan = head.plan
     group = group_of(nodes[0].follows, nodes)
-    parts = (deployment for node in nodes for deployment in node.deployments)
-    reports = {report.index: report for part in parts if part.plan.id == plan.id for report in part.stages}
+    parts = ((node.id, each) for node in nodes for each in node.deployments if each.plan.id == plan.id)
+    reports = {(node, report.index): report for node, part in parts for report in part.stages}
     stages = [
-        _stage(stage, reports.get(index, StageReport(index)), roster)
+        _stage(stage, [reports.get((each.node, index), StageReport(index)) for each in stage.holders], roster)
         for index, stage in enumerate(plan.stages)
     ]
     return _model(plan.model, "ready" if head.ready else "loading", plan.reason) | {
         "plan": plan.id,
+        "split": "tensors" if plan.has_groups else "layers",
         "active_requests": head.active_requests,
         "waiting_requests": head.waiting,
         "covered": covered(group, plan),
@@ -169,15 +177,23 @@ def _deployment(head: DeploymentStatus, nodes: Sequence[NodeState], roster: Rost
     }
 
 
-def _stage(stage: StagePlan, report: StageReport, roster: Roster) -> Json:
+def _stage(stage: StagePlan, reports: Sequence[StageReport], roster: Roster) -> Json:
+    """`reports` has one for each member. The leader runs the frames."""
+    report = reports[0]
+    members = [
+        {"node": roster.name_of(each.node), "node_id": each.node, "device": each.device}
+        for each in stage.holders
+    ]
     return {
         "node": roster.name_of(stage.node),
         "node_id": stage.node,
         "device": stage.device,
+        "members": members,
+        "shares": [member.share / sum(m.share for m in stage.members) for member in stage.members] or [1],
         "start": stage.start,
         "end": stage.end,
-        "memory": stage.memory,
-        "loaded": report.loaded,
+        "memory": sum(each.memory for each in stage.holders),
+        "loaded": min(each.loaded for each in reports),
         "frames": report.frames,
         "busy_seconds": report.busy_seconds,
         "age_seconds": report.age_seconds,

@@ -177,7 +177,7 @@ class Ollama:
             record = self._catalog.model_list.get(plan.model.name) or plan.model
             name = record.copies[0] if record.unlisted else record.name
             state = {
-                "size": sum(stage.memory for stage in plan.stages),
+                "size": sum(stage.memory for stage in plan.holders),
                 "size_vram": sum(stage.memory for stage in plan.stages if stage.device != "cpu"),
                 "expires_at": _expiry(record, deployment.idle_seconds),
                 "context_length": plan.model.context,

@@ -1,0 +1,93 @@
+"""`--split tensors` on real daemons."""
+
+import contextlib
+import socket
+import ssl
+
+from tests.ring.test_release import PROMPT, post
+from tests.support.cluster import ringlet
+from tests.support.families import family_model
+
+
+def answer(node):
+    """The text with its logprobs, which show any change in the logits, and the tokens from the prefix cache."""
+    reply = node.complete(PROMPT * 2, 20, logprobs=1)
+    choice = reply.choices[0]
+    return (choice.text, choice.logprobs.token_logprobs), reply.usage.prompt_tokens_details.cached_tokens
+
+
+def wait_for_stages(node, *sizes):
+    """Waits until the deployment's stages have so many members, in any order."""
+
+    def look():
+        found = node.deployment()
+        members = sorted(len(stage["members"]) for stage in found["stages"])
+        return found["state"] == "ready" and members == sorted(sizes) and found
+
+    return node.wait(look, f"stages of {sizes} members")
+
+
+def test_a_group_gives_one_nodes_answers_through_losses_and_changes(cluster, tiny):
+    a = cluster.start("a", "--model", f"{tiny}:q4", "--split", "tensors")
+    alone = wait_for_stages(a, 1)
+    assert alone["split"] == "layers" and "since fewer than two nodes" in alone["reason"]
+    expected, _ = answer(a)
+    long_text = a.complete(PROMPT, 400).choices[0].text
+
+    cluster.start("b", join="a", environment={"SPEED": "2e10"})
+    cluster.start("c", join="a")
+    grouped = wait_for_stages(a, 3)
+    (stage,) = grouped["stages"]
+    assert grouped["split"] == "tensors" and stage["node"] == stage["members"][0]["node"] == "a"
+    assert sorted(stage["shares"]) == [0.25, 0.25, 0.5]
+    assert answer(a) == (expected, 0)
+    assert answer(cluster["b"]) == (expected, 64)
+    assert "a + " in ringlet("status", "--url", a.url).stdout
+    links = [link for node in a.status()["nodes"] for link in node["links"]]
+    assert sum(bool(link["exchange_ms"] and link["bytes_per_second"]) for link in links) == 3
+
+    stream = iter(a.complete(PROMPT, 400, stream=True))
+    pieces = [next(stream)]
+    cluster["c"].process.kill()
+    assert "".join(chunk.choices[0].text for chunk in [*pieces, *stream] if chunk.choices) == long_text
+    wait_for_stages(a, 2)
+    assert answer(a)[0] == expected
+
+    post(a, "/cluster/load", {"model": tiny.name, "split": "auto"})
+    assert wait_for_stages(a, 1, 1)["split"] == "layers"
+    assert ringlet("load", tiny.name, "--split", "tensors", "--url", a.url).returncode == 0
+    wait_for_stages(a, 2)
+    a.process.kill()
+    assert answer(cluster["b"])[0] == expected
+
+
+def test_a_group_shares_a_ring_with_another_backend_and_stores_only_shares(cluster, tmp_path):
+    a = cluster.start("a", "--memory", "1G")
+    cluster.start("b", "--memory", "1G", join="a")
+    cluster.start("c", "--memory", "1G", "--kernels", "torch", join="a")
+    a.wait(lambda: len(a.alive()) == 3, "all nodes")
+    folder = family_model(tmp_path / "mixture", "mixtral")
+    post(a, "/cluster/load", {"model": f"{folder}:f32", "split": "tensors"})
+    assert wait_for_stages(a, 2, 1)["reason"] == "split by layers and tensors"
+    assert all(list(cluster[name].home.rglob("layer-*-share1-*.safetensors")) for name in "ab")
+    text = a.complete(PROMPT, 12).choices[0].text
+    post(a, "/cluster/load", {"model": "mixture", "split": "layers"})
+    wait_for_stages(a, 1, 1, 1)
+    assert a.complete(PROMPT, 12).choices[0].text == text
+
+
+def test_the_group_port_admits_no_caller_without_the_key(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    node = cluster.start("a", "--group-port", port)
+    assert node.alive() == ["a"]
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    received = b""
+    connection = context.wrap_socket(socket.create_connection(("127.0.0.1", port), 30))
+    with connection, contextlib.suppress(ssl.SSLError, ConnectionError):
+        connection.sendall(b"\1\0\0\0" + b"probe".ljust(64, b"\0"))
+        received = connection.recv(1)
+    assert received == b""
+    assert node.alive() == ["a"]
