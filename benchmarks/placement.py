@@ -52,7 +52,8 @@ def settled(node: Daemon, placement: str) -> Json | None:
     found = node.status()["deployments"][0]
     out = placement == "auto" and any("fits without it" in each["reason"] for each in found["left_out"])
     little = any("too little" in each["reason"] for each in found["left_out"])
-    return found if found["covered"] and (len(found["stages"]) == 2 or out or little) else None
+    used = sum(len(stage["members"]) for stage in found["stages"])
+    return found if found["covered"] and (used == 2 or out or little) else None
 
 
 def timed(nodes: list[Daemon], tokens: int) -> list[tuple[float, float]]:

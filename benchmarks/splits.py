@@ -7,6 +7,7 @@ those pairs. Speculation and lasting KV are off. The rows with a delay need root
 import argparse
 import contextlib
 import secrets
+import shutil
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -62,14 +63,7 @@ def started(
     """Yields the first node, once the plan is ready and nothing is being copied."""
     common = [*LOOPBACK, "--no-mdns", "--key", secrets.token_hex(16), "--memory", options.memory]
     common += ["--threads", str(set_up.threads), "--draft", "off", "--kv-disk", "0", "--context", "1024"]
-    common += [
-        "--split",
-        "auto",
-        "--placement",
-        "auto",
-        *set_up.flags,
-        *flags,
-    ]  # over what the homes remember
+    common += [*set_up.flags, *flags]
     with contextlib.ExitStack() as stack:
         nodes: list[Daemon] = []
         for index in range(set_up.nodes):
@@ -117,6 +111,8 @@ def answer(node: Daemon, prompt: list[int], tokens: int) -> tuple[str, float]:
 
 
 def compare(row: str, set_ups: Sequence[SetUp], options: argparse.Namespace) -> None:
+    for name in "ab":  # the homes keep their weights, but not the last row's options and plans
+        shutil.rmtree(options.homes / name / "models", ignore_errors=True)
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(slow_network(ROUND_TRIPS[row])) if row in ROUND_TRIPS else None
         flags = PORTABLE if row == "portable" else ()

@@ -15,6 +15,12 @@ from cluster.protocol.errors import Interrupted
 
 POLL_SECONDS = 0.002  # without progress, before a member sleeps until a socket is ready
 SILENCE_SECONDS = 300  # within a step. The roster notices a lost node long before this.
+# A yield that lasts this long shows that others want the core. Polling then loses a time slice at each exchange,
+# while a sleeper is woken at once. So there is none for many times as long.
+CROWDED_SECONDS = 0.001
+CROWDED_FACTOR = 20
+LONGEST_CROWDED_SECONDS = 1
+NAP_SECONDS = 10  # a socket that is closed just after its shutdown may never wake a sleeper
 LEADER = 0
 _LENGTH = struct.Struct("<I")
 _NOT_READY = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -29,6 +35,7 @@ class SocketExchange:
         self._rank = rank
         self._sockets = dict(sockets)
         self._header = b""  # what has come of the next message's length
+        self._polls_from = 0.0
         for each in sockets.values():
             each.setblocking(False)
 
@@ -56,9 +63,8 @@ class SocketExchange:
                 try:
                     self._header += _receive(self._sockets[LEADER], _LENGTH.size - len(self._header))
                 except _NOT_READY:
-                    if time.perf_counter() > give_up:
+                    if not self._pause(give_up):
                         return None
-                    _yield_core()
         (length,) = _LENGTH.unpack(self._header)
         self._header = b""
         if length > MAX_MESSAGE_BYTES:
@@ -68,7 +74,8 @@ class SocketExchange:
     def wait_for_leader(self) -> None:
         """Sleeps until the leader sends more, or the connection ends. It follows a fruitless `poll_message`."""
         with _translated():
-            self._sleep([], [LEADER], None)
+            while not self._sleep([], [LEADER], NAP_SECONDS):
+                pass
 
     def interrupt(self) -> None:
         """Ends every call that waits, here and on the other members, and makes all later ones fail."""
@@ -94,11 +101,22 @@ class SocketExchange:
                     sleep_at = None
                 elif sleep_at is None:
                     sleep_at = time.perf_counter() + POLL_SECONDS
-                elif time.perf_counter() < sleep_at:
-                    _yield_core()
-                else:
-                    self._sleep(list(unsent), list(missing), SILENCE_SECONDS)
+                elif self._pause(sleep_at):
+                    continue
+                elif not self._sleep(list(unsent), list(missing), SILENCE_SECONDS):
+                    raise Interrupted(f"a member of its group was silent for {SILENCE_SECONDS} s")
         return {rank: b"".join(own) for rank, own in chunks.items()}
+
+    def _pause(self, give_up: float) -> bool:
+        """Yields the core between two polls. Returns False, at once, if it is time to sleep instead."""
+        before = time.perf_counter()
+        if not self._polls_from <= before < give_up:
+            return False
+        _yield_core()
+        after = time.perf_counter()
+        if after - before > CROWDED_SECONDS:
+            self._polls_from = after + min(CROWDED_FACTOR * (after - before), LONGEST_CROWDED_SECONDS)
+        return True
 
     def _send_some(self, unsent: dict[int, memoryview]) -> bool:
         progressed = False
@@ -127,15 +145,15 @@ class SocketExchange:
                 del missing[rank]
         return progressed
 
-    def _sleep(self, writing: Sequence[int], reading: Sequence[int], seconds: float | None) -> None:
+    def _sleep(self, writing: Sequence[int], reading: Sequence[int], seconds: float) -> bool:
+        """Says whether one of those members' sockets became ready in time."""
         with selectors.DefaultSelector() as selector:
             for rank in {*writing, *reading}:
                 events = selectors.EVENT_WRITE if rank in writing else 0
                 if rank in reading:
                     events |= selectors.EVENT_READ
                 selector.register(self._sockets[rank], events)
-            if not selector.select(seconds):
-                raise Interrupted(f"a member of its group was silent for {seconds} s")
+            return bool(selector.select(seconds))
 
 
 def _receive(connection: ssl.SSLSocket, most: int) -> bytes:

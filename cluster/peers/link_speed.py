@@ -32,7 +32,8 @@ SAME = 1.3  # figures within this factor are the same, so that plans don't follo
 @dataclass(frozen=True)
 class _Reading:
     incarnation: str
-    speed: LinkSpeed
+    latest: LinkSpeed
+    published: LinkSpeed
     wait: float
     due: float
 
@@ -101,13 +102,18 @@ class LinkMeter:
             connection = await self._port.call(address, peer.group_port, PROBE, 0)
             speed = await self._time(SocketExchange(0, {1: connection}))
         last = self._readings.get(peer.id)
+        published = speed
         wait = float(FIRST_WAIT_SECONDS)
         if last and last.incarnation == peer.incarnation:
             wait = min((2 if speed.blocked else 4) * last.wait, LONGEST_WAIT_SECONDS)
-            if _are_alike(speed, last.speed):
-                speed = last.speed
-        self._readings[peer.id] = _Reading(peer.incarnation, speed, wait, time.monotonic() + wait)
-        self._roster.set_link_speed(peer.id, speed)
+            if (
+                0 < last.latest.delay < speed.delay
+            ):  # a busy end only ever adds time, so it takes two to get worse
+                published = last.latest
+            if _are_alike(published, last.published):
+                published = last.published
+        self._readings[peer.id] = _Reading(peer.incarnation, speed, published, wait, time.monotonic() + wait)
+        self._roster.set_link_speed(peer.id, published)
 
     async def _time(self, exchange: SocketExchange) -> LinkSpeed:
         """Returns no figures if the link breaks, or takes too long."""

@@ -122,7 +122,7 @@ class LocalNode:
         staying = [deployment.plan for deployment in self._live() if deployment.plan.id != replaces]
         if any(other.model.name == plan.model.name for other in staying):
             raise Interrupted(f"it holds another plan for {plan.model.name}")
-        leaders = leaders_of([other for other in staying if other.model.name != plan.model.name])
+        leaders = leaders_of(staying)
         leader = leaders_of([plan]).get(self._roster.id)
         if leader and leaders.get(self._roster.id, leader) != leader:
             raise Interrupted("it is in a group with another leader")

@@ -16,7 +16,7 @@ RUN useradd --system --create-home --home-dir /data ringlet
 USER ringlet
 ENV PATH=/opt/ringlet/bin:$PATH RINGLET_HOME=/data
 VOLUME /data
-EXPOSE 7464 7465
+EXPOSE 7464 7465 7565
 HEALTHCHECK --start-period=60s CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:7464/health')"]
 ENTRYPOINT ["ringlet"]
 CMD ["serve"]

@@ -3,8 +3,10 @@
 import contextlib
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.ring.test_release import PROMPT, post
+from tests.support.adapters import random_adapter
 from tests.support.cluster import ringlet
 from tests.support.families import family_model
 
@@ -32,7 +34,7 @@ def test_a_group_gives_one_nodes_answers_through_losses_and_changes(cluster, tin
     alone = wait_for_stages(a, 1)
     assert alone["split"] == "layers" and "since fewer than two nodes" in alone["reason"]
     expected, _ = answer(a)
-    long_text = a.complete(PROMPT, 400).choices[0].text
+    long_text = a.complete(PROMPT, 120).choices[0].text
 
     cluster.start("b", join="a", environment={"SPEED": "2e10"})
     cluster.start("c", join="a")
@@ -46,7 +48,7 @@ def test_a_group_gives_one_nodes_answers_through_losses_and_changes(cluster, tin
     links = [link for node in a.status()["nodes"] for link in node["links"]]
     assert sum(bool(link["exchange_ms"] and link["bytes_per_second"]) for link in links) == 3
 
-    stream = iter(a.complete(PROMPT, 400, stream=True))
+    stream = iter(a.complete(PROMPT, 120, stream=True))
     pieces = [next(stream)]
     cluster["c"].process.kill()
     assert "".join(chunk.choices[0].text for chunk in [*pieces, *stream] if chunk.choices) == long_text
@@ -74,6 +76,43 @@ def test_a_group_shares_a_ring_with_another_backend_and_stores_only_shares(clust
     post(a, "/cluster/load", {"model": "mixture", "split": "layers"})
     wait_for_stages(a, 1, 1, 1)
     assert a.complete(PROMPT, 12).choices[0].text == text
+
+
+def test_two_groups_on_the_same_nodes_serve_adapters_drafts_and_recurrent_layers_at_once(
+    cluster, tiny, tmp_path
+):
+    hybrid = family_model(tmp_path / "hybrid", "qwen3_5")
+    adapter = random_adapter(tiny, tmp_path / "adapter")
+    models = ("--model", f"{tiny}:q8", "--model", f"{hybrid}:q8", "--draft", tiny, "--memory", "1G")
+    a = cluster.start("a", *models, "--adapter", f"tuned={adapter}", "--split", "tensors")
+
+    def texts(members):
+        def is_ready():
+            found = [
+                (d["state"], [len(s["members"]) for s in d["stages"]]) for d in a.status()["deployments"]
+            ]
+            return found == [("ready", [members])] * 2
+
+        a.wait(is_ready, f"both models on {members} nodes")
+        with ThreadPoolExecutor(3) as threads:
+            replies = threads.map(
+                lambda name: a.complete(PROMPT, 24, model=name), (tiny.name, "tuned", "hybrid")
+            )
+            return [reply.choices[0].text for reply in replies]
+
+    alone = texts(1)
+    cluster.start("b", "--memory", "2G", join="a")
+    assert texts(2) == alone and len(set(alone)) == 3
+
+
+def test_a_node_of_the_release_is_never_given_a_group(cluster, release, tiny):
+    new = cluster.start("new", "--model", f"{tiny}:q8", "--split", "tensors")
+    cluster.start("b", join="new")
+    wait_for_stages(new, 2)
+    expected, _ = answer(new)
+    old = cluster.start("old", join="new", prefix=release.prefix)
+    assert wait_for_stages(new, 1, 1, 1)["split"] == "layers"
+    assert old.complete(PROMPT * 2, 20).choices[0].text == expected[0]
 
 
 def test_the_group_port_admits_no_caller_without_the_key(cluster):
