@@ -149,6 +149,7 @@ def _serves(old: Model, new: Model) -> bool:
         and new.ask.split in ("", old.ask.split)
         and new.ask.draft in ("", old.ask.draft or "ngram")
         and new.ask.template in ("", old.ask.template)
+        and new.ask.replicas in ("", old.ask.replicas or "auto")
         and new.preset == old.preset
         and new.ask.kv in ("", old.kv)
     )

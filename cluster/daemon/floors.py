@@ -34,6 +34,7 @@ from cluster.entry.preprocessor import Preprocessor
 from cluster.entry.routing.router import Router
 from cluster.entry.routing.scorer import Scorer
 from cluster.machine.supervisor import Supervisor
+from cluster.models.background import BackgroundWork
 from cluster.peers.addresses import OwnAddresses, join
 from cluster.peers.digests import DigestCodec
 from cluster.peers.discovery import Discovery
@@ -183,6 +184,7 @@ class RingFloor:
             api_of=view.api_of,
             kv_writer=self.kv_writer,
             group_port=group_port,
+            background=BackgroundWork(files.repository, view.snapshot),
         )
         self.local_node: LocalNode = LocalNode(
             workers=hardware.workers,

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from cluster.adapters.loader import AdapterLoader
 from cluster.machine.worker import Worker
+from cluster.models.background import BackgroundWork
 from cluster.models.repository import ModelRepository
 from cluster.models.weights import Weights
 from cluster.peers.group_port import GroupPort
@@ -31,7 +32,7 @@ from cluster.text.language import Language
 from engines.adapters.lora_set import LoraSet
 from engines.capabilities import Capabilities
 from engines.errors import ModelError
-from engines.interface import MemberShard, Shard
+from engines.interface import MemberShard, Shard, shard_parts
 from topology.state import DeploymentStatus, Model, NodeId, Plan, StageReport
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Deployment:
         api_of: Callable[[NodeId], NodeApi],
         kv_writer: KvWriter,
         group_port: GroupPort,
+        background: BackgroundWork,
     ) -> None:
         self.plan = plan
         self.started = asyncio.Event()
@@ -65,6 +67,7 @@ class Deployment:
         self._roster = roster
         self._api_of = api_of
         self._kv_writer = kv_writer
+        self._background = background
         self._event_loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._fault: Exception | None = None
@@ -322,6 +325,8 @@ class Deployment:
         while True:
             try:
                 weights = await self._repository.run(self._repository.weights, draft.model)
+                for part in shard_parts(draft.layers):
+                    await self._background.run(functools.partial(weights.fetch, part))
                 shard = await draft.load(self._repository, weights)
                 head.loop.use_draft(shard, draft.model.context, weights.engine.capabilities.recurrent)
             except Exception as error:  # whatever it is, the deployment itself is well

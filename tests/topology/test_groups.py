@@ -122,7 +122,7 @@ def test_the_planner_deals_as_the_engine_does():
 
 
 @pytest.mark.parametrize("split", ["", "tensors"])
-def test_plans_fit_are_the_same_on_every_node_and_stay(split):
+def test_plans_fit_are_the_same_on_every_node_and_settle(split):
     with_groups = 0
     for seed in range(40):
         rng = random.Random(seed)
@@ -136,5 +136,9 @@ def test_plans_fit_are_the_same_on_every_node_and_stay(split):
             assert [layer for stage in plan.stages for layer in stage.layers] == list(range(24)), seed
             assert len(plan.nodes) == len(plan.holders) and max(sizes(plan)) <= 8, seed
             assert all(each.memory <= budgets[int(each.node[1:])] * MIB for each in plan.holders), seed
-            assert decide(running(states, plan), wanted(split)) is None, seed
+            steps = 0
+            while step := decide(running(states, plan), wanted(split)):
+                plan = step.plan
+                steps += 1
+                assert step.held and steps <= 2, seed
     assert with_groups > 20

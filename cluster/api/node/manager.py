@@ -158,7 +158,9 @@ class ModelManager:
         model = await self.with_split(model, self._split)
         if old and old.folder == model.folder:  # named by its path
             model = await self.with_split(model, old.ask.split)
-            model = replace(model, ask=replace(model.ask, template=old.ask.template))
+            model = replace(
+                model, ask=replace(model.ask, template=old.ask.template, replicas=old.ask.replicas)
+            )
             if old.engine == model.engine:
                 model = await self.with_kv(model, old.ask.kv)
             return set_draft(model, old.ask.draft, next(iter(old.drafts), None))
