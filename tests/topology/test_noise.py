@@ -18,7 +18,8 @@ TICK = 5
 class Machine:
     """Three nodes with every layer on disk and a cold cache. The plan is older than the last node."""
 
-    def __init__(self, speeds, seed=0):
+    def __init__(self, speeds, seed=0, budgets=(2000, 2000, 2000)):
+        self.budgets = budgets
         self.rng = random.Random(seed)
         self.speeds = list(speeds)
         self.readings = [Readings() for _ in speeds]
@@ -55,7 +56,7 @@ class Machine:
 
     def _states(self, round_trip):
         figures = [readings.speed.q4 / 1e9 for readings in self.readings]
-        return stocked(timed(nodes(2000, 2000, 2000), figures, lambda one, other: round_trip))
+        return stocked(timed(nodes(*self.budgets), figures, lambda one, other: round_trip))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -71,13 +72,13 @@ def test_half_an_hour_of_noise_moves_no_model(seed):
 
 
 def test_an_equal_newcomer_is_taken_in_after_half_a_minute():
-    machine = Machine([10, 10, 10])
+    machine = Machine([10, 10, 10], budgets=(900, 900, 900))
     machine.run(60)
     assert machine.moves == [(35, "this plan is at least a fifth faster, with a device that has joined")]
 
 
 def test_a_node_that_stays_slow_loses_its_layers_to_one_that_was_left_out_but_not_as_to_a_newcomer():
-    machine = Machine([30, 30, 12])
+    machine = Machine([30, 30, 12], budgets=(900, 900, 2000))
     machine.run(300)
     assert "n2" not in machine.plan.nodes
     machine.speeds[:2] = [3, 3]
@@ -87,7 +88,7 @@ def test_a_node_that_stays_slow_loses_its_layers_to_one_that_was_left_out_but_no
 
 
 def test_a_newcomer_stays_new_for_as_long_as_it_fetches_its_layers():
-    states = timed(nodes(2000, 2000))
+    states = timed(nodes(2000, 2000), (30, 60))
     plan = replace(target(states[:1], model(), None), id="p")
     holds = Holds()
     for layers in range(24):

@@ -52,7 +52,7 @@ def test_auto_adds_none_that_is_not_needed_or_would_do_harm():
 
 
 def test_auto_leaves_a_node_to_the_ring_that_is_about_to_take_it_in():
-    group, plans = replicas_on(stocked(timed(nodes(2000, 2000))), {"waiting": 5})
+    group, plans = replicas_on(stocked(timed(nodes(2000, 2000), (30, 60))), {"waiting": 5})
     assert [step.replaces for step in next_steps(group, model())] == plans
 
 
