@@ -65,6 +65,8 @@ class LinkMeter:
         self._threads = ThreadPoolExecutor(4, "link-speed")
 
     async def run(self) -> None:
+        if not _may_be_a_member(self._own_state()):
+            await asyncio.Future()
         async with asyncio.TaskGroup() as tasks:
 
             def answer(rank: int, connection: ssl.SSLSocket) -> None:
@@ -81,16 +83,13 @@ class LinkMeter:
                     await wait_at_most(changed, LONGEST_WAIT_SECONDS)
 
     def _is_due(self, peer: NodeState, peers: Sequence[NodeState]) -> bool:
-        if peer.id < self._roster.id or not peer.group_port:
+        if peer.id < self._roster.id or not peer.group_port or not _may_be_a_member(peer):
             return False
         last = self._readings.get(peer.id)
         is_new = last is None or last.incarnation != peer.incarnation
         if last and not is_new and time.monotonic() < last.due:
             return False
-        own = self._own_state()
-        if not all(any(map(can_join, node.devices)) for node in (own, peer)):
-            return False
-        running = (deployment for node in (own, *peers) for deployment in node.deployments)
+        running = (deployment for node in (self._own_state(), *peers) for deployment in node.deployments)
         return is_new or not any(deployment.active_requests for deployment in running)
 
     async def _measure(self, peer: NodeState) -> None:
@@ -125,6 +124,10 @@ class LinkMeter:
         finally:
             exchange.interrupt()
             timing.add_done_callback(lambda _: exchange.close())
+
+
+def _may_be_a_member(node: NodeState) -> bool:
+    return any(map(can_join, node.devices))
 
 
 def _are_alike(one: LinkSpeed, other: LinkSpeed) -> bool:

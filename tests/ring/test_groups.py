@@ -5,10 +5,13 @@ import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.ring.test_images import ask
 from tests.ring.test_release import PROMPT, post
 from tests.support.adapters import random_adapter
 from tests.support.cluster import ringlet
 from tests.support.families import family_model
+from tests.support.models import text_of
+from tests.support.vision import Reference, picture, seeing_model
 
 
 def answer(node):
@@ -103,6 +106,17 @@ def test_two_groups_on_the_same_nodes_serve_adapters_drafts_and_recurrent_layers
     alone = texts(1)
     cluster.start("b", "--memory", "2G", join="a")
     assert texts(2) == alone and len(set(alone)) == 3
+
+
+def test_a_group_sees_images_whose_features_are_added_to_its_layers(cluster, tmp_path):
+    folder = seeing_model(tmp_path / "seer", "qwen3_vl")
+    a = cluster.start("a", "--model", f"{folder}:f32", "--split", "tensors")
+    cluster.start("b", join="a")
+    wait_for_stages(a, 2)
+    parts = [picture(40, 24), "What is it?"]
+    expected, _ = Reference("qwen3_vl", folder).greedy(parts, 4)
+    assert ask(a, parts, 4).choices[0].message.content == text_of(expected)
+    assert a.deployment()["split"] == "tensors"
 
 
 def test_a_node_of_the_release_is_never_given_a_group(cluster, release, tiny):
