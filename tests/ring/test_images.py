@@ -163,9 +163,12 @@ def test_the_first_image_brings_in_a_node_that_text_was_faster_without(cluster, 
     small = cluster.start("small", "--model", f"{folder}:f32", "--memory", "40M", "--placement", "auto")
     small.wait_ready(1)
     cluster.start("large", "--placement", "auto", join="small")
-    small.wait(
-        lambda: "only just" not in str(small.deployment()["left_out"] or "only just"), "the node to settle"
-    )
+
+    def has_settled():
+        reasons = [each["reason"] for each in small.deployment()["left_out"]]
+        return reasons and "only just" not in reasons[0] and "lacks a link" not in reasons[0]
+
+    small.wait(has_settled, "the node to settle")
     parts = [picture(8, 8), "What is it?"]
     expected, _ = Reference("idefics3", folder).greedy(parts, 4)
     assert ask(small, parts, 4).choices[0].message.content == text_of(expected)
