@@ -10,7 +10,7 @@ class NodeOptions(TypedDict, total=False):
 
     model: str | Path | Sequence[str | Path] | None
     key: str | None
-    api_key: str | None
+    api_key: str | Sequence[str] | None
     name: str | None
     host: str | None
     port: int | None
@@ -20,6 +20,7 @@ class NodeOptions(TypedDict, total=False):
     no_mdns: bool
     memory: str | Sequence[str] | None
     kv_disk: str | None
+    idle_unload: str | None
     device: str | Sequence[str] | None
     backend: Literal["auto", "core", "ggml", "mlx", "torch"] | None
     threads: int | None
@@ -35,4 +36,8 @@ class NodeOptions(TypedDict, total=False):
     alias: str | Sequence[str] | None
     chat_template: str | Path | None
     cors_origin: str | Sequence[str] | None
+    allow_network: str | Sequence[str] | None
+    allow_host: str | Sequence[str] | None
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
     home: str | Path | None

@@ -24,6 +24,8 @@ def left_out(nodes: Sequence[NodeState], group: Sequence[NodeState], plan: Plan)
     coming = successor(group, plan)
 
     def reason(node: NodeState) -> str:
+        if node.draining:
+            return "it is draining"
         if node.id in serving:
             return "it serves another replica"
         for failure in node.failures:

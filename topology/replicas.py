@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from topology.cost import predict
+from topology.draining import is_dispensable
 from topology.pools import Pool, confined, divide, members, unused, view_of
 from topology.reconcile import Deploy, Retire, Unplaced, decide, deployments, successor, target, usable
 from topology.state import DeploymentStatus, Model, NodeState, Plan, PlanId
@@ -68,7 +69,10 @@ def _pool_of(plan: Plan, pools: Sequence[Pool]) -> Pool:
 
 
 def _improve(group: Sequence[NodeState], model: Model, plan: Plan) -> Step | None:
-    step = decide(view_of(group, plan), model)
+    view = view_of(group, plan)
+    if is_dispensable(plan, group) and successor(view, plan) is None:
+        return Retire(plan, resumable=True)
+    step = decide(view, model)
     if isinstance(step, Deploy):
         return replace(step, plan=replace(step.plan, replica=plan.replica))
     return step

@@ -3,8 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NewType
 
+from topology.access_tokens import AccessToken, AccessTokenUsage
+
 NodeId = NewType("NodeId", str)
 PlanId = NewType("PlanId", str)
+
+IDLE = "idle"  # a model that was unloaded for this cause may be loaded again by a guest's request
 
 PAGE_TOKENS = 16
 
@@ -170,6 +174,7 @@ class Model:
     drafts: tuple["Model", ...] = ()  # the one that `ask.draft` names. `costs` count it with the head.
     adapter_bytes: int = 0  # in a plan: the sum of `layer_bytes` over the adapters that it has room for
     gets_images: bool = False  # one has come for a plan with no room for the encoder, so room outranks speed
+    unload_cause: str = ""  # IDLE, or empty if someone asked for it
     holds_encoder: bool = False  # in a plan: the head has room for `Cost.encoder`
     carried: int = 0  # the sum of its versions under earlier cluster keys
     # A GGUF's image encoder, if it has one. As a record of its own, it changes neither `files` nor `revision`.
@@ -177,7 +182,7 @@ class Model:
     # For Ollama's dialect.
     copies: tuple[str, ...] = ()  # further names
     unlisted: bool = False  # its copies are listed in place of its own name
-    keep_alive: float = 0  # the idle seconds after which it is unloaded; 0 for never
+    keep_alive: float = 0  # the idle seconds after which it is unloaded; see idling.py
     preset: str = ""  # what its Modelfile gives a request, as JSON
     division: Division = Division()
 
@@ -488,6 +493,10 @@ class NodeState:
     stored_adapters: tuple[str, ...] = ()  # the revisions of the adapters that are whole on its disk
     group_port: int = 0  # 0 on a node that knows no groups
     lap_times: tuple[LapTime, ...] = ()  # of plans that it has headed
+    draining: bool = False  # it is handing over its layers; see draining.py
+    idle_unload: float = 0  # the seconds of its `--idle-unload`; 0 for never
+    access_tokens: tuple[AccessToken, ...] = ()
+    access_token_usage: tuple[AccessTokenUsage, ...] = ()
 
     def reaches(self, other: NodeId) -> bool:
         return other == self.id or any(peer.id == other for peer in self.peers)

@@ -13,6 +13,7 @@ from cluster.peers.roster import Roster
 from cluster.protocol.errors import Interrupted
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
+from topology.draining import needs_draining_node
 from topology.holds import Holds
 from topology.membership import group_of
 from topology.reconcile import Deploy, Retire, Unplaced, deployments
@@ -135,7 +136,7 @@ class Coordinator:
     async def _take(self, step: Deploy | Retire, model: Model, nodes: list[NodeState], overdue: bool) -> bool:
         """Carries out the step and returns True, unless it must wait for an idle moment."""
         if isinstance(step, Retire):
-            force = overdue and step.resumable
+            force = (overdue or needs_draining_node(step.plan, nodes)) and step.resumable
             if not (force or _is_idle(step.plan, nodes)):
                 return False
             await self._release(step.plan, force)
@@ -143,7 +144,8 @@ class Coordinator:
         elif step.replaces is None:
             await self._deploy(step.plan, None, force=False)
         else:
-            force = overdue and step.replaces.model.serves_like(model)
+            urgent = overdue or needs_draining_node(step.replaces, nodes)
+            force = urgent and step.replaces.model.serves_like(model)
             if not (force or _is_idle(step.replaces, nodes)):
                 return False
             await self._deploy(replace(step.plan, cause=step.cause), step.replaces, force)

@@ -8,19 +8,24 @@ from cluster.adapters.loader import AdapterLoader
 from cluster.adapters.mirror import AdapterMirror
 from cluster.api.app import build_app
 from cluster.api.auth import Auth
+from cluster.api.node.access_tokens import AccessTokenRoutes
 from cluster.api.node.adapters import AdapterRoutes
 from cluster.api.node.dashboard import Dashboard
+from cluster.api.node.draining import DrainRoutes
 from cluster.api.node.manager import ModelManager
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
 from cluster.api.node.search import SearchRoutes
 from cluster.api.node.status import StatusRoutes
 from cluster.api.ollama.models import OllamaModels
+from cluster.api.open_requests import OpenRequests
 from cluster.budget.work import RequestBudget
 from cluster.config.settings import Settings
+from cluster.control.access_token_store import AccessTokenStore
 from cluster.control.cleanup import LeftoverCleaner
 from cluster.control.coordinator import Coordinator
 from cluster.control.default_model import DefaultModel
+from cluster.control.drain import Drainer
 from cluster.control.keep_alive import KeepAlive
 from cluster.control.lap_times import LapTimes
 from cluster.control.prefetcher import LayerPrefetcher
@@ -213,6 +218,7 @@ class ControlFloor:
         self._startup = startup
         self._adapter_mirror = ring.adapter_mirror
         self.lap_times = LapTimes(ring.local_node.deployments)
+        self.drainer = Drainer(view.roster, view.snapshot, ring.kv_writer.hand_over)
         self.coordinator = Coordinator(
             roster=view.roster,
             catalog=view.catalog,
@@ -277,6 +283,7 @@ class ApiFloor:
         control: ControlFloor,
         entry: EntryFloor,
         budget: RequestBudget,
+        token_store: AccessTokenStore,
     ) -> None:
         self.dashboard = Dashboard(view.snapshot, view.roster.changed)
         status = StatusRoutes(
@@ -305,15 +312,29 @@ class ApiFloor:
             leases=entry.leases,
         )
         metrics = MetricsRoutes(view.snapshot, entry.metrics.registry)
-        groups = (status, models, search, adapters, metrics, self.dashboard)
-        token = settings.api_key or ports.trust.api_token
+        self.open_requests = OpenRequests()
+        draining = DrainRoutes(view.roster, control.drainer, self.open_requests)
+        tokens = AccessTokenRoutes(
+            view.catalog.access_tokens, token_store, view.roster, entry.metrics.registry
+        )
+        groups = (status, models, search, adapters, tokens, draining, metrics, self.dashboard)
+        auth = Auth(
+            keys=settings.api_keys or (ports.trust.api_token,),
+            always=bool(settings.api_keys),
+            origins=settings.cors_origins,
+            tokens=view.catalog.access_tokens,
+            networks=settings.allowed_networks,
+            hosts=settings.allowed_hosts + (ports.tls.names if ports.tls else ()),
+            scheme=ports.scheme,
+        )
         self.app = build_app(
             entry=entry.node,
             embedder=entry.embedder,
             catalog=view.catalog,
             snapshot=view.snapshot,
             node_routes=[route for group in groups for route in group.routes()],
-            auth=Auth(token, settings.api_key is not None, settings.cors_origins),
+            auth=auth,
             budget=budget,
             ollama_routes=OllamaModels(view.catalog, manager).routes(),
         )
+        self.app.middlewares.append(self.open_requests.track)

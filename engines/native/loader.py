@@ -18,6 +18,8 @@ PartWeights = Mapping[str, Weight]  # describes each of a part's tensors
 Norm = Callable[[Value], Value]
 Experts = Callable[[Value, Value, ForwardPass], Value]  # takes the rows and the router's logits
 
+EXPERT_STACKS = ("gate_up.0", "down.0")
+
 
 @dataclass(frozen=True, slots=True)
 class WholeExperts:
@@ -80,8 +82,7 @@ class PartLoader:
         return Projection(self.linear(name), (layer_index(self.name), name))
 
     def experts(self, mixture: Mixture, router: Callable[[Value], Value], vectors: ExpertVectors) -> Experts:
-        gate_up = self.matrix("gate_up.0")
-        down = self.matrix("down.0")
+        gate_up, down = map(self.matrix, EXPERT_STACKS)
         if self.expert_cache is None:
             return WholeExperts(self.ops.experts(mixture, gate_up, down, vectors))
         host = self.host_ops

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.states import model, nodes, running, stocked, timed
+from topology.draining import Handover, as_draining, handover
 from topology.failover import look_ahead
 from topology.left_out import left_out
 from topology.reconcile import Retire, Unplaced, target
@@ -87,3 +88,12 @@ def test_replicas_cover_each_other_and_each_takes_a_new_draft_where_it_is():
     assert left_out(group, group, plans[0]) == {"n1": "it serves another replica"}
     steps = next_steps(group, model(ask=LoadOptions(draft="off")))
     assert [(step.plan.stages, step.plan.replica) for step in steps] == [(p.stages, p.replica) for p in plans]
+
+
+def test_a_draining_nodes_replica_ends_if_another_can_take_its_answers():
+    (a, b), plans = replicas_on(far_apart(), {"active_requests": 1}, {})
+    a = replace(as_draining(a), models=(model(),))
+    assert next_steps([a, b], model()) == [Retire(plans[0], resumable=True)]
+    assert handover([a, b], ["m"]) == Handover(moving=("m",), problems=())
+    assert not next_steps([a, as_draining(b)], model())
+    assert handover([a, as_draining(b)], ["m"]).problems

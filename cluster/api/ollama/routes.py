@@ -21,17 +21,20 @@ from cluster.api.ollama.bodies import (
     OldEmbedBody,
     OllamaChatBody,
 )
-from cluster.api.ollama.durations import LEAST_SECONDS, idle_limit
+from cluster.api.ollama.durations import idle_limit
 from cluster.api.ollama.names import ollama_name
 from cluster.api.ollama.replies import GenerateReply, OllamaChatReply, OllamaReply, nanoseconds, now
 from cluster.api.ollama.truncation import Fitted, answer_truncated
+from cluster.config.durations import LEAST_SECONDS
 from cluster.control.catalog import Catalog
 from cluster.control.snapshot import Snapshot
 from cluster.entry.embedding import Embedder, Embeddings
 from cluster.entry.entry_node import EntryNode
+from cluster.protocol.caller import current_caller, require_admin
 from cluster.protocol.preset import system_of
 from cluster.protocol.request import Chat, Request
 from topology.gguf_precisions import shown_precision
+from topology.idling import idle_seconds_allowed
 from topology.reconcile import deployments
 from topology.state import Model
 
@@ -63,6 +66,7 @@ class Ollama:
         ]
 
     async def _chat(self, request: web.Request, body: OllamaChatBody) -> web.StreamResponse:
+        _check_keep_alive(body.keep_alive)
         body = self._untagged(body)
         asked = await work_on_body(body.request)
         if not asked:
@@ -73,6 +77,7 @@ class Ollama:
         return await reply.send(request, body.stream)
 
     async def _generate(self, request: web.Request, body: GenerateBody) -> web.StreamResponse:
+        _check_keep_alive(body.keep_alive)
         body = self._untagged(body)
         templated = body.prompt and not body.raw and await self._template(self._look_up(body.target))
         asked = await work_on_body(lambda: body.request(bool(templated)))
@@ -101,6 +106,8 @@ class Ollama:
         unloads = body.keep_alive == 0
         if unloads:
             self._catalog.unload(model)
+        elif not current_caller().admin:
+            self._catalog.wake(model)
         else:
             seconds = model.keep_alive if body.keep_alive is None else idle_limit(body.keep_alive)
             self._catalog.keep_alive(model, seconds)
@@ -109,12 +116,13 @@ class Ollama:
 
     def _keep_alive(self, name: str, asked: float | None) -> None:
         """Records a request's `keep_alive`. Without one, the model keeps the last that it was given."""
-        if asked is not None:
+        if asked is not None and current_caller().admin:
             model = look_up(self._catalog, name).model
             if idle_limit(asked) != model.keep_alive:
                 self._catalog.keep_alive(model, idle_limit(asked))
 
     async def _embed(self, request: web.Request, body: EmbedBody) -> web.Response:
+        _check_keep_alive(body.keep_alive)
         if not body.input:
             return web.json_response({"model": self._look_up(body.target).name, "embeddings": []})
         found = await self._vectors(body.target, body.input, body.truncate, body.dimensions)
@@ -124,6 +132,7 @@ class Ollama:
         return await CURRENT.get().budget.in_thread(found.size, lambda: large_json(reply))
 
     async def _embed_one(self, request: web.Request, body: OldEmbedBody) -> web.Response:
+        _check_keep_alive(body.keep_alive)
         if not body.prompt:
             return web.json_response({"embedding": []})
         found = await self._vectors(body.target, [body.prompt], truncate=True, dimensions=0)
@@ -172,7 +181,8 @@ class Ollama:
 
     async def _running(self, request: web.Request) -> web.Response:
         cards = []
-        ready = [each for each in deployments(self._snapshot()) if each.ready]
+        nodes = self._snapshot()
+        ready = [each for each in deployments(nodes) if each.ready]
         for model in dict.fromkeys(each.plan.model.name for each in ready):
             replicas = [each for each in ready if each.plan.model.name == model]
             stages = [stage for each in replicas for stage in each.plan.holders]
@@ -182,7 +192,11 @@ class Ollama:
             state = {
                 "size": sum(stage.memory for stage in stages),
                 "size_vram": sum(stage.memory for stage in stages if stage.device != "cpu"),
-                "expires_at": _expiry(record, min(each.idle_seconds for each in replicas)),
+                "expires_at": _expiry(
+                    record,
+                    idle_seconds_allowed(nodes, record, plan),
+                    min(each.idle_seconds for each in replicas),
+                ),
                 "context_length": plan.model.context,
             }
             cards.append(_card(Listed(name, plan.model)) | state)
@@ -204,17 +218,23 @@ class Ollama:
         return look_up(self._catalog, self._name(name))
 
 
+def _check_keep_alive(asked: float | None) -> None:
+    """Refuses a guest's request to unload. Its other times are ignored, since many clients always send one."""
+    if asked == 0:
+        require_admin("unload a model, as `keep_alive: 0` does")
+
+
 def _one_line(data: Json) -> web.Response:
     """Returns one line of JSON, which serves both as a whole reply and as a stream."""
     return web.json_response(text=dumps(data) + "\n")
 
 
-def _expiry(model: Model, idle_seconds: float) -> str:
+def _expiry(model: Model, allowed_seconds: float, idle_seconds: float) -> str:
     if model.unloaded:  # Ollama's CLI shows a time in the past as "Stopping..."
         return now()
-    if not model.keep_alive:
+    if not allowed_seconds:
         return NEVER
-    left = timedelta(seconds=max(LEAST_SECONDS, model.keep_alive - idle_seconds))
+    left = timedelta(seconds=max(LEAST_SECONDS, allowed_seconds - idle_seconds))
     return (datetime.now(UTC) + left).isoformat().replace("+00:00", "Z")
 
 
