@@ -177,7 +177,7 @@ def _without(group: Sequence[NodeState], ended: set[PlanId]) -> list[NodeState]:
     """The group as it would be once those plans had ended."""
     nodes = []
     for node in group:
-        stages = [stage for each in node.deployments if each.plan.id in ended for stage in each.plan.stages]
+        stages = [stage for each in node.deployments if each.plan.id in ended for stage in each.plan.holders]
         freed = {stage.device: stage.memory for stage in stages if stage.node == node.id}
         devices = tuple(replace(each, used=each.used - freed.get(each.name, 0)) for each in node.devices)
         staying = tuple(each for each in node.deployments if each.plan.id not in ended)

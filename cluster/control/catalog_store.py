@@ -25,6 +25,7 @@ class FlaggedOptions:
     template: str = ""
     draft: str = ""
     replicas: str = ""
+    split: str = ""
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,12 @@ class ModelFlags:
     def _options_of(self, model: Model) -> FlaggedOptions:
         ask = model.ask
         return FlaggedOptions(
-            model.name, self._settings.placement, ask.template, ask.draft, self._settings.replicas
+            model.name,
+            self._settings.placement,
+            ask.template,
+            ask.draft,
+            self._settings.replicas,
+            self._settings.split,
         )
 
     def _describe_all(self, known: dict[str, Model]) -> list[Model]:
@@ -132,6 +137,7 @@ class ModelFlags:
         for rank, text in enumerate(settings.models):
             model = self._describer.describe(text, settings.context or 0, settings.placement or "auto", known)
             model = self._describer.with_kv(replace(model, rank=rank), settings.kv)
+            model = self._describer.with_split(model, settings.split)
             model = replace(model, ask=replace(model.ask, replicas=settings.replicas))
             if rank == 0 and settings.chat_template:
                 model = self._describer.with_template(model, settings.chat_template)
@@ -155,8 +161,11 @@ def _with_options(old: Model, now: FlaggedOptions, last: FlaggedOptions) -> Mode
     """Changes a record's options, and leaves its revision, precision and context as they were settled."""
     placement = _in_force(old.ask.placement, now.placement, last.placement) or "auto"
     template = _in_force(old.ask.template, now.template, last.template)
+    split = "" if now.split == "auto" else _in_force(old.ask.split, now.split, last.split)
     replicas = _in_force(old.ask.replicas, now.replicas, last.replicas)
-    new = replace(old, ask=replace(old.ask, placement=placement, template=template, replicas=replicas))
+    new = replace(
+        old, ask=replace(old.ask, placement=placement, split=split, template=template, replicas=replicas)
+    )
     if old.ask.draft and not _in_force(old.ask.draft, now.draft, last.draft):
         return set_draft(new, "", None)
     return new

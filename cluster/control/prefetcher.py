@@ -86,7 +86,7 @@ class LayerPrefetcher:
             if time.monotonic() > links_due:
                 links = [node.peers for node in group]
                 links_due = time.monotonic() + LINKS_SECONDS
-            members = [(n.id, n.incarnation, n.devices, n.doubts, n.failures) for n in group]
+            members = [(n.id, n.incarnation, n.devices, n.doubts, n.failures, n.lap_times) for n in group]
             replicas = [(each.plan.id, each.ready) for each in running]
             busy = False
             for deployment in running:

@@ -42,7 +42,7 @@ def suited(
         stages = Counter((status.plan, status.adapter) for status in statuses if status.ready)
 
         def has_adapters(plan: Plan) -> bool:
-            return all(stages[plan.id, weight.adapter] == len(plan.stages) for weight in job.mix)
+            return all(stages[plan.id, weight.adapter] == len(plan.holders) for weight in job.mix)
 
         ready = [each for each in ready if has_adapters(each.plan)] or ready
     return ready

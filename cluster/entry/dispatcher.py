@@ -20,6 +20,7 @@ from cluster.protocol.errors import Busy, Interrupted, InvalidRequest, Unavailab
 from cluster.protocol.job import MIN_TOKENS_PROTOCOL, Job, Token
 from cluster.protocol.node_api import NodeApi
 from cluster.tasks import wait_at_most
+from topology.groups import splits_alike
 from topology.reconcile import deployments
 from topology.state import IDLE, DeploymentStatus, Model, NodeId, NodeState, Plan, PlanId
 
@@ -93,11 +94,13 @@ class Dispatcher:
         return await self._wait_for(name, look)
 
     async def ready(self, model: Model) -> Plan:
-        """Waits for a plan that serves the model with its draft, though any other gives the same answers."""
+        """Waits for a plan that serves the model with its draft and split, though any other gives the same answers."""
 
         def look() -> Plan | None:
             plans = [each.plan for each in self._ready_replicas(model, {})]
             drafts = {plan.model.ask.draft or "ngram" for plan in plans}
+            if not all(splits_alike(self._snapshot(), plan.model, model) for plan in plans):
+                return None
             return plans[0] if drafts == {model.ask.draft or "ngram"} else None
 
         return await self._wait_for(model.name, look)

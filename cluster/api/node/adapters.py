@@ -138,7 +138,7 @@ def _progress(adapter: Adapter, nodes: Sequence[NodeState]) -> tuple[str, str | 
     if not running:
         return "waiting", None
     serving = [each for each in running if each.ready] or running
-    stages = {each.plan.id: len(each.plan.stages) for each in serving}
+    stages = {each.plan.id: len(each.plan.holders) for each in serving}
     faults = []
     ready_stages = 0
     for node in nodes:

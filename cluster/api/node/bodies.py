@@ -21,6 +21,7 @@ class ModelName(_Closed):
 class ModelLoad(ModelName):
     context: int | None = Field(default=None, ge=2, lt=2**31)
     kv: Literal["f16", "q8"] | None = None
+    split: Literal["auto", "layers", "tensors"] | None = None
     draft: Typed | None = None
     replicas: Annotated[int, Field(ge=1, le=999)] | Annotated[str, Field(pattern=REPLICAS_PATTERN)] | None = (
         None

@@ -185,7 +185,7 @@ class Ollama:
         ready = [each for each in deployments(nodes) if each.ready]
         for model in dict.fromkeys(each.plan.model.name for each in ready):
             replicas = [each for each in ready if each.plan.model.name == model]
-            stages = [stage for each in replicas for stage in each.plan.stages]
+            stages = [stage for each in replicas for stage in each.plan.holders]
             plan = replicas[0].plan
             record = self._catalog.model_list.get(plan.model.name) or plan.model
             name = record.copies[0] if record.unlisted else record.name
