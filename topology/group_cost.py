@@ -21,8 +21,13 @@ def can_join(device: Device) -> bool:
 
 
 def link_between(one: Offer, other: Offer) -> LinkSpeed:
-    """The link's figures, from the end that measures it. They are all zero until it has."""
+    """The link's figures, from the end that measures it. They are all zero until it has.
+
+    It is blocked if either end can't connect to the other.
+    """
     lower, higher = sorted((one, other), key=lambda offer: offer.node)
+    if higher.links.get(lower.node, LinkSpeed()).blocked:
+        return LinkSpeed(blocked=True)
     return lower.links.get(higher.node, LinkSpeed())
 
 

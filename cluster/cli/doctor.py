@@ -19,7 +19,7 @@ If a machine is missing:
   - Check that it runs `ringlet serve` with the key that `ringlet key` prints here.
   - Windows: allow Python through Windows Defender Firewall, and mark the network as Private.
   - macOS: allow your terminal under System Settings > Privacy & Security > Local Network.
-  - Linux: open TCP 7465 and UDP 5353.
+  - Linux: open TCP 7465 and UDP 5353, and TCP 7565 for groups.
   - Guest and office Wi-Fi often drop multicast. Start the node with --peer HOST:7465."""
 
 

@@ -18,6 +18,7 @@ from topology.group_cost import can_join
 from topology.state import LinkSpeed, NodeId, NodeState
 
 PROBE = "probe"
+KNOCK = "knock"  # nothing answers to this name, so the callee hangs up after the handshake
 SMALL_BYTES = 1 << 10
 LARGE_BYTES = 256 << 10
 ROUNDS = 7
@@ -55,7 +56,10 @@ def time_exchanges(exchange: SocketExchange) -> LinkSpeed:
 
 
 class LinkMeter:
-    """Of a link's two nodes, the one with the lower id measures it."""
+    """Of a link's two nodes, the one with the lower id measures it.
+
+    The other then checks that it can connect too, since the members of a group call each other by rank.
+    """
 
     def __init__(self, roster: Roster, port: GroupPort, own_state: Callable[[], NodeState]) -> None:
         self._roster = roster
@@ -63,6 +67,7 @@ class LinkMeter:
         self._own_state = own_state
         self._readings: dict[NodeId, _Reading] = {}
         self._threads = ThreadPoolExecutor(4, "link-speed")
+        self._timings = 0  # that are running
 
     async def run(self) -> None:
         if not _may_be_a_member(self._own_state()):
@@ -83,7 +88,9 @@ class LinkMeter:
                     await wait_at_most(changed, LONGEST_WAIT_SECONDS)
 
     def _is_due(self, peer: NodeState, peers: Sequence[NodeState]) -> bool:
-        if peer.id < self._roster.id or not peer.group_port or not _may_be_a_member(peer):
+        if not peer.group_port or not _may_be_a_member(peer):
+            return False
+        if peer.id < self._roster.id and not self._may_knock(peer):
             return False
         last = self._readings.get(peer.id)
         is_new = last is None or last.incarnation != peer.incarnation
@@ -92,14 +99,27 @@ class LinkMeter:
         running = (deployment for node in (self._own_state(), *peers) for deployment in node.deployments)
         return is_new or not any(deployment.active_requests for deployment in running)
 
+    def _may_knock(self, peer: NodeState) -> bool:
+        """Says whether the peer has timed the link, and no timing runs here that a handshake would disturb."""
+        is_timed = any(link.id == self._roster.id and link.speed.delay for link in peer.peers)
+        return is_timed and not self._timings
+
+    async def _probe(self, peer: NodeState, address: str) -> LinkSpeed:
+        """Times the link or, from its higher end, only connects. Raises Interrupted if it can't connect."""
+        if peer.id < self._roster.id:
+            connection = await self._port.call(address, peer.group_port, KNOCK, 0)
+            connection.close()
+            return LinkSpeed()
+        connection = await self._port.call(address, peer.group_port, PROBE, 0)
+        return await self._time(SocketExchange(0, {1: connection}))
+
     async def _measure(self, peer: NodeState) -> None:
         speed = LinkSpeed(blocked=True)
         address = self._roster.address_of(peer.id)
         if address is None:
             return
         with contextlib.suppress(Interrupted):
-            connection = await self._port.call(address, peer.group_port, PROBE, 0)
-            speed = await self._time(SocketExchange(0, {1: connection}))
+            speed = await self._probe(peer, address)
         last = self._readings.get(peer.id)
         published = speed
         wait = float(FIRST_WAIT_SECONDS)
@@ -117,11 +137,13 @@ class LinkMeter:
     async def _time(self, exchange: SocketExchange) -> LinkSpeed:
         """Returns no figures if the link breaks, or takes too long."""
         timing = self._threads.submit(time_exchanges, exchange)
+        self._timings += 1
         try:
             return await asyncio.wait_for(asyncio.wrap_future(timing), PROBE_SECONDS)
         except (Interrupted, TimeoutError):
             return LinkSpeed()
         finally:
+            self._timings -= 1
             exchange.interrupt()
             timing.add_done_callback(lambda _: exchange.close())
 
