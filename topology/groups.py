@@ -1,11 +1,12 @@
 """Decides whether a model's stages are groups of nodes, which, and with what shares (see docs/tensors.md)."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from topology.auto import by_speed, choose
 from topology.corrections import measured_seconds
-from topology.cost import measured, modelled_seconds, rate, round_trip
+from topology.cost import measured, modelled_seconds, predict, rate, round_trip
 from topology.group_cost import Group, can_join, link_between
 from topology.placement import MAX_CONTEXTS, Offer, digest, least_pages, place, ring_order
 from topology.state import Member, Model, NodeId, NodeState, Plan, StagePlan
@@ -56,6 +57,32 @@ def leaders_of(plans: Sequence[Plan]) -> dict[NodeId, NodeId]:
     which takes one step at a time. Otherwise two could wait for each other for ever.
     """
     return {member.node: stage.node for plan in plans for stage in plan.stages for member in stage.members}
+
+
+def regroups(nodes: Sequence[NodeState], offered: Sequence[Offer], plan: Plan, current: Plan) -> bool:
+    """Whether the plan has other groups than the current one, and they are worth a move.
+
+    Which nodes come together depends on their order, and so on the current plan. One set of groups therefore gives
+    way only to a faster one or, if groups are asked for, to one with more members. So plans settle.
+    """
+    if _teams(plan) == _teams(current):
+        return False
+    if plan.has_groups != current.has_groups or _is_blocked(offered, current):
+        return True
+    if not by_speed(offered, plan.model):
+        return sum(map(len, _teams(plan))) > sum(map(len, _teams(current)))
+    seconds = predict(nodes, plan)
+    current_seconds = predict(nodes, current)
+    return bool(seconds and current_seconds and GAIN * seconds <= current_seconds)
+
+
+def _is_blocked(offered: Sequence[Offer], plan: Plan) -> bool:
+    """Whether two members of one of the plan's groups can't connect."""
+    for team in _teams(plan):
+        members = [offer for offer in offered if offer.node in team]
+        if any(link_between(one, other).blocked for one, other in itertools.combinations(members, 2)):
+            return True
+    return False
 
 
 def _refused(plan: Plan, why: str) -> Plan:
@@ -148,8 +175,8 @@ def _candidates(
             return
 
 
-def _teams(plan: Plan) -> list[set[NodeId]]:
-    return [{member.node for member in stage.members} for stage in plan.stages if stage.members]
+def _teams(plan: Plan) -> set[frozenset[NodeId]]:
+    return {frozenset(member.node for member in stage.members) for stage in plan.stages if stage.members}
 
 
 def _has_room(offer: Offer, model: Model) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from topology.adapters import with_adapters
 from topology.auto import TOLERANCE, by_speed, choose, gains
 from topology.cost import modelled_seconds
-from topology.groups import splits_alike, with_groups, with_split_of
+from topology.groups import regroups, splits_alike, with_groups, with_split_of
 from topology.in_place import replan_in_place
 from topology.layers import as_planned_by, with_costs_of, without_layers
 from topology.offload import place_offloaded, place_offloaded_reduced, place_somehow, supersedes
@@ -236,12 +236,13 @@ def _replacement(group: Sequence[NodeState], plan: Plan | None, current: Plan) -
     is_lesser = (plan.reduced, plan.offloaded) > (current.reduced, current.offloaded)
     if plan.model.gets_images and plan.model.holds_encoder and not (current.model.holds_encoder or is_lesser):
         return Deploy(plan, current, cause="there is memory for its image encoder now")
-    if _layout(plan) == _layout(current):
-        return None
     offered = offers(group, current.model.name)
     free = {offer.key: offer.free for offer in offered}
     over_budget = any(stage.memory > free.get(stage.key, 0) for stage in current.holders)
-    if plan.has_groups != current.has_groups and not (over_budget or is_lesser):  # `target` has weighed that
+    # A group can relieve a member by other shares of the same layers.
+    if _layout(plan) == _layout(current) and not (over_budget and current.has_groups):
+        return None
+    if not (over_budget or is_lesser) and regroups(group, offered, plan, current):
         is_chosen = by_speed(offered, plan.model)
         cause = "one stream is faster this way" if is_chosen else "other nodes can form a group now"
         return Deploy(plan, current, held=is_chosen, cause=cause, joiners=_joiners(plan, current))

@@ -132,7 +132,7 @@ def running(states, plan, active=0):
     """The same nodes, once they hold the plan."""
 
     def hold(node):
-        used = {stage.device: stage.memory for stage in plan.stages if stage.node == node.id}
+        used = {stage.device: stage.memory for stage in plan.holders if stage.node == node.id}
         devices = tuple(replace(d, used=d.used + used.get(d.name, 0)) for d in node.devices)
         return replace(
             node, devices=devices, deployments=(*node.deployments, DeploymentStatus(plan, (), True, active))

@@ -30,6 +30,15 @@ def linked(*budgets, speeds=10, link=CABLE):
     ]
 
 
+def blocked(states, *calls):
+    """The same nodes, once the first of each pair has found that it can't connect to the second."""
+
+    def seen(node, peer):
+        return replace(peer, speed=LinkSpeed(blocked=True)) if (node.id, peer.id) in calls else peer
+
+    return [replace(node, peers=tuple(seen(node, peer) for peer in node.peers)) for node in states]
+
+
 def sizes(plan):
     return sorted(len(stage.holders) for stage in plan.stages)
 
@@ -82,6 +91,62 @@ def test_a_refusal_says_why_and_the_plan_then_stays(change, fields, words):
 def test_a_blocked_port_is_named():
     plan = target(linked(4000, 4000, link=LinkSpeed(blocked=True)), wanted("tensors"), None)
     assert not plan.has_groups and "--group-port" in plan.reason
+
+
+@pytest.mark.parametrize("split", ["", "tensors"])
+@pytest.mark.parametrize("call", [("n0", "n1"), ("n1", "n0")])
+def test_a_link_that_is_blocked_one_way_makes_no_group(split, call):
+    assert not target(blocked(linked(4000, 4000), call), wanted(split), None).has_groups
+
+
+def test_a_node_joins_the_group_once_its_port_is_open_and_leaves_if_it_is_blocked():
+    states = stocked(linked(4000, 4000, 4000))
+    walled = blocked(states, ("n0", "n2"), ("n1", "n2"))
+    pair = target(walled, wanted("tensors"), None)
+    assert max(sizes(pair)) == 2
+    three = decide(running(states, pair), wanted("tensors")).plan
+    assert sizes(three) == [3]
+    assert decide(running(states, three), wanted("tensors")) is None
+    assert max(sizes(decide(running(walled, three), wanted("tensors")).plan)) == 2
+
+
+def test_a_group_that_measures_slow_gives_way_to_another_after_the_hold():
+    states = stocked(linked(4000, 4000, 4000))
+    three = target(states, wanted(), None)
+    assert sizes(three) == [3]
+    slow = LapTime(layout_key(three), 2 * predict(states, three))
+    states = [replace(node, lap_times=(slow,)) for node in states]
+    step = decide(running(states, three), wanted())
+    assert step.held and sizes(step.plan) == [2]
+    assert decide(running(states, step.plan), wanted()) is None
+
+
+def test_a_member_over_its_budget_gets_a_smaller_share():
+    plan = target(linked(4000, 4000), wanted("tensors"), None)
+    states = stocked(linked(4000, 400))
+    step = decide(running(states, plan), wanted("tensors"))
+    assert not step.held and step.cause == "a device is over its budget"
+    assert sizes(step.plan) == [2] and step.plan.holders[1].memory <= 400 * MIB
+    assert decide(running(states, step.plan), wanted("tensors")) is None
+
+
+@pytest.mark.parametrize("split", ["", "tensors"])
+def test_plans_settle_after_links_and_budgets_change(split):
+    def cluster(rng, speeds):
+        states = stocked(linked(*(rng.choice([300, 600, 3000]) for _ in speeds), speeds=speeds))
+        calls = [(one.id, other.id) for one in states for other in states if rng.random() < 0.1]
+        return blocked(states, *calls)
+
+    for seed in range(30):
+        rng = random.Random(seed)
+        speeds = [rng.choice([5, 10, 12]) for _ in range(rng.randint(5, 10))]
+        plan = target(cluster(rng, speeds), wanted(split), None)
+        states = cluster(rng, speeds)
+        steps = 0
+        while step := decide(running(states, plan), wanted(split)):
+            plan = step.plan
+            steps += 1
+            assert steps <= 4, seed
 
 
 def test_groups_that_share_a_node_share_their_leader():
