@@ -8,14 +8,15 @@ FOREVER = -1.0  # the `Model.keep_alive` of a model that a request has asked to 
 KEEP_ALIVE_PROTOCOL = 2
 
 
-def idle_seconds_allowed(nodes: Sequence[NodeState], model: Model, plan: Plan) -> float:
+def idle_seconds_allowed(nodes: Sequence[NodeState], model: Model, plans: Sequence[Plan]) -> float:
     """Returns the idle time after which the model is unloaded, or 0 for never.
 
-    A request's `keep_alive` decides. Without one, the shortest `--idle-unload` among the plan's nodes does.
+    A request's `keep_alive` decides. Without one, the shortest `--idle-unload` on any replica's nodes does.
     """
     if model.keep_alive:
         return max(model.keep_alive, 0)
-    return min((node.idle_unload for node in nodes if node.idle_unload and node.id in plan.nodes), default=0)
+    holders = {node for plan in plans for node in plan.nodes}
+    return min((node.idle_unload for node in nodes if node.idle_unload and node.id in holders), default=0)
 
 
 def timekeeper(nodes: Sequence[NodeState], plan: Plan) -> NodeId | None:

@@ -36,7 +36,7 @@ class KeepAlive:
             running = deployments(nodes, model.name)
             if not (running and running[0].ready and timekeeper(nodes, running[0].plan) == nodes[0].id):
                 continue
-            allowed = idle_seconds_allowed(nodes, model, running[0].plan)
+            allowed = idle_seconds_allowed(nodes, model, [each.plan for each in running])
             if not allowed:
                 continue
             # Loading is not idling. A request that only loads the model amends the record, and so starts again.

@@ -194,7 +194,7 @@ class Ollama:
                 "size_vram": sum(stage.memory for stage in stages if stage.device != "cpu"),
                 "expires_at": _expiry(
                     record,
-                    idle_seconds_allowed(nodes, record, plan),
+                    idle_seconds_allowed(nodes, record, [each.plan for each in replicas]),
                     min(each.idle_seconds for each in replicas),
                 ),
                 "context_length": plan.model.context,
