@@ -23,10 +23,11 @@ def ps(as_json: JsonFlag = False, url: UrlFlag = DEFAULT_URL, api_key: TokenFlag
 
 def _row(deployment: Json, loaded: list[Json]) -> list[object]:
     stages = deployment["stages"]
+    members = [member for stage in stages for member in stage.get("members", [stage])]
     return [
         deployment["model"] + replica_label(deployment, loaded),
         *(deployment[key] for key in ("precision", "context", "state")),
         show_bytes(sum(stage["memory"] for stage in stages)),
         deployment["active_requests"],
-        ", ".join(dict.fromkeys(stage["node"] for stage in stages)),
+        ", ".join(dict.fromkeys(member["node"] for member in members)),
     ]

@@ -18,7 +18,11 @@ export function showNodes({ nodes }, deployment) {
 }
 
 function row(node, deployment) {
-  const stages = (deployment?.stages ?? []).filter((stage) => stage.node_id === node.id);
+  // Each member of a group has the stage's layers, on a device of its own.
+  const stages = (deployment?.stages ?? []).flatMap((stage) =>
+    stage.members.filter((member) => member.node_id === node.id).map((member) => ({ ...stage, device: member.device })),
+  );
+  const isHead = stages[0]?.start === 0 && stages[0].node_id === node.id;
   const leftOut = deployment?.left_out.find((each) => each.node_id === node.id);
   return html(
     "li",
@@ -27,7 +31,7 @@ function row(node, deployment) {
       "header",
       {},
       html("strong", { class: "clipped", title: `${node.name}, version ${node.version}` }, node.name),
-      node.state === "alive" ? stages[0]?.start === 0 && html("span", { class: "tag" }, "head") : badge(node.state),
+      node.state === "alive" ? isHead && html("span", { class: "tag" }, "head") : badge(node.state),
       html("span", { class: "address quiet clipped", title: node.addresses.join(", ") }, node.addresses[0]),
     ),
     node.state === "alive" && node.devices.map((each) => device(each, stages.find((stage) => stage.device === each.name))),
