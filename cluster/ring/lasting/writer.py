@@ -67,6 +67,8 @@ class KvWriter:
 
     async def hand_over(self, plan: Plan) -> None:
         """Sends each of the plan's nodes all that this node has stored of its layers, and that it lacks."""
+        if plan.has_groups:  # such a plan restores no KV
+            return
         model = plan.model.name
         # The writer's thread lists them, after the pages that it has yet to write.
         keys = await asyncio.wrap_future(self._thread.submit(self.exchange.store.keys_of, model))
