@@ -38,6 +38,17 @@ def test_tokens_hold_under_their_key_and_revocations_under_any(fingerprint, name
     assert [token.digest for token in tokens.records if token.revoked] == ["f" * 64]
 
 
+def test_a_revocation_that_another_identity_stored_holds(tmp_path):
+    folder = shutil.copytree(SAMPLES / "tokens-1", tmp_path / "home")
+    record = json.loads((folder / "tokens/0.json").read_bytes())
+    record["tokens"] = [token | {"revoked": True} for token in record["tokens"]]
+    (folder / "tokens/1.json").write_text(json.dumps(record))
+    (folder / "tokens/2.json").write_text("damaged")
+    tokens = AccessTokens()
+    AccessTokenStore(folder, 0, "0123456789abcdef", tokens)
+    assert tokens.records and not tokens.live()
+
+
 @pytest.mark.parametrize("precision", ["f32", "bf16", "q8", "q4"])
 def test_the_model_runs_from_the_cache_alone(home, precision):
     catalog_store, repository = CatalogStore(home.data, 0), ModelRepository(home.cache)
