@@ -106,7 +106,8 @@ class Catalog:
             self.model_list.amend(old)
         ranks = {known.name: known.rank for known in self.models()}
         last_rank = max(ranks.values(), default=-1) + 1
-        self.model_list.publish(replace(model, rank=ranks.get(model.name, last_rank), unload_cause=""))
+        cause = old.unload_cause if old and not old.removed and model.unloaded else ""
+        self.model_list.publish(replace(model, rank=ranks.get(model.name, last_rank), unload_cause=cause))
 
     def set_split(self, model: Model) -> None:
         """Gives a known model that record's split. `add` alone would never return it to `auto`."""

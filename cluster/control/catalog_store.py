@@ -8,7 +8,7 @@ from cluster.config.state_file import StateFile
 from cluster.control.catalog import Catalog
 from cluster.tasks import Signal
 from topology.protocol_1 import with_kv_unmarked
-from topology.state import Adapter, Alias, Model, Plan
+from topology.state import IDLE, Adapter, Alias, Model, Plan
 from topology.wanted import carry
 
 MODELS_FORMAT = 1
@@ -79,8 +79,10 @@ class CatalogStore:
         ranks = {model.name: model.rank for model in flagged}
         for model in self.models:
             passed_over = bool(flagged) and model.name not in ranks
-            rank = ranks.get(model.name, model.rank)
-            catalog.model_list.merge([replace(model, unloaded=model.unloaded or passed_over, rank=rank)])
+            restored = replace(model, rank=ranks.get(model.name, model.rank))
+            if passed_over and not model.unloaded:  # no admin unloaded it, so a guest may load it again
+                restored = replace(restored, unloaded=True, unload_cause=IDLE)
+            catalog.model_list.merge([restored])
         catalog.adapter_list.merge(self.adapters)
 
     async def run(self, catalog: Catalog, changed: Signal) -> None:

@@ -7,7 +7,7 @@ from cluster.control.catalog import Catalog
 from cluster.control.catalog_store import CatalogStore
 from cluster.protocol.errors import UnknownModel
 from tests.support.states import model
-from topology.state import Adapter, Alias, NodeState
+from topology.state import IDLE, Adapter, Alias, NodeState
 
 CODE = Adapter("code", "m", "source", "", "r", (), examples=("loop",))
 
@@ -74,3 +74,13 @@ async def test_both_lists_come_back_after_a_restart(catalog, tmp_path):
     assert restored("another key").adapters() == [replace(CODE, carried=1)]
     flagged = restored("key", replace(model(), name="other"))
     assert [(each.name, each.unloaded) for each in flagged.models()] == [("other", False), ("m", True)]
+    assert flagged.find("m").unload_cause == IDLE
+
+
+def test_a_pull_keeps_the_cause_of_an_unloading_unless_the_model_was_removed(catalog):
+    catalog.unload(catalog.find("m"), cause=IDLE)
+    catalog.add(model(revision="new", unloaded=True), afresh=False)
+    assert catalog.find("m").unload_cause == IDLE
+    catalog.model_list.withdraw(catalog.find("m"))
+    catalog.add(model(unloaded=True), afresh=False)
+    assert catalog.find("m").unload_cause == ""
