@@ -38,6 +38,10 @@ class PinnedUrl(str):
         return pinned
 
 
+class ExpectedUrl(str):
+    """The URL at which a home's node would listen, while none of that home serves."""
+
+
 class Client:
     def __init__(
         self, url: str = DEFAULT_URL, api_key: str | None = None, tls: ssl.SSLContext | None = None
@@ -52,6 +56,7 @@ class Client:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if not self.url.startswith(("http://", "https://")):
             raise SetupError(f"--url {url!r} must begin with http:// or https://")
+        self.is_expected = isinstance(url, ExpectedUrl)
         if isinstance(url, PinnedUrl) and url.certificate:
             tls = trusting_only(url.certificate)
         # A node is never behind a proxy.

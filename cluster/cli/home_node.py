@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cluster.cli.client import PinnedUrl
+from cluster.cli.client import ExpectedUrl, PinnedUrl
 from cluster.config.addresses import HTTP_PORT
 from cluster.config.config_file import read_config
 from cluster.config.home import Home
@@ -25,7 +25,7 @@ def url_of(folder: Path | None) -> str:
         host = "127.0.0.1"
     elif ":" in host:
         host = f"[{host}]"
-    return f"{scheme}://{host}:{values.get('port') or HTTP_PORT}"
+    return ExpectedUrl(f"{scheme}://{host}:{values.get('port') or HTTP_PORT}")
 
 
 def token_of(folder: Path | None) -> str | None:

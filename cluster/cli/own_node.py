@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,16 +16,19 @@ from cluster.cli.home_node import token_of
 from cluster.config.home import Home
 
 THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
+POLL_SECONDS = 0.1
 
 
 @contextlib.contextmanager
 def some_node(client: Client, home: Path | None, api_key: str | None) -> Iterator[bool]:
     """Makes sure that a node answers the client during the block. Yields whether it was started for that."""
+    if client.is_expected:
+        _wait_for_starting_node(client, home)
     try:
         client.status()
         port = None
     except NoAnswer as error:
-        port = _local_port(client.url) if error.is_refusal else None
+        port = _local_port(client) if error.is_refusal else None
         if port is None:
             raise
     if port is None:
@@ -54,9 +58,25 @@ def some_node(client: Client, home: Path | None, api_key: str | None) -> Iterato
             stop_process(process)
 
 
-def _local_port(url: str) -> int | None:
-    parts = urlsplit(url)
-    return parts.port if parts.hostname in THIS_MACHINE else None
+def _wait_for_starting_node(client: Client, home: Path | None) -> None:
+    """Points the client at the home's node once it serves. Returns at once if the home has none."""
+    from cluster.config.running import running_nodes
+
+    if not running_nodes(Home.at(home)):
+        return
+    with Console(stderr=True).status("Waiting for the node to start"):
+        while nodes := running_nodes(Home.at(home)):
+            for node in nodes:
+                if node.url:
+                    client.point_at(PinnedUrl(node.url, node.certificate))
+                    return
+            time.sleep(POLL_SECONDS)
+
+
+def _local_port(client: Client) -> int | None:
+    """Returns the client's port if it is on this machine, as the `host` of the home's settings always is."""
+    parts = urlsplit(client.url)
+    return parts.port if client.is_expected or parts.hostname in THIS_MACHINE else None
 
 
 def _environment(home: Path | None, api_key: str | None) -> dict[str, str]:

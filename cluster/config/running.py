@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from cluster.protocol.errors import SetupError
 
 RUNNING_FORMAT = 1
 SAME_START_SECONDS = 1.0  # Linux gives the time of its boot in whole seconds
+WRITE_RETRIES = 40
+RETRY_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,15 @@ class Registration:
             _delete(self._path)
 
     def _write(self) -> None:
-        if self._lock.is_locked:
-            write_record(self._path, RUNNING_FORMAT, **asdict(self._node))
+        if not self._lock.is_locked:
+            return
+        fields = asdict(self._node)
+        for _ in range(WRITE_RETRIES):
+            with contextlib.suppress(PermissionError):  # Windows replaces no file that a command is reading
+                write_record(self._path, RUNNING_FORMAT, **fields)
+                return
+            time.sleep(RETRY_SECONDS)
+        write_record(self._path, RUNNING_FORMAT, **fields)
 
 
 def running_nodes(home: Home) -> list[RunningNode]:
