@@ -47,7 +47,12 @@ def banner(started: Started, settings: Settings) -> str:
         lines += [f"But while this node has --host {settings.host}, only nodes on this machine can reach it."]
 
     at = "" if url == DEFAULT_URL else f" --url {url}"
-    lines += ["", "In another terminal:"]
+    where = "In another terminal"
+    if started.tls or settings.api_keys:  # only a command with no --url takes the home's certificate and key
+        at = ""
+        if settings.home is not None:
+            where += f", with RINGLET_HOME set to {plain(Home.at(settings.home).data)}"
+    lines += ["", f"{where}:"]
     if not settings.models:
         lines += [f"  ringlet load NAME{at}"]
     lines += [f"  ringlet chat{at}", f"  ringlet status{at}"]

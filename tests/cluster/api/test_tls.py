@@ -65,7 +65,7 @@ def test_the_banner_calls_the_node_by_its_certificates_name(tmp_path):
     tls = load_tls(settings_from(self_signed(tmp_path, names)))
     text = banner(Started("a", "https://127.0.0.1:7464", ("192.0.2.5:7465",), [], None, tls), Settings())
     assert "https://desk.example:7464/v1\n" in text
-    assert "ringlet chat --url https://desk.example:7464\n" in text
+    assert "ringlet chat\n" in text
     assert "for *.home.example, desk.example, valid until 2120-01-01" in text
     assert "http://" not in text
 

@@ -15,6 +15,11 @@ def test_a_chosen_key_and_token_are_never_printed():
     started = Started("a", "http://127.0.0.1:7466", ("192.0.2.5:7467",), [], None)
     text = banner(started, Settings(models=("m",), key="secret-key", api_keys=("secret-token",), mdns=False))
     assert "secret" not in text and "ringlet load" not in text
-    assert (
-        "--key KEY --peer 192.0.2.5:7467\n" in text and "ringlet chat --url http://127.0.0.1:7466\n" in text
-    )
+    assert "--key KEY --peer 192.0.2.5:7467\n" in text and "ringlet chat\n" in text
+
+
+def test_commands_go_by_the_home_if_they_need_its_key(tmp_path):
+    started = Started("a", "http://127.0.0.1:7466", (), [], None)
+    assert "ringlet chat --url http://127.0.0.1:7466\n" in banner(started, Settings(home=tmp_path))
+    text = banner(started, Settings(home=tmp_path, api_keys=("secret",)))
+    assert f"with RINGLET_HOME set to {tmp_path}:\n" in text and "--url" not in text
