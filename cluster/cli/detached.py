@@ -13,7 +13,6 @@ from cluster.config.home import Home
 from cluster.config.running import RunningNode, running_nodes
 from cluster.protocol.errors import SetupError
 
-START_SECONDS = 600
 STOP_SECONDS = 15  # it drains for 5 s, and then writes its KV
 POLL_SECONDS = 0.05
 
@@ -71,8 +70,8 @@ def _ends(process: psutil.Process) -> bool:
 
 
 def _wait_until_serving(home: Home, child: subprocess.Popen[bytes]) -> RunningNode | None:
-    deadline = time.monotonic() + START_SECONDS
-    while child.poll() is None and time.monotonic() < deadline:
+    """Waits for as long as the child lives, since each trial of a GPU may take minutes."""
+    while child.poll() is None:
         for node in running_nodes(home):
             if node.url and _is_run_by(node, child):
                 return node
