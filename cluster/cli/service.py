@@ -37,10 +37,13 @@ def install(home: HomeFlag = None) -> None:
     from cluster.cli.detached import daemon_command, stop_process
     from cluster.config.options import settings_with_file
     from cluster.config.running import running_nodes
+    from cluster.config.tls import load_tls
 
     folders = Home.at(home)
     manager = service_manager(_name(home))
-    settings_with_file({}, read_config(folders.data))  # a service would fail on a mistake again and again
+    # A service would fail on a mistake again and again.
+    settings = settings_with_file({}, read_config(folders.data))
+    load_tls(settings)
     is_new = not manager.path.exists()
     if is_new and running_nodes(folders):
         raise SetupError(f"a node runs in {folders.data} already; end it with `ringlet stop` first")

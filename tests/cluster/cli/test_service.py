@@ -101,4 +101,7 @@ def test_an_install_that_fails_says_why_and_leaves_no_unit(machine):
     (machine.home / "config.toml").write_text("prot = 1")
     with pytest.raises(SetupError, match="Did you mean port"):
         machine.service("install")
+    (machine.home / "config.toml").write_text('tls-cert = "gone"\ntls-key = "gone"')
+    with pytest.raises(SetupError, match="gone can't be read"):
+        machine.service("install")
     assert not list(machine.folder.rglob("*.service"))
