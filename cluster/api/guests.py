@@ -53,7 +53,8 @@ def is_managing(request: web.Request) -> bool:
     if request.match_info.http_exception:
         return False
     resource = request.match_info.route.resource
-    return resource is None or resource.canonical not in GUEST_ROUTES.get(request.method, ())
+    method = "GET" if request.method == "HEAD" else request.method
+    return resource is None or resource.canonical not in GUEST_ROUTES.get(method, ())
 
 
 def status_for_guests(status: Json) -> Json:

@@ -36,6 +36,17 @@ async def test_a_new_route_needs_an_admin(auth):
         assert (await api.get("/v1/absent", headers=headers)).status == 404
 
 
+async def test_head_is_allowed_where_get_is(auth):
+    async def handler(request):
+        return web.json_response({})
+
+    headers = guest(auth, "ann")
+    routes = [get(path, handler, "A route") for path in ("/cluster/models", "/v1/new")]
+    async with playing(auth, routes=routes) as api:
+        assert (await api.head("/cluster/models", headers=headers)).status == 200
+        assert (await api.head("/v1/new", headers=headers)).status == 403
+
+
 async def test_only_its_own_caller_goes_on_from_a_response(auth):
     ann = guest(auth, "ann")
     async with playing(auth) as api:
