@@ -211,7 +211,7 @@ class Settings:
             "For the CPU.",
             takes=Takes.NUMBER,
             metavar="N",
-            shown_default="physical cores",
+            shown_default="performance cores",
             limits=Limits(ge=1, le=1024),
         ),
     ] = None
