@@ -31,7 +31,7 @@ ROW_COUNTS = (1, 5, 70)  # GPUs have one kernel for a single row, one for a few 
 COMMON_FORMATS = (*Precision, GgufType.Q4_K, GgufType.Q6_K)
 # Each frame's rows for two sequences. The first passes 1,024 positions, where MPS changes its kernel.
 ATTENTION_FRAMES = ((500, 3), (500, 1), (70, 9), (1, 1))
-DELTA_FRAMES = ((70, 3), (1, 1))
+SHORT_FRAMES = ((70, 3), (1, 1))
 _SCALE_OFFSETS = {GgufType.Q4_K: (0, 2), GgufType.Q6_K: (208,)}  # of the f16 numbers in a block of GGUF's
 
 Case = Callable[[Ops[Any]], Iterator[Floats]]
@@ -141,11 +141,16 @@ def _batches(frames: tuple[tuple[int, int], ...], pages: int) -> Iterator[Batch]
 
 
 def _attention(ops: Ops[V]) -> Iterator[Floats]:
-    heads = Heads(queries=4, kv=2, dim=128, scale=128**-0.5)
+    yield from _attended(ops, Heads(queries=4, kv=2, dim=128, scale=128**-0.5), ATTENTION_FRAMES)
+    # A position's keys are more than one group of a GPU's threads copies.
+    yield from _attended(ops, Heads(queries=18, kv=18, dim=128, scale=128**-0.5), SHORT_FRAMES)
+
+
+def _attended(ops: Ops[V], heads: Heads, frames: tuple[tuple[int, int], ...]) -> Iterator[Floats]:
     rotary = Rotary(tuple(10000 ** (-pair / 64) for pair in range(64)))
     pages = 72
     cache = ops.new_cache(heads, pages, exact=False)
-    for seed, batch in enumerate(_batches(ATTENTION_FRAMES, pages)):
+    for seed, batch in enumerate(_batches(frames, pages)):
         qkv = ops.rope(heads, rotary, batch)(_input(ops, batch.rows, heads.qkv_width, seed))
         result = ops.download_floats(ops.attention(heads, batch)(qkv, cache))
         # A long sequence's values are means of many, and so small. The other's would hide a fault in them.
@@ -170,7 +175,7 @@ def _delta_net(ops: Ops[V]) -> Iterator[Floats]:
     taps = ops.constant(_noise(CONV_TAPS * heads.channels).numpy())
     decay = ops.constant(np.array([-0.01, -0.5, 0.25, -0.25], np.float32))
     norm = ops.constant(_noise(heads.value_dim).numpy())
-    for seed, batch in enumerate(_batches(DELTA_FRAMES, pages=8)):
+    for seed, batch in enumerate(_batches(SHORT_FRAMES, pages=8)):
         qkvz = _input(ops, batch.rows, heads.qkvz_width, seed)
         strengths = _input(ops, batch.rows, 2 * heads.values, seed)
         yield ops.download_floats(ops.delta_net(heads, batch)(qkvz, strengths, cells, taps, decay, norm))

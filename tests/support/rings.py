@@ -30,7 +30,9 @@ def from_hidden(hidden):
 @contextlib.contextmanager
 def fake_worker(name="cpu"):
     backend = SimpleNamespace(
-        is_out_of_memory=lambda error: isinstance(error, MemoryError), release_memory=lambda: None
+        is_out_of_memory=lambda error: isinstance(error, MemoryError),
+        release_memory=lambda: None,
+        layout=None,
     )
     with contextlib.closing(DeviceThread(name)) as thread:
         yield Worker(Device(name, 0), backend, thread)
