@@ -34,7 +34,7 @@ class Device:
     async def run(self, function, *arguments):
         return function(*arguments)
 
-    async def fetch(self, model, parts, on_fetched):
+    async def fetch(self, model, parts, on_fetched, weights):
         pass
 
     def read(self, name):
