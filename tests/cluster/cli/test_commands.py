@@ -52,7 +52,8 @@ def test_status_json_has_the_documented_fields(node):
 def test_names_stay_text_in_the_terminal(node):
     state = node.status()
     name = state["nodes"][0]["name"] = state["nodes"][1]["links"][0]["node"] = "[red]x\x1b[2J"
-    state["deployments"][0]["stages"][0]["node"] = name
+    stage = state["deployments"][0]["stages"][0]
+    stage["node"] = stage["members"][0]["node"] = name
     state["deployments"][0]["left_out"] = [{"node": name, "reason": "slow"}]
     console = Console(record=True, width=200)
     console.print(draw(state, events=[{"time": 1e9, "kind": "lost", "text": name}]))
