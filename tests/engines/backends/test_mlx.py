@@ -241,7 +241,7 @@ def test_metals_attention(like_metal, heads, q8):
 def test_a_frame_is_evaluated_once(mlx, monkeypatch, tmp_path, family):
     from engines.backends.mlx.ops import MlxOps
 
-    (shard,) = Model(family_model(tmp_path, family), Precision.Q8).ring(mlx)
+    shard, _ = Model(family_model(tmp_path, family), Precision.Q8).ring(mlx, cuts=[3])
     evaluations = count_calls(monkeypatch, mx, "eval")
     routes = count_calls(monkeypatch, MlxOps, "route")
     shard.forward([1] * 21, Batch((span(0, 20, wanted=1), span(0, 1, [5], slot=1))))
