@@ -11,7 +11,7 @@ from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.kv import LENGTH_STEP, GgmlCache, KvAccess, by_head, flash, gathered
 from engines.backends.ggml.library import Tensor, shape, strides
 from engines.backends.ggml.programs import Emitter
-from engines.backends.ggml.tape import GgmlValue, Tape, bound
+from engines.backends.ggml.tape import GgmlValue, Tape, bound, ref_of
 from engines.backends.ops import Attend, Heads
 from engines.backends.sizes import GATHER_TOKENS, SCORE_PAIRS
 from engines.batch import PAGE_TOKENS, Batch, Span
@@ -46,8 +46,7 @@ def attention(tape: Tape, heads: Heads, batch: Batch) -> Attend[GgmlValue]:
         if ready is None:
             ready = prepared[cache.access] = _prepare(tape, heads, members, cache.access)
         emitter, inputs = ready
-        refs = [each.ref for each in inputs]
-        return tape.record(qkv.rows, (emitter, qkv.ref, cache.ref, sinks and sinks.ref, *refs))
+        return tape.record(qkv.rows, (emitter, qkv.ref, cache.ref, sinks and sinks.ref, *map(ref_of, inputs)))
 
     return attend
 

@@ -31,6 +31,8 @@ from engines.batch import Batch
 from engines.buffers import HiddenStates
 from engines.formats.matrix import Matrix
 
+_GATES = {gelu: bound(steps.gate, gelu, None) for gelu in (False, True)}
+
 
 class GgmlOps:
     """Activations are f32 at every precision."""
@@ -133,7 +135,7 @@ class GgmlOps:
         return self._record(values[0].rows, (steps.concat_columns, *[value.ref for value in values]))
 
     def gate(self, gate_up: GgmlValue, gelu: bool) -> GgmlValue:
-        return self._record(gate_up.rows, (bound(steps.gate, gelu, None), gate_up.ref))
+        return self._record(gate_up.rows, (_GATES[gelu], gate_up.ref))
 
     def clamped_gate(self, gate_up: GgmlValue, clamp: Clamp) -> GgmlValue:
         return self._record(gate_up.rows, (bound(steps.gate, False, clamp), gate_up.ref))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from engines.backends.ggml.graph import Columns, Graph
 from engines.backends.ggml.library import ROPE_NEOX, shape
-from engines.backends.ggml.tape import GgmlValue, Tape, bound
+from engines.backends.ggml.tape import GgmlValue, Tape, bound, ref_of
 from engines.backends.ops import Heads, Rotary
 from engines.batch import Batch
 
@@ -36,8 +36,9 @@ def rope(tape: Tape, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[Gg
     emitter = bound(_emit, heads, rotary.scale)
 
     def rotate(qkv: GgmlValue) -> GgmlValue:
-        refs = [each.ref for each in inputs]
-        return tape.record(qkv.rows, (emitter, qkv.ref, query_scales and query_scales.ref, *refs))
+        return tape.record(
+            qkv.rows, (emitter, qkv.ref, query_scales and query_scales.ref, *map(ref_of, inputs))
+        )
 
     return rotate
 

@@ -5,6 +5,7 @@ therefore have equal tapes, and the second only sends its inputs to the graph th
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -29,12 +30,21 @@ class GgmlValue:
     array: NDArray[Any] | None  # None while it is only in `result`
     result: Tensor
 
+
+class _Unrecorded(GgmlValue):
+    """A value that enters the tape when its `ref` is read. The hook slows every attribute, so only these have it."""
+
+    __slots__ = ()
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             if name != "ref":
                 raise AttributeError(name)
             return self.tape.enter(self)
+
+
+ref_of = operator.attrgetter("ref")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,7 +84,7 @@ class Tape:
 
     def input(self, array: NDArray[Any]) -> GgmlValue:
         """Takes f32, f16 or int32. The caller leaves the array as it is."""
-        value = GgmlValue()
+        value = _Unrecorded()
         value.rows = len(array)
         value.tape = self
         value.array = array
@@ -117,6 +127,7 @@ class Tape:
         program = self.programs.get(Key(steps, tuple(held)))
         program.run(arrays)
         for value, tensor in zip(held.values(), program.outputs, strict=True):
+            value.__class__ = _Unrecorded
             value.tape = self
             value.array = None
             value.result = tensor
