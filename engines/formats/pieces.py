@@ -37,6 +37,9 @@ class Pieces:
             raise ModelError(f"a weight's pieces don't add up to the {self.nbytes} bytes of its shape")
 
 
+Converted = dict[str, Tensor | Pieces]  # a part that is yet to be stored
+
+
 def whole(tensor: Tensor | Pieces) -> Tensor:
     """Joins the pieces in memory."""
     if isinstance(tensor, Tensor):

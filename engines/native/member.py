@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from engines.adapters.lora_set import LoraSet
 from engines.backends.interface import Backend
@@ -19,7 +18,7 @@ from engines.conversion.cuts import with_experts, with_rows
 from engines.conversion.weight import Weight
 from engines.errors import ModelError
 from engines.formats.matrix import PANEL
-from engines.formats.pieces import Pieces, whole
+from engines.formats.pieces import Converted, Pieces, whole
 from engines.groups import Exchange, Share
 from engines.interface import HEAD_PART, MappedPart, MemberShard, Part, layer_index
 from engines.kv_pools import KvPools
@@ -96,7 +95,7 @@ class NativeMember(NativeEngine):
         digest = hashlib.sha256(repr((self._share.sizes, self._share.rank)).encode()).hexdigest()[:12]
         return f"{super().stored_name(part)}-share{SHARE_FORMAT}-{digest}"
 
-    def convert(self, part: str, precision: StoragePrecision) -> dict[str, Tensor | Pieces]:
+    def convert(self, part: str, precision: StoragePrecision) -> Converted:
         if part == HEAD_PART and self._share.rank == 0:
             check_copy(self._checkpoint, self._vocabulary)
         return {name: convert(weight) for name, weight in self._held(part, precision).items()}
