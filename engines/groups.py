@@ -32,11 +32,11 @@ class Share:
 class Exchange(Protocol):
     """A member's connections to the others. All members make the same calls in the same order, and wait."""
 
-    def gather(self, own: bytes, sizes: Sequence[int]) -> list[bytes]:
-        """Sends this member's bytes to all others, and returns every member's, which have those sizes."""
+    def gather(self, own: bytes, sizes: Sequence[int]) -> bytearray:
+        """Sends this member's bytes to all others. Returns every member's, which have those sizes, in order."""
 
-    def collect(self, own: bytes, sizes: Sequence[int]) -> list[bytes]:
-        """Like `gather` on the leader. Any other member only sends to the leader, and gets an empty list."""
+    def collect(self, own: bytes, sizes: Sequence[int]) -> bytearray:
+        """Like `gather` on the leader. Any other member only sends to the leader, and gets nothing."""
 
 
 @dataclass(frozen=True)

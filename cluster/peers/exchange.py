@@ -8,7 +8,7 @@ import socket
 import ssl
 import struct
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from cluster.peers.transport import MAX_MESSAGE_BYTES
 from cluster.protocol.errors import Interrupted
@@ -24,88 +24,101 @@ NAP_SECONDS = 10  # a socket that is closed just after its shutdown may never wa
 LEADER = 0
 _LENGTH = struct.Struct("<I")
 _NOT_READY = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_CLOSED = (OSError, ValueError)  # a socket that was closed here gives the second
+_CLOSED_MESSAGE = "a connection within its group closed"
+_SEND = ssl.SSLSocket.send
+_RECEIVE = ssl.SSLSocket.recv_into
 # A member that shares its core lets the other run while it polls.
 _yield_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
 
+_Pending = dict[ssl.SSLSocket, memoryview]  # what has yet to go through each connection
+
+
 class SocketExchange:
-    """One member's connections, by the other end's rank. One thread uses it at a time, but any may `interrupt`."""
+    """One member's connections, by the other end's rank. One thread uses it at a time, but any may `interrupt`.
+
+    The weights flush the CPU's caches between two exchanges, so each call on their path takes microseconds.
+    """
 
     def __init__(self, rank: int, sockets: Mapping[int, ssl.SSLSocket]) -> None:
         self._rank = rank
         self._sockets = dict(sockets)
-        self._header = b""  # what has come of the next message's length
+        self._others = tuple(sockets.values())
+        self._header = bytearray(_LENGTH.size)
+        self._header_to_come: _Pending = {}
         self._polls_from = 0.0
-        for each in sockets.values():
+        for each in self._others:
             each.setblocking(False)
 
-    def gather(self, own: bytes, sizes: Sequence[int]) -> list[bytes]:
-        pieces = self._transfer(own, list(self._sockets), {rank: sizes[rank] for rank in self._sockets})
-        pieces[self._rank] = own
-        return [pieces[rank] for rank in range(len(sizes))]
+    def gather(self, own: bytes, sizes: Sequence[int]) -> bytearray:
+        return self._join(own, sizes, self._others)
 
-    def collect(self, own: bytes, sizes: Sequence[int]) -> list[bytes]:
-        if self._rank != LEADER:
-            self._transfer(own, [LEADER], {})
-            return []
-        pieces = self._transfer(b"", [], {rank: sizes[rank] for rank in self._sockets})
-        return [own, *(pieces[rank] for rank in range(1, len(sizes)))]
+    def collect(self, own: bytes, sizes: Sequence[int]) -> bytearray:
+        if self._rank == LEADER:
+            return self._join(own, sizes, ())
+        self._transfer({self._sockets[LEADER]: memoryview(own)} if own else {}, {})
+        return bytearray()
 
     def broadcast(self, message: bytes) -> None:
         """Sends a message from the leader to all others."""
-        self._transfer(_LENGTH.pack(len(message)) + message, list(self._sockets), {})
+        self._transfer(dict.fromkeys(self._others, memoryview(_LENGTH.pack(len(message)) + message)), {})
 
     def poll_message(self) -> bytes | None:
         """Returns the leader's next message, or None if none begins within a moment."""
+        leader = self._sockets[LEADER]
         give_up = time.perf_counter() + POLL_SECONDS
-        with _translated():
-            while len(self._header) < _LENGTH.size:
-                try:
-                    self._header += _receive(self._sockets[LEADER], _LENGTH.size - len(self._header))
-                except _NOT_READY:
-                    if not self._pause(give_up):
-                        return None
+        self._header_to_come.setdefault(leader, memoryview(self._header))
+        while self._header_to_come:
+            if not _advance(self._header_to_come, _RECEIVE) and not self._pause(give_up):
+                return None
         (length,) = _LENGTH.unpack(self._header)
-        self._header = b""
         if length > MAX_MESSAGE_BYTES:
             raise Interrupted("the leader of a group sent too long a message")
-        return self._transfer(b"", [], {LEADER: length})[LEADER]
+        message = bytearray(length)
+        self._transfer({}, {leader: memoryview(message)} if length else {})
+        return bytes(message)
 
     def wait_for_leader(self) -> None:
         """Sleeps until the leader sends more, or the connection ends. It follows a fruitless `poll_message`."""
-        with _translated():
-            while not self._sleep([], [LEADER], NAP_SECONDS):
-                pass
+        while not _sleep([], [self._sockets[LEADER]], NAP_SECONDS):
+            pass
 
     def interrupt(self) -> None:
         """Ends every call that waits, here and on the other members, and makes all later ones fail."""
-        for each in self._sockets.values():
+        for each in self._others:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(each, socket.SHUT_RDWR)  # the subclass's would also switch TLS off
 
     def close(self) -> None:
-        for each in self._sockets.values():
+        for each in self._others:
             each.close()
 
-    def _transfer(self, data: bytes, receivers: Sequence[int], sizes: Mapping[int, int]) -> dict[int, bytes]:
+    def _join(self, own: bytes, sizes: Sequence[int], receivers: Sequence[ssl.SSLSocket]) -> bytearray:
+        joined = bytearray(sum(sizes))
+        view = memoryview(joined)
+        missing = {}
+        start = 0
+        for rank, size in enumerate(sizes):
+            if rank == self._rank:
+                view[start : start + size] = own
+            elif size:
+                missing[self._sockets[rank]] = view[start : start + size]
+            start += size
+        self._transfer(dict.fromkeys(receivers, memoryview(own)) if own else {}, missing)
+        return joined
+
+    def _transfer(self, unsent: _Pending, missing: _Pending) -> None:
         """Sends and receives by turns, since members that all sent first would fill each other's buffers."""
-        unsent = dict.fromkeys(receivers, memoryview(data)) if data else {}
-        missing = {rank: size for rank, size in sizes.items() if size}
-        chunks: dict[int, list[bytes]] = {rank: [] for rank in sizes}
         sleep_at = None
-        with _translated():
-            while unsent or missing:
-                sent = self._send_some(unsent)
-                received = self._receive_some(missing, chunks)
-                if sent or received:
-                    sleep_at = None
-                elif sleep_at is None:
-                    sleep_at = time.perf_counter() + POLL_SECONDS
-                elif self._pause(sleep_at):
-                    continue
-                elif not self._sleep(list(unsent), list(missing), SILENCE_SECONDS):
-                    raise Interrupted(f"a member of its group was silent for {SILENCE_SECONDS} s")
-        return {rank: b"".join(own) for rank, own in chunks.items()}
+        while unsent or missing:
+            sent = _advance(unsent, _SEND)
+            if _advance(missing, _RECEIVE) or sent:
+                sleep_at = None
+            elif sleep_at is None:
+                sleep_at = time.perf_counter() + POLL_SECONDS
+            elif not self._pause(sleep_at) and not _sleep(unsent, missing, SILENCE_SECONDS):
+                raise Interrupted(f"a member of its group was silent for {SILENCE_SECONDS} s")
 
     def _pause(self, give_up: float) -> bool:
         """Yields the core between two polls. Returns False, at once, if it is time to sleep instead."""
@@ -118,54 +131,37 @@ class SocketExchange:
             self._polls_from = after + min(CROWDED_FACTOR * (after - before), LONGEST_CROWDED_SECONDS)
         return True
 
-    def _send_some(self, unsent: dict[int, memoryview]) -> bool:
-        progressed = False
-        for rank, data in list(unsent.items()):
-            try:
-                count = self._sockets[rank].send(data)
-            except _NOT_READY:
-                continue
-            progressed = True
-            unsent[rank] = data[count:]
-            if count == len(data):
-                del unsent[rank]
-        return progressed
 
-    def _receive_some(self, missing: dict[int, int], chunks: Mapping[int, list[bytes]]) -> bool:
-        progressed = False
-        for rank, size in list(missing.items()):
-            try:
-                chunk = _receive(self._sockets[rank], size)
-            except _NOT_READY:
-                continue
-            progressed = True
-            chunks[rank].append(chunk)
-            missing[rank] = size - len(chunk)
-            if len(chunk) == size:
-                del missing[rank]
-        return progressed
-
-    def _sleep(self, writing: Sequence[int], reading: Sequence[int], seconds: float) -> bool:
-        """Says whether one of those members' sockets became ready in time."""
-        with selectors.DefaultSelector() as selector:
-            for rank in {*writing, *reading}:
-                events = selectors.EVENT_WRITE if rank in writing else 0
-                if rank in reading:
-                    events |= selectors.EVENT_READ
-                selector.register(self._sockets[rank], events)
-            return bool(selector.select(seconds))
+def _advance(pending: _Pending, move: Callable[[ssl.SSLSocket, memoryview], int]) -> bool:
+    """Moves what each connection has or takes at once. Returns whether that was anything."""
+    progressed = False
+    for connection in tuple(pending):
+        rest = pending[connection]
+        try:
+            count = move(connection, rest)
+        except _NOT_READY:
+            continue
+        except _CLOSED:
+            count = 0
+        if not count:
+            raise Interrupted(_CLOSED_MESSAGE)
+        progressed = True
+        if count < len(rest):
+            pending[connection] = rest[count:]
+        else:
+            del pending[connection]
+    return progressed
 
 
-def _receive(connection: ssl.SSLSocket, most: int) -> bytes:
-    chunk = connection.recv(min(most, 1 << 14))  # a call gives at most one TLS record
-    if not chunk:
-        raise ConnectionResetError
-    return chunk
-
-
-@contextlib.contextmanager
-def _translated() -> Iterator[None]:
+def _sleep(writing: Collection[ssl.SSLSocket], reading: Collection[ssl.SSLSocket], seconds: float) -> bool:
+    """Says whether one of those connections became ready in time."""
     try:
-        yield
-    except (OSError, ValueError):  # a closed socket gives the second
-        raise Interrupted("a connection within its group closed") from None
+        with selectors.DefaultSelector() as selector:
+            for connection in {*writing, *reading}:
+                events = selectors.EVENT_WRITE if connection in writing else 0
+                if connection in reading:
+                    events |= selectors.EVENT_READ
+                selector.register(connection, events)
+            return bool(selector.select(seconds))
+    except _CLOSED:
+        raise Interrupted(_CLOSED_MESSAGE) from None

@@ -1,42 +1,48 @@
-"""Joins the values that the members of a group have computed. It only copies, so no bit changes."""
+"""Joins the values that the members of a group have computed. It only copies, so no bit changes.
 
+Members run on the C core, whose values are arrays of f32.
+"""
+
+import itertools
 from collections.abc import Sequence
 
-from engines.backends.ops import Ops, Value
-from engines.buffers import ITEM_BYTES, HiddenStates
+import numpy as np
+
+from engines.backends.ops import Floats
 from engines.groups import Exchange
 
-DTYPE = "f32"  # of the C core's values
-VALUE_BYTES = ITEM_BYTES[DTYPE]
+F32 = np.dtype(np.float32)
+VALUE_BYTES = F32.itemsize
 
 
 class Group:
-    def __init__(self, ops: Ops[Value], rank: int, exchange: Exchange) -> None:
-        self._ops = ops
-        self._rank = rank
+    def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
 
-    def gather_columns(self, own: Value, rows: int, widths: Sequence[int]) -> Value:
+    def gather_columns(self, own: Floats, widths: Sequence[int]) -> Floats:
         """Returns every member's columns, side by side."""
-        data = self._ops.download(own).data if widths[self._rank] else b""
-        pieces = self._exchange.gather(data, [VALUE_BYTES * rows * width for width in widths])
-        return self._ops.concat_columns(self._values(pieces, widths))
+        rows = len(own)
+        joined = self._exchange.gather(own.tobytes(), [VALUE_BYTES * rows * width for width in widths])
+        return _side_by_side(joined, rows, widths)
 
-    def collect_columns(self, own: Value, widths: Sequence[int]) -> Value:
+    def collect_columns(self, own: Floats, widths: Sequence[int]) -> Floats:
         """Returns every member's columns on the leader, and `own` elsewhere."""
-        hidden = self._ops.download(own)
-        pieces = self._exchange.collect(hidden.data, [VALUE_BYTES * hidden.rows * width for width in widths])
-        return self._ops.concat_columns(self._values(pieces, widths)) if pieces else own
+        rows = len(own)
+        joined = self._exchange.collect(own.tobytes(), [VALUE_BYTES * rows * width for width in widths])
+        return _side_by_side(joined, rows, widths) if joined else own
 
-    def gather_rows(self, own: Value | None, counts: Sequence[int], width: int) -> Value:
+    def gather_rows(self, own: Floats | None, counts: Sequence[int], width: int) -> Floats:
         """Returns every member's rows, one member after another. `own` is None if this one has none."""
-        data = b"" if own is None else self._ops.download(own).data
-        pieces = self._exchange.gather(data, [VALUE_BYTES * count * width for count in counts])
-        return self._ops.upload(HiddenStates(DTYPE, width, b"".join(pieces)), True)
+        data = b"" if own is None else own.tobytes()
+        joined = self._exchange.gather(data, [VALUE_BYTES * count * width for count in counts])
+        return np.ndarray((sum(counts), width), F32, joined)
 
-    def _values(self, pieces: Sequence[bytes], widths: Sequence[int]) -> list[Value]:
-        return [
-            self._ops.upload(HiddenStates(DTYPE, width, piece), True)
-            for piece, width in zip(pieces, widths, strict=True)
-            if width
-        ]
+
+def _side_by_side(joined: bytearray, rows: int, widths: Sequence[int]) -> Floats:
+    if rows == 1:
+        return np.ndarray((1, sum(widths)), F32, joined)
+    starts = itertools.accumulate((VALUE_BYTES * rows * width for width in widths), initial=0)
+    pieces: list[Floats] = [
+        np.ndarray((rows, width), F32, joined, start) for width, start in zip(widths, starts, strict=False)
+    ]
+    return np.concatenate(pieces, axis=1)

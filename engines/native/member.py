@@ -68,7 +68,7 @@ class MemberDecoder(Decoder):
     logit_widths: tuple[int, ...]
 
     def joined(self, exchange: Exchange) -> "MemberDecoder":
-        group = Group(self.ops, self.rank, exchange)
+        group = Group(exchange)
         if self.head is None:
             return replace(self, group=group)
         own_logits = self.head.output

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from engines.backends.ops import ExpertVectors, Floats, Linear, Mixture, Value
-from engines.buffers import HiddenStates
 from engines.interface import layer_index
 from engines.native.cuts import EXPERT_STACKS, Cut, PartCuts, indices, pieces_of
 from engines.native.forward_pass import ForwardPass, Projection
-from engines.native.group import DTYPE
 from engines.native.loader import Experts, PartLoader, PartWeights
 
 
@@ -19,16 +17,17 @@ class CutProjection(Projection):
     """Computes the member's outputs, between the gathers that its cut asks for."""
 
     cut: Cut
-    own_columns: Callable[[Value], Value]
 
     def __call__(self, x: Value, forward: ForwardPass, add: Value | None = None) -> Value:
         group = forward.group
         assert group
-        rows = forward.batch.rows
         if self.cut.input_widths:
-            x = group.gather_columns(x, rows, self.cut.input_widths)
-        y = Projection.__call__(self, x, forward, None if add is None else self.own_columns(add))
-        return group.gather_columns(y, rows, self.cut.output_widths) if self.cut.output_widths else y
+            x = group.gather_columns(x, self.cut.input_widths)
+        if add is not None:
+            (own,) = self.cut.runs
+            add = np.ascontiguousarray(add[:, own.start : own.stop])
+        y = Projection.__call__(self, x, forward, add)
+        return group.gather_columns(y, self.cut.output_widths) if self.cut.output_widths else y
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +54,7 @@ class CutExperts:
             one_hot = np.zeros((len(own_places), len(held)), np.float32)
             one_hot[np.arange(len(own_places)), experts[own_places] - held.start] = 1
             inputs = ops.take_rows(x, (own_places // self.mixture.chosen).tolist())
-            uploaded = ops.upload(HiddenStates(DTYPE, len(held), one_hot.tobytes()), True)
-            outputs = self.own(inputs, ops.concat_rows([uploaded]))  # a copy, since logits are used up
+            outputs = self.own(inputs, one_hot)
         by_member = forward.group.gather_rows(outputs, [len(each) for each in places], self.width)
         return ops.mix(ops.take_rows(by_member, np.argsort(np.concatenate(places)).tolist()), weights)
 
@@ -103,7 +101,7 @@ class ShareLoader(PartLoader):
     def projection(self, name: str) -> Projection:
         cut = self.cuts.linears[name]
         target = (layer_index(self.name), name)
-        return CutProjection(self.linear(name), target, cut, self.ops.columns(cut.outputs))
+        return CutProjection(self.linear(name), target, cut)
 
     def experts(self, mixture: Mixture, router: Callable[[Value], Value], vectors: ExpertVectors) -> Experts:
         held = self.cuts.experts[self.rank]

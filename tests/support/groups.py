@@ -21,12 +21,12 @@ class QueueExchange:
 
     def collect(self, own, sizes):
         self._queues[self._rank][0].put(own)
-        return [] if self._rank else self._receive(sizes)
+        return bytearray() if self._rank else self._receive(sizes)
 
     def _receive(self, sizes):
         pieces = [row[self._rank].get(timeout=10) for row in self._queues]
         assert list(map(len, pieces)) == list(sizes)
-        return pieces
+        return bytearray().join(pieces)
 
 
 class ThreadGroup:

@@ -44,9 +44,9 @@ def test_pieces_of_any_size_arrive_even_if_they_exceed_the_sockets_buffers():
         for sizes in [(1, 0, 70_000), (6 << 20, 6 << 20, 3), (0, 0, 0)]:
             pieces = [rng.randbytes(size) for size in sizes]
             calls = [asyncio.to_thread(m.gather, own, sizes) for m, own in zip(members, pieces, strict=True)]
-            assert await asyncio.gather(*calls) == [pieces] * 3
+            assert await asyncio.gather(*calls) == [b"".join(pieces)] * 3
             calls = [asyncio.to_thread(m.collect, own, sizes) for m, own in zip(members, pieces, strict=True)]
-            assert await asyncio.gather(*calls) == [pieces, [], []]
+            assert await asyncio.gather(*calls) == [b"".join(pieces), b"", b""]
 
     with_members(3, test)
 
