@@ -1,7 +1,7 @@
 """Two nodes with a core each against one node, under each split, and what the planner predicted.
 
 The set-ups of a row take turns at the same prompts, and must give the same text. Each ratio is the median over
-those pairs. Speculation and lasting KV are off. The rows with a delay need root, and the weights on disk already.
+those rounds. Speculation and lasting KV are off. The rows with a delay need root, and the weights on disk already.
 """
 
 import argparse
@@ -21,11 +21,12 @@ from cluster.cli.client import Client, Json
 from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.cli.timing import fresh_prompt
 
-ROWS = ("layers", "tensors", "portable", "prompt", "defaults", "5ms", "40ms")
 ROUND_TRIPS = {"5ms": 0.005, "40ms": 0.040}
 SHORT_PROMPT = 8
 LONG_PROMPT = 512
 LOAD_SECONDS = 3600
+HOPELESS = 0.5  # a forced split below this share of one node's speed can't be the best, and soon sits out
+HOPELESS_ROUNDS = 2
 PORTABLE = ("--kernels", "portable")
 
 
@@ -42,12 +43,11 @@ TWO_THREADS = SetUp("one node with two threads", threads=2)
 LAYERS = SetUp("`--split layers`", nodes=2, flags=("--split", "layers"))
 TENSORS = SetUp("`--split tensors`", nodes=2, flags=("--split", "tensors"))
 DEFAULTS = SetUp("defaults", nodes=2)
-# The set-up that a row is about, and those that it is compared with.
-COMPARED = {
-    "layers": (LAYERS, ONE),
-    "tensors": (TENSORS, ONE, TWO_THREADS),
-    "portable": (TENSORS, ONE),
-    **dict.fromkeys(("defaults", *ROUND_TRIPS), (DEFAULTS, ONE, LAYERS, TENSORS)),
+ROWS = {
+    "loopback": (ONE, TWO_THREADS, LAYERS, TENSORS, DEFAULTS),
+    "portable": (ONE, TENSORS),
+    "prompt": (ONE, LAYERS, TENSORS),
+    **dict.fromkeys(ROUND_TRIPS, (ONE, LAYERS, TENSORS, DEFAULTS)),
 }
 
 
@@ -58,9 +58,15 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def started(
-    set_up: SetUp, options: argparse.Namespace, flags: Sequence[str], network: Network | None
-) -> Iterator[Daemon]:
-    """Yields the first node, once the plan is ready and nothing is being copied."""
+    set_up: SetUp,
+    options: argparse.Namespace,
+    flags: Sequence[str] = (),
+    network: Network | None = None,
+    daemon: type[Daemon] = Daemon,
+) -> Iterator[list[Daemon]]:
+    """Yields the nodes, once the plan is ready and nothing is being copied."""
+    for name in "ab":  # the homes keep their weights, but not another set-up's options
+        shutil.rmtree(options.homes / name / "models", ignore_errors=True)
     common = [*LOOPBACK, "--no-mdns", "--key", secrets.token_hex(16), "--memory", options.memory]
     common += ["--threads", str(set_up.threads), "--draft", "off", "--kv-disk", "0", "--context", "1024"]
     common += [*set_up.flags, *flags]
@@ -75,11 +81,11 @@ def started(
             own += ["--model", options.model] if index == set_up.nodes - 1 else []
             cores = pinned(CORES[index : index + set_up.threads])
             nodes.append(
-                stack.enter_context(Daemon(options.homes / "ab"[index], *common, *own, prefix=cores))
+                stack.enter_context(daemon(options.homes / "ab"[index], *common, *own, prefix=cores))
             )
             nodes[-1].wait(lambda: nodes[-1].url, "the node to start")
         nodes[0].wait(lambda: is_settled(deployment(nodes[0]), set_up), "the plan", LOAD_SECONDS)
-        yield nodes[0]
+        yield nodes
 
 
 def deployment(node: Daemon) -> Json:
@@ -110,52 +116,81 @@ def answer(node: Daemon, prompt: list[int], tokens: int) -> tuple[str, float]:
     return text, (tokens - 1) / (times[-1] - times[0])
 
 
-def compare(row: str, set_ups: Sequence[SetUp], options: argparse.Namespace) -> None:
-    for name in "ab":  # the homes keep their weights, but not the last row's options and plans
-        shutil.rmtree(options.homes / name / "models", ignore_errors=True)
+def ratio(own: Sequence[float], other: Sequence[float]) -> str:
+    ratios = [mine / theirs for mine, theirs in zip(own, other, strict=False)]
+    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def take_turns(row: str, nodes: dict[SetUp, Daemon], options: argparse.Namespace) -> dict[SetUp, list[float]]:
+    length, tokens = (LONG_PROMPT, 2) if row == "prompt" else (SHORT_PROMPT, options.tokens)
+    speeds: dict[SetUp, list[float]] = {set_up: [] for set_up in nodes}
+    for node in nodes.values():
+        answer(node, fresh_prompt(SHORT_PROMPT), 4)  # to warm up
+    playing = list(nodes)
+    for played in range(1, 1 + options.pairs):
+        prompt = fresh_prompt(length)
+        texts = set()
+        for set_up in playing:
+            text, speed = answer(nodes[set_up], prompt, tokens)
+            texts.add(text)
+            speeds[set_up].append(speed)
+        if len(texts) > 1:
+            raise SystemExit(f"the set-ups of the row {row} gave different texts: {texts}")
+        playing.reverse()
+        if played == HOPELESS_ROUNDS:
+            least = HOPELESS * min(speeds[ONE])
+            playing = [each for each in playing if not each.flags or max(speeds[each]) >= least]
+    return speeds
+
+
+def compare(row: str, options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(slow_network(ROUND_TRIPS[row])) if row in ROUND_TRIPS else None
         flags = PORTABLE if row == "portable" else ()
-        nodes = [stack.enter_context(started(each, options, flags, network)) for each in set_ups]
-        before = [deployment(node)["predicted_tokens_per_second"] for node in nodes]
-        speeds: list[list[float]] = [[] for _ in nodes]
-        for pair in range(1 + options.pairs):  # the first warms up
-            prompt = fresh_prompt(LONG_PROMPT if row == "prompt" else SHORT_PROMPT)
-            texts = set()
-            for index in range(len(nodes))[:: 1 if pair % 2 else -1]:
-                text, speed = answer(nodes[index], prompt, 2 if row == "prompt" else options.tokens)
-                texts.add(text)
-                if pair:
-                    speeds[index].append(speed)
-            if len(texts) > 1:
-                raise SystemExit(f"the set-ups of the row {row} gave different texts: {texts}")
-        after = [deployment(node) for node in nodes]
-    for set_up, own, predicted, found in zip(set_ups, speeds, before, after, strict=True):
-        ratios = [first / other for first, other in zip(speeds[0], own, strict=True)]
-        ratio = "" if own is speeds[0] else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        predictions = (predicted, found["predicted_tokens_per_second"])
+        nodes = {each: stack.enter_context(started(each, options, flags, network))[0] for each in ROWS[row]}
+        before = {set_up: deployment(node) for set_up, node in nodes.items()}
+        speeds = take_turns(row, nodes, options)
+        after = {set_up: deployment(node) for set_up, node in nodes.items()}
+    for set_up, own in speeds.items():
+        predictions = (each[set_up]["predicted_tokens_per_second"] for each in (before, after))
         errors = ["" if row == "prompt" else f"{each / median(own) - 1:+.0%}" for each in predictions]
-        cells = (row, set_up.name, found["reason"], f"{median(own):.1f}", ratio, *errors)
+        to_one = "" if set_up is ONE else ratio(own, speeds[ONE])
+        cells = (
+            row,
+            set_up.name,
+            after[set_up]["reason"],
+            str(len(own)),
+            f"{median(own):.1f}",
+            to_one,
+            *errors,
+        )
         print(f"| {' | '.join(cells)} |", flush=True)
+    if TWO_THREADS in speeds:
+        print(f"{row}: tensors are {ratio(speeds[TENSORS], speeds[TWO_THREADS])} of two threads")
+    if DEFAULTS in speeds:
+        best = max((ONE, LAYERS, TENSORS), key=lambda each: median(speeds[each]))
+        print(f"{row}: the defaults are {ratio(speeds[DEFAULTS], speeds[best])} of {best.name}", flush=True)
+
+
+def common_options(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=f"{MODEL}:q4")
+    parser.add_argument("--tokens", type=int, default=24, help="in each answer")
+    parser.add_argument("--memory", default="3G", help="each node's budget")
+    parser.add_argument("--homes", type=Path, default=HOMES / "splits")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=f"{MODEL}:q4")
+    parser = common_options(__doc__)
     parser.add_argument("--pairs", type=int, default=15)
-    parser.add_argument("--tokens", type=int, default=24, help="in each answer")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--memory", default="3G", help="each node's budget")
-    parser.add_argument("--homes", type=Path, default=HOMES / "splits")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     options = parser.parse_args()
-    print(f"{processor()}; {options.model}; medians of {options.pairs} alternating pairs\n")
-    print(
-        "| Row | Set-up | Plan | Tokens a second | The row's first, to this | First prediction | Corrected |"
-    )
-    print("| --- " * 7 + "|")
+    print(f"{processor()}; {options.model}\n")
+    print("| Row | Set-up | Plan | Rounds | Tokens a second | To one node | First prediction | Corrected |")
+    print("| --- " * 8 + "|")
     for row in options.rows:
-        for set_ups in [(LAYERS, ONE), (TENSORS, ONE)] if row == "prompt" else [COMPARED[row]]:
-            compare(row, set_ups, options)
+        compare(row, options)
 
 
 if __name__ == "__main__":
