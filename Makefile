@@ -1,16 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 STUBS ?= .
 JOBS ?= 4
 
+TORCH := .venv/.torch
+PRODUCT := .venv/.product
+INSTALLED := .venv/.installed
 BACKENDS := .venv/.backends
 VULKAN := .venv/vulkan
 MESA := .venv/lavapipe
 
-.PHONY: demo test test-vulkan lint portability check-install stubs
+.PHONY: serve demo test test-vulkan lint portability check-install stubs
 
-demo: $(INSTALLED)
+serve: $(PRODUCT)
+	$(BIN)/ringlet serve $(ARGS)
+
+demo: $(PRODUCT)
 	$(BIN)/ringlet demo
 
 test: lint
@@ -55,11 +61,26 @@ stubs: $(INSTALLED)
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engines/backends/core/csrc/*) cluster/ring/head/_race.c | $(BIN)/python
-	RINGLET_REQUIRE_CORE=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+# The default torch for Linux brings several GB of CUDA, which only an NVIDIA card can use. pip's own sources seldom
+# have the CPU build, but uv knows where PyTorch publishes it.
+$(TORCH): constraints.txt | $(BIN)/python
+	if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+		$(PIP) "$$(grep '^torch==' constraints.txt)+cpu" 2>/dev/null || \
+		{ $(PIP) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --torch-backend cpu torch; }; \
+	fi
 	touch $@
 
-# ggml is compiled, which takes minutes. The demo does without it.
+SOURCES := pyproject.toml setup.py $(wildcard engines/backends/core/csrc/*) cluster/ring/head/_race.c
+
+$(PRODUCT): $(SOURCES) $(TORCH)
+	$(PIP) --editable .
+	touch $@
+
+$(INSTALLED): $(SOURCES) $(TORCH)
+	RINGLET_REQUIRE_CORE=1 $(PIP) --editable '.[dev]'
+	touch $(PRODUCT) $@
+
+# ggml is compiled, which takes minutes. A node on a CPU does without it.
 $(BACKENDS): $(INSTALLED)
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/python -m pip install --quiet --constraint constraints.txt llama-cpp-python 'mlx[cpu]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PIP) llama-cpp-python 'mlx[cpu]'
 	touch $@

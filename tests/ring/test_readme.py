@@ -1,4 +1,4 @@
-"""The README's first screen, on two hosts with every default. A tiny model stands in for its own."""
+"""The README's first screen, on two hosts with every default. A tiny model stands in for the user's choice."""
 
 import json
 import os
@@ -22,18 +22,23 @@ README = (ROOT / "README.md").read_text()
 def test_two_machines_answer(tmp_path):
     if not shutil.which("curl"):
         pytest.skip("needs curl")
-    _, first, other, *uses = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines()
+    first, _, other, *uses = "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines()
     folder = scripted_llama(tmp_path / "model", [*b">Hi!", END_OF_TURN])
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with Network() as network:
 
-        def serve(name, line):
+        def serve(name, line, *flags):
             host = network.host()
-            words = shlex.split(line, comments=True)
-            assert words[:2] == ["ringlet", "serve"]
-            return host, network.enter_context(Daemon(tmp_path / name, *words[2:], prefix=host.prefix))
+            recipe = subprocess.check_output(
+                [*shlex.split(line, comments=True), "--dry-run", "--no-print-directory"], cwd=ROOT, text=True
+            )
+            words = shlex.split(recipe.splitlines()[-1])
+            assert words[:2] == [".venv/bin/ringlet", "serve"]
+            return host, network.enter_context(
+                Daemon(tmp_path / name, *words[2:], *flags, prefix=host.prefix)
+            )
 
-        _, a = serve("a", re.sub(r"--model \S+", f"--model {folder}", first))
+        _, a = serve("a", first, "--model", str(folder))
         key = a.wait(lambda: re.search(r"ringlet serve --key (\S+)\n", a.log), "the line to paste")[1]
         host, b = serve("b", other.replace("KEY", key))
         b.wait(lambda: " joined" in b.log and b.url, "the two to meet")
