@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import median
 
 import platformdirs
 
@@ -24,6 +25,12 @@ def processor() -> str:
     info = Path("/proc/cpuinfo").read_text()
     fields = (re.search(rf"^{name}\s*: (.*)", info, re.MULTILINE) for name in ("model name", "cpu family"))
     return ", family ".join(match[1] for match in fields if match) or os.uname().machine
+
+
+def ratio(own: Sequence[float], other: Sequence[float]) -> str:
+    """Gives the median and the range of the pairs' own ratios."""
+    ratios = [mine / theirs for mine, theirs in zip(own, other, strict=False)]
+    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 @contextlib.contextmanager

@@ -11,6 +11,11 @@ CHATS = [
     "What were the main causes of the French Revolution?",
     "I can't sleep at night. What could I change?",
     "Write a polite email to my landlord about a broken heater.",
+    "How do vaccines train the immune system?",
+    "Suggest a simple dinner that I can cook with rice, eggs and spinach.",
+    "Should I learn the piano or the guitar as an adult?",
+    "Explain what a database index is to a new programmer.",
+    "Write a poem about the first snow of the year.",
 ]
 
 _PYTHON = """def summarize(orders):

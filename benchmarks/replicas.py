@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import itertools
 import secrets
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -73,36 +75,39 @@ def streams(model: str, homes: Path, pairs: int, tokens: int) -> None:
 
 
 def copying(model: str, homes: Path, pairs: int, tokens: int) -> None:
-    """Each pair starts a ring of two with empty stores, and times it while it lacks spare layers.
-
-    One node's answer would be slowed by the ring's copying, so its turns come before and after.
-    """
+    """A ring of two starts with empty stores, and is timed for as long as it lacks spare layers."""
     with cluster([homes / "one"], model) as (one,):
         wait_for_replicas(one, 1)
         measured: list[tuple[float, float]] = []
         for _ in range(pairs):
-            before = decode_speed(one, tokens)
-            with tempfile.TemporaryDirectory(dir=homes) as folder:
-                during = while_copying([Path(folder, name) for name in "ab"], model, tokens)
-            if during:
-                measured.append(((before + decode_speed(one, tokens)) / 2, median(during)))
+            with (
+                tempfile.TemporaryDirectory(dir=homes) as folder,
+                cluster([Path(folder, name) for name in "ab"], model) as ring,
+            ):
+                measured += itertools.islice(while_copying(ring, one, tokens), pairs - len(measured))
+            if len(measured) in (0, pairs):
+                break
         if measured:
             report("One stream on a ring of two, while spare layers are copied", measured)
         else:
             print("The spare layers were on disk before an answer could be timed. Use a larger model.")
 
 
-def while_copying(homes: list[Path], model: str, tokens: int) -> list[float]:
-    """Returns the speeds of up to three answers that ended before the ring was covered."""
-    with cluster(homes, model) as (node, _):
-        node.wait_ready(2, PATIENCE_SECONDS)
-        speeds: list[float] = []
-        while len(speeds) < 3:
-            speed = decode_speed(node, tokens)
-            if node.status()["deployments"][0]["covered"]:
-                break
-            speeds.append(speed)
-        return speeds
+def while_copying(ring: list[Daemon], one: Daemon, tokens: int) -> Iterator[tuple[float, float]]:
+    """The ring is frozen during one node's turns, which its copying would slow."""
+    ring[0].wait_ready(2, PATIENCE_SECONDS)
+    while True:
+        speed = decode_speed(ring[0], tokens)
+        if ring[0].status()["deployments"][0]["covered"]:
+            return
+        try:
+            for node in ring:
+                node.process.send_signal(signal.SIGSTOP)
+            baseline = decode_speed(one, tokens)
+        finally:
+            for node in ring:
+                node.process.send_signal(signal.SIGCONT)
+        yield baseline, speed
 
 
 def decode_speed(node: Daemon, tokens: int) -> float:

@@ -6,19 +6,21 @@ import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.common import CORES, MODEL, processor, ring
+from benchmarks.common import CORES, MODEL, processor, ratio, ring
 from benchmarks.delay import slow_network
 from benchmarks.prompts import CHATS, EDITS
 from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
 
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ONE_RUN = "import cluster.ring.head.speculation.speculator as s; s.FOLLOW_ON = False"
+ONE_SPAN = "import cluster.ring.head.speculation.speculator as s; s.FOLLOW_ON = False"
+FLAGS = ("--context", "1024", "--kv-disk", "0")
 NO_REPEATS = {"repetition_penalty": 10, "ignore_eos": True}  # hardly a token comes twice
 
 
@@ -35,16 +37,16 @@ class Work:
 
 EDITING = [f"{instruction}\n\n{text}" for instruction, text in EDITS]
 WORKS = {
-    "edit": Work("Editing or quoting", EDITING, 200, ("ngram",)),
-    "chat": Work("Open chat", CHATS, 96, ("ngram", "draft")),
+    "edit": Work("Editing or quoting", EDITING, 200, ("ngram", "ngram, one span")),
+    "chat": Work("Open chat", CHATS, 96, ("ngram", "draft", "draft, one span")),
     "sampled": Work("Open chat at temperature 0.7", CHATS, 48, ("draft",), {"temperature": 0.7, "seed": 1}),
     "worst": Work("No repeats (`repetition_penalty` 10)", CHATS, 48, ("ngram", "draft"), NO_REPEATS),
     "crowd": Work(
         "8 streams of chat", (CHATS * 2)[:16], 96, ("ngram", "draft"), {"ignore_eos": True}, streams=8
     ),
     "editors": Work("4 streams of editing", EDITING[:12], 200, ("ngram",), streams=4),
-    "delay": Work("Open chat, delayed", CHATS, 96, ("draft", "draft, one run"), delayed=True),
-    "delayed-edit": Work("Editing, delayed", EDITING, 200, ("ngram", "ngram, one run"), delayed=True),
+    "delay": Work("Open chat, delayed", CHATS, 96, ("draft", "draft, one span"), delayed=True),
+    "delayed-edit": Work("Editing, delayed", EDITING, 200, ("ngram", "ngram, one span"), delayed=True),
 }
 
 
@@ -74,37 +76,39 @@ def draft_counts(node: Daemon) -> tuple[int, int]:
 def measure(work: Work, heads: dict[str, Daemon]) -> None:
     """The clusters take turns prompt by prompt, so that they see the same machine."""
     names = ["off", *work.clusters]
-    tokens, seconds = dict.fromkeys(names, 0), dict.fromkeys(names, 0.0)
+    speeds: dict[str, list[float]] = {name: [] for name in names}
     before, texts = {name: draft_counts(heads[name]) for name in names}, {name: [] for name in names}
     for start in range(0, len(work.prompts), work.streams):
         for name in names[:: -1 if start // work.streams % 2 else 1]:
             some = work.prompts[start : start + work.streams]
             with ThreadPoolExecutor(work.streams) as pool:
                 answers = list(pool.map(ask, [heads[name]] * len(some), some, [work] * len(some)))
-            tokens[name] += sum(answer.tokens - 1 for answer in answers)
-            seconds[name] += max(answer.last for answer in answers) - min(answer.first for answer in answers)
+            seconds = max(answer.last for answer in answers) - min(answer.first for answer in answers)
+            speeds[name].append(sum(answer.tokens - 1 for answer in answers) / seconds)
             texts[name] += [answer.text for answer in answers]
-    plain = tokens["off"] / seconds["off"]
     for name in work.clusters:
         assert texts[name] == texts["off"], f"{name} changed an answer"
         sent, held = (now - then for now, then in zip(draft_counts(heads[name]), before[name], strict=True))
-        speed = tokens[name] / seconds[name]
-        print(
-            f"| {work.label} | {name} | {plain:.1f} | {speed:.1f} | {speed / plain:.2f}x | {held} of {sent} |",
-            flush=True,
+        medians = (f"{median(speeds[each]):.1f}" for each in ("off", name))
+        gain = ratio(speeds[name], speeds["off"])
+        cells = (work.label, name, str(len(speeds[name])), *medians, gain, f"{held} of {sent}")
+        print(f"| {' | '.join(cells)} |", flush=True)
+    if work.prompts[0] in EDITING:
+        copied = sum(
+            answer.strip() in prompt for prompt, answer in zip(work.prompts, texts["off"], strict=True)
         )
-    if work.prompts is EDITING:
-        changed = sum(text not in answer for (_, text), answer in zip(EDITS, texts["off"], strict=True))
-        print(f"| ({changed} of {len(EDITS)} answers differ from the given text) | | | | | |")
+        print(f"{copied} of {len(work.prompts)} answers only repeat their input")
 
 
 def start(stack: contextlib.ExitStack, name: str, draft: str) -> list[Daemon]:
     os.environ.pop("PYTHONPATH", None)
-    if name.endswith("one run"):
+    if name.endswith("one span"):
         os.environ["PYTHONPATH"] = folder = stack.enter_context(tempfile.TemporaryDirectory())
-        Path(folder, "sitecustomize.py").write_text(ONE_RUN)
+        Path(folder, "sitecustomize.py").write_text(ONE_SPAN)
     flag = draft if name.startswith("draft") else name.partition(",")[0]
-    nodes = stack.enter_context(ring(f"{MODEL}:q4", [CORES[:1], CORES[1:2]], ["6G", "6G"], "--draft", flag))
+    nodes = stack.enter_context(
+        ring(f"{MODEL}:q4", [CORES[:1], CORES[1:2]], ["2G", "2G"], "--draft", flag, *FLAGS)
+    )
     first = nodes[0].status()["deployments"][0]["stages"][0]["node"]
     nodes.sort(key=lambda node: node.home.name != first)
     nodes[0].wait(lambda: flag != draft or " drafts for " in nodes[0].log, "the draft")
@@ -117,8 +121,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--draft", default=DRAFT)
     parser.add_argument("--round-trip", type=float, default=40, help="of the delayed link, in ms")
+    parser.add_argument("--tokens", type=int, help="the most in an answer, in place of each row's own")
     arguments = parser.parse_args()
     works = [work for name, work in WORKS.items() if name in arguments.only]
+    works = [replace(work, tokens=arguments.tokens or work.tokens) for work in works]
     for model in (MODEL, arguments.draft.partition(":")[0]):
         snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -129,7 +135,7 @@ def main() -> None:
         names = dict.fromkeys(["off", *(name for work in works for name in work.clusters)])
         clusters = {name: start(stack, name, arguments.draft) for name in names}
         print(f"{processor()}; tokens a second\n")
-        print("| Work | Drafts | Without | With | Ratio | Accepted |\n" + "| --- " * 6 + "|")
+        print("| Work | Drafts | Pairs | Without | With | Ratio | Accepted |\n" + "| --- " * 7 + "|")
         for work in works:
             if network and work.delayed:
                 network.delay(*(node for nodes in clusters.values() for node in nodes))

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from benchmarks.common import CORES, HOMES, MODEL, pinned, processor
+from benchmarks.common import CORES, HOMES, MODEL, pinned, processor, ratio
 from benchmarks.delay import Network, slow_network
 from cluster.cli.client import Client, Json
 from cluster.cli.launch import LOOPBACK, Daemon
@@ -114,11 +114,6 @@ def answer(node: Daemon, prompt: list[int], tokens: int) -> tuple[str, float]:
     if len(prompt) == LONG_PROMPT:
         return text, len(prompt) / (times[0] - sent)
     return text, (tokens - 1) / (times[-1] - times[0])
-
-
-def ratio(own: Sequence[float], other: Sequence[float]) -> str:
-    ratios = [mine / theirs for mine, theirs in zip(own, other, strict=False)]
-    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def take_turns(row: str, nodes: dict[SetUp, Daemon], options: argparse.Namespace) -> dict[SetUp, list[float]]:

@@ -13,7 +13,10 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from time import perf_counter
+from statistics import mean
+from time import perf_counter, sleep
+
+import psutil
 
 from benchmarks.common import processor
 from benchmarks.splits import LAYERS, ONE, SHORT_PROMPT, TENSORS, TWO_THREADS, common_options, started
@@ -22,6 +25,7 @@ from cluster.cli.launch import Daemon
 from cluster.cli.timing import Timing, fresh_prompt, time_answer
 
 Trace = dict[str, list[tuple[float, float]]]  # every process of a machine reads the same clock
+IDLE_SECONDS = 20
 OTHER_KERNELS = ("embed", "rms_norm", "gate", "rotation", "rope", "attend", "route", "mix", "delta_net")
 
 
@@ -110,6 +114,17 @@ def milliseconds(traces: list[Trace], answers: list[Timing], is_group: bool) -> 
     return {name: 1000 * part / tokens for name, part in parts.items()}
 
 
+def idle_shares(clusters: list[list[Daemon]]) -> list[float]:
+    """Returns the share of a core that a node of each cluster takes while nothing is asked of it."""
+
+    def used(nodes: list[Daemon]) -> float:
+        return mean(sum(psutil.Process(node.process.pid).cpu_times()[:2]) for node in nodes)
+
+    before = list(map(used, clusters))
+    sleep(IDLE_SECONDS)
+    return [(used(nodes) - then) / IDLE_SECONDS for nodes, then in zip(clusters, before, strict=True)]
+
+
 def main() -> None:
     parser = common_options(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -126,10 +141,12 @@ def main() -> None:
             head = nodes[0].status()["deployments"][0]["stages"][0]["node"]
             traces = [node.trace() for node in sorted(nodes, key=lambda node: node.home.name != head)]
             columns.append(milliseconds(traces, own[1:], set_up is TENSORS))
+        idle = idle_shares(clusters)
     print(f"{processor()}; {options.model}; ms a token, the mean over {options.rounds} answers\n")
     print(f"| | {' | '.join(each.name for each in set_ups)} |\n" + "| --- " * (1 + len(set_ups)) + "|")
     for name in columns[0]:
         print(f"| {name} | {' | '.join(f'{column[name]:.1f}' for column in columns)} |")
+    print(f"| An idle node's share of a core | {' | '.join(f'{share:.1%}' for share in idle)} |")
 
 
 if __name__ == "__main__":
