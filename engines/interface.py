@@ -219,3 +219,24 @@ class MemberEngine(Engine, Protocol):
 
     def cut(self, name: str, part: Part, precision: StoragePrecision) -> Part:
         """Copies the share out of the whole model's part. `convert` gives the same bytes."""
+
+
+class TensorEngine:
+    """The base of an `Engine` that computes with `TensorOps` on every backend."""
+
+    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
+        """There are none, since `TensorOps` take every format."""
+        return {}
+
+    def lay_out(
+        self,
+        name: str,
+        part: Part,
+        precision: StoragePrecision,
+        layout: Layout,
+        *,
+        offloaded: bool,
+        rereads: bool,
+    ) -> dict[str, Pieces]:
+        """There are none, since `TensorOps` take the stored blocks."""
+        return {}

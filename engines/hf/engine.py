@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from engines.adapters.peft import Shape
-from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
-from engines.backends.layout import Layout
 from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
@@ -31,13 +29,13 @@ from engines.hf.slots import SLOTS, Slots
 from engines.hf.sources import find_readers
 from engines.hf.split import SplitRunner
 from engines.hf.tensors import list_tensors, part_of
-from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, shard_parts
+from engines.interface import HEAD_PART, Footprint, MappedPart, Part, Shard, TensorEngine, shard_parts
 from engines.kv_pools import KvPools
 from engines.offload.cache import ExpertCache
 from engines.precision import Precision, StoragePrecision
 
 
-class HfEngine:
+class HfEngine(TensorEngine):
     name = "transformers"
 
     def __init__(self, config: Mapping[str, Any], checkpoint: Checkpoint) -> None:
@@ -91,23 +89,6 @@ class HfEngine:
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         raise ModelError("the transformers engine takes no adapters")
-
-    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
-        """There are none, since `TensorOps` take every format."""
-        return {}
-
-    def lay_out(
-        self,
-        name: str,
-        part: Part,
-        precision: StoragePrecision,
-        layout: Layout,
-        *,
-        offloaded: bool,
-        rereads: bool,
-    ) -> dict[str, Pieces]:
-        """There are none, since `TensorOps` take the stored blocks."""
-        return {}
 
     def load_part(
         self,

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from engines.adapters.peft import Shape
-from engines.backends.fallback import Fallback
 from engines.backends.interface import Backend
-from engines.backends.layout import Layout
 from engines.backends.tensors import tensor_backend
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert
@@ -22,6 +20,7 @@ from engines.interface import (
     LayerFootprint,
     Part,
     Shard,
+    TensorEngine,
     layer_index,
     layer_part,
     shard_parts,
@@ -47,7 +46,7 @@ def is_sentence_model(config: Mapping[str, Any], files: Files) -> bool:
     return is_encoder(config) and not config.get("is_decoder")
 
 
-class EncoderEngine:
+class EncoderEngine(TensorEngine):
     capabilities = Capabilities(
         embeds=True, whole_prompt=True, paged=False, unsplittable="a sentence model reads each text whole"
     )
@@ -106,23 +105,6 @@ class EncoderEngine:
 
     def lora_bytes(self, layer: int, shapes: Mapping[str, Shape]) -> int:
         raise ModelError("a sentence model takes no adapters")
-
-    def fallbacks(self, precision: StoragePrecision, backend: Backend) -> dict[str, Fallback]:
-        """There are none, since `TensorOps` take every format."""
-        return {}
-
-    def lay_out(
-        self,
-        name: str,
-        part: Part,
-        precision: StoragePrecision,
-        layout: Layout,
-        *,
-        offloaded: bool,
-        rereads: bool,
-    ) -> dict[str, Pieces]:
-        """There are none, since `TensorOps` take the stored blocks."""
-        return {}
 
     def load_part(
         self,
