@@ -9,6 +9,7 @@ from typing import Protocol
 
 from engines.adapters.sites import LayerSites
 from engines.backends.ops import Ops, Value
+from engines.batch import Batch
 from engines.kv_pools import KvPools, StateKind
 from engines.native.forward_pass import ForwardPass
 from engines.native.loader import PartLoader, PartWeights
@@ -68,6 +69,9 @@ class MixerSpec(Protocol):
     def weights(self, layer: Parts) -> PartWeights: ...
 
     def load(self, loader: PartLoader) -> Mixer: ...
+
+    def prepare(self, ops: Ops[Value], batch: Batch) -> object:
+        """Makes all that the mixer needs of a batch. It reads the batch nowhere else, since a replay skips it."""
 
 
 class MlpSpec(Protocol):

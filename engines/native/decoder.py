@@ -15,6 +15,7 @@ from engines.native.head import DecoderHead
 from engines.native.image_rows import with_addition, with_embeddings
 from engines.native.layer import DecoderLayer
 from engines.native.layer_inputs import CarriedInputs
+from engines.native.replay import Replay, is_replayable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Decoder:
     # A shard with all the layers computes a frame's logits in the frame's own graph, and keeps them for `logits`.
     logits_ahead: bool = False
     group: Group | None = None  # with which a member's layers gather their values
+    replay: Replay | None = None  # if its backend can run a frame on the graph of an earlier one
     _ahead: list[tuple[HiddenStates, Floats]] = field(default_factory=list)
 
     @property
@@ -43,24 +45,17 @@ class Decoder:
     def forward(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> HiddenStates:
         batch.check(self.pages)
         self._ahead.clear()
-        h, layer_inputs = self._first_rows(inputs, batch)
-        forward = ForwardPass(self.ops, batch, self.adapters)
-        forward.layer_inputs = layer_inputs
-        forward.group = self.group
-        for index, layer in self.layers.items():
-            h = forward.move_to(self.layer_ops[index], h, self.exact)
-            h = layer(h, self.states[index], forward)  # [rows, width]
-            if not forward.batch.spans:  # all state is written, and no row needs logits
-                break
-            if forward.batch.images:
-                h = with_addition(h, batch, index - min(self.layers), forward.ops, self.exact)
-        if self.carried and self.carried.leaving:
-            h = forward.move_to(self.ops, h, self.exact)
-            assert forward.layer_inputs is not None
-            h = self.ops.concat_columns([h, self.carried.leaving(forward.layer_inputs)])
-        if self.logits_ahead and forward.ops is self.ops and 0 < forward.batch.rows <= LOGIT_ROWS:
-            return self._download_with_logits(h)
-        return forward.ops.download(h)
+        if self.replay and is_replayable(batch):
+            with self.replay.frame():
+                h, forward = self._begin(inputs, batch)
+                with_logits = self._computes_logits(forward)
+                results = self.replay.run(h, forward, with_logits, lambda: self._run_layers(h, forward))
+        else:
+            h, forward = self._begin(inputs, batch)
+            results = self._run_layers(h, forward)
+        if self._computes_logits(forward):
+            return self._download_with_logits(*results)
+        return forward.ops.download(results[0])
 
     def logits(self, hidden: HiddenStates) -> Floats:
         if self._ahead and self._ahead[0][0] is hidden:
@@ -68,8 +63,32 @@ class Decoder:
         h = self._upload(hidden, hidden.rows, self.config.width)
         return self.ops.download_floats(self._logits_of(h))
 
-    def _download_with_logits(self, h: Value) -> HiddenStates:
-        logits = self._logits_of(h)
+    def _begin(self, inputs: Sequence[int] | HiddenStates, batch: Batch) -> tuple[Value, ForwardPass]:
+        h, layer_inputs = self._first_rows(inputs, batch)
+        forward = ForwardPass(self.ops, batch, self.adapters)
+        forward.layer_inputs = layer_inputs
+        forward.group = self.group
+        return h, forward
+
+    def _run_layers(self, h: Value, forward: ForwardPass) -> list[Value]:
+        """Returns the rows that leave the shard, and then any logits that are computed ahead."""
+        for index, layer in self.layers.items():
+            h = forward.move_to(self.layer_ops[index], h, self.exact)
+            h = layer(h, self.states[index], forward)  # [rows, width]
+            if not forward.batch.spans:  # all state is written, and no row needs logits
+                break
+            if forward.batch.images:
+                h = with_addition(h, forward.batch, index - min(self.layers), forward.ops, self.exact)
+        if self.carried and self.carried.leaving:
+            h = forward.move_to(self.ops, h, self.exact)
+            assert forward.layer_inputs is not None
+            h = self.ops.concat_columns([h, self.carried.leaving(forward.layer_inputs)])
+        return [h, self._logits_of(h)] if self._computes_logits(forward) else [h]
+
+    def _computes_logits(self, forward: ForwardPass) -> bool:
+        return self.logits_ahead and forward.ops is self.ops and 0 < forward.batch.rows <= LOGIT_ROWS
+
+    def _download_with_logits(self, h: Value, logits: Value) -> HiddenStates:
         self.ops.evaluate([h, logits])
         hidden = self.ops.download(h)
         self._ahead.append((hidden, self.ops.download_floats(logits)))

@@ -13,6 +13,7 @@ from engines.adapters.sites import layer_bytes
 from engines.backends.fallback import Fallback, FallsBack, backend_of
 from engines.backends.interface import Backend
 from engines.backends.layout import Layout
+from engines.backends.replay import Replays
 from engines.backends.sizes import records_graphs
 from engines.capabilities import Capabilities
 from engines.conversion.convert import convert, gguf_rows
@@ -44,6 +45,7 @@ from engines.native.layer import DecoderLayer
 from engines.native.loader import EXPERT_STACKS, PartLoader, PartWeights
 from engines.native.mixture import chain_prefetching
 from engines.native.parts import Parts
+from engines.native.replay import Replay, ReplayedLoraSet
 from engines.native.vocabulary import check_copy, decoder_root, find_vocabulary
 from engines.offload.cache import ExpertCache
 from engines.precision import AS_STORED, FIRST_TYPES, Precision, StoragePrecision
@@ -201,6 +203,12 @@ class NativeEngine:
         layer_ops = {index: backend_of(layer_part(index), fallbacks, backend).ops for index in layers}
         for _, run in itertools.groupby(layers, layer_ops.get):
             chain_prefetching(loaded[index].mlp for index in run)
+        replay = None
+        adapters = LoraSet(self._config.lora_sites, layer_ops, exact)
+        waits_for_host = expert_cache is not None or any(part in fallbacks for part in shard_parts(layers))
+        if isinstance(backend, Replays) and not waits_for_host:
+            replay = Replay(backend.new_recordings(), loaded.values())
+            adapters = ReplayedLoraSet(self._config.lora_sites, layer_ops, exact, replay)
         return Decoder(
             config=self._config,
             ops=ops,
@@ -210,9 +218,10 @@ class NativeEngine:
             layers=loaded,
             states={index: states[self._config.layers[index].state_owner] for index in layers},
             head=parts[HEAD_PART] if layers.start == 0 else None,
-            adapters=LoraSet(self._config.lora_sites, layer_ops, exact),
+            adapters=adapters,
             carried=layer_inputs.carried(layers, ops) if layer_inputs else None,
             logits_ahead=len(layers) == self.layers and records_graphs(ops.backend),
+            replay=replay,
         )
 
     @functools.cached_property

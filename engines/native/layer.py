@@ -1,9 +1,11 @@
 """One layer: a mixer and an MLP, with their norms and residuals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from engines.adapters.sites import LayerSites
-from engines.backends.ops import Value
+from engines.backends.ops import Ops, Value
+from engines.batch import Batch
 from engines.interface import layer_index
 from engines.native.blocks import Block, Mixer, MixerSpec, MlpSpec
 from engines.native.forward_pass import ForwardPass
@@ -17,6 +19,7 @@ from engines.native.parts import Parts
 class DecoderLayer:
     mixer_norm: Norm
     mixer: Mixer
+    prepare: Callable[[Ops[Value], Batch], object]  # the mixer gets its result from `ForwardPass.once`
     mixer_post_norm: Norm | None
     mlp_norm: Norm | None
     mlp: Block
@@ -92,6 +95,7 @@ class LayerSpec:
         return DecoderLayer(
             mixer_norm=loader.norm("attention_norm"),
             mixer=self.mixer.load(loader),
+            prepare=self.mixer.prepare,
             mixer_post_norm=loader.norm("attention_out_norm") if self.post_norms else None,
             mlp_norm=None if isinstance(self.mlp, ParallelMlpSpec) else loader.norm("mlp_norm"),
             mlp=self.mlp.load(loader),

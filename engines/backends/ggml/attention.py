@@ -1,7 +1,7 @@
 """Paged attention. Sequences with as many rows, and contexts of about one length, share a kernel's launch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,16 +36,22 @@ def attention(tape: Tape, heads: Heads, batch: Batch) -> Attend[GgmlValue]:
     pages = np.concatenate([span.pages for span in batch.spans])
     # As unsigned, a negative number is larger than any pool.
     rows_needed = PAGE_TOKENS * (int(pages.astype(np.uint32).max()) + 1)
-    prepared: dict[KvAccess, tuple[Emitter, list[GgmlValue]]] = {}
+    reorders, arrays = _arrays(heads, members)
+    inputs = [tape.input(array) for array in arrays]
+    tape.preparation.note(heads, reorders)
+    emitters: dict[KvAccess, Emitter] = {}
+
+    @tape.preparation.for_each_pool
+    def check_pages(pool_rows: int) -> None:
+        if rows_needed > pool_rows:
+            raise ValueError("a span names a page outside the pool")
 
     def attend(qkv: GgmlValue, cache: GgmlValue, sinks: GgmlValue | None = None) -> GgmlValue:
         assert isinstance(cache, GgmlCache)
-        if rows_needed > cache.rows:
-            raise ValueError("a span names a page outside the pool")
-        ready = prepared.get(cache.access)
-        if ready is None:
-            ready = prepared[cache.access] = _prepare(tape, heads, members, cache.access)
-        emitter, inputs = ready
+        check_pages(cache.rows)
+        emitter = emitters.get(cache.access)
+        if emitter is None:
+            emitter = emitters[cache.access] = bound(_emit, heads, cache.access, reorders)
         return tape.record(qkv.rows, (emitter, qkv.ref, cache.ref, sinks and sinks.ref, *map(ref_of, inputs)))
 
     return attend
@@ -57,11 +63,9 @@ def _seen_rows(heads: Heads, span: Span) -> NDArray[np.int32]:
     return rows[start % PAGE_TOKENS :][: span.end - start]
 
 
-def _prepare(
-    tape: Tape, heads: Heads, members: list[_Member], access: KvAccess
-) -> tuple[Emitter, list[GgmlValue]]:
-    """Returns the emitter, and its inputs: the rows to write, any new order, and each group's rows and mask."""
-    groups = _groups(members, access)
+def _arrays(heads: Heads, members: list[_Member]) -> tuple[bool, list[NDArray[Any]]]:
+    """Says whether the rows are reordered, and lists those to write, any new order, and each group's rows and mask."""
+    groups = _groups(members)
     arrays: list[NDArray[Any]] = [np.concatenate([seen[-span.count :] for span, _, seen in members])]
     grouped = [member for group in groups for member in group]
     reorders = any(one is not other for one, other in zip(grouped, members, strict=True))
@@ -70,19 +74,18 @@ def _prepare(
         arrays += [order.astype(np.int32), order.argsort().astype(np.int32)]
     for group in groups:
         arrays += _rows_and_mask(heads, group)
-    return bound(_emit, heads, access, reorders), [tape.input(array) for array in arrays]
+    return reorders, arrays
 
 
-def _groups(members: list[_Member], access: KvAccess) -> list[list[_Member]]:
+def _groups(members: list[_Member]) -> list[list[_Member]]:
     alike = defaultdict[tuple[int, int], list[_Member]](list)
     for member in members:
-        longest = 1 << (max(len(member.seen), SHORT_CONTEXT) - 1).bit_length()
-        alike[member.span.count, longest].append(member)
-    groups = []
-    for (_, longest), some in sorted(alike.items()):
-        most = len(some) if access is KvAccess.ROW_LISTS else max(1, GATHER_TOKENS // longest)
-        groups += [some[start : start + most] for start in range(0, len(some), most)]
-    return groups
+        alike[member.span.count, _longest_alike(len(member.seen))].append(member)
+    return [group for _, group in sorted(alike.items())]
+
+
+def _longest_alike(length: int) -> int:
+    return 1 << (max(length, SHORT_CONTEXT) - 1).bit_length()
 
 
 def _rows_and_mask(heads: Heads, group: list[_Member]) -> list[NDArray[Any]]:
@@ -129,7 +132,7 @@ def _emit(
     latest = [graph.latest(pool) for pool in pools]
     outputs = []
     first_row = 0
-    for rows, mask in zip(rest[::2], rest[1::2], strict=True):
+    for rows, mask in _launches(graph, access, rest):
         _, count, _, sequences = shape(mask)
         row = strides(queries)[1]
         sizes = (heads.dim, heads.queries, count, sequences)
@@ -141,6 +144,16 @@ def _emit(
         first_row += count * sequences
     joined = graph.concat(outputs, axis=1)
     return [graph.op("get_rows", joined, inverse) if reorders else joined]
+
+
+def _launches(graph: Graph, access: KvAccess, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Takes each group's rows and mask in turn. It cuts a group whose copy of the KV would be too large."""
+    for rows, mask in zip(groups[::2], groups[1::2], strict=True):
+        length, sequences, _, _ = shape(rows)
+        most = sequences if access is KvAccess.ROW_LISTS else max(1, GATHER_TOKENS // _longest_alike(length))
+        for start in range(0, sequences, most):
+            some = min(most, sequences - start)
+            yield graph.slice(rows, 1, start, some), graph.slice(mask, 3, start, some)
 
 
 def _read_first(graph: Graph, heads: Heads, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from engines.backends.fallback import host_fallback
 from engines.backends.ggml.device import GgmlDevice, describe, listed_devices
 from engines.backends.ggml.library import Tensor, is_installed
 from engines.backends.ggml.ops import GgmlOps
+from engines.backends.ggml.recordings import GgmlRecordings
 from engines.backends.ggml.tape import GgmlValue, Tape
 from engines.backends.ggml.weights import LAYOUT, can_multiply
 from engines.backends.interface import Accelerator, Measurement, TensorOps
@@ -51,6 +52,9 @@ class GgmlBackend:
 
     def supports(self, form: Format) -> bool:
         return self._can_multiply(form)
+
+    def new_recordings(self) -> GgmlRecordings:
+        return GgmlRecordings(self._tape)
 
     def measure(self) -> Measurement:
         try:

@@ -54,7 +54,8 @@ def delta_net(tape: Tape, heads: DeltaHeads, batch: Batch) -> Recur[GgmlValue]:
         arrays = [order, np.argsort(order).tolist(), *arrays]
     inputs = [tape.input(np.array(array, np.int32)) for array in arrays]
     emitter = bound(_emit, heads, tuple(groups), reorders)
-    checked: set[int] = set()
+    tape.preparation.note(emitter)
+    check_cells = tape.preparation.for_each_pool(batch.check_cells)
 
     def recur(
         qkvz: GgmlValue,
@@ -64,9 +65,7 @@ def delta_net(tape: Tape, heads: DeltaHeads, batch: Batch) -> Recur[GgmlValue]:
         decay: GgmlValue,
         norm: GgmlValue,
     ) -> GgmlValue:
-        if cells.rows not in checked:
-            batch.check_cells(cells.rows)
-            checked.add(cells.rows)
+        check_cells(cells.rows)
         refs = [each.ref for each in (qkvz, strengths, cells, taps, decay, norm, *inputs)]
         return tape.record(qkvz.rows, (emitter, *refs))
 

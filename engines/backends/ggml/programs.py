@@ -153,6 +153,14 @@ class Programs:
             log.warning("%s lacks some of a model's operations, which run on the CPU", self._device.name)
         return program
 
+    def renew(self, program: Program) -> bool:
+        """Makes it the latest, or returns False if it has been freed."""
+        if program not in self._recent:
+            return False
+        self._recent.remove(program)
+        self._recent.insert(0, program)
+        return True
+
     def clear(self) -> None:
         while self._recent:
             self._recent.pop().free()

@@ -34,6 +34,7 @@ def rope(tape: Tape, heads: Heads, rotary: Rotary, batch: Batch) -> Callable[[Gg
     scales = rotary.query_scales(batch)
     query_scales = None if scales is None else tape.input(scales)
     emitter = bound(_emit, heads, rotary.scale)
+    tape.preparation.note(emitter, len(inputs))
 
     def rotate(qkv: GgmlValue) -> GgmlValue:
         return tape.record(

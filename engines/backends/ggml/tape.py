@@ -7,7 +7,7 @@ therefore have equal tapes, and the second only sends its inputs to the graph th
 import functools
 import operator
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from engines.backends.ggml.device import Allocation, GgmlDevice, Resident
 from engines.backends.ggml.library import I32, Tensor, fields, shape
-from engines.backends.ggml.programs import Emitter, Input, Key, Programs, Step
+from engines.backends.ggml.programs import Emitter, Input, Key, Program, Programs, Step
+from engines.backends.replay import Preparation
 
 
 class GgmlValue:
@@ -64,6 +65,7 @@ def resident_value(allocation: Allocation, rows: int = 1) -> GgmlValue:
 class Tape:
     def __init__(self, device: GgmlDevice) -> None:
         self.programs = Programs(device)
+        self.preparation = Preparation()
         self._device = device
         self._steps: list[Step] = []
         self._values: list[weakref.ref[GgmlValue]] = []  # one for each step
@@ -73,6 +75,10 @@ class Tape:
     @property
     def is_empty(self) -> bool:
         return not self._steps
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(self._steps)
 
     def record(self, rows: int, step: Step) -> GgmlValue:
         value = GgmlValue()
@@ -88,6 +94,8 @@ class Tape:
         value.rows = len(array)
         value.tape = self
         value.array = array
+        if self.preparation.is_open:  # a replay skips the step that would first use it
+            self.enter(value)
         return value
 
     def enter(self, value: GgmlValue) -> int:
@@ -97,14 +105,40 @@ class Tape:
         self._steps.append(Input(array.dtype.char, array.shape))
         self._values.append(weakref.ref(value))
         self._arrays.append(array)
+        self.preparation.note("input")
         return value.ref
 
     def run(self) -> None:
         """Computes all that has been recorded. The values that anyone still holds can be used after it."""
+        self.preparation.close()  # the host waits in the middle of this frame, so it is not one graph
         if self._steps:
             self._save_results()
             self._run()
         self._device.free_dropped()
+
+    def program_for(self, outputs: Sequence[GgmlValue]) -> Program:
+        """Returns the program of all that has been recorded, which keeps only those results."""
+        places = tuple(map(ref_of, outputs))
+        self._save_results()
+        return self.programs.get(Key(self.steps, places))
+
+    def finish_with(self, program: Program) -> list[GgmlValue]:
+        """Runs the program on this tape's inputs, in place of its steps, and returns the program's results."""
+        self._save_results()
+        arrays = self._arrays
+        self._take()
+        program.run(arrays)
+        self._device.free_dropped()
+        results = [GgmlValue() for _ in program.outputs]
+        for value, tensor in zip(results, program.outputs, strict=True):
+            value.rows = shape(tensor)[1]
+            self._keep_result(value, tensor)
+        return results
+
+    def forget(self) -> None:
+        """Drops any steps that a failed frame left."""
+        if self._steps:
+            self._take()
 
     def fetch(self, value: GgmlValue) -> NDArray[Any]:
         """Returns the value as [rows, width]."""
@@ -117,7 +151,7 @@ class Tape:
     def release(self) -> None:
         """Frees all working space, and forgets any steps that a failed frame left."""
         self._save_results()
-        self._take()
+        self.forget()
         self.programs.clear()
         self._device.free_dropped()
 
@@ -127,11 +161,14 @@ class Tape:
         program = self.programs.get(Key(steps, tuple(held)))
         program.run(arrays)
         for value, tensor in zip(held.values(), program.outputs, strict=True):
-            value.__class__ = _Unrecorded
-            value.tape = self
-            value.array = None
-            value.result = tensor
-            self._results.append(weakref.ref(value))
+            self._keep_result(value, tensor)
+
+    def _keep_result(self, value: GgmlValue, tensor: Tensor) -> None:
+        value.__class__ = _Unrecorded
+        value.tape = self
+        value.array = None
+        value.result = tensor
+        self._results.append(weakref.ref(value))
 
     def _take(self) -> tuple[tuple[Step, ...], dict[int, GgmlValue]]:
         """Starts a new tape. It returns the old one's steps, and the results that someone holds."""

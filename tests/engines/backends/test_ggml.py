@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engines.backends.ggml import library, programs
+from engines.backends.ggml import attention, library, programs
 from engines.backends.ggml.backend import GgmlBackend
 from engines.backends.ggml.device import GgmlDevice
 from engines.backends.ggml.kv import KvAccess
@@ -76,6 +76,21 @@ def test_each_way_to_read_the_pages(ggml, access, kind, cache):
     if kind == "grouped":
         assert ggml.ops.new_cache(HEADS[kind], 1, exact, q8).access is access
     assert_conforms(ggml, attended, HEADS[kind], q8, True, exact=exact)
+
+
+def test_sequences_whose_copies_would_be_too_large_take_several_launches(ggml, access, monkeypatch):
+    def decoded(ops, exact):
+        heads = HEADS["grouped"]
+        cache = ops.new_cache(heads, 5, exact)
+        results = []
+        for position, count in [(0, 7), (7, 1)]:
+            batch = Batch(tuple(span(position, count, [4 - slot], slot=slot) for slot in range(5)))
+            qkv = put(ops, noise(batch.rows, heads.qkv_width, seed=position), exact)
+            results.append(get(ops, ops.attention(heads, batch)(qkv, cache)))
+        return results
+
+    monkeypatch.setattr(attention, "GATHER_TOKENS", 2 * attention.SHORT_CONTEXT)
+    assert_conforms(ggml, decoded, exact=False)
 
 
 def read_latents(ops, exact, unread, q8):
