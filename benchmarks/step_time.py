@@ -7,7 +7,8 @@ import argparse
 import importlib
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import median
@@ -34,20 +35,27 @@ class Calls:
     """Counts and times the calls that hand a library its work."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds = defaultdict[str, float](float)
         self.counts: Counter[str] = Counter()
 
     def watch(self, owner: object, name: str, kind: str) -> AbstractContextManager:
-        function = getattr(owner, name)
+        return mock.patch.object(owner, name, self._timed(getattr(owner, name), kind))
 
+    def watch_compiled(self) -> AbstractContextManager:
+        """A function from `mx.compile` builds its graph again at each call, in C++."""
+        mx = importlib.import_module("mlx.core")
+        make = mx.compile
+        return mock.patch.object(mx, "compile", lambda function: self._timed(make(function), "graphs"))
+
+    def _timed(self, function: Callable, kind: str) -> Callable:
         def timed(*arguments):
             start = time.perf_counter()
             result = function(*arguments)
-            self.seconds += time.perf_counter() - start
+            self.seconds[kind] += time.perf_counter() - start
             self.counts[kind] += 1
             return result
 
-        return mock.patch.object(owner, name, timed)
+        return timed
 
 
 def watched(backend: str) -> list[tuple[object, str, str]]:
@@ -70,20 +78,25 @@ def step_row(model: Model, backend: Backend, steps: int) -> str:
     calls = Calls()
     wholes = []
     own = []
+    graphs = []
     with ExitStack() as stack:
         for target in watched(backend.name):
             stack.enter_context(calls.watch(*target))
+        if backend.name == MLX:
+            stack.enter_context(calls.watch_compiled())
         for position in range(PROMPT, end):
             batch = Batch((span(position, 1, pages),))
-            calls.seconds = 0
+            calls.seconds.clear()
             calls.counts.clear()
             start = time.perf_counter()
             shard.logits(shard.forward([position % VOCAB], batch))
             wholes.append(1000 * (time.perf_counter() - start))
-            own.append(wholes[-1] - 1000 * calls.seconds)
+            own.append(wholes[-1] - 1000 * sum(calls.seconds.values()))
+            graphs.append(1000 * calls.seconds["graphs"])
     python = f"{median(own[WARM_UP:]):.2f}" if calls.counts else ""
+    graph = f"{median(graphs[WARM_UP:]):.2f}" if calls.counts["graphs"] else ""
     counts = (calls.counts[kind] or "" for kind in ("submissions", "copies"))
-    return table_row(backend.name, f"{median(wholes[WARM_UP:]):.2f}", python, *counts)
+    return table_row(backend.name, f"{median(wholes[WARM_UP:]):.2f}", python, graph, *counts)
 
 
 def main() -> None:
@@ -96,9 +109,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = Model(tiny_llama(Path(folder), num_hidden_layers=LAYERS, **NARROW), Precision.Q8)
-        print_heading(
-            f"Backend on {arguments.device}", "Whole step, ms", "Our Python, ms", "Submissions", "Copies"
-        )
+        columns = ("Whole step, ms", "Our Python, ms", "MLX's graph, ms", "Submissions", "Copies")
+        print_heading(f"Backend on {arguments.device}", *columns)
         for name in arguments.backends:
             if arguments.device in (["cpu"] if name == CORE else LIBRARIES[name].load().devices()):
                 backend = open_backend(arguments.device, 1, backend=name)

@@ -1,14 +1,15 @@
 """Paged attention for a whole batch. MLX's own has no pages, so each bucket's KV is gathered for it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
 from engines.backends.mlx.arithmetic import Arithmetic
-from engines.backends.mlx.buckets import Bucket, Integers, buckets_of, places_of
+from engines.backends.mlx.buckets import GATHER_STEP, REPLAYED_STEP, Bucket, buckets_of, places_of
+from engines.backends.mlx.frame import Frame
 from engines.backends.mlx.kv_cache import KvCache
 from engines.backends.mlx.selection import selection
 from engines.backends.ops import Heads
@@ -20,6 +21,8 @@ LARGEST_FUSED_DIM = 256
 PREFILL_KERNEL_DIMS = (64, 72, 80, 96, 128)
 DECODE_KERNEL_QUERIES = 8  # a call with no more goes to the kernel for decode
 DECODE_KERNEL_ROWS = 32  # the most queries, times the heads that share a KV head, that it takes
+# A replayed graph must gather the KV. Beyond so many consecutive positions, reading them in place matters more.
+LONGEST_REPLAYED_RUN = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,34 +35,35 @@ class _Tile:
 
 
 class PagedAttention:
-    """The function that `Ops.attention` returns. It gives `on_write` the arrays that the frame must evaluate."""
+    """The function that `Ops.attention` returns."""
 
-    def __init__(
-        self,
-        heads: Heads,
-        batch: Batch,
-        arithmetic: Arithmetic,
-        on_write: Callable[[Sequence[mx.array]], None],
-    ) -> None:
+    def __init__(self, heads: Heads, batch: Batch, arithmetic: Arithmetic, frame: Frame) -> None:
         self._heads = heads
-        self._on_write = on_write
-        self._lowest_page = min(int(span.pages.min()) for span in batch.spans)
-        self._highest_page = max(int(span.pages.max()) for span in batch.spans)
-        buckets = buckets_of(batch, heads.window)
-        self._buckets = [_BucketAttention(heads, bucket, arithmetic) for bucket in buckets]
+        self._frame = frame
+        preparation = frame.preparation
+        if any(span.count > DECODE_KERNEL_QUERIES for span in batch.spans):
+            preparation.close()  # the kernel for prompts skips work only if it is told that the mask is causal
+        buckets = buckets_of(batch, heads.window, REPLAYED_STEP if preparation.is_open else GATHER_STEP)
+        if any(bucket.run and len(bucket.run) > LONGEST_REPLAYED_RUN for bucket in buckets):
+            preparation.close()
+        preparation.note(heads, *(bucket.rows.tobytes() for bucket in buckets))
+        self._check_pages = preparation.for_each_pool(functools.partial(_check_pages, batch))
+        self._declared = frame.declare_parts(())
+        kind = _PaddedAttention if preparation.is_open else _ExactAttention
+        self._buckets = [kind(heads, bucket, arithmetic, frame) for bucket in buckets]
         self._batch_order = selection(np.argsort(np.concatenate([bucket.rows.ravel() for bucket in buckets])))
         places = np.concatenate([places_of(span, span.position) for span in batch.spans])
         vectors = heads.kv_vectors * heads.kv
-        self._written = mx.array((places[:, None] * vectors + np.arange(vectors, dtype=np.int32)).ravel())
+        self._written = frame.input((places[:, None] * vectors + np.arange(vectors, dtype=np.int32)).ravel())
 
     def __call__(self, qkv: mx.array, cache: KvCache, sinks: mx.array | None = None, /) -> mx.array:
-        if self._lowest_page < 0 or self._highest_page >= cache.pages:  # MLX checks no index
-            raise ValueError("a span names a page outside the pool")
+        self._check_pages(cache.pages)
+        self._frame.use(cache, self._declared)
         heads = self._heads
         query_width = heads.queries * heads.dim
         if not heads.borrows_kv:
             cache.store(self._written, qkv[:, query_width:].reshape(-1, heads.dim))
-            self._on_write(cache.arrays)
+            self._frame.note_writes(cache.arrays)
         queries = qkv[:, :query_width]
         outputs: list[mx.array] = []
         for bucket in self._buckets:
@@ -67,16 +71,15 @@ class PagedAttention:
         return mx.concatenate(outputs)[self._batch_order].astype(mx.float32)
 
 
-class _BucketAttention:
-    def __init__(self, heads: Heads, bucket: Bucket, arithmetic: Arithmetic) -> None:
+class _BucketAttention(ABC):
+    def __init__(self, heads: Heads, bucket: Bucket, arithmetic: Arithmetic, frame: Frame) -> None:
         self._heads = heads
         self._bucket = bucket
         self._arithmetic = arithmetic
         self._rows = selection(bucket.rows)
         self._fused = not heads.cap and heads.dim <= LARGEST_FUSED_DIM
-        step = self._tile_queries()
-        starts = range(0, bucket.positions.shape[1], step)
-        self._tiles = [self._tile(slice(start, start + step)) for start in starts]
+        self._places = frame.input(bucket.places)
+        self._positions = frame.input(bucket.positions)
 
     def __call__(
         self, queries: mx.array, cache: KvCache, sinks: mx.array | None, earlier: list[mx.array]
@@ -98,10 +101,12 @@ class _BucketAttention:
     def _stored(self, cache: KvCache, earlier: list[mx.array]) -> mx.array:
         """Returns [keys and values, sequences, kv, positions, dim]."""
         half = self._arithmetic.half
-        if self._bucket.run and not cache.q8:
-            stored = cache.view(self._bucket.run)
+        run = self._run()
+        if run and not cache.q8:
+            stored = cache.view(run)
         else:
-            stored = cache.gather(_after(self._cache_rows, earlier), half)
+            rows = _after(self._cache_rows, earlier)
+            stored = cache.gather(rows, half)
         return stored if half else stored.astype(mx.float32)
 
     @functools.cached_property
@@ -110,7 +115,13 @@ class _BucketAttention:
         heads = self._heads
         vectors = heads.kv_vectors * heads.kv
         within_place = mx.arange(vectors).reshape(heads.kv_vectors, 1, heads.kv, 1)
-        return mx.array(self._bucket.places[:, None] * vectors) + within_place
+        return self._places[:, None] * vectors + within_place
+
+    @functools.cached_property
+    def _tiles(self) -> list[_Tile]:
+        step = self._tile_queries()
+        starts = range(0, self._bucket.positions.shape[1], step)
+        return [self._tile(slice(start, start + step)) for start in starts]
 
     def _tile_queries(self) -> int:
         heads = self._heads
@@ -121,21 +132,17 @@ class _BucketAttention:
             return count
         return max(1, SCORE_PAIRS // self._bucket.places.size)
 
-    def _tile(self, queries: slice) -> _Tile:
-        positions = self._bucket.positions[:, queries]
-        end = int(positions.max()) + 1
-        window = self._heads.window or end
-        first = max(0, int(positions.min()) + 1 - window)
-        return _Tile(queries, slice(first, end), self._mask(positions - first, end - first, window))
+    @abstractmethod
+    def _run(self) -> range | None:
+        """Returns the places, if they can be read where they lie."""
 
-    def _mask(self, positions: Integers, length: int, window: int) -> mx.array | str | None:
-        if length <= window:
-            if (positions == length - 1).all():
-                return None
-            if self._fused and (positions == np.arange(length - positions.shape[1], length)).all():
-                return "causal"
-        back = mx.array(positions)[:, None, :, None] - mx.arange(length)
-        return (back >= 0) & (back < window)
+    @abstractmethod
+    def _tile(self, queries: slice) -> _Tile: ...
+
+    def _mask_array(self, queries: slice, keys: range) -> mx.array:
+        back = self._positions[:, None, queries, None] - mx.arange(keys.start, keys.stop)
+        window = self._heads.window
+        return (back >= 0) & (back < window) if window else back >= 0
 
     def _attend_fused(
         self,
@@ -174,6 +181,42 @@ class _BucketAttention:
             return mixed
         # This is the share of the softmax that a sink leaves to the positions.
         return mixed * mx.sigmoid(mx.logsumexp(scores, axis=3, keepdims=True) - sinks.reshape(-1, 1, 1))
+
+
+class _ExactAttention(_BucketAttention):
+    """Reads only the positions that the queries see, so its graph suits one frame."""
+
+    def _run(self) -> range | None:
+        return self._bucket.run
+
+    def _tile(self, queries: slice) -> _Tile:
+        positions = self._bucket.positions[:, queries]
+        end = int(positions.max()) + 1
+        window = self._heads.window or end
+        first = max(0, int(positions.min()) + 1 - window)
+        keys = slice(first, end)
+        if end - first <= window:
+            if (positions == end - 1).all():
+                return _Tile(queries, keys, None)
+            if self._fused and (positions == np.arange(end - positions.shape[1], end)).all():
+                return _Tile(queries, keys, "causal")
+        return _Tile(queries, keys, self._mask_array(queries, range(first, end)))
+
+
+class _PaddedAttention(_BucketAttention):
+    """Gathers and masks all of the bucket's places, so its graph depends only on their number."""
+
+    def _run(self) -> None:
+        return None
+
+    def _tile(self, queries: slice) -> _Tile:
+        return _Tile(queries, slice(None), self._mask_array(queries, range(self._bucket.places.shape[1])))
+
+
+def _check_pages(batch: Batch, pages: int) -> None:
+    """MLX checks no index."""
+    if any(span.pages.min() < 0 or span.pages.max() >= pages for span in batch.spans):
+        raise ValueError("a span names a page outside the pool")
 
 
 def _after(array: mx.array, earlier: list[mx.array]) -> mx.array:

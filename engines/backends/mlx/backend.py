@@ -23,6 +23,7 @@ from engines.precision import Format
 if TYPE_CHECKING:
     from engines.backends.mlx.cells import Cells
     from engines.backends.mlx.kv_cache import KvCache
+    from engines.backends.mlx.recordings import MlxRecordings
 
 # A GPU needs many weights to outlast a submission. The CPU device multiplies by some 100 million a second.
 METAL_WORKLOAD = Workload(outputs=7680, inputs=4096, format_bytes=160 << 20, load_seconds=1)
@@ -46,7 +47,7 @@ class MlxBackend:
         self.device = device
         self.kernels = "mlx-cpu" if device == "cpu" else "metal"
         self.fallback = host_fallback(threads)
-        self._ops = open_ops(device)
+        self._ops = open_ops(device, self.fallback)
         if device == "cpu":
             torch.set_num_threads(threads)
 
@@ -83,6 +84,11 @@ class MlxBackend:
     def supports(self, form: Format) -> bool:
         return form in SUPPORTED
 
+    def new_recordings(self) -> "MlxRecordings":
+        from engines.backends.mlx.recordings import MlxRecordings
+
+        return MlxRecordings(self._ops.frame)
+
     def measure(self) -> Measurement:
         try:
             return probe(self.ops, CPU_WORKLOAD if self.device == "cpu" else METAL_WORKLOAD)
@@ -103,7 +109,7 @@ class MlxBackend:
     def release_memory(self) -> None:
         from engines.backends.mlx.device import release_memory
 
-        self._ops.forget_writes()
+        self._ops.frame.forget_writes()
         release_memory()
         if self.device == "mps" and "tensor_ops" in vars(self):  # torch has an allocator of its own
             torch.mps.empty_cache()

@@ -17,6 +17,7 @@ Integers = NDArray[np.int32]
 
 # A gather's length is a multiple of this, so that the next steps of a decode can reuse its buffer.
 GATHER_STEP = 64
+REPLAYED_STEP = 256  # likewise in a frame that is replayed, so that one graph serves as many tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ def places_of(span: Span, first: int) -> Integers:
     return places
 
 
-def buckets_of(batch: Batch, window: int) -> list[Bucket]:
+def buckets_of(batch: Batch, window: int, step: int) -> list[Bucket]:
     groups: list[list[_Queries]] = []
     for queries in sorted(_queries(batch, window), key=lambda each: (len(each.positions), len(each.places))):
         if groups and _joins(groups[-1], queries):
@@ -55,7 +56,7 @@ def buckets_of(batch: Batch, window: int) -> list[Bucket]:
         else:
             groups.append([queries])
     in_row_order = [sorted(group, key=lambda each: each.first_row) for group in groups]
-    return [_bucket(group) for group in sorted(in_row_order, key=lambda group: group[0].first_row)]
+    return [_bucket(group, step) for group in sorted(in_row_order, key=lambda group: group[0].first_row)]
 
 
 def _queries(batch: Batch, window: int) -> list[_Queries]:
@@ -77,11 +78,11 @@ def _joins(group: list[_Queries], longer: _Queries) -> bool:
     return count == len(group[0].positions) and gathered <= GATHER_TOKENS and gathered * count <= SCORE_PAIRS
 
 
-def _bucket(group: list[_Queries]) -> Bucket:
+def _bucket(group: list[_Queries], step: int) -> Bucket:
     positions = np.stack([each.positions for each in group])
     rows = np.stack([each.rows for each in group])
     longest = max(len(each.places) for each in group)
-    indexes = np.arange(longest + -longest % GATHER_STEP)
+    indexes = np.arange(longest + -longest % step)
     places = np.stack([each.places.take(indexes, mode="clip") for each in group])
     run = None
     if len(group) == 1 and (np.diff(group[0].places) == 1).all():

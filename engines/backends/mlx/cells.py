@@ -1,5 +1,6 @@
 """One layer's recurrent states."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -24,6 +25,14 @@ class Cells:
         self.zeros = Cell(state, mx.zeros((TAIL_ROWS, heads.channels)))
         mx.eval(self.zeros)
         self.held = [self.zeros] * count
+
+    def take(self, parts: Sequence[int]) -> list[mx.array]:
+        """The parts are cells."""
+        return [array for cell in parts for array in self.held[cell]]
+
+    def put(self, parts: Sequence[int], arrays: Sequence[mx.array]) -> None:
+        for cell, state, tail in zip(parts, arrays[::2], arrays[1::2], strict=True):
+            self.held[cell] = Cell(state, tail)
 
     def read_page(self, index: int) -> bytes:
         return b"".join(np.array(array, copy=False).tobytes() for array in self.held[index]) + TAG

@@ -1,8 +1,5 @@
 """The gated delta net for a whole batch. All but the delta rule runs on all sequences at once."""
 
-import functools
-from collections.abc import Callable, Sequence
-
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
@@ -11,27 +8,23 @@ from engines.backends.delta_net import CONV_TAPS, ZEROS, DeltaHeads, segments_of
 from engines.backends.mlx.cells import TAIL_ROWS, Cell, Cells
 from engines.backends.mlx.delta_rule import Tokens, advance
 from engines.backends.mlx.elementwise import Elementwise
+from engines.backends.mlx.frame import Frame
 from engines.batch import Batch
 
 UNIT_EPSILON = 1e-6  # is added to the squared length of a query or key
 
 
 class DeltaNet:
-    """The function that `Ops.delta_net` returns. It gives `on_write` the arrays that the frame must evaluate."""
+    """The function that `Ops.delta_net` returns."""
 
-    def __init__(
-        self,
-        heads: DeltaHeads,
-        batch: Batch,
-        elementwise: Elementwise,
-        on_write: Callable[[Sequence[mx.array]], None],
-    ) -> None:
+    def __init__(self, heads: DeltaHeads, batch: Batch, elementwise: Elementwise, frame: Frame) -> None:
         self._heads = heads
         self._batch = batch
         self._elementwise = elementwise
-        self._on_write = on_write
-        self._check_cells = functools.cache(batch.check_cells)
+        self._frame = frame
+        self._check_cells = frame.preparation.for_each_pool(batch.check_cells)
         self._segments = segments_of(batch)
+        self._declared = self._declare_cells()
         windows = self._convolution_windows()
         self._windows = mx.array(windows)
         self._tails = mx.array(windows[:, 1:])  # what each row leaves for the next
@@ -48,6 +41,7 @@ class DeltaNet:
     ) -> mx.array:
         heads = self._heads
         self._check_cells(len(cells.held))
+        self._frame.use(cells, self._declared)
         starts = [
             cells.zeros if first.source == ZEROS else cells.held[first.source] for first, *_ in self._segments
         ]
@@ -63,9 +57,23 @@ class DeltaNet:
                     outputs.append(out)
                 tail = history[self._tails[segment.first_row + segment.rows - 1]]
                 cells.held[segment.target] = Cell(state, tail)
-                self._on_write(cells.held[segment.target])
+                self._frame.note_writes(cells.held[segment.target])
         normed = mx.fast.rms_norm(mx.concatenate(outputs), norm[0], heads.epsilon)
         return self._elementwise.silu_gate(qkvz[:, heads.channels :], normed.flatten(1))
+
+    def _declare_cells(self) -> int:
+        """Frames share a graph if their segments differ only in the numbers of the cells."""
+        preparation = self._frame.preparation
+        if any(span.position == 0 for span in self._batch.spans):
+            preparation.close()  # a trace can't capture the zeros, since unused cells share them as arguments
+        places: dict[int, int] = {}
+        preparation.note(self._heads)
+        for index, segments in enumerate(self._segments):
+            for segment in segments:
+                source = places.setdefault(segment.source, len(places))
+                target = places.setdefault(segment.target, len(places))
+                preparation.note(index, segment.rows, source, target)
+        return self._frame.declare_parts(list(places))
 
     def _convolution_windows(self) -> NDArray[np.int32]:
         """Returns [rows, CONV_TAPS]: what each row reads of the history, which is the tails and then the batch."""

@@ -3,11 +3,13 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 import mlx.core as mx
 
-from engines.backends.interface import Accelerator
+from engines.backends.interface import Accelerator, Backend
 from engines.backends.mlx.arithmetic import CPU_ARITHMETIC, METAL_ARITHMETIC
+from engines.backends.mlx.fusion import disable_fusion
 from engines.backends.mlx.ops import MlxOps
 from engines.errors import DeviceError
 
@@ -34,7 +36,7 @@ def describe_metal() -> Accelerator:
     return Accelerator(METAL, free, total, uuid=None, description=str(mx.device_info(mx.gpu)["device_name"]))
 
 
-def open_ops(device: str) -> MlxOps:
+def open_ops(device: str, host: Callable[[], Backend]) -> MlxOps:
     """Raises DeviceError while another thread has MLX's other device open."""
     thread = threading.current_thread()
     for other_device, other_thread in _opened.values():
@@ -44,7 +46,9 @@ def open_ops(device: str) -> MlxOps:
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if device == METAL:
         _limit_memory()
-    ops = MlxOps(METAL_ARITHMETIC if device == METAL else CPU_ARITHMETIC)
+    else:
+        disable_fusion()
+    ops = MlxOps(METAL_ARITHMETIC if device == METAL else CPU_ARITHMETIC, host)
     _opened[ops] = (device, thread)
     return ops
 

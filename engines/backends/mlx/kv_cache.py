@@ -1,5 +1,7 @@
 """One layer's KV pages, which MLX updates in place as long as nothing else refers to them."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +32,13 @@ class KvCache:
         if self.q8:
             self.arrays.append(mx.zeros((vectors, -(-heads.dim // GROUP)), mx.float16))
         mx.eval(self.arrays)
+
+    def take(self, parts: Sequence[int]) -> list[mx.array]:
+        """A frame uses the whole pool."""
+        return self.arrays
+
+    def put(self, parts: Sequence[int], arrays: Sequence[mx.array]) -> None:
+        self.arrays = list(arrays)
 
     def store(self, rows: mx.array, vectors: mx.array) -> None:
         """Writes f32 [vectors, dim] to those rows."""

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
+import numpy as np
 import torch
 from torch import Tensor
 
 from engines.backends.low_rank import LowRank, RowShares, Term, Update, check_shares
+from engines.backends.mlx.frame import Frame
 
 
 def load_updates(updates: Sequence[Update], exact: bool) -> list[LowRank[mx.array]]:
@@ -24,12 +26,12 @@ def load_updates(updates: Sequence[Update], exact: bool) -> list[LowRank[mx.arra
     return low_ranks
 
 
-def load_shares(shares: Mapping[int, float], total: int) -> RowShares[mx.array]:
+def load_shares(shares: Mapping[int, float], total: int, frame: Frame) -> RowShares[mx.array]:
     """The arrays are the rows, in order, and a column of their shares."""
     check_shares(shares, total)
     rows = sorted(shares)
-    weights = mx.array([[shares[row]] for row in rows], mx.float32)
-    return RowShares(total, (mx.array(rows, mx.int32), weights))
+    weights = np.array([[shares[row]] for row in rows], np.float32)
+    return RowShares(total, (frame.input(np.array(rows, np.int32)), frame.input(weights)))
 
 
 def add_updates(x: mx.array, y: mx.array, terms: Sequence[Term[mx.array]], half: bool) -> mx.array:

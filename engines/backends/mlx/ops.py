@@ -1,19 +1,21 @@
 """The operations on MLX. They only add to a graph, which a frame's download evaluates."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import mlx.core as mx
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from engines.backends.delta_net import DeltaHeads
+from engines.backends.interface import Backend
 from engines.backends.low_rank import LowRank, RowShares, Term, Update
 from engines.backends.mlx import experts, low_rank
 from engines.backends.mlx.arithmetic import Arithmetic
 from engines.backends.mlx.attention import PagedAttention
 from engines.backends.mlx.cells import Cells
 from engines.backends.mlx.delta_net import DeltaNet
+from engines.backends.mlx.frame import Frame
 from engines.backends.mlx.kv_cache import KvCache
 from engines.backends.mlx.matrices import LoadedMatrix
 from engines.backends.mlx.rope import prepare_rope
@@ -26,20 +28,18 @@ from engines.formats.matrix import Matrix
 
 Step = Callable[[mx.array], mx.array]
 
-LAYERS_AHEAD = 4  # that the host describes before the device starts on them
-
 
 class MlxOps:
     """Every activation is f32. MLX gives each thread a stream of its own, and a graph can't move to another."""
 
     backend = MLX
 
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: Arithmetic, host: Callable[[], Backend]) -> None:
+        self._host = host
         self._arithmetic = arithmetic
         self._elementwise = arithmetic.elementwise
-        # The states that this frame has written. Its output need not depend on them.
-        self._written: list[mx.array] = []
-        self._layers_waiting = 0
+        self.frame = Frame()
+        self._evaluated: list[weakref.ref[mx.array]] = []  # by the latest evaluation
         mx.set_default_device(arithmetic.device)
 
     def upload(self, hidden: HiddenStates, exact: bool) -> mx.array:
@@ -59,33 +59,21 @@ class MlxOps:
         return np.array(x, order="C")
 
     def evaluate(self, values: Sequence[mx.array]) -> None:
+        self.frame.preparation.close()  # a frame in whose middle the host waits is not one graph
+        done = [id(weak()) for weak in self._evaluated]
+        if not self.frame.written and all(id(value) in done for value in values):
+            return
         try:
-            mx.eval(*values, self._written)
+            mx.eval(*values, self.frame.written)
         finally:
-            self.forget_writes()
-
-    def forget_writes(self) -> None:
-        """Lets go of the states that a frame wrote. One that failed halfway would keep them in memory."""
-        self._written.clear()
-        self._layers_waiting = 0
-
-    def _note_writes(self, states: Sequence[mx.array]) -> None:
-        """MLX builds a frame's graph anew each time. Starting on its first layers hides the time for the rest."""
-        self._written.extend(states)
-        self._layers_waiting += 1
-        if self._layers_waiting == LAYERS_AHEAD:
-            self._layers_waiting = 0
-            mx.async_eval(*states)  # type: ignore[no-untyped-call]
+            self.frame.forget_writes()
+        self._evaluated = [weakref.ref(value) for value in values]
 
     def embedding(self, table: Matrix, scale: float, exact: bool) -> Callable[[Sequence[int]], mx.array]:
-        """The table stays as it is stored, since a token reads one row of it."""
-
-        def embed(tokens: Sequence[int]) -> mx.array:
-            if min(tokens) < 0 or max(tokens) >= table.outputs:
-                raise ValueError("a token is outside the vocabulary")
-            return self._frame_input((table.rows(torch.tensor(tokens)) * scale).numpy())
-
-        return embed
+        """The table stays in its mapped file, and the host looks the rows up."""
+        host = self._host().ops
+        embed = host.embedding(table, scale, exact=True)
+        return lambda tokens: self._frame_input(host.download_floats(embed(tokens)))
 
     def linear(self, matrix: Matrix) -> LoadedMatrix:
         return LoadedMatrix(matrix, self._arithmetic)
@@ -144,6 +132,7 @@ class MlxOps:
         return x
 
     def take_rows(self, x: mx.array, rows: Sequence[int]) -> mx.array:
+        self.frame.preparation.note(*rows)
         return x[selection(rows)]
 
     def concat_rows(self, values: Sequence[mx.array]) -> mx.array:
@@ -171,20 +160,21 @@ class MlxOps:
         return KvCache(heads, pages, mx.int8 if q8 else dtype, self._elementwise)
 
     def rope(self, heads: Heads, rotary: Rotary, batch: Batch) -> Step:
-        return prepare_rope(heads, rotary, batch, self._elementwise)
+        return prepare_rope(heads, rotary, batch, self._elementwise, self.frame)
 
     def attention(self, heads: Heads, batch: Batch) -> PagedAttention:
-        return PagedAttention(heads, batch, self._arithmetic, self._note_writes)
+        return PagedAttention(heads, batch, self._arithmetic, self.frame)
 
     def new_cells(self, heads: DeltaHeads, count: int) -> Cells:
         return Cells(heads, count)
 
     def delta_net(self, heads: DeltaHeads, batch: Batch) -> DeltaNet:
-        return DeltaNet(heads, batch, self._elementwise, self._note_writes)
+        return DeltaNet(heads, batch, self._elementwise, self.frame)
 
     def route(
         self, mixture: Mixture, logits: mx.array, vectors: ExpertVectors = NO_VECTORS
     ) -> tuple[NDArray[np.integer], mx.array]:
+        self.frame.preparation.close()
         choices, weights = experts.Router(mixture, vectors)(logits)
         return np.array(choices).astype(np.int64), weights
 
@@ -195,7 +185,7 @@ class MlxOps:
         return low_rank.load_updates(updates, exact)
 
     def row_shares(self, shares: Mapping[int, float], total: int) -> RowShares[mx.array]:
-        return low_rank.load_shares(shares, total)
+        return low_rank.load_shares(shares, total, self.frame)
 
     def add_low_ranks(self, x: mx.array, y: mx.array, terms: Sequence[Term[mx.array]]) -> mx.array:
         return low_rank.add_updates(x, y, terms, self._arithmetic.half)
@@ -203,4 +193,5 @@ class MlxOps:
     def _frame_input(self, values: Floats) -> mx.array:
         """Makes this device the default again, in case the thread's last frame ran on MLX's other one."""
         mx.set_default_device(self._arithmetic.device)
+        self.frame.preparation.note(values.shape)
         return mx.array(values)

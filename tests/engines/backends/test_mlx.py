@@ -23,7 +23,7 @@ from engines.precision import FORMATS, GgufType, Precision
 from tests.support.backends import opened
 from tests.support.conformance import F16, F32, ORACLE, assert_rows_close, get, noise, put, random_matrix
 from tests.support.families import family_model
-from tests.support.shards import Model, span
+from tests.support.shards import Model, core_backend, span
 
 mx = pytest.importorskip("mlx.core")
 
@@ -43,7 +43,7 @@ def like_metal():
     from engines.backends.mlx.arithmetic import CPU_ARITHMETIC
     from engines.backends.mlx.ops import MlxOps
 
-    return MlxOps(replace(CPU_ARITHMETIC, half=True))
+    return MlxOps(replace(CPU_ARITHMETIC, half=True), core_backend)
 
 
 def count_calls(monkeypatch, owner, name):
