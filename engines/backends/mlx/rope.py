@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -49,7 +50,7 @@ def prepare_rope(
 def _pairing(heads: Heads, pairs: int) -> tuple[mx.array, mx.array]:
     """Returns each dimension's partner, and says for [heads, dim] what is rotated."""
     dimensions = np.arange(heads.dim, dtype=np.int32)
-    rotated = (_head_numbers(heads) < heads.rotated) & (dimensions < 2 * pairs)
+    rotated: NDArray[Any] = (_head_numbers(heads) < heads.rotated) & (dimensions < 2 * pairs)
     return mx.array((dimensions + pairs) % (2 * pairs)), mx.array(rotated)
 
 

@@ -213,12 +213,12 @@ def test_text_after_an_image_keeps_its_own_places(backend, model_of, layer_calls
     assert twins.replays >= 4
 
 
-def test_sequences_that_resume_from_one_snapshot_and_then_from_two(backend, model_of, layer_calls):
+def test_sequences_resume_from_one_snapshot_from_two_or_from_their_own_cells(backend, model_of, layer_calls):
     twins = Twins(model_of("qwen3_next"), backend, layer_calls)
     twins.run(span(0, 16, [0], slot=4), span(0, 16, [1], slot=5))
-    for sources in ([4, 4], [4, 4], [4, 4], [4, 5], [5, 4], [4, 5], [5, 5]):
+    for sources in ([4, 4], [4, 4], [4, 4], [4, 5], [5, 4], [4, 5], [5, 5], [4, 1], [0, 5], [4, 1]):
         twins.run(
-            *(span(16, 1, [cell - 4, 2 + slot], slot=slot, source=cell) for slot, cell in enumerate(sources))
+            *(span(16, 1, [cell % 4, 2 + slot], slot=slot, source=cell) for slot, cell in enumerate(sources))
         )
     assert twins.replays >= 3
 
