@@ -44,7 +44,7 @@ def start(cluster: Cluster, names: str, *flags: str) -> list[Node]:
 @contextlib.contextmanager
 def cold_ring(names: str = "abc", *flags: str) -> Iterator[Cluster]:
     """Only the converted weights are left of earlier runs."""
-    for folder in [*HOMES.glob("*/cache/kv-1"), *HOMES.glob("*/models"), *HOMES.glob("*/identities")]:
+    for folder in [*HOMES.glob("*/cache/kv-2"), *HOMES.glob("*/models"), *HOMES.glob("*/identities")]:
         shutil.rmtree(folder)
     HOMES.mkdir(parents=True, exist_ok=True)
     with Cluster(HOMES, show_logs=False) as cluster:

@@ -4,28 +4,33 @@ A file has some layers' records for one key. docs/storage.md has the format. All
 """
 
 import contextlib
+import functools
 import hashlib
+import io
+import itertools
 import os
 import re
 import shutil
 import struct
 import threading
-import zlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from cluster.config.storage import free_bytes, replacing, sweep
 
-FOLDER = "kv-1"
+FOLDER = "kv-2"
+OLD_FOLDER = "kv-1"
 DEFAULT_SHARE = 0.05  # of the disk's free space
 BLOCK_BYTES = 4096  # a file takes whole blocks
 
 LayerMask = int  # bit i stands for layer i
 Records = Mapping[int, bytes | memoryview]  # by layer
 
-_RECORD = struct.Struct("<II")  # a record's length and checksum
+_RECORD = struct.Struct("<IQ")  # a record's length and checksum
 _NAME = re.compile(r"([0-9a-f]{40})\.([0-9a-f]+)")
 
 
@@ -59,10 +64,11 @@ class KvStore:
         return self._limit == 0
 
     def open(self) -> None:
-        """Reads the index, and deletes what is over the limit."""
+        """Reads the index, and deletes what is over the limit or of the old format."""
         with self._lock:
             if self._is_open:
                 return
+            shutil.rmtree(self._root.with_name(OLD_FOLDER), ignore_errors=True)
             sweep(self._root)
             for _, file, size in sorted(self._scan()):
                 self._add(file, size)
@@ -98,7 +104,8 @@ class KvStore:
         for file in self._files(_folder_of(model), key):
             if file.layers & layers:
                 try:
-                    records |= _unpack(self._path(file).read_bytes(), file, layers)
+                    with io.FileIO(self._path(file)) as source:
+                        records |= _read_records(source, file, layers)
                 except (OSError, ValueError, struct.error):
                     self._discard([file])
         return records
@@ -112,13 +119,14 @@ class KvStore:
             return
         file = _File(folder, key, mask_of(layers))
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(self._path(file)) as output:
-            for layer in layers:
-                output.write(_RECORD.pack(len(records[layer]), _checksum(key, layer, records[layer])))
-            output.writelines(records[layer] for layer in layers)
-            size = output.tell()
+        header = [
+            _RECORD.pack(len(records[layer]), _checksum(key, layer, records[layer])) for layer in layers
+        ]
+        contents = b"".join([*header, *(records[layer] for layer in layers)])
+        with replacing(Path(self._path(file))) as output:
+            output.write(contents)
         with self._lock:
-            self._add(file, size)
+            self._add(file, len(contents))
             self._trim()
 
     def discard(self, model: str, key: bytes) -> None:
@@ -136,8 +144,9 @@ class KvStore:
         with self._lock:
             return list(self._by_key.get((folder, key), ()))
 
-    def _path(self, file: _File) -> Path:
-        return self._root / f"{file.folder}/{file.key.hex()}.{file.layers:x}"
+    def _path(self, file: _File) -> str:
+        """It is a string, since making a `Path` takes longer than marking a file as used."""
+        return f"{self._root}/{file.folder}/{file.key.hex()}.{file.layers:x}"
 
     def _scan(self) -> Iterable[tuple[int, _File, int]]:
         """Yields each file with the time of its last use, and its size."""
@@ -187,7 +196,7 @@ class KvStore:
     def _delete(self, file: _File) -> None:
         self._forget(file)
         with contextlib.suppress(OSError):
-            self._path(file).unlink()
+            Path(self._path(file)).unlink()
 
     def _forget(self, file: _File) -> None:
         if file in self._sizes:
@@ -198,24 +207,31 @@ class KvStore:
                 del self._by_key[file.folder, file.key]
 
 
+@functools.lru_cache(maxsize=64)
 def _folder_of(model: str) -> str:
     return hashlib.sha256(model.encode(errors="replace")).hexdigest()[:16]
 
 
 def _checksum(key: bytes, layer: int, data: bytes | memoryview) -> int:
     """It covers the key and the layer too, so that a record under another's name is damage."""
-    return zlib.crc32(data, zlib.crc32(key, layer))
+    return xxh3_64_intdigest(data, xxh3_64_intdigest(key, layer))
 
 
-def _unpack(contents: bytes, file: _File, wanted: LayerMask) -> dict[int, memoryview]:
+def _read_records(source: io.FileIO, file: _File, wanted: LayerMask) -> dict[int, memoryview]:
+    """Reads from the first wanted record to the last, and raises ValueError or struct.error on damage."""
     layers = layers_in(file.layers)
+    header_bytes = _RECORD.size * len(layers)
+    header = list(_RECORD.iter_unpack(source.read(header_bytes)))
+    offsets = list(itertools.accumulate((length for length, _ in header), initial=header_bytes))
+    if len(header) != len(layers) or offsets[-1] != source.seek(0, os.SEEK_END):
+        raise ValueError("the file has another size than its header says")
+    places = [place for place, layer in enumerate(layers) if wanted >> layer & 1]
+    start = source.seek(offsets[places[0]])
+    contents = memoryview(source.read(offsets[places[-1] + 1] - start))
     records = {}
-    at = _RECORD.size * len(layers)
-    for place, layer in enumerate(layers):
-        length, checksum = _RECORD.unpack_from(contents, _RECORD.size * place)
-        if wanted >> layer & 1:
-            records[layer] = memoryview(contents)[at : at + length]
-            if len(records[layer]) != length or _checksum(file.key, layer, records[layer]) != checksum:
-                raise ValueError("the record is damaged")
-        at += length
+    for place in places:
+        data = contents[offsets[place] - start : offsets[place + 1] - start]
+        if (len(data), _checksum(file.key, layers[place], data)) != header[place]:
+            raise ValueError("the record is damaged")
+        records[layers[place]] = data
     return records

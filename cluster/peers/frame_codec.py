@@ -39,6 +39,8 @@ def encode_frame(frame: Frame) -> pb.Frame:
     for transfer in frame.to_load:
         message.to_load.add(pool=transfer.pool, page=transfer.page, key=transfer.key)
     message.not_loaded.extend(frame.not_loaded)
+    if frame.kept_pages:
+        message.kept_pages = frame.kept_pages
     if frame.hidden is not None and frame.hidden.data:
         message.dtype = frame.hidden.dtype
         message.width = frame.hidden.width
@@ -65,6 +67,7 @@ def decode_frame(message: pb.Frame) -> Frame:
         seconds=message.seconds,
         error=message.error,
         kv_from=message.kv_from,
+        kept_pages=message.kept_pages,
         to_store=tuple(map(_decode_transfer, message.to_store)),
         to_load=tuple(map(_decode_transfer, message.to_load)),
         not_loaded=tuple(message.not_loaded),

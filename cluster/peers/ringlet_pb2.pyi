@@ -52,7 +52,10 @@ class KvList(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
+    TAKES_MORE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
+    takes_more: _builtins.bool
+    """in `Fetch`: the caller reads `KvRecords.more`"""
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvItem]: ...
     def __init__(
@@ -60,10 +63,11 @@ class KvList(_message.Message):
         *,
         model: _builtins.str = ...,
         items: _abc.Iterable[Global___KvItem] | None = ...,
+        takes_more: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "model", b"model", "takes_more", b"takes_more"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -71,6 +75,8 @@ Global___KvList: _TypeAlias = KvList  # noqa: Y015
 
 @_typing.final
 class KvRecords(_message.Message):
+    """cluster/peers/kv_codec.py writes and reads it by hand."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -96,11 +102,16 @@ class KvRecords(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     key: _builtins.bytes
     @_builtins.property
     def records(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
         """by layer"""
+
+    @_builtins.property
+    def more(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvRecords]:
+        """further keys of the same model"""
 
     def __init__(
         self,
@@ -108,10 +119,11 @@ class KvRecords(_message.Message):
         model: _builtins.str = ...,
         key: _builtins.bytes = ...,
         records: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        more: _abc.Iterable[Global___KvRecords] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "model", b"model", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "model", b"model", "more", b"more", "records", b"records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1491,6 +1503,7 @@ class Frame(_message.Message):
     NOT_LOADED_FIELD_NUMBER: _builtins.int
     IMAGE_ROWS_FIELD_NUMBER: _builtins.int
     IMAGE_ADDITIONS_FIELD_NUMBER: _builtins.int
+    KEPT_PAGES_FIELD_NUMBER: _builtins.int
     plan: _builtins.str
     number: _builtins.int
     dtype: _builtins.str
@@ -1500,6 +1513,8 @@ class Frame(_message.Message):
     error: _builtins.str
     seconds: _builtins.float
     kv_from: _builtins.str
+    kept_pages: _builtins.bytes
+    """each a little-endian uint32 and a 20-byte key"""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
     @_builtins.property
@@ -1531,10 +1546,11 @@ class Frame(_message.Message):
         not_loaded: _abc.Iterable[_builtins.int] | None = ...,
         image_rows: _abc.Iterable[_builtins.int] | None = ...,
         image_additions: _abc.Iterable[_builtins.bytes] | None = ...,
+        kept_pages: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "image_additions", b"image_additions", "image_rows", b"image_rows", "kv_from", b"kv_from", "not_loaded", b"not_loaded", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "to_load", b"to_load", "to_store", b"to_store", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "error", b"error", "hidden", b"hidden", "image_additions", b"image_additions", "image_rows", b"image_rows", "kept_pages", b"kept_pages", "kv_from", b"kv_from", "not_loaded", b"not_loaded", "number", b"number", "plan", b"plan", "seconds", b"seconds", "spans", b"spans", "to_load", b"to_load", "to_store", b"to_store", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

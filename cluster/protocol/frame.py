@@ -53,6 +53,9 @@ class Frame:
     seconds: float = 0  # the compute time of the stages after the head
     error: str = ""  # once a stage has raised, the others only pass the frame on
     kv_from: str = ""  # in frame 0: the earlier plan whose KV every stage so far still holds
+    kept_pages: bytes = (
+        b""  # in frame 0: the longest list of pages that a stage so far has from earlier plans
+    )
     to_store: tuple[Transfer, ...] = ()
     to_load: tuple[Transfer, ...] = ()  # only in a frame without spans
     not_loaded: tuple[int, ...] = ()  # the places in `to_load` of those that some stage so far has lacked

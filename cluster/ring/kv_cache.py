@@ -1,8 +1,10 @@
 """The KV that a device holds for one model. It belongs to the node, and can outlive a plan."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cluster.protocol.frame import Transfer
+from cluster.ring.page_contents import PageContents
 from cluster.ring.pages import PagePool
 from engines.kv_pools import KvPools, StateKind
 
@@ -10,8 +12,10 @@ from engines.kv_pools import KvPools, StateKind
 class PrefixCache:
     """The head's record of which tokens each page and cell holds."""
 
-    def __init__(self, pools: KvPools) -> None:
+    def __init__(self, pools: KvPools, kept: Mapping[int, bytes] | None = None) -> None:
+        """`kept` has the key of each page of the main pool that some layers hold from an earlier plan."""
         self.pools = {kind: PagePool(pools.size(kind)) for kind in StateKind}
+        self.pools[StateKind.PAGED].set_aside(kept or {})
 
     def release_all(self) -> None:
         for pool in self.pools.values():
@@ -34,5 +38,6 @@ class KvCache:
     layers: range = range(0)
     pools: KvPools = field(default_factory=lambda: KvPools(0))
     states: dict[int, object] = field(default_factory=dict)  # each layer's, in the engine's own form
+    contents: PageContents = field(default_factory=PageContents)
     written_by: str = ""  # the last plan that used it
     prefix_cache: PrefixCache | None = None  # on the head, as that plan left it

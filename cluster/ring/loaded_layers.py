@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from cluster.kv_store import mask_of
 from cluster.machine.worker import Worker
 from cluster.models.repository import ModelRepository
 from cluster.models.weights import Weights
@@ -56,9 +57,13 @@ class LoadedShard:
         same_layers = old.layers == self.layers
         same_encoder = old.model.mmproj_revision == self.model.mmproj_revision
         # Frame 0 can't ask a group's other members whether they have kept their KV.
-        if same_layers and same_encoder and old.kv.pools == self.kv.pools and not self.share:
+        keeps_kv = same_encoder and old.kv.pools == self.kv.pools and not self.share
+        if keeps_kv and same_layers:
             self.kv = old.kv
             old.kv = KvCache()
+        elif keeps_kv:  # the old plan's last frame may still be running, so nothing is taken from under it
+            self.kv.states = {layer: old.kv.states[layer] for layer in self.layers if layer in old.kv.states}
+            self.kv.contents = old.kv.contents
         # Offloaded layers are bound to their expert cache, and to each other.
         same_cache = old._expert_cache_bytes == self._expert_cache_bytes
         if same_cache and (not self.experts or (same_layers and old.progress == 1)):
@@ -138,6 +143,7 @@ class LoadedShard:
         engine = weights.engine
         backend = self.worker.backend
         kv = self.kv
+        kv.contents.keep_only(mask_of(kv.states))
         for layer in self.layers:
             if layer not in kv.states:
                 kv.states[layer] = engine.new_state(layer, weights.precision, kv.pools, backend)

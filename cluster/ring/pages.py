@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -20,6 +20,7 @@ class PagePool:
     def __init__(self, count: int) -> None:
         self.count = count
         self._free = list(reversed(range(count)))  # a stack, so that touched memory is used again first
+        self._aside = OrderedDict[bytes, int]()  # free too, but some layers still hold these keys in them
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
@@ -39,15 +40,32 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + len(self._aside) + len(self._idle)
 
     def count_in_use(self, pages: Iterable[int]) -> int:
         return len([page for page in pages if page in self._users])
+
+    def set_aside(self, keys: Mapping[int, bytes]) -> None:
+        """Keeps free pages for the keys that some layers hold in them, until no other page is free."""
+        free = set(self._free)
+        self._aside.update(
+            (key, page) for page, key in keys.items() if page in free and key not in self._aside
+        )
+        aside = set(self._aside.values())
+        self._free = [page for page in self._free if page not in aside]
+
+    def take_for(self, keys: Sequence[bytes]) -> list[int]:
+        """Returns a page to load each key into, which is the one that was set aside for it if there is one."""
+        pages = [self._aside.pop(key, None) for key in keys]
+        self._users.update((page, 1) for page in pages if page is not None)
+        return [self.take() if page is None else page for page in pages]
 
     def take(self) -> int:
         """Returns a page to write, evicting the least recently used if none is free. One must be available."""
         if self._free:
             page = self._free.pop()
+        elif self._aside:
+            _, page = self._aside.popitem(last=False)
         else:
             page, _ = self._idle.popitem(last=False)
             del self._by_key[self._key_of.pop(page)]

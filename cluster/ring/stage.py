@@ -148,10 +148,11 @@ class Stage:
         return bool(self._inbox)
 
     def _adopt_kv(self, frame: Frame) -> Frame:
-        """Tells the head, through frame 0, whether this stage still has the KV of the head's last plan."""
-        kept = frame.kv_from == self._kv.written_by
+        """Tells the head, through frame 0, whether this stage has the KV of the head's last plan, or which pages."""
+        kv_from = frame.kv_from if frame.kv_from == self._kv.written_by else ""
+        kept_pages = max(frame.kept_pages, self._kv.contents.listing(), key=len)
         self._kv.written_by = self.plan.id
-        return frame if kept else replace(frame, kv_from="")
+        return replace(frame, kv_from=kv_from, kept_pages=kept_pages)
 
     def _forward(self, shard: Shard, frame: Frame, inputs: Sequence[int] | HiddenStates | None) -> Frame:
         """Runs the layers. Unless the device itself is failing, an error travels on in the frame."""
@@ -165,6 +166,7 @@ class Stage:
         try:
             # Even a failed frame extends the page tables, which later frames continue.
             batch = self._page_tables.update(frame.spans)
+            self._kv.contents.forget_written(batch)
             if frame.error:
                 return frame
             if frame.images:

@@ -23,7 +23,7 @@ def write(store, number, layers, model="m"):
 
 
 def files(folder):
-    return sorted(folder.glob("kv-1/*/*"))
+    return sorted(folder.glob("kv-2/*/*"))
 
 
 def test_a_keys_layers_add_up_over_writes_and_a_restart(tmp_path):
@@ -36,7 +36,7 @@ def test_a_keys_layers_add_up_over_writes_and_a_restart(tmp_path):
 
 
 def test_format_1_opens(tmp_path):
-    folder = tmp_path / "kv-1/62c66a7a5dd70c31"
+    folder = tmp_path / "kv-2/62c66a7a5dd70c31"
     folder.mkdir(parents=True)
     (folder / f"{'ab' * 20}.a").write_bytes(bytes.fromhex("030000004605ae99050000008ff796096f6e657468726565"))
     assert KvStore(tmp_path, None).read("m", b"\xab" * 20, ALL) == {1: b"one", 3: b"three"}
@@ -57,7 +57,7 @@ def test_a_full_store_evicts_the_end_of_the_conversation_that_was_used_longest_a
 def test_a_store_that_is_deleted_under_it_fills_again(tmp_path):
     store = KvStore(tmp_path, None)
     write(store, 1, [0])
-    shutil.rmtree(tmp_path / "kv-1")
+    shutil.rmtree(tmp_path / "kv-2")
     write(store, 1, [0])
     assert store.read("m", key(1), 1) == {0: record(1, 0)}
 

@@ -93,7 +93,7 @@ def test_lasting_kv_is_restored_only_into_the_backend_that_wrote_it(cluster, tin
         reply = node.complete(prompt, 4)
         assert reply.choices[0].text == expected
         node.wait(
-            lambda: len(list(node.home.glob("cache/kv-1/*/*.f"))) >= pages_after, "its pages to be stored"
+            lambda: len(list(node.home.glob("cache/kv-2/*/*.f"))) >= pages_after, "its pages to be stored"
         )
         node.stop()
         return reply.usage.prompt_tokens_details.cached_tokens

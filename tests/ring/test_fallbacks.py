@@ -29,7 +29,7 @@ def test_status_names_the_layers_and_their_kv_lasts(cluster, tmp_path):
     )
     node.wait(lambda: warning in " ".join(node.status()["nodes"][0]["warnings"]), "the warning")
     assert "layers 0-1, 3" in ringlet("status", "--url", node.url).stdout
-    node.wait(lambda: len(list(node.home.glob("cache/kv-1/*/*.f"))) >= 12, "every layer's pages to be stored")
+    node.wait(lambda: len(list(node.home.glob("cache/kv-2/*/*.f"))) >= 12, "every layer's pages to be stored")
     node.stop()
 
     again = start().complete(PROMPT, 8)

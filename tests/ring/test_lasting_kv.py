@@ -15,7 +15,7 @@ CACHED = 1488
 
 
 def stored(node):
-    return sorted(path for path in node.home.glob("cache/kv-1/*/*") if path.suffix != ".partial")
+    return sorted(path for path in node.home.glob("cache/kv-2/*/*") if path.suffix != ".partial")
 
 
 def layers_stored(node):

@@ -112,7 +112,7 @@ def home_answers(node):
 def lasting_files(home):
     """Each file that no start should write again, with what a rewrite would change."""
     paths = [home / "key.json", *home.glob("identities/*.json"), *home.glob("cache/**/*")]
-    paths = [path for path in paths if "kv-1" not in path.parts]
+    paths = [path for path in paths if "kv-2" not in path.parts]
     return {
         path.relative_to(home).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns, path.stat().st_size)
         for path in paths

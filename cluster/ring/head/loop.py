@@ -23,6 +23,7 @@ from cluster.ring.head.window_cache import WindowCache
 from cluster.ring.kv_cache import KvCache, PrefixCache
 from cluster.ring.lasting.loads import PageLoads, PoolKeys, Restore
 from cluster.ring.lasting.stage_store import StageStore
+from cluster.ring.page_contents import read_listing
 from cluster.ring.stage import Send, Stage
 from engines.batch import PAGE_TOKENS
 from engines.capabilities import Capabilities
@@ -200,13 +201,14 @@ class HeadLoop(Stage):
         kv = self._kv
         if self._frames_sent == 0:
             self._frames_sent = 1
-            self._send(Frame(self.plan.id, 0, kv_from=kv.written_by))
+            self._send(Frame(self.plan.id, 0, kv_from=kv.written_by, kept_pages=kv.contents.listing()))
         if not self._inbox:
             return False
-        if self._inbox.popleft().kv_from and kv.prefix_cache:
+        returned = self._inbox.popleft()
+        if returned.kv_from and kv.prefix_cache:
             kv.prefix_cache.release_all()
         else:
-            kv.prefix_cache = PrefixCache(kv.pools)
+            kv.prefix_cache = PrefixCache(kv.pools, read_listing(returned.kept_pages))
         kv.written_by = self.plan.id
         self._use_cache(kv.prefix_cache)
         self.frames_returned = 1

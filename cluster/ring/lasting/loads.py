@@ -1,6 +1,6 @@
 """The head's side of frames that load stored pages. It runs on the device's thread."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -63,19 +63,24 @@ class PageLoads:
 
     def _begin(self, restore: Restore, running: int) -> None:
         self._current = restore
-        missing = []
+        missing = defaultdict[StateKind, list[bytes]](list)
         for kind, key in restore.wanted:
             found = self._pools[kind].find([key])
             if found:
                 self._pools[kind].share(found[0])
                 restore.held.append(Transfer(kind, found[0], key))
             else:
-                missing.append((kind, key))
-        counts = Counter(kind for kind, _ in missing)
+                missing[kind].append(key)
         spare = {StateKind.PAGED: running, StateKind.WINDOWED: running, StateKind.RECURRENT: 1}
-        has_room = all(count + spare[kind] <= self._pools[kind].available for kind, count in counts.items())
+        has_room = all(
+            len(keys) + spare[kind] <= self._pools[kind].available for kind, keys in missing.items()
+        )
         if has_room:
-            restore.unsent.extend(Transfer(kind, self._pools[kind].take(), key) for kind, key in missing)
+            for kind, keys in missing.items():
+                pages = self._pools[kind].take_for(keys)
+                restore.unsent.extend(
+                    Transfer(kind, page, key) for page, key in zip(pages, keys, strict=True)
+                )
             restore.held += restore.unsent
         if not restore.unsent:
             self._end(restore, has_room)

@@ -1,18 +1,19 @@
 """Copies one stage's pages to and from the store, as its frames say. It runs on the device's thread."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cluster.kv_store import layers_in
+from cluster.kv_store import LayerMask, layers_in
 from cluster.protocol.frame import Frame, Transfer
 from cluster.ring.kv_cache import KvCache
 from cluster.ring.lasting.keys import ContentKeys, layers_by_pool
-from cluster.ring.lasting.writer import KvWriter
+from cluster.ring.lasting.writer import LOADED_SECONDS, KvWriter
 from engines.backends.fallback import Fallback, backend_of
 from engines.backends.interface import Backend
 from engines.capabilities import Capabilities
 from engines.interface import layer_part
+from engines.kv_pools import StateKind
 from topology.state import Plan
 
 
@@ -38,35 +39,64 @@ class StageStore:
     def transfer(self, frame: Frame) -> Frame:
         """Stores first, since the head may have given a page that it wants stored to a load, or to a span."""
         self._writer.last_frame = time.monotonic()
-        for transfer in frame.to_store:
-            self._save(transfer)
+        if frame.to_store:
+            self._save_all(frame.to_store)
         if not frame.to_load:
             return frame
-        missed = {place for place, transfer in enumerate(frame.to_load) if not self._load(transfer)}
+        missed = self._load_all(frame.to_load)
         return replace(frame, not_loaded=tuple(sorted(missed.union(frame.not_loaded))))
 
-    def _save(self, transfer: Transfer) -> None:
-        layers = self._layers[transfer.pool]
-        if not layers:
-            return
-        key = self._keys.of(transfer.key)
-        if self._store.lists(self._plan.model.name, key, layers):
-            self._writer.replicate(self._plan, key, layers)
-        elif self._writer.has_room:
-            count = self._kv.pools.size(transfer.pool)
-            states = {layer: self._kv.states[layer] for layer in layers_in(layers)}
-            records = {
-                layer: self._backends[layer].read_page(states[layer], transfer.page, count)
-                for layer in states
-            }
-            self._writer.write(self._plan, key, records)
+    def _save_all(self, transfers: Sequence[Transfer]) -> None:
+        stored: dict[bytes, LayerMask] = {}
+        for transfer in transfers:
+            layers = self._layers[transfer.pool]
+            if not layers:
+                continue
+            self._note(transfer, layers)
+            key = self._keys.of(transfer.key)
+            if self._store.lists(self._plan.model.name, key, layers):
+                stored[key] = stored.get(key, 0) | layers
+            elif self._writer.has_room:
+                self._save(transfer, key, layers)
+        self._writer.replicate(self._plan, stored)
 
-    def _load(self, transfer: Transfer) -> bool:
-        layers = self._layers[transfer.pool]
-        if not layers:
-            return True
+    def _save(self, transfer: Transfer, key: bytes, layers: LayerMask) -> None:
+        count = self._kv.pools.size(transfer.pool)
+        records = {
+            layer: self._backends[layer].read_page(self._kv.states[layer], transfer.page, count)
+            for layer in layers_in(layers)
+        }
+        self._writer.write(self._plan, key, records)
+
+    def _load_all(self, transfers: Sequence[Transfer]) -> set[int]:
+        """Returns the places of those that it lacks."""
+        missed = set()
+        loaded: dict[bytes, LayerMask] = {}
+        for place, transfer in enumerate(transfers):
+            layers = self._layers[transfer.pool]
+            if not layers:
+                continue
+            key = self._keys.of(transfer.key)
+            if self._load(transfer, key, layers):
+                loaded[key] = loaded.get(key, 0) | layers
+            else:
+                missed.add(place)
+        self._writer.replicate(self._plan, loaded, LOADED_SECONDS)  # under this plan, they have other heirs
+        return missed
+
+    def _load(self, transfer: Transfer, key: bytes, layers: LayerMask) -> bool:
+        """Reads only the layers that don't hold the page already."""
+        kept = 0
+        if transfer.pool is StateKind.PAGED:
+            kept = self._kv.contents.layers_with(transfer.page, transfer.key)
+        self._note(transfer, kept)  # a read that fails may leave the others half written
+        if layers & ~kept and not self._read(transfer, key, layers & ~kept):
+            return False
+        self._note(transfer, layers)
+        return True
+
+    def _read(self, transfer: Transfer, key: bytes, layers: LayerMask) -> bool:
         model = self._plan.model.name
-        key = self._keys.of(transfer.key)
         records = self._store.read(model, key, layers)
         if len(records) < layers.bit_count():
             return False
@@ -77,5 +107,9 @@ class StageStore:
         except ValueError:  # another kind of device wrote it
             self._store.discard(model, key)
             return False
-        self._writer.replicate(self._plan, key, layers)  # under this plan, the layers have other heirs
         return True
+
+    def _note(self, transfer: Transfer, layers: LayerMask) -> None:
+        """The other pools are left out, since what a sequence needs of them doesn't grow with its length."""
+        if transfer.pool is StateKind.PAGED:
+            self._kv.contents.note(transfer.page, transfer.key, layers)

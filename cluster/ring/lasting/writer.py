@@ -6,11 +6,13 @@ import logging
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from cluster.kv_store import LayerMask, Records, mask_of
 from cluster.peers.kv_exchange import KV_PROTOCOL, KvExchange, pieces
+from cluster.ring.lasting.pacing import LEAST_BYTES, next_limit, pause_after
 from topology.failover import heirs
 from topology.state import NodeId, NodeState, Plan
 
@@ -21,11 +23,16 @@ QUEUED_KEYS = 1 << 16  # on their way to a peer, for each model. Likewise.
 BATCH_KEYS = 32
 HEIRS_SECONDS = 5  # for which the planner's answer is used
 IDLE_SECONDS = 0.25  # without a frame
-# While frames run, a message is followed by a pause of this many times its own time. One that takes longer than
-# BRIEF_SECONDS would hold up a frame on its link, so its pause grows with the square.
-PAUSE_FACTOR = 4
-BRIEF_SECONDS = 0.05
-LONGEST_PAUSE_SECONDS = 60
+LOADED_SECONDS = (
+    2  # for which loaded pages wait to be copied, so that the answer they were loaded for goes first
+)
+
+KeyLayers = Mapping[bytes, LayerMask]
+
+
+class _Unsent(NamedTuple):
+    layers: LayerMask
+    is_new: bool  # it has just been computed, so no heir need be asked whether it has it
 
 
 class KvWriter:
@@ -40,8 +47,9 @@ class KvWriter:
         self._is_failing = False
         self._is_closed = False
         self._plans: dict[str, Plan] = {}  # each model's latest
-        self._unsent = defaultdict[str, OrderedDict[bytes, LayerMask]](OrderedDict)  # by model and key
+        self._unsent = defaultdict[str, OrderedDict[bytes, _Unsent]](OrderedDict)  # by model and key
         self._heirs: dict[str, tuple[float, dict[NodeId, LayerMask]]] = {}  # by model, with their time
+        self._message_limits: dict[NodeId, int] = {}
         self._has_unsent = asyncio.Event()
 
     @property
@@ -55,10 +63,18 @@ class KvWriter:
             self._queued_bytes += size
         self._thread.submit(self._write, plan, key, records, size)
 
-    def replicate(self, plan: Plan, key: bytes, layers: LayerMask) -> None:
-        """Queues stored records for their heirs. Any thread may call this."""
-        if not self._is_closed:
-            self._event_loop.call_soon_threadsafe(self._enqueue, plan, key, layers)
+    def replicate(self, plan: Plan, stored: KeyLayers, delay: float = 0, is_new: bool = False) -> None:
+        """Queues stored records for their heirs, after so many seconds. Any thread may call this."""
+
+        def schedule() -> None:
+            model = plan.model.name
+            if self._plans.get(model) is not plan:
+                self._plans[model] = plan
+                self._heirs.pop(model, None)
+            self._event_loop.call_later(delay, self._enqueue, model, stored, is_new)
+
+        if stored and not self._is_closed:
+            self._event_loop.call_soon_threadsafe(schedule)
 
     def close(self) -> None:
         """Waits for the queued pages to reach the disk."""
@@ -75,8 +91,9 @@ class KvWriter:
         for stage in plan.stages:
             if stage.node in self.exchange.nodes():
                 for start in range(0, len(keys), BATCH_KEYS):
-                    batch = dict.fromkeys(keys[start : start + BATCH_KEYS], mask_of(stage.layers))
-                    await self._send(stage.node, model, batch)
+                    unsent = _Unsent(mask_of(stage.layers), is_new=False)
+                    batch = dict.fromkeys(keys[start : start + BATCH_KEYS], unsent)
+                    await self._send(stage.node, unsent.layers, model, batch)
 
     async def run(self) -> None:
         while True:
@@ -88,7 +105,7 @@ class KvWriter:
                     self._has_unsent.set()
                 if batch:
                     for heir, layers in (await self._heirs_of(model)).items():
-                        await self._send(heir, model, {key: own & layers for key, own in batch.items()})
+                        await self._send(heir, layers, model, batch)
 
     def _write(self, plan: Plan, key: bytes, records: Records, size: int) -> None:
         try:
@@ -99,20 +116,19 @@ class KvWriter:
             self._is_failing = True
         else:
             self._is_failing = False
-            self.replicate(plan, key, mask_of(records))
+            self.replicate(plan, {key: mask_of(records)}, is_new=True)
         finally:
             with self._lock:
                 self._queued_bytes -= size
 
-    def _enqueue(self, plan: Plan, key: bytes, layers: LayerMask) -> None:
-        model = plan.model.name
-        if self._plans.get(model) is not plan:
-            self._plans[model] = plan
-            self._heirs.pop(model, None)
+    def _enqueue(self, model: str, stored: KeyLayers, is_new: bool) -> None:
         unsent = self._unsent[model]
-        if len(unsent) < QUEUED_KEYS:
-            unsent[key] = unsent.get(key, 0) | layers
-            self._has_unsent.set()
+        for key, layers in stored.items():
+            if key in unsent:
+                unsent[key] = _Unsent(unsent[key].layers | layers, unsent[key].is_new and is_new)
+            elif len(unsent) < QUEUED_KEYS:
+                unsent[key] = _Unsent(layers, is_new)
+        self._has_unsent.set()
 
     async def _heirs_of(self, model: str) -> dict[NodeId, LayerMask]:
         found_at, found = self._heirs.get(model, (-HEIRS_SECONDS, {}))
@@ -127,20 +143,27 @@ class KvWriter:
             self._heirs[model] = (time.monotonic(), found)
         return found
 
-    async def _send(self, heir: NodeId, model: str, batch: dict[bytes, LayerMask]) -> None:
+    async def _send(
+        self, heir: NodeId, layers: LayerMask, model: str, batch: Mapping[bytes, _Unsent]
+    ) -> None:
+        """Sends the heir what it lacks of those layers."""
         exchange = self.exchange
-        keys = [key for key, layers in batch.items() if layers]
-        if not keys:
-            return
-        for key, held in zip(keys, await exchange.find(heir, model, keys), strict=True):
-            records = await exchange.on_thread(exchange.store.read, model, key, batch[key] & ~held)
-            for piece in pieces(records):
-                began = time.monotonic()
-                await exchange.put(heir, model, key, piece)
-                await self._give_way(time.monotonic() - began)
+        asked = [key for key, unsent in batch.items() if unsent.layers & layers and not unsent.is_new]
+        held = dict(zip(asked, await exchange.find(heir, model, asked), strict=True)) if asked else {}
+        for key, unsent in batch.items():
+            lacking = unsent.layers & layers & ~held.get(key, 0)
+            if lacking:
+                records = await exchange.on_thread(exchange.store.read, model, key, lacking)
+                for piece in pieces(records, self._message_limits.get(heir, LEAST_BYTES)):
+                    await self._put(heir, model, key, piece)
 
-    async def _give_way(self, seconds: float) -> None:
-        pause = min(PAUSE_FACTOR * seconds * max(1, seconds / BRIEF_SECONDS), LONGEST_PAUSE_SECONDS)
+    async def _put(self, heir: NodeId, model: str, key: bytes, piece: Records) -> None:
+        began = time.monotonic()
+        await self.exchange.put(heir, model, key, piece)
+        seconds = time.monotonic() - began
+        limit = self._message_limits.get(heir, LEAST_BYTES)
+        self._message_limits[heir] = next_limit(limit, sum(map(len, piece.values())), seconds)
+        pause = pause_after(seconds)
         while pause > 0 and time.monotonic() - self.last_frame < IDLE_SECONDS + seconds:
             await asyncio.sleep(min(pause, IDLE_SECONDS))
             pause -= IDLE_SECONDS
