@@ -35,11 +35,28 @@ def test_a_keys_layers_add_up_over_writes_and_a_restart(tmp_path):
     assert store.find("another", [key(1)]) == [0]
 
 
-def test_format_1_opens(tmp_path):
+def test_format_2_opens(tmp_path):
     folder = tmp_path / "kv-2/62c66a7a5dd70c31"
     folder.mkdir(parents=True)
-    (folder / f"{'ab' * 20}.a").write_bytes(bytes.fromhex("030000004605ae99050000008ff796096f6e657468726565"))
+    contents = bytes.fromhex("030000007b9f7afec12ed2a105000000a5baa825f2245c946f6e657468726565")
+    (folder / f"{'ab' * 20}.a").write_bytes(contents)
     assert KvStore(tmp_path, None).read("m", b"\xab" * 20, ALL) == {1: b"one", 3: b"three"}
+
+
+def test_only_the_wanted_part_of_a_file_is_read(tmp_path):
+    store = KvStore(tmp_path, None)
+    write(store, 1, range(10))
+    records = store.read("m", key(1), mask_of([4, 5]))
+    assert records == {4: record(1, 4), 5: record(1, 5)}
+    assert len(records[4].obj) == 2000
+
+
+def test_format_1_is_deleted(tmp_path):
+    folder = tmp_path / "kv-1/62c66a7a5dd70c31"
+    folder.mkdir(parents=True)
+    (folder / f"{'ab' * 20}.a").write_bytes(bytes.fromhex("030000004605ae99050000008ff796096f6e657468726565"))
+    assert KvStore(tmp_path, None).read("m", b"\xab" * 20, ALL) == {}
+    assert not (tmp_path / "kv-1").exists()
 
 
 def test_a_full_store_evicts_the_end_of_the_conversation_that_was_used_longest_ago(tmp_path):
@@ -79,7 +96,7 @@ def test_no_damage_gives_a_wrong_record(tmp_path, seed):
         write(store, number, [0, 2, 5])
     victim, other = rng.sample(files(tmp_path), 2)
     data = bytearray(victim.read_bytes())
-    at = rng.randrange(rng.choice([24, len(data)]))
+    at = rng.randrange(rng.choice([36, len(data)]))
     match seed % 5:
         case 0:
             victim.write_bytes(data[:at])

@@ -117,3 +117,22 @@ def test_a_node_that_joins_without_layers_gets_its_copy_after_the_next_turn(clus
     a.process.kill()
     reply = b.complete(PROMPT, TOKENS)
     assert (reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens) == (text, CACHED)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_survivor_reads_none_of_the_layers_that_it_keeps(cluster, tmp_path, lost):
+    folder = family_model(tmp_path / "model", "llama", max_position_embeddings=4096)
+    nodes = cluster.ring(f"{folder}:f32", 2)
+    stages = nodes[0].wait_covered(2)["stages"]
+    victim = cluster[stages[lost]["node"]]
+    survivor = cluster[stages[1 - lost]["node"]]
+    text = survivor.complete(PROMPT, TOKENS).choices[0].text
+    wait_for_copies(nodes)
+    for path in stored(survivor):
+        has_layer_0 = int(path.suffix[1:], 16) & 1
+        if has_layer_0 == lost:  # the file is of the survivor's own layers
+            path.write_bytes(bytes(path.stat().st_size))
+    victim.process.kill()
+    survivor.wait_ready(1)
+    reply = survivor.complete(PROMPT, TOKENS)
+    assert (reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens) == (text, CACHED)

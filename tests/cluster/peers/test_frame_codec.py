@@ -19,7 +19,7 @@ from tests.support.shards import Model, core_backend
 def test_a_frame_crosses_without_loss(dtype):
     span = FrameSpan(5, 30, 3, 1, (9, 4, 70_000), 1, 20, 40, (LoraWeight("a 1", 0.25),))
     hidden = HiddenStates(dtype, 10, random.Random(0).randbytes(30 * ITEM_BYTES[dtype]))
-    sent = Frame("plan", 7, (span,), hidden, 0.5, "an error", "an earlier plan")
+    sent = Frame("plan", 7, (span,), hidden, 0.5, "an error", "an earlier plan", b"kept pages")
     frame = decode_frame(pb.Frame.FromString(encode_frame(sent).SerializeToString()))
     assert [getattr(frame, name) for name in Frame.__slots__] == [
         getattr(sent, name) for name in Frame.__slots__

@@ -89,6 +89,26 @@ async def test_a_plan_that_moves_nothing_keeps_the_kv_unless_the_pool_changes_si
     assert await device.deploy("third", 0, 3, pages=9) is not first and not device.made
 
 
+async def test_layers_that_stay_keep_their_kv_and_the_record_of_it(device):
+    first = await device.deploy("first", 2, 6)
+    states = dict(first.states)
+    first.contents.note(3, b"key", 0b111100)
+    second = await device.deploy("second", 4, 8)
+    assert [layer for layer, state in second.states.items() if state is states.get(layer)] == [4, 5]
+    assert second.contents.layers_with(3, b"key") == 0b110000
+    third = await device.deploy("third", 2, 6)
+    assert third.contents.layers_with(3, b"key") == 0b110000
+
+
+@pytest.mark.parametrize("change", [{"pages": 9}, {"revision": "newer"}])
+async def test_layers_that_stay_keep_no_kv_of_another_kind(device, change):
+    first = await device.deploy("first", 2, 6)
+    state = first.states[4]
+    first.contents.note(3, b"key", 0b111100)
+    second = await device.deploy("second", 4, 8, **change)
+    assert second.states[4] is not state and not second.contents.listing()
+
+
 @pytest.mark.parametrize("change", [{"revision": "newer"}, {"precision": "f32"}, {"expert_cache": 50}])
 async def test_other_weights_share_nothing(device, change):
     await device.deploy("first", 0, 2)

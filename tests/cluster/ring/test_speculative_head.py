@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from cluster.protocol.job import Job, Sampling
+from cluster.ring.page_contents import read_listing
 from engines.batch import PAGE_TOKENS
 from tests.support.rings import from_hidden, new_kv, running_ring, to_hidden
 from tests.support.states import model, offered
@@ -134,3 +135,14 @@ async def test_the_prefix_cache_is_dropped_if_any_stage_lacks_the_last_plans_kv(
     shards[lost].kv, kv[lost].written_by = {}, "another plan"
     async with ring(3, "off", "second", shards, kv) as head:
         assert await first_token(head, prompt) == expected
+
+
+async def test_a_new_head_spares_a_stages_kept_pages_and_the_stage_forgets_those_that_are_written():
+    plan = plan_for(3, "off")
+    kv = new_kv(plan)
+    keys = {page: page.to_bytes(20) for page in range(plan.pages - 2)}
+    for page, key in keys.items():
+        kv[1].contents.note(page, key, 1)
+    async with ring(3, "off", "second", new_shards(3), kv) as head:
+        await first_token(head, (1,) * 70)  # five pages, of which two are free
+    assert read_listing(kv[1].contents.listing()) == {page: keys[page] for page in range(3, plan.pages - 2)}
