@@ -122,11 +122,12 @@ class KvStore:
         header = [
             _RECORD.pack(len(records[layer]), _checksum(key, layer, records[layer])) for layer in layers
         ]
-        contents = b"".join([*header, *(records[layer] for layer in layers)])
         with replacing(Path(self._path(file))) as output:
-            output.write(contents)
+            output.write(b"".join(header))
+            output.writelines(records[layer] for layer in layers)
+            size = output.tell()
         with self._lock:
-            self._add(file, len(contents))
+            self._add(file, size)
             self._trim()
 
     def discard(self, model: str, key: bytes) -> None:

@@ -1,6 +1,5 @@
 """Copies one stage's pages to and from the store, as its frames say. It runs on the device's thread."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -38,7 +37,7 @@ class StageStore:
 
     def transfer(self, frame: Frame) -> Frame:
         """Stores first, since the head may have given a page that it wants stored to a load, or to a span."""
-        self._writer.last_frame = time.monotonic()
+        self._writer.note_frame(frame)
         if frame.to_store:
             self._save_all(frame.to_store)
         if not frame.to_load:

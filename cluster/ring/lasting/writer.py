@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict, defaultdict
@@ -12,7 +13,8 @@ from typing import NamedTuple
 
 from cluster.kv_store import LayerMask, Records, mask_of
 from cluster.peers.kv_exchange import KV_PROTOCOL, KvExchange, pieces
-from cluster.ring.lasting.pacing import LEAST_BYTES, next_limit, pause_after
+from cluster.protocol.frame import Frame
+from cluster.ring.lasting.pacing import BESIDE_ANSWERS, BESIDE_PROMPTS, LEAST_BYTES, Pace
 from topology.failover import heirs
 from topology.state import NodeId, NodeState, Plan
 
@@ -23,6 +25,7 @@ QUEUED_KEYS = 1 << 16  # on their way to a peer, for each model. Likewise.
 BATCH_KEYS = 32
 HEIRS_SECONDS = 5  # for which the planner's answer is used
 IDLE_SECONDS = 0.25  # without a frame
+ANSWER_SECONDS = 1  # after its last token, for which an answer counts as running
 LOADED_SECONDS = (
     2  # for which loaded pages wait to be copied, so that the answer they were loaded for goes first
 )
@@ -38,7 +41,8 @@ class _Unsent(NamedTuple):
 class KvWriter:
     def __init__(self, exchange: KvExchange, snapshot: Callable[[], list[NodeState]]) -> None:
         self.exchange = exchange
-        self.last_frame = 0.0  # when one last ran on this node
+        self._last_frame = -math.inf  # when one last ran on this node
+        self._last_answer = -math.inf  # and one with an answer's tokens
         self._snapshot = snapshot
         self._event_loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "kv-writer")
@@ -49,12 +53,22 @@ class KvWriter:
         self._plans: dict[str, Plan] = {}  # each model's latest
         self._unsent = defaultdict[str, OrderedDict[bytes, _Unsent]](OrderedDict)  # by model and key
         self._heirs: dict[str, tuple[float, dict[NodeId, LayerMask]]] = {}  # by model, with their time
-        self._message_limits: dict[NodeId, int] = {}
+        self._speeds: dict[NodeId, float] = {}  # of the last large message to each, in bytes a second
         self._has_unsent = asyncio.Event()
 
     @property
     def has_room(self) -> bool:
         return self._queued_bytes < QUEUED_BYTES and not self.exchange.store.keeps_nothing
+
+    @property
+    def pace(self) -> Pace:
+        return BESIDE_ANSWERS if time.monotonic() - self._last_answer < ANSWER_SECONDS else BESIDE_PROMPTS
+
+    def note_frame(self, frame: Frame) -> None:
+        """Takes each frame that a stage of this node is about to run. A device's thread calls this."""
+        self._last_frame = time.monotonic()
+        if any(span.end > span.prompt for span in frame.spans):
+            self._last_answer = self._last_frame
 
     def write(self, plan: Plan, key: bytes, records: Records) -> None:
         """Queues the records. A device's thread calls this."""
@@ -154,16 +168,17 @@ class KvWriter:
             lacking = unsent.layers & layers & ~held.get(key, 0)
             if lacking:
                 records = await exchange.on_thread(exchange.store.read, model, key, lacking)
-                for piece in pieces(records, self._message_limits.get(heir, LEAST_BYTES)):
+                for piece in pieces(records, self.pace.message_bytes(self._speeds.get(heir, 0))):
                     await self._put(heir, model, key, piece)
 
     async def _put(self, heir: NodeId, model: str, key: bytes, piece: Records) -> None:
         began = time.monotonic()
         await self.exchange.put(heir, model, key, piece)
         seconds = time.monotonic() - began
-        limit = self._message_limits.get(heir, LEAST_BYTES)
-        self._message_limits[heir] = next_limit(limit, sum(map(len, piece.values())), seconds)
-        pause = pause_after(seconds)
-        while pause > 0 and time.monotonic() - self.last_frame < IDLE_SECONDS + seconds:
+        size = sum(map(len, piece.values()))
+        if seconds and size >= LEAST_BYTES // 2:  # a small message's time says little of the link's speed
+            self._speeds[heir] = size / seconds
+        pause = self.pace.pause_after(seconds)
+        while pause > 0 and time.monotonic() - self._last_frame < IDLE_SECONDS + seconds:
             await asyncio.sleep(min(pause, IDLE_SECONDS))
             pause -= IDLE_SECONDS

@@ -7,8 +7,9 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from cluster.kv_store import KvStore
+from cluster.protocol.frame import Frame, FrameSpan
 from cluster.ring.lasting import writer as writer_module
-from cluster.ring.lasting.pacing import LEAST_BYTES, MOST_BYTES, next_limit
+from cluster.ring.lasting.pacing import BESIDE_ANSWERS, BESIDE_PROMPTS
 from cluster.ring.lasting.writer import KvWriter
 from tests.support.peers import until
 
@@ -48,18 +49,31 @@ async def test_of_older_pages_only_what_the_heir_lacks_is_read_and_sent(writer):
     assert (exchange.find.call_count, exchange.on_thread.call_count) == (1, 1)
 
 
-@pytest.mark.parametrize(
-    ("bits_per_second", "expected"), [(1e7, LEAST_BYTES), (1e8, 1 << 19), (1e10, MOST_BYTES)]
-)
-@pytest.mark.parametrize("limit", [LEAST_BYTES, MOST_BYTES])
-def test_messages_settle_at_a_size_that_holds_the_link_only_briefly(limit, bits_per_second, expected):
-    for _ in range(10):
-        limit = next_limit(limit, limit, 8 * limit / bits_per_second)
-    assert limit == pytest.approx(expected, rel=0.2)
+async def test_copies_give_more_way_to_an_answer_than_to_a_prompt(writer, monkeypatch):
+    def pace_after(position, rows, now):
+        monkeypatch.setattr(writer_module, "time", SimpleNamespace(monotonic=lambda: now))
+        writer.note_frame(Frame("", 1, (FrameSpan(0, position, rows, 0, (), 0, prompt=100),)))
+        return writer.pace
+
+    assert pace_after(68, 32, now=0) is BESIDE_PROMPTS
+    assert pace_after(100, 1, now=5) is BESIDE_ANSWERS
+    assert pace_after(0, 32, now=5.5) is BESIDE_ANSWERS
+    assert pace_after(32, 32, now=7) is BESIDE_PROMPTS
 
 
-def test_small_messages_raise_no_limit():
-    assert next_limit(LEAST_BYTES, 1000, 1e-6) == LEAST_BYTES
+@pytest.mark.parametrize(("seconds", "counts"), [(0.01, [1] * 8 + [8]), (5, [1] * 16)])
+async def test_a_page_goes_in_one_message_once_the_link_has_proved_fast(writer, monkeypatch, seconds, counts):
+    def put(*_):
+        clock.now += seconds
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(writer_module, "time", clock)
+    monkeypatch.setattr(writer_module, "heirs", lambda *_: [SimpleNamespace(node="b", layers=range(8))])
+    writer.exchange.put.side_effect = put
+    for key in KEYS[:2]:
+        writer.write(PLAN, key, dict.fromkeys(range(8), bytes(200_000)))
+    await until(lambda: writer.exchange.put.call_count >= len(counts))
+    assert [len(call.args[3]) for call in writer.exchange.put.call_args_list] == counts
 
 
 async def test_no_kv_is_handed_over_to_a_plan_with_groups():
