@@ -5,7 +5,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -42,9 +42,9 @@ class _Stub:
         listing = pb.KvList.SerializeToString
         self.channel = channel
         self.find = channel.unary_unary(f"/{SERVICE}/Find", listing, pb.KvList.FromString)
-        self.fetch = channel.unary_stream(f"/{SERVICE}/Fetch", listing)
-        self.put = channel.unary_unary(f"/{SERVICE}/Put")
-        self.gather = channel.unary_unary(f"/{SERVICE}/Gather", listing)
+        self.fetch: Any = channel.unary_stream(f"/{SERVICE}/Fetch", listing)
+        self.put: Any = channel.unary_unary(f"/{SERVICE}/Put")
+        self.gather: Any = channel.unary_unary(f"/{SERVICE}/Gather", listing)
 
 
 class KvExchange:
