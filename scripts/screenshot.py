@@ -1,10 +1,12 @@
 """Takes docs/dashboard.png from three real nodes on this machine. It needs Chromium and the `dev` extra.
 
 python -m scripts.screenshot
+python -m scripts.screenshot --variants DIR --no-picture
 """
 
 import argparse
 import contextlib
+import re
 import secrets
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from playwright.sync_api import Page, expect
 
 from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.machine.limits import usable_cores
+from scripts.dashboard_states import SIZES, take_states
+from tests.support import forked
 from tests.support.browser import chromium
 
 HOMES = platformdirs.user_cache_path("ringlet", False) / "screenshot"  # kept, so weights are converted once
@@ -20,7 +24,6 @@ BUDGETS = {"desktop": "3G", "laptop": "2G", "mini": "1500M"}
 QUESTION = (
     "Write a short Python function that tests whether a number is prime, and explain it in two bullet points."
 )
-SIZES = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 844}}
 PATIENCE_MS = 600_000
 
 
@@ -49,7 +52,8 @@ def ask(page: Page, tokens: int) -> None:
     page.mouse.move(0, 0)
     answer = page.locator(".answer")
     while answer.get_attribute("aria-busy") == "true":
-        if (count := answer.locator("footer").inner_text().split(" ")[0]).isdigit() and int(count) >= tokens:
+        count = re.search(r"· (\d+) tokens", answer.locator("footer").inner_text())
+        if count and int(count[1]) >= tokens:
             return
         page.wait_for_timeout(200)
 
@@ -60,23 +64,27 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=130, help="how far into the answer to take it")
     parser.add_argument("--homes", type=Path, default=HOMES)
     parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"))
-    parser.add_argument("--variants", type=Path, help="a folder for each width and theme too")
+    parser.add_argument("--variants", type=Path, help="a folder for each state, in each width and theme")
+    parser.add_argument(
+        "--no-picture", action="store_true", help="take only the variants, which need no download"
+    )
     arguments = parser.parse_args()
 
-    with contextlib.ExitStack() as stack:
-        node = start_ring(stack, arguments.model, arguments.homes)
-        page = stack.enter_context(chromium()).new_page(viewport=SIZES["desktop"], color_scheme="dark")
-        page.goto(node.url)
-        expect(page.get_by_label("Model to chat with")).to_be_visible(timeout=PATIENCE_MS)
-        ask(page, arguments.tokens)
-        page.screenshot(path=arguments.output)
-        for size, viewport in SIZES.items() if arguments.variants else ():
-            page.set_viewport_size(viewport)
-            for theme in ("light", "dark"):
-                page.emulate_media(color_scheme=theme)
-                page.screenshot(path=arguments.variants / f"{size}-{theme}.png", full_page=True)
+    with chromium() as browser:
+        if arguments.variants:
+            take_states(browser, arguments.variants)
+        if arguments.no_picture:
+            return
+        with contextlib.ExitStack() as stack:
+            node = start_ring(stack, arguments.model, arguments.homes)
+            page = browser.new_page(viewport=SIZES["desktop"], color_scheme="dark")
+            page.goto(node.url)
+            expect(page.get_by_label("Model to chat with")).to_be_visible(timeout=PATIENCE_MS)
+            ask(page, arguments.tokens)
+            page.screenshot(path=arguments.output)
     print(f"{arguments.output}: {arguments.output.stat().st_size // 1024} KiB")
 
 
 if __name__ == "__main__":
+    forked.prepare()
     main()

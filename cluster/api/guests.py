@@ -44,6 +44,7 @@ GUEST_ROUTES = {
         "/decode",
         "/v1/generate",
         "/v1/generate_stream",
+        "/cluster/render",
     },
 }
 

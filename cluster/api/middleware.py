@@ -29,6 +29,7 @@ HUNG_UP = 499  # as nginx logs it
 # These are served however many requests wait, since they may be the remedy.
 REMEDY_PATHS = ("/cluster/unload", "/cluster/tokens/revoke", "/cluster/drain", "/cluster/resume")
 LOADING_PATHS = ("/cluster/load", "/cluster/adapters/load", "/api/pull")  # their requests hold no prompt
+RENDER_PATH = "/cluster/render"  # a dashboard posts to it several times a second, for one answer
 
 
 class Middleware:
@@ -101,7 +102,8 @@ class Middleware:
             return await handler(request)
         exchange.body = await receive(request)  # first, so that an unfinished upload takes no one's place
         exchange.has_arrived = True
-        current_caller().usage.requests += 1
+        if request.path != RENDER_PATH:
+            current_caller().usage.requests += 1
         if request.path in REMEDY_PATHS:
             return await handler(request)
         if self._posts.locked():
@@ -143,7 +145,8 @@ def _explain(request: web.Request, refusal: web.HTTPError) -> RequestError:
 
 def _log(request: web.Request, exchange: Exchange, status: int) -> None:
     """Logs one line. It leaves out the query, which can hold a key, and messages, which can quote a prompt."""
-    polled = request.method != "POST" and status in (*range(200, 400), HUNG_UP)
+    only_reads = request.method != "POST" or request.path == RENDER_PATH
+    polled = only_reads and status in (*range(200, 400), HUNG_UP)
     details = "".join(f" {text}" for text in (exchange.summary, exchange.error) if text)
     level = logging.DEBUG if polled and not request.path.startswith(("/v1/", "/api/")) else logging.INFO
     line = f"{exchange.id} {request.method} {request.path[:80]} {status} {exchange.seconds:.2f}s{details}"

@@ -15,7 +15,9 @@ from cluster.api.node.draining import DrainRoutes
 from cluster.api.node.manager import ModelManager
 from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
+from cluster.api.node.rendering import RenderingRoutes
 from cluster.api.node.search import SearchRoutes
+from cluster.api.node.suggestions import SuggestionRoutes
 from cluster.api.node.status import StatusRoutes
 from cluster.api.ollama.models import OllamaModels
 from cluster.api.open_requests import OpenRequests
@@ -317,7 +319,8 @@ class ApiFloor:
         tokens = AccessTokenRoutes(
             view.catalog.access_tokens, token_store, view.roster, entry.metrics.registry
         )
-        groups = (status, models, search, adapters, tokens, draining, metrics, self.dashboard)
+        page = (self.dashboard, SuggestionRoutes(view.snapshot, settings.placement), RenderingRoutes())
+        groups = (status, models, search, adapters, tokens, draining, metrics, *page)
         auth = Auth(
             keys=settings.api_keys or (ports.trust.api_token,),
             always=bool(settings.api_keys),

@@ -1,33 +1,43 @@
-// One answer: what has arrived of it, how fast, and how it looks.
+// One answer as it arrives from the node.
 
 import { stream } from "./api.js";
-import { html, prose, update } from "./dom.js";
-import { count, short } from "./format.js";
-import { markdown } from "./markdown.js";
+import { count, dotted, speed } from "./format.js";
 
 const PAUSE_MS = 1000; // a longer silence is a pause
 
 export class Answer {
-  text = "";
+  #model;
+  #text = "";
   #reasoning = "";
   #tokens = 0; // chunks, until the usage says better
   #sent = performance.now();
   #first = null;
   #last = null;
-  #ending = null; // once it has ended: what to say of that
+  #ending = "cut off"; // which is so if the page closes before the answer ends
   #error = "";
   #aborter = new AbortController();
-  #thought = html("div");
-  #thinking = html("details", { class: "reasoning", hidden: true }, html("summary", {}, "Reasoning"), this.#thought);
-  #body = html("div", { class: "markdown" });
-  #footer = html("footer");
-  element = html("article", { class: "answer", "aria-busy": "true" }, this.#thinking, this.#body, this.#footer);
+
+  constructor(model) {
+    this.#model = model;
+  }
+
+  /** What a conversation keeps of it. */
+  get record() {
+    return {
+      model: this.#model,
+      text: this.#text,
+      reasoning: this.#reasoning,
+      figures: this.#figures(),
+      ending: this.#ending,
+      error: this.#error,
+    };
+  }
 
   /** Resolves when the answer has ended, in whatever way. */
   async read(request, onChange) {
     let ending = "";
     try {
-      for await (const { choices, usage } of stream("v1/chat/completions", request, this.#aborter.signal)) {
+      for await (const { choices, usage } of stream("v1/chat/completions", { ...request, model: this.#model }, this.#aborter.signal)) {
         if (choices[0]) this.#add(choices[0].delta);
         if (choices[0]?.finish_reason === "length") ending = "reached the limit";
         this.#tokens = usage?.completion_tokens ?? this.#tokens;
@@ -44,43 +54,31 @@ export class Answer {
     this.#aborter.abort();
   }
 
+  /** What to say while it is being written. `state` is its model's, which explains a silence. */
+  progress(state) {
+    if (state === "unloading") return "the model unloads when this answer ends";
+    if (this.#first === null) return state === "ready" ? "reading the prompt…" : "waiting for the model…";
+    return state !== "ready" && performance.now() - this.#last > PAUSE_MS ? "paused while the ring recovers…" : "";
+  }
+
   #add(delta) {
-    const [content, reasoning] = [delta.content ?? "", delta.reasoning_content ?? delta.reasoning ?? ""];
+    const content = delta.content ?? "";
+    const reasoning = delta.reasoning_content ?? delta.reasoning ?? "";
     if (!content && !reasoning) return;
-    // The reasoning is open while it is all there is to read. After that it is the user's to open.
-    if (content ? !this.text : !this.#reasoning) this.#thinking.open = !content;
-    this.text += content;
+    this.#text += content;
     this.#reasoning += reasoning;
     this.#tokens += 1;
     this.#last = performance.now();
     this.#first ??= this.#last;
   }
 
-  /** `state` is that of the model's deployment, which explains a silence. */
-  paint(state) {
-    this.element.setAttribute("aria-busy", this.#ending === null);
-    this.#thinking.hidden = !this.#reasoning.trim();
-    update(this.#thought, this.#reasoning.trim());
-    update(this.#body, markdown(this.text));
-    update(
-      this.#footer,
-      this.#error && html("p", { class: "error", role: "alert" }, prose(this.#error)),
-      html("p", { class: "quiet" }, [...this.#figures(), this.#ending ?? this.#silence(state)].filter(Boolean).join(" · ")),
-    );
-  }
-
   #figures() {
-    if (this.#first === null) return [];
+    if (this.#first === null) return "";
     const seconds = (this.#last - this.#first) / 1000;
-    return [
+    return dotted(
       count(this.#tokens, "token"),
-      seconds > 0.05 && `${short((this.#tokens - 1) / seconds)} tokens/s`,
+      seconds > 0.05 && speed((this.#tokens - 1) / seconds),
       `first in ${((this.#first - this.#sent) / 1000).toFixed(2)} s`,
-    ];
-  }
-
-  #silence(state) {
-    if (this.#first === null) return state === "ready" ? "Reading the prompt…" : "Waiting for the model…";
-    return state !== "ready" && performance.now() - this.#last > PAUSE_MS && "paused while the ring recovers…";
+    );
   }
 }

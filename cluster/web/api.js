@@ -27,7 +27,7 @@ export const get = async (path) => (await call(path, () => ({ signal: AbortSigna
 
 const send = (path, body, signal) => call(path, () => ({ method: "POST", body: JSON.stringify(body), signal }));
 
-export const post = async (path, body) => (await send(path, body)).json();
+export const post = async (path, body, signal) => (await send(path, body, signal)).json();
 
 /** The chunks of a streamed answer. The last has its usage. */
 export async function* stream(path, body, signal) {

@@ -1,123 +1,225 @@
-// The conversation, and the form that adds to it.
+// The conversation that is open, and the answer that is being written in it.
 
 import { Answer } from "./answer.js";
-import { byId, html, offer } from "./dom.js";
+import { Composer } from "./composer.js";
+import { idOfKey, listConversations, loadConversation, newConversation, saveConversation } from "./conversations.js";
+import { byId, offer, update } from "./dom.js";
+import { followEnd } from "./follow.js";
+import { stem } from "./format.js";
+import { showHistory, startHistory } from "./history.js";
+import { checkSettings, requestFor, showPanel, startSettings } from "./settings.js";
+import { recall, remember } from "./stored.js";
+import { TurnView } from "./turn.js";
 
-const FOLLOW_PIXELS = 24;
+const LEAST_PAINT_MS = 40;
+const MOST_PAINT_MS = 1000;
 
 export class Chat {
-  #history = [];
-  #answer = null; // the one being written
-  #painting = false;
+  #composer = new Composer({ onSend: (draft) => this.#ask(draft), onStop: () => this.#writing?.answer.stop() });
+  #goToEnd = followEnd(byId("messages"));
+  #conversation;
+  #hadConversations = listConversations().readable.length > 0;
+  #writing = null; // the answer that is under way, with its turn and its view
+  #models = [];
+  #wanted = recall("model"); // the user's choice, which may not be on offer yet
+  #onChoice;
+  #isPaintDue = false;
   #paintMs = 0;
-  #following = true;
-  #scrolledTo = 0;
-  #stateOf = () => "";
 
-  constructor() {
-    byId("compose").addEventListener("submit", (event) => {
-      event.preventDefault();
-      if (this.#answer) this.#answer.stop();
-      else if (byId("prompt").value.trim()) this.#ask(byId("prompt").value);
+  /** `onChoice` is called when a model is chosen, by the user or by opening a conversation. */
+  constructor(onChoice) {
+    this.#onChoice = onChoice;
+    startSettings();
+    startHistory({ onOpen: (id) => this.#openSaved(id), onDeleted: (ids) => this.#forget(ids) });
+    byId("show-history").addEventListener("click", () => showHistory(this.#conversation.id));
+    byId("chat-model").addEventListener("change", ({ target }) => this.choose(target.value));
+    byId("new-chat").addEventListener("click", () => {
+      showPanel(null);
+      this.#open(newConversation());
+      byId("prompt").focus();
     });
-    byId("compose").addEventListener("invalid", () => showSettings(true), true);
-    byId("prompt").addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-      event.preventDefault();
-      if (!this.#answer) byId("compose").requestSubmit();
+    document.addEventListener("keydown", ({ key }) => {
+      if (key === "Escape" && !document.querySelector("dialog[open]")) this.#writing?.answer.stop();
     });
-    byId("prompt").addEventListener("input", fitPrompt);
-    byId("show-settings").addEventListener("click", () => showSettings(byId("settings").hidden));
-    byId("new-chat").addEventListener("click", () => this.#clear());
-    // Only scrolling up lets go of the answer's end: the text also moves when the window changes size.
-    byId("messages").addEventListener("scroll", ({ target: log }) => {
-      if (log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_PIXELS) this.#following = true;
-      else if (log.scrollTop < this.#scrolledTo) this.#following = false;
-      this.#scrolledTo = log.scrollTop;
-    });
-    document.addEventListener("keydown", (event) => event.key === "Escape" && this.#answer?.stop());
+    // A phone may end a hidden page without any further event.
+    document.addEventListener("visibilitychange", () => this.#writing && this.#save());
+    addEventListener("pagehide", () => this.#writing && this.#save());
+    addEventListener("storage", ({ key }) => this.#hearOfOtherTab(idOfKey(key)));
+
+    const lastOpen = recall("open");
+    this.#open((lastOpen ? loadConversation(lastOpen) : listConversations().readable[0]) ?? newConversation());
   }
 
-  /** `names` are those that can be chatted with. `stateOf` gives the state of the deployment behind one. */
-  show(names, stateOf) {
-    offer(byId("chat-model"), names);
-    byId("chat-model").hidden = !names.length;
-    byId("messages").dataset.empty = names.length ? "Ask something, and watch it go round the ring." : "Load a model to chat with it.";
-    this.#stateOf = stateOf;
+  get model() {
+    return byId("chat-model").value;
+  }
+
+  /** Whether there is a model to talk to, or a conversation to read. */
+  get isOfUse() {
+    return this.#models.length > 0 || this.#conversation.turns.length > 0 || this.#hadConversations;
+  }
+
+  /** `models` are those that can be chatted with, each with a `name`, a `state` and `vision`. */
+  show(models) {
+    this.#models = models;
+    this.#offer();
     this.#paintSoon();
   }
 
-  #clear() {
-    this.#answer?.stop();
-    this.#history = [];
+  choose(name) {
+    this.#wanted = name;
+    remember("model", name, true);
+    this.#offer();
+    this.#onChoice(name);
+  }
+
+  #offer() {
+    const names = this.#models.map(({ name }) => name);
+    const running = this.#models.find(({ state }) => state !== "unloaded");
+    const shown = [this.#wanted, this.model, running?.name].find((name) => names.includes(name));
+    offer(byId("chat-model"), names, shown);
+    byId("chat-model").hidden = !names.length;
+    const chosen = this.#models.find(({ name }) => name === this.model);
+    byId("messages").dataset.empty = invitation(chosen);
+    this.#composer.refusePictures(chosen && !chosen.vision ? `The model ${stem(chosen.name)} can't see pictures.` : "");
+  }
+
+  #open(conversation) {
+    if (this.#writing) {
+      this.#writing.answer.stop();
+      this.#endWriting({ ...this.#writing.answer.record, ending: "stopped" });
+    }
+    this.#conversation = conversation;
+    remember("open", conversation.id, false);
+    this.#composer.complain("");
+    update(byId("chat-unsaved"));
     byId("messages").replaceChildren();
+    for (const turn of conversation.turns) this.#append(turn).show(turn.answer);
+    this.#goToEnd();
+  }
+
+  #openSaved(id) {
+    showPanel(null);
     byId("prompt").focus();
+    const conversation = id !== this.#conversation.id && loadConversation(id);
+    if (!conversation) return;
+    this.#open(conversation);
+    const { model } = conversation.turns.at(-1).answer;
+    if (this.#models.some(({ name }) => name === model)) this.choose(model);
   }
 
-  async #ask(content) {
-    const [history, question, answer] = [this.#history, { role: "user", content }, new Answer()];
-    this.#setAnswer(answer);
-    setPrompt("");
-    byId("messages").append(html("article", { class: "question" }, content), answer.element);
-    this.#following = true;
-    this.#paint(answer);
-
-    await answer.read(requestFor([...history, question]), () => this.#paintSoon());
-
-    this.#setAnswer(null);
-    this.#paint(answer);
-    // Many templates insist that turns alternate, so a question without an answer goes back to the box.
-    if (answer.text) history.push(question, { role: "assistant", content: answer.text });
-    else if (history === this.#history && !byId("prompt").value) setPrompt(content);
+  #forget(ids) {
+    if (ids.includes(this.#conversation.id)) {
+      this.#conversation.turns = []; // or else an answer that ends now would save it again
+      this.#open(newConversation());
+    } else if (byId("chat-unsaved").textContent) {
+      this.#save();
+    }
+    showHistory(this.#conversation.id);
   }
 
-  #setAnswer(answer) {
-    this.#answer = answer;
-    byId("send").textContent = answer ? "Stop" : "Send";
-    byId("send").formNoValidate = Boolean(answer);
+  #hearOfOtherTab(id) {
+    if (!id) return;
+    if (id === this.#conversation.id && !this.#writing) this.#open(loadConversation(id) ?? newConversation());
+    showHistory(this.#conversation.id);
+  }
+
+  #append(turn) {
+    const view = new TurnView(turn, () => this.#retry(turn, view));
+    byId("messages").append(view.element);
+    return view;
+  }
+
+  #mayAsk() {
+    if (this.#writing) return false;
+    this.#composer.complain(this.model ? "" : "There is no model to ask yet.");
+    return Boolean(this.model) && checkSettings();
+  }
+
+  async #ask(draft) {
+    if (!this.#mayAsk()) return;
+    const turn = { ...draft };
+    const view = this.#append(turn);
+    this.#conversation.turns.push(turn);
+    this.#composer.fill({ question: "", pictures: [] });
+    await this.#answer(turn, view, () => {
+      if (!this.#composer.isEmpty) return; // the box has the next question, so this one stays, to be retried
+      this.#conversation.turns.pop();
+      view.element.remove();
+      this.#composer.fill(draft);
+    });
+  }
+
+  async #retry(turn, view) {
+    if (!this.#mayAsk()) return;
+    const before = turn.answer;
+    await this.#answer(turn, view, () => {
+      turn.answer = before;
+      view.show(before);
+    });
+  }
+
+  /** Writes the answer of the last turn. If it is refused or stopped before its first token, `takeBack` is called. */
+  async #answer(turn, view, takeBack) {
+    const answer = new Answer(this.model);
+    const writing = { answer, turn, view };
+    this.#writing = writing;
+    this.#composer.setAnswering(true);
+    this.#save();
+    this.#paint();
+    this.#goToEnd();
+
+    await answer.read(requestFor(this.#conversation.turns), () => this.#paintSoon());
+
+    if (this.#writing !== writing) return; // another conversation has been opened
+    const { record } = answer;
+    this.#endWriting(record);
+    if (record.text || record.reasoning || !(record.error || record.ending === "stopped")) return;
+    takeBack();
+    if (turn.answer !== record || !view.element.isConnected) this.#composer.complain(record.error);
+    this.#save();
+  }
+
+  #endWriting(record) {
+    const { turn, view } = this.#writing;
+    this.#writing = null;
+    this.#composer.setAnswering(false);
+    turn.answer = record;
+    view.show(record);
+    this.#save();
+  }
+
+  #save() {
+    if (this.#writing) this.#writing.turn.answer = this.#writing.answer.record;
+    this.#conversation.updated = Date.now();
+    update(byId("chat-unsaved"), saveConversation(this.#conversation));
+    showHistory(this.#conversation.id);
   }
 
   /** The browser may share its cores with the node, so painting gets a tenth of one at most. */
   #paintSoon() {
-    if (this.#painting) return;
-    this.#painting = true;
+    if (this.#isPaintDue) return;
+    this.#isPaintDue = true;
+    const delay = Math.min(MOST_PAINT_MS, Math.max(LEAST_PAINT_MS, 10 * this.#paintMs));
     setTimeout(() => {
-      this.#painting = false;
-      if (this.#answer) this.#paint(this.#answer);
-    }, Math.min(1000, Math.max(40, 10 * this.#paintMs)));
+      this.#isPaintDue = false;
+      if (this.#writing) this.#paint();
+    }, delay);
   }
 
-  #paint(answer) {
-    const [began, log] = [performance.now(), byId("messages")];
-    answer.paint(this.#stateOf(byId("chat-model").value));
-    if (this.#following) log.scrollTop = log.scrollHeight;
+  #paint() {
+    const began = performance.now();
+    const { answer, view } = this.#writing;
+    const { record } = answer;
+    view.show(record, answer.progress(this.#models.find(({ name }) => name === record.model)?.state));
     this.#paintMs = performance.now() - began;
   }
 }
 
-function requestFor(turns) {
-  const system = byId("system").value.trim();
-  const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
-  return {
-    model: byId("chat-model").value,
-    messages: system ? [{ role: "system", content: system }, ...turns] : turns,
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
-  };
-}
-
-function showSettings(shown) {
-  byId("settings").hidden = !shown;
-  byId("show-settings").setAttribute("aria-expanded", shown);
-}
-
-function setPrompt(text) {
-  byId("prompt").value = text;
-  fitPrompt();
-}
-
-function fitPrompt() {
-  const box = byId("prompt");
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight}px`;
+function invitation(model) {
+  if (!model) return "There is no model to chat with.";
+  if (model.state === "ready") return "Ask something, and watch it go round the ring.";
+  if (model.state === "unloaded") return "This model is unloaded. A question loads it again.";
+  if (["failed", "too large", "waiting"].includes(model.state)) return "This model can't run now. The list of models says why.";
+  return "Ask now, and the answer starts when the model is ready.";
 }

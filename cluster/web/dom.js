@@ -22,6 +22,9 @@ export const html = (tag, attributes = {}, ...children) => build(document.create
 export const svg = (tag, attributes = {}, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+export const mathml = (tag, attributes = {}, ...children) =>
+  build(document.createElementNS("http://www.w3.org/1998/Math/MathML", tag), attributes, children);
+
 /** Gives `parent` these children by changing those it has, so that focus, selection and animations go on. */
 export function update(parent, ...children) {
   const old = [...parent.childNodes];
@@ -46,9 +49,8 @@ function morph(old, node) {
   }
 }
 
-/** Offers these models. The choice stays if it is still among them. */
-export function offer(select, values) {
-  const chosen = select.value;
+/** Offers these models, and selects `chosen` if it is among them. */
+export function offer(select, values, chosen) {
   update(select, values.map((value) => html("option", { value }, distinct(value, values))));
   const value = values.includes(chosen) ? chosen : (values[0] ?? "");
   if (select.value !== value) select.value = value; // setting it disturbs a list that is open
@@ -57,7 +59,11 @@ export function offer(select, values) {
 /** A message of Ringlet's own, in which backticks mark a command. */
 export const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
-const TONES = { live: "good", alive: "good", ready: "good", lost: "bad", offline: "bad", waiting: "bad", unloaded: "", idle: "" };
+const TONES = {
+  live: "good", alive: "good", ready: "good",
+  lost: "bad", offline: "bad", waiting: "bad", failed: "bad", "too large": "bad",
+  unloaded: "", idle: "",
+};
 
 export const tone = (state) => TONES[state] ?? "busy";
 

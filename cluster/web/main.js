@@ -3,67 +3,78 @@
 import { get } from "./api.js";
 import { Busy } from "./busy.js";
 import { Chat } from "./chat.js";
+import { ClusterCard } from "./cluster.js";
 import { colourOf } from "./colours.js";
-import { byId, offer, tone, update } from "./dom.js";
+import { byId, tone, update } from "./dom.js";
 import { showEvents } from "./events.js";
-import { showFigures } from "./figures.js";
 import { count } from "./format.js";
+import { startLoadForm } from "./load-form.js";
+import { Manager } from "./manager.js";
 import { showModels, startModels } from "./models.js";
-import { showNodes } from "./nodes.js";
 import { problemsOf, showNotices } from "./notices.js";
-import { showRing } from "./ring.js";
+import { phaseOf, Phases } from "./phases.js";
 import { startTheme } from "./theme.js";
+import { Welcome } from "./welcome.js";
 
 const POLL_MS = 1000;
 const MODELS_MS = 10_000; // listing them walks the node's disk
 
-const [chat, busy] = [new Chat(), new Busy()];
+const busy = new Busy();
+const phases = new Phases();
+const card = new ClusterCard();
+const chat = new Chat((model) => card.pick(model));
+const manager = new Manager({ refresh, choose: (model) => chat.choose(model) });
+const welcome = new Welcome(manager);
+
 let status = null;
-let listing = { models: [], of: null, at: 0, pending: false };
+let listing = null;
+let listed = { of: null, at: 0 };
+let isListing = false;
+let changes = 0; // that this page has asked for
 let wake = () => {};
 
-const labelOf = ({ model, replica }) => (replica ? `${model} (replica ${replica})` : model);
+function refresh() {
+  changes += 1;
+  wake();
+}
 
-function showCluster() {
-  const { nodes, deployments, adapters } = status;
+/** The models and adapters that this caller can chat with. */
+function talkers() {
+  const models = listing.models.filter((model) => !model.embeds && model.usable);
+  const talker = (name, model) => ({ name, state: phaseOf(model, status.deployments), vision: model.vision });
+  const adaptersOf = (model) => status.adapters.filter((adapter) => adapter.model === model.model);
+  return models.flatMap((model) => [talker(model.model, model), ...adaptersOf(model).map(({ name }) => talker(name, model))]);
+}
+
+function show() {
+  const { nodes, deployments } = status;
   const self = nodes.find((node) => node.id === status.self);
   const alive = nodes.filter((node) => node.state === "alive");
   nodes.forEach((node) => colourOf(node.id));
   document.title = `Ringlet · ${self.name}`;
   update(byId("self"), `${self.name} · ${count(alive.length, "node")}`);
 
-  offer(byId("shown"), deployments.map(labelOf));
-  byId("shown").hidden = byId("shown").length < 2;
-  const shown = deployments.find((each) => labelOf(each) === byId("shown").value);
-  update(byId("reason"), shown?.stages.length && `${count(shown.layers, "layer")} at ${shown.precision}, ${shown.reason}`);
-  showRing(shown, nodes);
-  showNodes(status, shown);
-  showFigures(shown, adapters);
-  showNotices(problemsOf(status));
-}
-
-function showListing() {
-  const { adapters } = status;
-  // A model is ready if any of its replicas is.
-  const deployments = [...status.deployments.filter((each) => each.state === "ready"), ...status.deployments];
-  const baseOf = (name) => adapters.find((adapter) => adapter.name === name)?.model ?? name;
-  const deploymentOf = (name) => deployments.find((each) => each.model === baseOf(name));
-  const talkers = listing.models.filter((model) => !model.embeds).map((model) => model.model);
-  const names = [...talkers, ...adapters.map((adapter) => adapter.name)];
-  showModels(listing.models, deployments);
-  chat.show(names, (name) => deploymentOf(name)?.state);
+  if (listing) {
+    showModels(listing, deployments);
+    chat.show(talkers());
+    welcome.show(status, listing.admin);
+    byId("chat").hidden = !chat.isOfUse && !deployments.length;
+  }
+  card.show(status, chat.model);
+  document.querySelector("main").hidden = !listing && !deployments.length;
 }
 
 /** Beside the polling, since a node that is busy with downloads may be slow to answer this. */
 async function refreshListing() {
-  const of = JSON.stringify(status.deployments.map((each) => [each.model, each.state]));
-  if (listing.pending || (of === listing.of && performance.now() - listing.at < MODELS_MS)) return;
-  listing.pending = true;
+  const of = JSON.stringify([changes, status.deployments.map((each) => [each.model, each.state])]);
+  if (isListing || (of === listed.of && performance.now() - listed.at < MODELS_MS)) return;
+  isListing = true;
   const reply = await get("cluster/models").catch(() => null);
-  listing.pending = false;
+  isListing = false;
   if (!reply) return;
-  listing = { models: reply.models, of, at: performance.now() };
-  showListing();
+  listing = reply;
+  listed = { of, at: performance.now() };
+  show();
 }
 
 function showConnection(state) {
@@ -82,22 +93,24 @@ async function poll() {
     return;
   }
   busy.measure(status.deployments);
+  phases.name(status);
   showConnection("live");
-  showCluster();
+  showNotices(problemsOf(status));
   showEvents(events);
-  if (listing.at) showListing();
+  show();
+  manager.notice(status.deployments);
   refreshListing();
 }
 
 startTheme();
-startModels(() => {
-  listing.of = null;
-  wake();
-});
-byId("shown").addEventListener("change", showCluster);
+startModels(manager);
+startLoadForm(manager);
 document.addEventListener("visibilitychange", () => wake());
 
 for (;;) {
   if (!document.hidden) await poll().catch(reportError);
-  await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
+  await new Promise((resolve) => {
+    wake = resolve;
+    setTimeout(resolve, POLL_MS);
+  });
 }

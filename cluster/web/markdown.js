@@ -1,108 +1,74 @@
-// Markdown's blocks, as DOM nodes. HTML in the source stays text, and an unfinished block shows as far as it goes.
+// Shows a text that may still be growing as Markdown. The node parses it, and without the node it is shown as typed.
 
-import { html } from "./dom.js";
-import { inline } from "./markdown-inline.js";
+import { post } from "./api.js";
+import { html, update } from "./dom.js";
+import { build, directionOf } from "./tree.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( {0,3})(`{3,}(?!.*`)|~{3,})\s*(\S*)/;
-const HEADING = /^ {0,3}(#{1,6})[ \t]+(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( {0,3})(?:([-*+])|(\d{1,9})[.)]) {1,4}(?=\S)/;
+const MAX_CHARACTERS = 200_000; // as in cluster/api/node/bodies.py
+const TIMEOUT_MS = 15_000;
+const LEAST_REST_MS = 100;
+const MOST_REST_MS = 2000;
+const REST_FACTOR = 5; // parsing shares its cores with the model, so a growing text rests longer than it works
+const RETRY_MS = 5000;
 
-export const markdown = (text) => blocks(text.split(/\r\n|[\n\r\u2028\u2029]/), 0);
+let queue = Promise.resolve(); // one request at a time, so that a long conversation doesn't hold up the polling
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [html("p", {}, lines.join("\n"))];
-  const nodes = [];
-  for (let at = 0; at < lines.length; ) {
-    if (isBlank(lines[at])) {
-      at += 1;
-    } else {
-      const [node, end] = (readerAt(lines, at) ?? paragraph)(lines, at, depth);
-      nodes.push(node);
-      at = end;
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+function inTurn(work) {
+  const result = queue.then(work);
+  queue = result.catch(() => {});
+  return result;
+}
+
+export class Markdown {
+  element = html("div", { class: "markdown" });
+  #text = "";
+  #parsed = { text: "", nodes: null };
+  #isRaw = false;
+  #isParsing = false;
+
+  show(text) {
+    if (text === this.#text) return;
+    this.#text = text;
+    if (this.#isRaw || !this.#parsed.nodes) this.#paint();
+    if (!this.#isParsing) this.#catchUp();
+  }
+
+  showRaw(isRaw) {
+    this.#isRaw = isRaw;
+    this.#paint();
+  }
+
+  async #catchUp() {
+    this.#isParsing = true;
+    while (this.#parsed.text !== this.#text) {
+      const seconds = await inTurn(() => this.#parse());
+      await sleep(this.#parsed.nodes ? Math.min(MOST_REST_MS, Math.max(LEAST_REST_MS, REST_FACTOR * seconds * 1000)) : RETRY_MS);
     }
+    this.#isParsing = false;
   }
-  return nodes;
-}
 
-/** A reader takes the lines and its first one's index. It gives a node, and the index after its last line. */
-function readerAt(lines, at) {
-  const line = lines[at];
-  if (FENCE.test(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return () => [html("hr"), at + 1];
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  return line.includes("|") && isTableRule(lines[at + 1] ?? "", cells(line).length) ? table : null;
-}
-
-const isBlank = (line) => !line.trim();
-const indentOf = (line) => line.search(/[^ ]|$/);
-const outdent = (line, width) => line.slice(Math.min(width, indentOf(line)));
-
-function endOf(lines, from, goesOn) {
-  while (from < lines.length && goesOn(lines[from], from)) from += 1;
-  return from;
-}
-
-function paragraph(lines, at) {
-  const end = endOf(lines, at + 1, (line, index) => !isBlank(line) && !readerAt(lines, index));
-  return [html("p", {}, inline(lines.slice(at, end).map((line) => line.trim()).join("\n"))), end];
-}
-
-function heading(lines, at) {
-  const [, marks, text] = HEADING.exec(lines[at]);
-  return [html(`h${marks.length}`, {}, inline(text.trim())), at + 1];
-}
-
-function code(lines, at) {
-  const [, indent, fence, language] = FENCE.exec(lines[at]);
-  const closing = new RegExp(`^ {0,3}${fence[0]}{${fence.length},} *$`);
-  const end = endOf(lines, at + 1, (line) => !closing.test(line));
-  const text = lines.slice(at + 1, end).map((line) => outdent(line, indent.length)).join("\n");
-  return [html("pre", { "data-language": language || null, tabindex: 0 }, html("code", {}, text)), end + 1];
-}
-
-function quote(lines, at, depth) {
-  const end = endOf(lines, at, (line) => QUOTE.test(line));
-  const inner = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
-  return [html("blockquote", {}, blocks(inner, depth + 1)), end];
-}
-
-function list(lines, at, depth) {
-  const [, , bullet, start] = ITEM.exec(lines[at]);
-  const items = [];
-  for (let item; (item = ITEM.exec(lines[at] ?? "")) && item[2] === bullet && !RULE.test(lines[at]); ) {
-    // Models indent what belongs to an item by two spaces, however wide its marker is.
-    const belongs = (line, index) =>
-      isBlank(line) || indentOf(line) >= item[1].length + 2 || (!isBlank(lines[index - 1]) && !readerAt(lines, index));
-    const end = endOf(lines, at + 1, belongs);
-    const rest = lines.slice(at + 1, end).map((line) => outdent(line, item[0].length));
-    items.push(html("li", {}, blocks([lines[at].slice(item[0].length), ...rest], depth + 1)));
-    at = end;
+  /** Resolves to the seconds that it took. */
+  async #parse() {
+    const began = performance.now();
+    const text = this.#text;
+    let reply = null;
+    if (this.element.isConnected && text.length <= MAX_CHARACTERS) {
+      reply = await post("cluster/render", { text: text.toWellFormed() }, AbortSignal.timeout(TIMEOUT_MS)).catch(() => null);
+    }
+    this.#parsed = { text, nodes: reply?.nodes ?? null };
+    this.#paint();
+    return (performance.now() - began) / 1000;
   }
-  return [html(bullet ? "ul" : "ol", { start: start && Number(start) !== 1 ? Number(start) : null }, items), at];
-}
 
-function cells(line) {
-  const inner = line.trim().replace(/^\|/, "").replace(/(?<!\\)\|$/, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
-}
-
-function isTableRule(line, columns) {
-  const rules = cells(line);
-  return rules.length === columns && rules.every((rule) => /^:?-+:?$/.test(rule));
-}
-
-function table(lines, at) {
-  const sides = cells(lines[at + 1]).map((rule) => rule.endsWith(":") && (rule.startsWith(":") ? "center" : "right"));
-  const row = (line, tag) => {
-    const texts = cells(line);
-    return html("tr", {}, sides.map((side, column) => html(tag, { class: side }, inline(texts[column] ?? ""))));
-  };
-  const end = endOf(lines, at + 2, (line) => line.includes("|"));
-  const body = lines.slice(at + 2, end).map((line) => row(line, "td"));
-  return [html("table", {}, html("thead", {}, row(lines[at], "th")), html("tbody", {}, body)), end];
+  #paint() {
+    const { nodes } = this.#parsed;
+    if (nodes && !this.#isRaw) {
+      update(this.element, nodes.map(build));
+      return;
+    }
+    const kind = this.#isRaw ? "as-typed raw" : "as-typed";
+    update(this.element, this.#text && html("div", { class: kind, dir: directionOf(this.#text) }, this.#text));
+  }
 }

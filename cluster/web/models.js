@@ -1,73 +1,74 @@
-// The cluster's models, and loading and unloading them.
+// The list of the cluster's models, with the buttons that manage them.
 
-import { post } from "./api.js";
+import { isSlip, rest } from "./clicks.js";
+import { confirmed } from "./confirm.js";
 import { badge, byId, html, meter, prose, update } from "./dom.js";
-import { bytes, distinct, percent } from "./format.js";
+import { bytes, capital, count, distinct, dotted, percent, stem } from "./format.js";
+import { report } from "./load-form.js";
+import { deploymentOf, loadedShare, phaseOf } from "./phases.js";
+import { changeToken } from "./token.js";
 
-const NONE_YET = "There are none yet. `HuggingFaceTB/SmolLM2-360M-Instruct` is a small one to start with.";
+const REMOVAL = "This unloads it, and deletes Ringlet's copy of its weights on every node. Your own files stay.";
 
-/** `refresh` asks for the cluster's state again. */
-export function startModels(refresh) {
-  let latest = 0;
-
-  /** A load answers only once the model is ready, so several may be under way. The latest speaks. */
+export function startModels(manager) {
   async function act(action, model) {
-    const turn = ++latest;
-    say(action === "load" ? `Loading ${model}…` : "", "quiet");
-    refresh();
-    try {
-      await post(`cluster/${action}`, { model });
-      if (turn === latest) say("", "");
-      return true;
-    } catch (error) {
-      say(error.message, "error");
-      return false;
-    } finally {
-      refresh();
-    }
+    if (action === "remove" && !(await confirmed({ title: `Remove ${stem(model)}?`, text: REMOVAL, action: "Remove" }))) return;
+    await report("", async () => {
+      if (action === "load") await manager.load({ model });
+      if (action === "unload") await manager.unload(model);
+      if (action === "remove") await manager.remove(model);
+    });
   }
 
-  byId("model-list").addEventListener("click", ({ target }) => {
-    if (target.dataset.action) act(target.dataset.action, target.closest("li").dataset.key);
+  byId("model-list").addEventListener("click", (event) => {
+    const { action } = event.target.dataset;
+    if (!action || isSlip(event)) return;
+    rest(byId("model-list"));
+    act(action, event.target.closest("li").dataset.key);
   });
-  byId("load").addEventListener("submit", async (event) => {
-    event.preventDefault();
-    const [typed, precision] = [byId("load-name").value, byId("load-precision").value];
-    const name = precision ? `${typed.trim().replace(/:(q4|q8|bf16|f32)$/i, "")}:${precision}` : typed.trim();
-    if ((await act("load", name)) && byId("load-name").value === typed) byId("load").reset();
-  });
+  byId("change-token").addEventListener("click", changeToken);
 }
 
-function say(text, kind) {
-  byId("load-result").className = kind;
-  update(byId("load-result"), prose(text));
-}
-
-export function showModels(models, deployments) {
+export function showModels({ models, admin }, deployments) {
   const names = models.map((model) => model.model);
-  const rows = models.map((model) => row(model, names, deployments.find((each) => each.model === model.model)));
-  update(byId("model-list"), rows.length ? rows : html("li", { class: "quiet" }, prose(NONE_YET)));
+  // The node lists its default first, and that changes. A row must not move away under the pointer.
+  const sorted = models.toSorted((one, other) => stem(one.model).localeCompare(stem(other.model)) || one.model.localeCompare(other.model));
+  const rows = sorted.map((model) => row(model, distinct(model.model, names), deployments, admin));
+  update(byId("model-list"), rows.length ? rows : html("li", {}, html("p", { class: "quiet" }, "There are none yet.")));
+  byId("load").hidden = !admin;
+  byId("guest").hidden = admin;
 }
 
-/** The share of a deployment's layers that have been fetched and loaded. */
-export const loadedShare = ({ stages, layers }) =>
-  stages.reduce((sum, stage) => sum + stage.loaded * (stage.end - stage.start), 0) / layers;
+const button = (action, model, kind) =>
+  html("button", { type: "button", class: kind, "data-action": action, "aria-label": `${capital(action)} ${model}` }, capital(action));
 
-function row(model, names, deployment) {
-  const state = deployment?.state ?? "unloaded";
-  const [action, label] = deployment ? ["unload", "Unload"] : ["load", "Load"];
-  const facts = [
+function purposeOf({ reranks, embeds, context }) {
+  if (reranks) return "reranking";
+  if (embeds) return "embeddings";
+  return context && `context ${context.toLocaleString("en")}`;
+}
+
+function row(model, title, deployments, admin) {
+  const deployment = deploymentOf(model.model, deployments);
+  const phase = phaseOf(model, deployments);
+  const replicas = deployments.filter((each) => each.model === model.model).length;
+  const isLoading = phase === "loading";
+  const facts = dotted(
     model.precision,
-    model.reranks ? "reranking" : model.embeds ? "embeddings" : model.context && state !== "loading" && `context ${model.context.toLocaleString("en")}`,
-    state === "loading" ? `${percent(loadedShare(deployment))} loaded` : model.stored_bytes && `${bytes(model.stored_bytes)} here`,
-  ];
+    purposeOf(model),
+    model.vision && "sees pictures",
+    replicas > 1 && count(replicas, "replica"),
+    isLoading ? `${percent(loadedShare(deployment))} loaded` : model.stored_bytes && `${bytes(model.stored_bytes)} here`,
+  );
+  const why = phase === "unloading" ? "Its memory is freed when its answers end." : deployment?.why;
+  const action = deployment && phase !== "unloading" ? "unload" : "load";
   return html(
     "li",
     { "data-key": model.model },
-    html("strong", { title: model.model }, distinct(model.model, names)),
-    html("button", { type: "button", "data-action": action, "aria-label": `${label} ${model.model}` }, label),
-    html("p", { class: "quiet" }, badge(state), facts.filter(Boolean).join(" · ")),
-    state === "loading" && meter("Loaded", loadedShare(deployment)),
-    (state === "waiting" || state === "standby") && html("p", { class: "wide quiet" }, prose(deployment.reason)),
+    html("strong", { title: model.model }, title),
+    html("div", {}, admin && [button("remove", model.model, "plain"), button(action, model.model)]),
+    html("p", { class: "quiet" }, badge(phase), facts),
+    isLoading && meter("Loaded", loadedShare(deployment)),
+    why && html("p", { class: "quiet" }, prose(why)),
   );
 }

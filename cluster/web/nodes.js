@@ -2,28 +2,33 @@
 
 import { colourOf } from "./colours.js";
 import { badge, byId, html, meter, prose, update } from "./dom.js";
-import { bytes, layers, milliseconds, percent } from "./format.js";
+import { bytes, dotted, layers, milliseconds, percent } from "./format.js";
 
 const ALONE = "To add a machine, run `ringlet serve --key KEY` on it, with the key that `ringlet key` prints on this one.";
 
-export function showNodes({ nodes }, deployment) {
-  const stages = deployment?.stages ?? [];
+/** What each device does for a deployment, in ring order. Each member of a group has all of its stage's layers. */
+const partsOf = (deployment) =>
+  (deployment?.stages ?? []).flatMap((stage) => stage.members.map((member, index) => ({ ...stage, ...member, share: stage.shares[index] })));
+
+/** `replicas` are all the deployments of the model that is shown. */
+export function showNodes(nodes, deployment, replicas) {
+  const parts = [deployment, ...replicas].flatMap(partsOf);
   const rank = (node) => {
-    const index = stages.findIndex((stage) => stage.members.some((member) => member.node_id === node.id));
-    return index >= 0 ? index : stages.length + (node.state !== "alive");
+    const index = parts.findIndex((part) => part.node_id === node.id);
+    return index >= 0 ? index : parts.length + (node.state === "alive" ? 0 : 1);
   };
-  const ordered = [...nodes].sort((one, other) => rank(one) - rank(other));
+  const ordered = nodes.toSorted((one, other) => rank(one) - rank(other));
   const hint = nodes.length === 1 && html("li", { class: "hint quiet" }, prose(ALONE));
-  update(byId("nodes"), ordered.map((node) => row(node, deployment)), hint);
+  update(byId("nodes"), ordered.map((node) => row(node, deployment, replicas)), hint);
 }
 
-function row(node, deployment) {
-  // Each member of a group has the stage's layers, on a device of its own.
-  const stages = (deployment?.stages ?? []).flatMap((stage) =>
-    stage.members.filter((member) => member.node_id === node.id).map((member) => ({ ...stage, device: member.device })),
-  );
-  const isHead = stages[0]?.start === 0 && stages[0].node_id === node.id;
-  const leftOut = deployment?.left_out.find((each) => each.node_id === node.id);
+function row(node, deployment, replicas) {
+  const isOwn = (part) => part.node_id === node.id;
+  const served = replicas.find((each) => partsOf(each).some(isOwn));
+  const parts = partsOf(served).filter(isOwn);
+  const leftOut = !served && deployment?.left_out.find(isOwn);
+  const isAlive = node.state === "alive";
+  const tags = [served?.stages[0].node_id === node.id && "head", served && replicas.length > 1 && `replica ${served.replica}`];
   return html(
     "li",
     { "data-key": node.id, class: `node ${node.state}`, style: colourOf(node.id) },
@@ -31,27 +36,27 @@ function row(node, deployment) {
       "header",
       {},
       html("strong", { class: "clipped", title: `${node.name}, version ${node.version}` }, node.name),
-      node.state === "alive" ? isHead && html("span", { class: "tag" }, "head") : badge(node.state),
+      isAlive ? tags.filter(Boolean).map((tag) => html("span", { class: "tag" }, tag)) : badge(node.state),
+      isAlive && node.draining && badge("draining"),
       html("span", { class: "address quiet clipped", title: node.addresses.join(", ") }, node.addresses[0]),
     ),
-    node.state === "alive" && node.devices.map((each) => device(each, stages.find((stage) => stage.device === each.name))),
+    isAlive && node.devices.map((each) => device(each, parts.find((part) => part.device === each.name))),
     leftOut && html("p", { class: "quiet" }, `Not in this ring: ${leftOut.reason}`),
   );
 }
 
-function device({ name, kernels, memory_used: used, memory_budget: budget }, stage) {
-  const facts = [
-    stage && layers(stage),
-    name === "cpu" ? `cpu, ${kernels}` : name,
-    stage?.token_ms && `${milliseconds(stage.token_ms)} a token`,
-  ];
-  const work = stage && (stage.loaded < 1 ? ["Loaded", stage.loaded] : ["Busy", stage.busy]);
+function device({ name, backend, kernels, memory_used: used, memory_budget: budget }, part) {
+  const engine = [...new Set([backend, kernels])].filter(Boolean).join(" ");
+  const isMember = part?.members.length > 1;
+  const facts = dotted(part && layers(part), engine ? `${name}, ${engine}` : name, part?.token_ms && `${milliseconds(part.token_ms)} a token`);
+  const work = part && (part.loaded < 1 ? ["Loaded", part.loaded] : ["Busy", part.busy]);
   return html(
     "div",
     { class: "device" },
-    html("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
+    html("p", { class: "quiet" }, facts),
     gauge("Memory", budget && used / budget, `${bytes(used)} of ${bytes(budget)}`),
     work && gauge(...work, percent(work[1])),
+    isMember && html("p", { class: "quiet" }, `Holds ${percent(part.share)} of each layer, in a group of ${part.members.length}`),
   );
 }
 

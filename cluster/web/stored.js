@@ -1,6 +1,6 @@
 // What the page remembers. A browser may forbid storage, and the page then only forgets.
 
-const keyOf = (name) => `ringlet.1.${name}`;
+export const keyOf = (name) => `ringlet.1.${name}`;
 
 export function recall(name) {
   try {

@@ -13,9 +13,17 @@ export async function replaceToken(refused) {
   if (refused === token) await (asking ??= ask());
 }
 
-function ask() {
+/** Lets a guest give an admin's token. The page then starts afresh, since the node shows an admin more. */
+export function changeToken() {
+  ask({ optional: true }).then(() => location.reload());
+}
+
+function ask({ optional = false } = {}) {
   const dialog = byId("token");
-  byId("token-error").textContent = token ? "The node refused that token." : "";
+  byId("token-title").textContent = optional ? "Use another token" : "This node needs its token";
+  byId("token-error").textContent = token && !optional ? "The node refused that token." : "";
+  byId("token-cancel").hidden = !optional;
+  byId("token-cancel").onclick = () => dialog.close();
   dialog.showModal();
   byId("token-text").select();
   return new Promise((resolve) => {

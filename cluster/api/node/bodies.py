@@ -33,6 +33,10 @@ class Search(_Closed):
     words: str = Field("", max_length=200, description="With none, the hub is not asked.")
 
 
+class Markdown(_Closed):
+    text: str = Field(max_length=200_000)
+
+
 class AdapterName(_Closed):
     name: str
 

@@ -57,11 +57,20 @@ class ModelRoutes:
 
     async def _list(self, request: web.Request) -> web.Response:
         listed = []
+        is_admin = current_caller().admin
         for model in self._catalog.models():
             state = _state(model, self._snapshot())
             stored = await self._repository.run(self._repository.stored_bytes, model.name)
-            listed.append({**_summary(model), "state": state, "stored_bytes": stored, "copies": model.copies})
-        return web.json_response({"models": listed})
+            facts = {
+                "state": state,
+                "unloading": model.unloaded and state != "unloaded",
+                "usable": is_admin or not model.unloaded or bool(model.unload_cause),
+                "vision": model.has_encoder,
+                "stored_bytes": stored,
+                "copies": model.copies,
+            }
+            listed.append(_summary(model) | facts)
+        return web.json_response({"models": listed, "admin": is_admin})
 
     async def _load(self, request: web.Request, body: ModelLoad) -> web.Response:
         """Answers once the model is ready. It goes on loading if the caller hangs up."""

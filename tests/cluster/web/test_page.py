@@ -1,45 +1,29 @@
-"""The dashboard in Chromium, on one node that needs a token."""
+"""The dashboard in Chromium: tokens, guests, the list of models and the layout."""
 
 import contextlib
-import json
-import random
 import re
 
-import pytest
-from markdown_it import MarkdownIt
 from playwright.sync_api import expect
 
-from tests.support.cluster import Cluster
+from tests.support.dashboard import ADMIN, PHONE, TOKEN, ask, button, send, sign_in
 from tests.support.models import END_OF_TURN, scripted_llama
 
-TOKEN = "the token"
-LONG_NAME = "a-name-that-is-far-too-long-" * 3
+
+def row(page, model):
+    return page.locator(f'#model-list li[data-key="{model}"]')
 
 
-@pytest.fixture(scope="module")
-def node(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("page")
-    model = scripted_llama(folder / "greeter", [*b">Hi, you!", END_OF_TURN])
-    with Cluster(folder) as cluster:
-        yield cluster.start("a", "--name", LONG_NAME, "--model", model, "--api-key", TOKEN)
+def posts_of(page):
+    """A list that gains the route and the model of each request that manages one."""
+    posts = []
 
+    def note(request):
+        route = request.url.rpartition("/")[2]
+        if route in ("load", "unload", "remove"):
+            posts.append((route, request.post_data_json["model"]))
 
-@pytest.fixture
-def opened(page, node):
-    page.goto(node.url)
-    page.get_by_label("Token", exact=True).fill(TOKEN)
-    page.keyboard.press("Enter")
-    expect(page.get_by_label("Model to chat with")).to_have_value("greeter")
-    return page
-
-
-def ask(page, question):
-    """Gives the request's body, once the answer has ended."""
-    page.get_by_label("Message").fill(question)
-    with page.expect_request("**/v1/chat/completions") as sent:
-        page.keyboard.press("Enter")
-    expect(page.locator(".answer").last).to_have_attribute("aria-busy", "false")
-    return sent.value.post_data_json
+    page.on("request", note)
+    return posts
 
 
 def test_only_the_page_itself_is_served_without_the_token(node):
@@ -49,8 +33,18 @@ def test_only_the_page_itself_is_served_without_the_token(node):
         assert (response.status, response.headers.get_content_type()) == (200, "text/javascript")
         assert "default-src 'none'" in response.headers["Content-Security-Policy"]
     assert node.call("/cluster/events")[0] == 401
+    assert node.call("/cluster/render", {"text": "a"})[0] == 401
     for path in ("/static/missing.js", "/static/..%2Fdaemon.py"):
         assert node.call(path)[0] == 404
+
+
+def test_rendering_is_bounded_and_stays_out_of_the_log(node):
+    status, reply = node.call("/cluster/render", {"text": "a"}, ADMIN | {"x-request-id": "quiet"})
+    assert (status, reply) == (200, {"nodes": [{"tag": "p", "attributes": {}, "children": ["a"]}]})
+    status, reply = node.call("/cluster/render", {"text": "a" * 200_001}, ADMIN | {"x-request-id": "loud"})
+    assert (status, reply["error"]["param"]) == (400, "text")
+    node.wait(lambda: "loud POST" in node.log, "the refusal in the log")
+    assert "quiet POST" not in node.log
 
 
 def test_it_asks_for_the_token_until_it_is_right_and_keeps_it_for_the_tab(page, node):
@@ -67,131 +61,124 @@ def test_it_asks_for_the_token_until_it_is_right_and_keeps_it_for_the_tab(page, 
     assert not field.is_visible() and page.evaluate("localStorage.length") == 0
 
 
-def test_a_conversation_by_keyboard_alone_carries_its_history(opened):
-    page = opened
-    page.reload()
-    expect(page.get_by_label("Model to chat with")).to_be_visible()
-    page.keyboard.press("Tab")
+def test_a_guest_chats_and_is_offered_no_managing(page, node, load, tiny):
+    load(tiny)
+    node.call("/cluster/unload", {"model": "tiny"}, ADMIN)
+    token = node.call("/cluster/tokens/add", {"name": "ann"}, ADMIN)[1]["token"]
+    sign_in(page, node, token)
+    expect(page.locator("#models")).to_contain_text("You are a guest")
+    expect(row(page, "tiny")).to_contain_text("unloaded")
+    expect(page.locator("#models").get_by_role("button")).to_have_text(["Use another token"])
+    expect(page.locator("#chat-model option")).to_have_text(["greeter"])
+    ask(page, "Hello")
+    expect(page.locator(".markdown p")).to_have_text("Hi, you!")
+    assert node.call("/cluster/tokens", headers=ADMIN)[1]["tokens"][0]["requests"] == 1
+
+    button(page, "Use another token").click()
+    page.get_by_label("Token", exact=True).fill(TOKEN)
     page.keyboard.press("Enter")
-    expect(page.get_by_label("Message")).to_be_focused()
-    page.keyboard.type("one")
-    page.keyboard.press("Shift+Enter")
-    page.keyboard.type("two\n")
-    expect(page.locator(".answer")).to_have_attribute("aria-busy", "false")
-    assert [message["content"] for message in ask(page, "more")["messages"]] == [
-        "one\ntwo",
-        "Hi, you!",
-        "more",
-    ]
-
-    page.get_by_role("button", name="New chat").press("Enter")
-    page.get_by_role("button", name="Settings").press("Enter")
-    page.get_by_label("System prompt").fill("Be brief.")
-    page.get_by_label("Longest answer").fill("2")
-    assert [message["role"] for message in ask(page, "again")["messages"]] == ["system", "user"]
-    expect(page.locator(".answer")).to_have_text(re.compile("Hi2 tokens.*reached the limit"))
+    expect(button(page, "Unload greeter")).to_be_visible()
 
 
-def test_a_refused_question_shows_why_and_goes_back_to_the_box(opened):
-    ask(opened, "x" * 5000)
-    expect(opened.locator(".answer .error")).to_contain_text("maximum context length")
-    expect(opened.get_by_label("Message")).to_have_value("x" * 5000)
-    assert len(ask(opened, "shorter")["messages"]) == 1
-
-
-def test_reasoning_folds_away_and_a_stream_that_breaks_says_so(opened):
-    deltas = [{"reasoning_content": "<b>Hm"}, {"reasoning_content": "m."}, {"content": "**So**"}]
-    body = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas)
-    opened.route("**/v1/chat/completions", lambda route: route.fulfill(body=body))
-    ask(opened, "Think")
-    expect(opened.locator(".answer .markdown strong")).to_have_text("So")
-    expect(opened.locator(".answer .error")).to_contain_text("broke in mid-answer")
-    expect(opened.get_by_text("<b>Hmm.")).to_be_hidden()
-    opened.get_by_text("Reasoning").click()
-    expect(opened.get_by_text("<b>Hmm.")).to_be_visible()
-
-
-def test_models_load_and_unload(opened, tiny):
-    page, row = opened, opened.locator("#model-list li", has_text="tiny")
+def test_a_model_is_previewed_loaded_as_asked_and_removed(opened, load, tiny):
+    page = opened
     page.get_by_label("Model to load").fill("/no/such/folder")
     page.keyboard.press("Enter")
     expect(page.locator("#load-result")).to_contain_text("no such folder")
 
     page.get_by_label("Model to load").fill(str(tiny))
     page.get_by_label("Precision").select_option("q4")
-    page.get_by_role("button", name="Load", exact=True).click()
-    expect(row).to_contain_text(re.compile("ready.*q4"))
-    page.get_by_label("Model shown in the ring").select_option("tiny")
-    expect(page.locator("#ring .layer")).to_have_count(4)
+    page.get_by_label("Context").fill("256")
+    button(page, "Check fit").click()
+    expect(page.locator("#load-result dd")).to_have_text([re.compile("tokens/s.*context 256")] * 4)
+    expect(row(page, "tiny")).to_have_count(0)
+    button(page, "Load").click()
+    expect(row(page, "tiny")).to_contain_text(re.compile("ready.*q4 · context 256"))
 
-    page.get_by_role("button", name="Unload tiny").press("Enter")
+    button(page, "Remove tiny").click()
+    button(page, "Cancel").click()
+    posts = posts_of(page)
+    button(page, "Remove tiny").click()
+    button(page, "Remove").click()
+    expect(row(page, "tiny")).to_have_count(0)
+    assert posts == [("remove", "tiny")] and tiny.exists()
+
+
+def test_the_chat_turns_to_a_model_that_is_loaded_and_the_ring_follows_the_chat(opened, load, tmp_path):
+    page = opened
+    other = scripted_llama(tmp_path / "other", [*b">No.", END_OF_TURN], num_hidden_layers=3)
+    ask(page, "Hello")
+    page.get_by_label("Model to load").fill(str(other))
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Model to chat with")).to_have_value("other")
+    expect(page.locator("#ring .layer")).to_have_count(3)
+
+    with page.expect_request("**/v1/chat/completions"):
+        button(page, "Retry").click()
+    expect(page.locator(".markdown")).to_have_text(["No."])
+    page.get_by_label("Model to chat with").select_option("greeter")
+    expect(page.locator("#ring .layer")).to_have_count(2)
+    assert [each["content"] for each in ask(page, "More")["messages"]] == ["Hello", "No.", "More"]
+    expect(page.locator(".author")).to_have_text(["other", "greeter"])
+
+
+def test_a_double_click_unloads_or_loads_one_model_once(opened, load, tiny):
+    page = opened
+    load(tiny)
+    posts = posts_of(page)
+    button(page, "Unload tiny").dblclick(delay=150)
     expect(page.locator("#event-list")).to_contain_text("tiny was unloaded")
-    expect(page.get_by_role("button", name="Load tiny", exact=True)).to_be_focused()
+    expect(button(page, "Load tiny")).to_be_focused()
+    button(page, "Load tiny").dblclick(delay=150)
+    expect(row(page, "tiny")).to_contain_text("ready")
+    expect(row(page, "greeter")).to_contain_text("ready")
+    assert posts == [("unload", "tiny"), ("load", "tiny")]
 
 
-def test_it_fits_a_phone_in_both_themes(opened):
+def test_an_answer_outlasts_slips_and_an_unload_says_that_it_waits(opened, load, parrot):
+    page = opened
+    load(parrot)
+    page.get_by_label("Model to chat with").select_option("parrot")
+    page.get_by_label("Message").fill("Go on")
+    button(page, "Send").dblclick()
+    answer = page.locator(".answer")
+    expect(answer).to_contain_text("Hey>Hey>")
+    button(page, "Settings").click()
+    page.get_by_label("Temperature").press("Enter")
+
+    button(page, "Unload parrot").click()
+    expect(row(page, "parrot")).to_contain_text("unloading")
+    expect(answer).to_contain_text("unloads when this answer ends")
+    expect(answer).to_have_attribute("aria-busy", "true")
+    button(page, "Stop").click()
+    expect(answer).to_contain_text("stopped")
+    expect(row(page, "parrot")).to_contain_text("unloaded")
+
+
+def test_a_reload_in_mid_answer_keeps_what_had_come(opened, load, parrot):
+    load(parrot)
+    opened.get_by_label("Model to chat with").select_option("parrot")
+    send(opened, "Go on")
+    expect(opened.locator(".answer")).to_contain_text("Hey>Hey>")
+    opened.reload()
+    expect(opened.locator(".answer")).to_contain_text(re.compile("Hey>Hey>.*(cut off|broke)"))
+    expect(opened.get_by_label("Model to chat with")).to_have_value("parrot")
+
+
+def test_on_a_phone_the_models_name_and_the_log_stay_readable(opened):
     ask(opened, "w" * 300)
-    opened.set_viewport_size({"width": 320, "height": 640})
-    assert opened.evaluate("document.documentElement.scrollWidth") == 320
+    opened.set_viewport_size(PHONE)
+    button(opened, "Settings").click()
+    assert opened.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert opened.get_by_label("Model to chat with").bounding_box()["width"] > 280
+    assert opened.locator("#messages").bounding_box()["height"] > 150
+    expect(opened.locator(".markdown")).to_be_in_viewport()
+
+
+def test_the_theme_lasts_over_a_reload(opened):
     brightness = "parseInt(getComputedStyle(document.body).backgroundColor.slice(4))"
     assert opened.evaluate(brightness) > 200
-    opened.get_by_role("button", name="Dark theme").click()
+    button(opened, "Dark theme").click()
     opened.reload()
-    expect(opened.get_by_role("button", name="Light theme")).to_be_visible()
+    expect(button(opened, "Light theme")).to_be_visible()
     assert opened.evaluate(brightness) < 50
-
-
-RENDER = """async (texts) => {
-  const { markdown } = await import("./static/markdown.js");
-  const { update } = await import("./static/dom.js");
-  const box = document.createElement("div");
-  return texts.map((text) => (update(box, markdown(text)), box.innerHTML));
-}"""
-
-SAMPLES = [
-    "# One\n\n### Three *deep*\ntext\nmore\n\n---\n\n* * *",
-    "**bold** *it* ***both*** __b__ _i_ ~~gone~~ **a *b* c** *a **b** c* **a *b***",
-    r"snake_case_name, 2 * 3 * 4, \*not\*, `a*b*c`, `` a`b ``, **`x`**, **a**, **b**",
-    "```python\ndef f():\n    return '<b>' # *x*\n\n```\nafter\n\n````\n```\n````\n\n~~~\nunfinished",
-    "- a\n- b\n  - c\n  - d\nlazy\n- e\n\n3. x\n4. y\n\n   second\n\n   ```\n   code\n   ```\n5. z\n\nend",
-    "Steps:\n1. **One**: first\n2. Two\n   * inner",
-    "> quoted\n> - item\n>\n> > deeper",
-    "| a | b |\n| --- | --- |\n| `1` | x \\| y |\n| 2 |\n\nafter",
-    "[site](https://example.com/a_(b)) and <https://example.com/x> [**b**](mailto:a@example.com)",
-    "<script>alert(1)</script> <img src=x onerror=alert(1)> [x](javascript:alert(1)) a < b & c",
-]
-
-
-def essence(markup):
-    """Without what only styles it: paragraphs' tags, white space around tags, and most attributes."""
-    markup = re.sub(r'</?p>|\s(class|title|target|rel|tabindex|data-language)="[^"]*"', "", markup)
-    return re.sub(r"\s*\n\s*", "", markup.replace(" />", ">").replace("&quot;", '"'))
-
-
-def test_markdown_agrees_with_markdown_it(opened):
-    reference = MarkdownIt("js-default")
-    assert list(map(essence, opened.evaluate(RENDER, SAMPLES))) == [
-        essence(reference.render(s)) for s in SAMPLES
-    ]
-
-
-def test_no_text_becomes_anything_but_plain_markup(opened):
-    pieces = [
-        *"*_`~#>-|[]()!\\<\n\n  \"'",
-        "```",
-        "1. ",
-        "word",
-        "<img src=x>",
-        "](javascript:x)",
-        "](https://example.com)",
-    ]
-    generator = random.Random(1)
-    texts = ["".join(generator.choices(pieces, k=40)) for _ in range(500)]
-    texts += [sample[:end] for sample in SAMPLES for end in range(len(sample))]  # as they stream
-    texts += [
-        piece * 5000 for piece in (">", "- ", "*a ", "**a ", "_a ", "[", "`a ``", "[a](", "\\", " ", "|")
-    ]
-    markup = "".join(opened.evaluate(RENDER, [*texts, "![secret](https://example.com/a.png)"]))
-    allowed = "p h1 h2 h3 h4 h5 h6 hr pre code blockquote ul ol li table thead tbody tr th td em strong s a"
-    assert set(re.findall(r"<(\w+)", markup)) <= set(allowed.split())
-    assert all(href.startswith(("https://", "mailto:")) for href in re.findall(r'<a href="([^"]*)', markup))

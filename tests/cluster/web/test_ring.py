@@ -1,4 +1,4 @@
-"""The dashboard in Chromium, on three real nodes."""
+"""The dashboard in Chromium, on several real nodes."""
 
 import re
 
@@ -47,8 +47,32 @@ def test_an_answer_goes_on_while_a_killed_node_leaves_the_ring(page, cluster, tm
     expect(footer).to_contain_text("stopped")
     text = answer.text_content()
     assert (PHRASE * len(text)).startswith(text)
-    assert page.locator("body script").count() == page.locator(".answer .error").count() == 0
+    assert page.locator("body script").count() == page.locator(".answer .error:not(:empty)").count() == 0
     expect(page.locator("#figures")).to_contain_text("0 active")
 
     entry.stop()
     expect(page.locator("#connection")).to_have_text("offline")
+
+
+def test_the_ring_shows_a_groups_shares_and_each_replica(page, cluster, tiny):
+    a = cluster.start("a", "--memory", "1G")
+    cluster.start("b", "--memory", "1G", join="a")
+    a.wait(lambda: len(a.alive()) == 2, "both nodes")
+    page.goto(a.url)
+
+    assert a.call("/cluster/load", {"model": str(tiny), "split": "tensors"})[0] == 200
+    expect(page.locator("#ring .stage .name")).to_have_text([re.compile(r"^[ab] \(50%\) \+ [ab] \(50%\)$")])
+    expect(page.locator("#ring .member")).to_have_count(2)
+    expect(page.locator(".node")).to_have_text(
+        [re.compile("cpu, core.*50% of each layer, in a group of 2")] * 2
+    )
+
+    assert a.call("/cluster/load", {"model": "tiny", "split": "layers", "replicas": 2})[0] == 200
+    expect(page.locator("#replicas button")).to_have_text(["Replica 0", "Replica 1"])
+    for deployment in a.status()["deployments"]:
+        name = deployment["stages"][0]["node"]
+        page.get_by_role("button", name=f"Replica {deployment['replica']}").click()
+        expect(page.locator("#ring .stage .name")).to_have_text([name])
+        expect(page.locator(".node header").first).to_contain_text(
+            f"{name}headreplica {deployment['replica']}"
+        )

@@ -1,0 +1,1 @@
+"""Turns a model's Markdown into a tree, from which the dashboard builds its elements."""
