@@ -83,7 +83,7 @@ def take_states(browser: Browser, folder: Path) -> None:
             page.get_by_label("Model to load").fill(str(model))
             page.keyboard.press("Enter")
 
-        vast = tiny_llama(homes / "vast-context", max_position_embeddings=1 << 26)
+        vast = tiny_llama(homes / "vast", max_position_embeddings=1 << 26)
         page.get_by_label("Context").fill(str(1 << 26))
         load(vast)
         camera.take("too-large", "#ring", "Too large")
@@ -96,7 +96,7 @@ def take_states(browser: Browser, folder: Path) -> None:
 
         hub.fault = lambda name, start: None
         hub.delay = 0.2
-        load(REPO)
+        button(page, f"Retry {REPO}").click()
         with camera.frozen(_is_partly_loaded):
             hub.delay = 0
             camera.take("loading", "#ring", "loaded")
@@ -117,6 +117,12 @@ def take_states(browser: Browser, folder: Path) -> None:
         laptop.process.kill()
         with camera.frozen(lambda status: any(each["state"] == "lost" for each in status["nodes"])):
             camera.take("recovering", "#ring", "Recovering")
+
+        for model in (REPO, "twins", "grouped"):
+            node.call("/cluster/unload", {"model": model})
+        page.get_by_label("Model to load").fill("twins")
+        button(page, "Check fit").click()
+        camera.take("unloaded", "#welcome:not([hidden]) #too-large", "qwen3:8b")
 
 
 def _is_partly_loaded(status: Any) -> bool:

@@ -5,7 +5,7 @@ import { Composer } from "./composer.js";
 import { idOfKey, listConversations, loadConversation, newConversation, saveConversation } from "./conversations.js";
 import { byId, offer, update } from "./dom.js";
 import { followEnd } from "./follow.js";
-import { stem } from "./format.js";
+import { percent, stem } from "./format.js";
 import { showHistory, startHistory } from "./history.js";
 import { checkSettings, requestFor, showPanel, startSettings } from "./settings.js";
 import { recall, remember } from "./stored.js";
@@ -26,7 +26,7 @@ export class Chat {
   #isPaintDue = false;
   #paintMs = 0;
 
-  /** `onChoice` is called when a model is chosen, by the user or by opening a conversation. */
+  /** `onChoice` is called when a model is chosen, and when one is asked. */
   constructor(onChoice) {
     this.#onChoice = onChoice;
     startSettings();
@@ -59,7 +59,7 @@ export class Chat {
     return this.#models.length > 0 || this.#conversation.turns.length > 0 || this.#hadConversations;
   }
 
-  /** `models` are those that can be chatted with, each with a `name`, a `state` and `vision`. */
+  /** `models` are those that can be chatted with, each with a `name`, `state`, `why`, `loaded` and `vision`. */
   show(models) {
     this.#models = models;
     this.#offer();
@@ -165,6 +165,7 @@ export class Chat {
     const writing = { answer, turn, view };
     this.#writing = writing;
     this.#composer.setAnswering(true);
+    this.#onChoice(this.model);
     this.#save();
     this.#paint();
     this.#goToEnd();
@@ -220,6 +221,7 @@ function invitation(model) {
   if (!model) return "There is no model to chat with.";
   if (model.state === "ready") return "Ask something, and watch it go round the ring.";
   if (model.state === "unloaded") return "This model is unloaded. A question loads it again.";
-  if (["failed", "too large", "waiting"].includes(model.state)) return "This model can't run now. The list of models says why.";
+  if (["failed", "too large", "waiting"].includes(model.state)) return `This model can't run now.\n\n${model.why}`;
+  if (model.state === "loading") return `${percent(model.loaded)} loaded\n\nAsk now, and the answer starts when the model is ready.`;
   return "Ask now, and the answer starts when the model is ready.";
 }

@@ -22,8 +22,8 @@ export class ClusterCard {
   }
 
   pick(model) {
+    if (model !== byId("shown").value) this.#replica = 0;
     this.#picked = model;
-    this.#replica = 0;
     if (this.#status) this.#paint();
   }
 

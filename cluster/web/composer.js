@@ -2,7 +2,6 @@
 
 import { isSlip, rest } from "./clicks.js";
 import { byId, html, prose, update } from "./dom.js";
-import { capital } from "./format.js";
 import { readPicture, thumbnail } from "./pictures.js";
 import { directionOf } from "./tree.js";
 
@@ -58,7 +57,7 @@ export class Composer {
   }
 
   complain(text) {
-    update(byId("chat-error"), text && prose(capital(text)));
+    update(byId("chat-error"), text && prose(text));
   }
 
   #takePictures() {

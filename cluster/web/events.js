@@ -10,7 +10,7 @@ function row({ time, kind, text }) {
   return html(
     "li",
     { class: TONES[kind] },
-    html("span", {}, text),
+    html("span", { title: text }, text),
     html("time", { class: "quiet", datetime: date.toISOString(), title: date.toLocaleString() }, moment(date)),
   );
 }

@@ -14,6 +14,7 @@ export const percent = (share) => `${Math.round(100 * share)}%`;
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const speed = (tokensPerSecond) => `${short(tokensPerSecond)} tokens/s`;
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const withoutByteCounts = (message) => message.replaceAll(/ \(\d+ bytes\)/g, "");
 export const dotted = (...facts) => facts.filter(Boolean).join(" · ");
 export const layers = ({ start, end }) => (end - start === 1 ? `layer ${start}` : `layers ${start}–${end - 1}`);
 

@@ -2,19 +2,29 @@
 
 import { post } from "./api.js";
 import { byId, html, prose, update } from "./dom.js";
-import { bytes, capital, count, dotted, speed } from "./format.js";
+import { bytes, count, dotted, speed, withoutByteCounts } from "./format.js";
 
 let latest = 0;
+let refusal = ""; // the message under the form, if it is an error
+
+/** Takes away an error that a row in the list of models now explains, and goes on explaining. */
+export function dropExplained(deployments) {
+  if (!refusal || !deployments.some(({ why, reason }) => why && reason === refusal)) return;
+  refusal = "";
+  update(byId("load-result"));
+}
 
 /** Says under the form how `work` is going. Several may be under way, and of those that succeed the latest speaks. */
 export async function report(waiting, work) {
   const turn = ++latest;
+  refusal = "";
   update(byId("load-result"), waiting && html("p", { class: "quiet" }, waiting));
   try {
     const shown = await work();
     if (turn === latest) update(byId("load-result"), shown);
   } catch (error) {
-    update(byId("load-result"), html("p", { class: "error" }, prose(capital(error.message))));
+    refusal = error.message;
+    update(byId("load-result"), html("p", { class: "error" }, prose(withoutByteCounts(refusal))));
     byId("load-result").scrollIntoView({ block: "nearest" });
   }
 }

@@ -12,7 +12,7 @@ import { startLoadForm } from "./load-form.js";
 import { Manager } from "./manager.js";
 import { showModels, startModels } from "./models.js";
 import { problemsOf, showNotices } from "./notices.js";
-import { phaseOf, Phases } from "./phases.js";
+import { deploymentOf, loadedShare, phaseOf, Phases } from "./phases.js";
 import { startTheme } from "./theme.js";
 import { Welcome } from "./welcome.js";
 
@@ -38,10 +38,20 @@ function refresh() {
   wake();
 }
 
+function talker(name, model) {
+  const deployment = deploymentOf(model.model, status.deployments);
+  return {
+    name,
+    state: phaseOf(model, status.deployments),
+    why: deployment?.why,
+    loaded: deployment ? loadedShare(deployment) : 0,
+    vision: model.vision,
+  };
+}
+
 /** The models and adapters that this caller can chat with. */
 function talkers() {
   const models = listing.models.filter((model) => !model.embeds && model.usable);
-  const talker = (name, model) => ({ name, state: phaseOf(model, status.deployments), vision: model.vision });
   const adaptersOf = (model) => status.adapters.filter((adapter) => adapter.model === model.model);
   return models.flatMap((model) => [talker(model.model, model), ...adaptersOf(model).map(({ name }) => talker(name, model))]);
 }

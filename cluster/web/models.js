@@ -4,7 +4,7 @@ import { isSlip, rest } from "./clicks.js";
 import { confirmed } from "./confirm.js";
 import { badge, byId, html, meter, prose, update } from "./dom.js";
 import { bytes, capital, count, distinct, dotted, percent, stem } from "./format.js";
-import { report } from "./load-form.js";
+import { dropExplained, report } from "./load-form.js";
 import { deploymentOf, loadedShare, phaseOf } from "./phases.js";
 import { changeToken } from "./token.js";
 
@@ -14,7 +14,7 @@ export function startModels(manager) {
   async function act(action, model) {
     if (action === "remove" && !(await confirmed({ title: `Remove ${stem(model)}?`, text: REMOVAL, action: "Remove" }))) return;
     await report("", async () => {
-      if (action === "load") await manager.load({ model });
+      if (action === "load" || action === "retry") await manager.load({ model });
       if (action === "unload") await manager.unload(model);
       if (action === "remove") await manager.remove(model);
     });
@@ -35,6 +35,7 @@ export function showModels({ models, admin }, deployments) {
   const sorted = models.toSorted((one, other) => stem(one.model).localeCompare(stem(other.model)) || one.model.localeCompare(other.model));
   const rows = sorted.map((model) => row(model, distinct(model.model, names), deployments, admin));
   update(byId("model-list"), rows.length ? rows : html("li", {}, html("p", { class: "quiet" }, "There are none yet.")));
+  dropExplained(deployments);
   byId("load").hidden = !admin;
   byId("guest").hidden = admin;
 }
@@ -62,11 +63,12 @@ function row(model, title, deployments, admin) {
   );
   const why = phase === "unloading" ? "Its memory is freed when its answers end." : deployment?.why;
   const action = deployment && phase !== "unloading" ? "unload" : "load";
+  const retry = phase === "failed" && button("retry", model.model);
   return html(
     "li",
     { "data-key": model.model },
     html("strong", { title: model.model }, title),
-    html("div", {}, admin && [button("remove", model.model, "plain"), button(action, model.model)]),
+    html("div", {}, admin && [button("remove", model.model, "plain"), button(action, model.model), retry]),
     html("p", { class: "quiet" }, badge(phase), facts),
     isLoading && meter("Loaded", loadedShare(deployment)),
     why && html("p", { class: "quiet" }, prose(why)),

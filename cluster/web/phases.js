@@ -1,5 +1,7 @@
 // What to call a deployment's state. The status has the same word for a first load, a recovery and a failed load.
 
+import { withoutByteCounts } from "./format.js";
+
 export class Phases {
   #served = new Set(); // the models that this page has seen ready
 
@@ -16,7 +18,7 @@ export class Phases {
       const isStuck = state === "waiting" || state === "standby";
       const failure = failures.find((each) => each.model === model);
       const followsLoss = this.#served.has(model) && alive.length < nodes.length;
-      deployment.why = isStuck ? reason : "";
+      deployment.why = isStuck ? failure?.reason ?? withoutByteCounts(reason) : "";
       if (!isWhole) deployment.phase = "recovering";
       else if (state === "waiting" && failure) deployment.phase = "failed";
       else if (state === "waiting" && reason.includes("does not fit")) deployment.phase = "too large";

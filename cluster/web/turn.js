@@ -3,7 +3,7 @@
 import { isSlip } from "./clicks.js";
 import { copy } from "./clipboard.js";
 import { html, prose, update } from "./dom.js";
-import { capital, count, dotted, stem } from "./format.js";
+import { count, dotted, stem } from "./format.js";
 import { Markdown } from "./markdown.js";
 import { thumbnail } from "./pictures.js";
 import { directionOf } from "./tree.js";
@@ -71,7 +71,7 @@ export class TurnView {
     this.#thought.dir = directionOf(thought);
     update(this.#thought, thought);
     this.#markdown.show(text);
-    update(this.#error, error && prose(capital(error)));
+    update(this.#error, error && prose(error));
     const rest = dotted(figures, progress ?? ending);
     update(this.#facts, html("span", { class: "author", title: model }, stem(model)), rest && ` · ${rest}`);
   }

@@ -25,9 +25,11 @@ export class Welcome {
   }
 
   show({ nodes, deployments }, admin) {
+    const isLeaving = !byId("welcome").hidden && deployments.length > 0;
+    if (isLeaving) scrollTo(0, 0); // on a phone, the chat takes the top of the page
     byId("welcome").hidden = deployments.length > 0;
     if (byId("welcome").hidden) return;
-    update(byId("welcome-title"), admin ? "Choose a model to start with" : "No model is loaded");
+    update(byId("welcome-title"), admin ? "Choose a model" : "No model is loaded");
     if (!admin) {
       update(byId("welcome-text"), "You are a guest here, and only an admin can load one. This page changes when they do.");
       return;
@@ -59,7 +61,7 @@ export class Welcome {
       await loading;
     } catch (error) {
       // A model that the cluster has taken on explains itself in the list of models.
-      if (!byId("welcome").hidden) update(byId("welcome-result"), prose(capital(error.message)));
+      if (!byId("welcome").hidden) update(byId("welcome-result"), prose(error.message));
       byId("welcome-result").scrollIntoView({ block: "nearest" });
     }
     this.#paint();
@@ -84,7 +86,8 @@ export class Welcome {
       html(
         "button",
         { type: "button", class: isBest && "best", title: repository, "data-model": model, "aria-busy": isLoading && "true", "aria-disabled": this.#isBusy && "true" },
-        html("span", { class: "title" }, html("strong", {}, model), isBest && html("span", { class: "tag" }, "start here")),
+        html("strong", {}, model),
+        isBest && html("span", { class: "tag" }, "start here"),
         html("span", { class: "quiet" }, capital(use)),
         predicted && html("span", { class: "quiet" }, html("span", { class: "speed" }, short(predicted)), " tokens/s"),
         html("span", { class: "foot" }, html("span", { class: "quiet" }, dotted(bytes(size), nodes > 1 && count(nodes, "node"))), html("span", { class: "go" }, isLoading ? "Starting…" : "Load")),

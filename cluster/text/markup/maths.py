@@ -26,6 +26,7 @@ INLINE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _REFERENCE = re.compile(r"&#x[0-9A-Fa-f]{1,6};")  # latex2mathml leaves these in its elements' text
+_SIGNS = ("&#x000B1;", "&#x02213;")  # it takes plus-minus and minus-plus for variables, which get no space
 
 
 def inline_rule(state: StateInline, silent: bool) -> bool:
@@ -80,7 +81,7 @@ def _line(state: StateBlock, number: int) -> str:
 def _converted(source: ElementTree.Element, depth: int) -> Element:
     if depth > MAX_DEPTH:
         raise ValueError("the formula is nested too deeply")
-    converted = element(source.tag)
+    converted = element("mo" if source.text in _SIGNS else source.tag)
     converted["attributes"].update(source.attrib)
     if source.text:
         converted["children"].append(_REFERENCE.sub(lambda match: html.unescape(match[0]), source.text))

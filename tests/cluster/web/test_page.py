@@ -6,7 +6,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.dashboard import ADMIN, PHONE, TOKEN, ask, button, send, sign_in
-from tests.support.models import END_OF_TURN, scripted_llama
+from tests.support.models import END_OF_TURN, scripted_llama, tiny_llama
 
 
 def row(page, model):
@@ -102,6 +102,16 @@ def test_a_model_is_previewed_loaded_as_asked_and_removed(opened, load, tiny):
     button(page, "Remove").click()
     expect(row(page, "tiny")).to_have_count(0)
     assert posts == [("remove", "tiny")] and tiny.exists()
+
+
+def test_a_model_that_is_too_large_says_so_once_with_what_would_fit(opened, load, tmp_path):
+    vast = tiny_llama(tmp_path / "vast", max_position_embeddings=1 << 26)
+    opened.get_by_label("Model to load").fill(str(vast))
+    opened.get_by_label("Context").fill(str(1 << 26))
+    opened.keyboard.press("Enter")
+    expect(row(opened, "vast")).to_contain_text(re.compile("too large.*It would fit with"))
+    expect(opened.locator("#ring")).to_contain_text("Too large")
+    expect(opened.locator("#load-result")).to_be_empty()
 
 
 def test_the_chat_turns_to_a_model_that_is_loaded_and_the_ring_follows_the_chat(opened, load, tmp_path):
