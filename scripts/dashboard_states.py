@@ -46,6 +46,7 @@ class Camera:
         self._page.wait_for_timeout(TRANSITION_MS)
         for size, viewport in reversed(SIZES.items()):
             self._page.set_viewport_size(viewport)
+            self._page.evaluate("scrollTo(0, 0)")
             for theme in ("light", "dark"):
                 self._page.emulate_media(color_scheme=theme)
                 expect(self._page.locator("html")).to_have_attribute("data-theme", theme)

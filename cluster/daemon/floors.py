@@ -17,8 +17,8 @@ from cluster.api.node.metrics import MetricsRoutes
 from cluster.api.node.models import ModelRoutes
 from cluster.api.node.rendering import RenderingRoutes
 from cluster.api.node.search import SearchRoutes
-from cluster.api.node.suggestions import SuggestionRoutes
 from cluster.api.node.status import StatusRoutes
+from cluster.api.node.suggestions import SuggestionRoutes
 from cluster.api.ollama.models import OllamaModels
 from cluster.api.open_requests import OpenRequests
 from cluster.budget.work import RequestBudget

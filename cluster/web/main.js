@@ -67,7 +67,7 @@ function show() {
   if (listing) {
     showModels(listing, deployments);
     chat.show(talkers());
-    welcome.show(status, listing.admin);
+    welcome.show(status, listing);
     byId("chat").hidden = !chat.isOfUse && !deployments.length;
   }
   card.show(status, chat.model);

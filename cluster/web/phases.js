@@ -18,7 +18,8 @@ export class Phases {
       const isStuck = state === "waiting" || state === "standby";
       const failure = failures.find((each) => each.model === model);
       const followsLoss = this.#served.has(model) && alive.length < nodes.length;
-      deployment.why = isStuck ? failure?.reason ?? withoutByteCounts(reason) : "";
+      const why = failure ? `A node can't load it: ${failure.reason}` : withoutByteCounts(reason);
+      deployment.why = isStuck ? why : "";
       if (!isWhole) deployment.phase = "recovering";
       else if (state === "waiting" && failure) deployment.phase = "failed";
       else if (state === "waiting" && reason.includes("does not fit")) deployment.phase = "too large";

@@ -5,6 +5,7 @@ import { byId, html, prose, update } from "./dom.js";
 import { bytes, capital, count, dotted, short } from "./format.js";
 
 const READING_SPEED = 8; // tokens a second. The largest model that keeps ahead of a reader is the one to start with.
+const FOR_GUESTS = "You are a guest here. A question wakes a model that went idle, and only an admin can load any other.";
 
 export class Welcome {
   #manager;
@@ -24,16 +25,19 @@ export class Welcome {
     return this.#models.some(({ model }) => this.#manager.isLoading(model));
   }
 
-  show({ nodes, deployments }, admin) {
+  show({ nodes, deployments }, { models, admin }) {
     const isLeaving = !byId("welcome").hidden && deployments.length > 0;
     if (isLeaving) scrollTo(0, 0); // on a phone, the chat takes the top of the page
     byId("welcome").hidden = deployments.length > 0;
     if (byId("welcome").hidden) return;
-    update(byId("welcome-title"), admin ? "Choose a model" : "No model is loaded");
+    // Models that the cluster has already come before new ones.
+    byId("welcome").classList.toggle("later", models.length > 0);
     if (!admin) {
-      update(byId("welcome-text"), "You are a guest here, and only an admin can load one. This page changes when they do.");
+      update(byId("welcome-title"), "No model is loaded");
+      update(byId("welcome-text"), FOR_GUESTS);
       return;
     }
+    update(byId("welcome-title"), models.length ? "Or try another model" : "Choose a model");
     const alive = nodes.filter((node) => node.state === "alive");
     const devices = alive.flatMap((node) => node.devices);
     const memory = devices.reduce((sum, device) => sum + device.memory_budget, 0);

@@ -63,4 +63,4 @@ def _lexer(language: str) -> Lexer | None:
 
 @functools.cache
 def _kind(token_type: _TokenType) -> str:
-    return next((kind for family, kind in KINDS if token_type in family), "")
+    return next((kind for family, kind in KINDS if token_type[: len(family)] == family), "")

@@ -36,3 +36,8 @@ def test_one_click_on_a_model_that_fits_leads_to_a_first_answer(page, cluster, t
         ask(page, "Hello")
         expect(page.locator(".markdown p")).to_have_text("Hi, you!")
         expect(page.locator(".author")).to_have_text("SmolLM2-135M-Instruct")
+
+        button(page, f"Unload {REPOSITORY}").click()
+        expect(page.locator("#welcome")).to_contain_text("Or try another model")
+        ask(page, "Again")
+        expect(page.locator(".markdown p")).to_have_text(["Hi, you!"] * 2)
