@@ -4,7 +4,7 @@ import { post } from "./api.js";
 
 export class Manager {
   #loads = new Map(); // those under way, by what they ask for
-  #known = [];
+  #known = []; // the listed models that have had a plan
   #refresh;
   #choose;
 
@@ -20,7 +20,7 @@ export class Manager {
 
   /** The node names a model only once it is ready, so the first that starts loading is taken for the one asked for. */
   notice(deployments) {
-    const names = deployments.map((each) => each.model);
+    const names = deployments.filter((each) => each.stages.length || this.#known.includes(each.model)).map((each) => each.model);
     const arrival = names.find((name) => !this.#known.includes(name));
     const load = [...this.#loads.values()].find((each) => !each.shown);
     this.#known = names;

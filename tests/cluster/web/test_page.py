@@ -110,6 +110,8 @@ def test_a_model_that_is_too_large_says_so_once_with_what_would_fit(opened, load
     opened.get_by_label("Context").fill(str(1 << 26))
     opened.keyboard.press("Enter")
     expect(row(opened, "vast")).to_contain_text(re.compile("too large.*It would fit with"))
+    expect(opened.get_by_label("Model to chat with")).to_have_value("greeter")
+    opened.get_by_label("Model shown in the ring").select_option("vast")
     expect(opened.locator("#ring")).to_contain_text("Too large")
     expect(opened.locator("#load-result")).to_be_empty()
 
