@@ -48,7 +48,7 @@ function row(node, deployment, replicas) {
 function device({ name, backend, kernels, memory_used: used, memory_budget: budget }, part) {
   const engine = [...new Set([backend, kernels])].filter(Boolean).join(" ");
   const isMember = part?.members.length > 1;
-  const facts = dotted(part && layers(part), engine ? `${name}, ${engine}` : name, part?.token_ms && `${milliseconds(part.token_ms)} a token`);
+  const facts = dotted(part && layers(part), engine ? `${name}, ${engine}` : name, part?.token_ms && `${milliseconds(part.token_ms)}/token`);
   const work = part && (part.loaded < 1 ? ["Loaded", part.loaded] : ["Busy", part.busy]);
   return html(
     "div",
