@@ -12,8 +12,10 @@ from topology.state import Device, LinkSpeed, Model, Portion, Speed
 
 GROUP_BACKEND = "core"
 VALUE_BYTES = 4
-EXCHANGE_SECONDS = 0.00002  # assumed for each other member: packing and joining, beside the link's own delay
-SHARED_MEMORY = 1.3  # assumed: nodes on one machine together read at most this many times what one can
+# For each other member, beyond the link's own delay. That is timed with warm caches, which the weights flush.
+EXCHANGE_SECONDS = 0.0001
+# Nodes on one machine together read at most this many times what one can. Two cores have given 1.3 to 1.8.
+SHARED_MEMORY = 1.5
 
 
 def can_join(device: Device) -> bool:

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import os
-import selectors
+import select
 import socket
 import ssl
 import struct
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -156,12 +157,13 @@ def _advance(pending: _Pending, move: Callable[[ssl.SSLSocket, memoryview], int]
 def _sleep(writing: Collection[ssl.SSLSocket], reading: Collection[ssl.SSLSocket], seconds: float) -> bool:
     """Says whether one of those connections became ready in time."""
     try:
-        with selectors.DefaultSelector() as selector:
-            for connection in {*writing, *reading}:
-                events = selectors.EVENT_WRITE if connection in writing else 0
-                if connection in reading:
-                    events |= selectors.EVENT_READ
-                selector.register(connection, events)
-            return bool(selector.select(seconds))
+        if sys.platform == "win32":  # it has no `poll`, but its `select` takes sockets of any number
+            return any(select.select(reading, writing, [], seconds))
+        sockets = select.poll()  # `selectors` would take longer to set up than most waits last
+        for connection in reading:
+            sockets.register(connection, select.POLLIN)
+        for connection in writing:
+            sockets.register(connection, select.POLLOUT | (select.POLLIN if connection in reading else 0))
+        return bool(sockets.poll(1000 * seconds))
     except _CLOSED:
         raise Interrupted(_CLOSED_MESSAGE) from None

@@ -193,7 +193,7 @@ def test_plans_fit_are_the_same_on_every_node_and_settle(split):
         rng = random.Random(seed)
         size = rng.randint(2, 10)
         budgets = [rng.choice([150, 400, 3000]) for _ in range(size)]
-        states = stocked(linked(*budgets, speeds=[rng.choice([5, 10, 12, 30]) for _ in range(size)]))
+        states = stocked(linked(*budgets, speeds=[rng.choice([1, 2, 2.4, 6]) for _ in range(size)]))
         plan = target(states, wanted(split), None)
         assert target(rng.sample(states, size), wanted(split), None) == plan, seed
         if plan and plan.has_groups:
