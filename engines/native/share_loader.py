@@ -9,6 +9,7 @@ from engines.backends.ops import ExpertVectors, Floats, Linear, Mixture, Value
 from engines.interface import layer_index
 from engines.native.cuts import EXPERT_STACKS, Cut, PartCuts, indices, pieces_of
 from engines.native.forward_pass import ForwardPass, Projection
+from engines.native.group import CoreValue, take_columns
 from engines.native.loader import Experts, PartLoader, PartWeights
 
 
@@ -25,7 +26,7 @@ class CutProjection(Projection):
             x = group.gather_columns(x, self.cut.input_widths)
         if add is not None:
             (own,) = self.cut.runs
-            add = np.ascontiguousarray(add[:, own.start : own.stop])
+            add = take_columns(add, own)
         y = Projection.__call__(self, x, forward, add)
         return group.gather_columns(y, self.cut.output_widths) if self.cut.output_widths else y
 
@@ -51,7 +52,7 @@ class CutExperts:
         outputs = None
         if self.own and len(own_places):
             held = self.ranges[self.rank]
-            one_hot = np.zeros((len(own_places), len(held)), np.float32)
+            one_hot: CoreValue = np.zeros((len(own_places), len(held)), np.float32)
             one_hot[np.arange(len(own_places)), experts[own_places] - held.start] = 1
             inputs = ops.take_rows(x, (own_places // self.mixture.chosen).tolist())
             outputs = self.own(inputs, one_hot)
