@@ -1,5 +1,6 @@
 """The decoder's side of replaying frames, which `engines/backends/replay.py` describes."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -51,12 +52,18 @@ class ReplayedLoraSet(LoraSet):
         self, sites: Sequence[LayerSites], layer_ops: Mapping[int, Ops[Value]], exact: bool, replay: Replay
     ) -> None:
         super().__init__(sites, layer_ops, exact)
-        self._replay = replay
+        self._replay = weakref.ref(
+            replay
+        )  # this set may outlive its shard, and must not keep its weights and KV
 
     def hold(self, key: str, updates: LoraUpdates) -> None:
-        self._replay.clear()
+        self._end_recordings()
         super().hold(key, updates)
 
     def drop(self, key: str) -> None:
-        self._replay.clear()
+        self._end_recordings()
         super().drop(key)
+
+    def _end_recordings(self) -> None:
+        if replay := self._replay():
+            replay.clear()

@@ -373,6 +373,8 @@ def test_mlx_replays_in_place_and_frees_a_dropped_shard(model_of, layer_calls):
         mx.synchronize()
     assert not layer_calls
     assert mx.get_peak_memory() - loaded < pool / 2
+    adapters = ring[0].adapters  # a stage's task still holds them when its plan has ended
     del ring
     backend.release_memory()
     assert mx.get_active_memory() - before < 1024
+    del adapters
