@@ -64,11 +64,10 @@ class KvStore:
         return self._limit == 0
 
     def open(self) -> None:
-        """Reads the index, and deletes what is over the limit or of the old format."""
+        """Reads the index, and deletes what is over the limit."""
         with self._lock:
             if self._is_open:
                 return
-            shutil.rmtree(self._root.with_name(OLD_FOLDER), ignore_errors=True)
             sweep(self._root)
             for _, file, size in sorted(self._scan()):
                 self._add(file, size)
@@ -76,6 +75,9 @@ class KvStore:
                 self._limit = int(DEFAULT_SHARE * (free_bytes(self._root) + self._bytes))
             self._is_open = True
             self._trim()
+
+    def delete_old_format(self) -> None:
+        shutil.rmtree(self._root.with_name(OLD_FOLDER), ignore_errors=True)
 
     def find(self, model: str, keys: Sequence[bytes]) -> list[LayerMask]:
         """Returns the layers that it holds for each key. That counts as a use, and the first key as the latest."""

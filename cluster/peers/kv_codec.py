@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from cluster.kv_store import Records
 
+MOST_LAYERS = 1024  # the store keeps a bit for each
+
 # The fields of `KvRecords`, and of an entry of its map.
 _MODEL = 1
 _KEY = 2
@@ -68,8 +70,8 @@ def _decode_item(fields: Sequence[Field]) -> KeyRecords:
     for value in _values(fields, _RECORDS):
         entry = list(_fields(value))
         layer = dict(entry).get(_LAYER, 0)
-        if not isinstance(layer, int) or layer >> 32:
-            raise ValueError("a record's layer is not a 32-bit number")
+        if not isinstance(layer, int) or layer >= MOST_LAYERS:
+            raise ValueError(f"a record's layer is not a number below {MOST_LAYERS}")
         records[layer] = _last(entry, _DATA)
     return KeyRecords(bytes(_last(fields, _KEY)), records)
 

@@ -71,6 +71,7 @@ class KvExchange:
     async def watch(self) -> None:
         """Opens the store, and then ends the calls that wait on a peer which is gone."""
         await self.on_thread(self.store.open)
+        await self.on_thread(self.store.delete_old_format)
         while True:
             await self._roster.changed.next().wait()
             for address in self._stubs.keys() - self._roster.addresses().keys():
@@ -93,11 +94,13 @@ class KvExchange:
                 return [_decode_mask(item.layers) for item in reply.items]
         return [0] * len(keys)
 
-    async def put(self, node: NodeId, model: str, key: bytes, records: Records) -> None:
-        """Sends one piece of `pieces` to a peer."""
+    async def put(self, node: NodeId, model: str, key: bytes, records: Records) -> bool:
+        """Sends one piece of `pieces` to a peer, and says whether it arrived."""
         with self._calling(node) as stub:
             if stub:
                 await stub.put(encode_records(model, [KeyRecords(key, records)]), timeout=PUT_SECONDS)
+                return True
+        return False
 
     async def gather(self, node: NodeId, model: str, wanted: Sequence[Wanted]) -> None:
         """Has that node copy the records into its store, from all of their holders at once."""

@@ -55,7 +55,9 @@ def test_format_1_is_deleted(tmp_path):
     folder = tmp_path / "kv-1/62c66a7a5dd70c31"
     folder.mkdir(parents=True)
     (folder / f"{'ab' * 20}.a").write_bytes(bytes.fromhex("030000004605ae99050000008ff796096f6e657468726565"))
-    assert KvStore(tmp_path, None).read("m", b"\xab" * 20, ALL) == {}
+    store = KvStore(tmp_path, None)
+    assert store.read("m", b"\xab" * 20, ALL) == {}
+    store.delete_old_format()
     assert not (tmp_path / "kv-1").exists()
 
 

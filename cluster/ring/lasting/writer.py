@@ -173,10 +173,12 @@ class KvWriter:
 
     async def _put(self, heir: NodeId, model: str, key: bytes, piece: Records) -> None:
         began = time.monotonic()
-        await self.exchange.put(heir, model, key, piece)
+        has_arrived = await self.exchange.put(heir, model, key, piece)
         seconds = time.monotonic() - began
         size = sum(map(len, piece.values()))
-        if seconds and size >= LEAST_BYTES // 2:  # a small message's time says little of the link's speed
+        if not has_arrived:
+            self._speeds.pop(heir, None)
+        elif seconds and size >= LEAST_BYTES // 2:  # a small message's time says little of the link's speed
             self._speeds[heir] = size / seconds
         pause = self.pace.pause_after(seconds)
         while pause > 0 and time.monotonic() - self._last_frame < IDLE_SECONDS + seconds:

@@ -46,6 +46,12 @@ def test_a_message_that_is_cut_within_a_field_is_refused():
             decode_records(MESSAGE[:length])
 
 
+@pytest.mark.parametrize("layer", [1024, 2**32 - 1])
+def test_a_layer_that_no_model_has_is_refused(layer):
+    with pytest.raises(ValueError, match="below 1024"):
+        decode_records(pb.KvRecords(key=KEYS[0], records={layer: b"x"}).SerializeToString())
+
+
 @contextlib.asynccontextmanager
 async def holder(folder):
     """Yields the store and the address of a node that has every key."""
@@ -77,6 +83,7 @@ async def test_records_are_gathered_from_a_peer_and_put_on_it(tmp_path):
     async with holder(tmp_path / "holder") as (theirs, address):
         exchange = KvExchange(own, SimpleNamespace(id="own", address_of=lambda _: address), transport())
         await exchange.gather("own", "m", [Wanted(key, 0b11, "holder") for key in KEYS])
-        await exchange.put("holder", "m", KEYS[0], {7: b"seven"})
+        assert await exchange.put("holder", "m", KEYS[0], {7: b"seven"})
+    assert not await exchange.put("holder", "m", KEYS[1], {7: b"seven"})
     assert [own.read("m", key, 0b11) for key in KEYS] == [records_of(key) for key in KEYS]
     assert theirs.read("m", KEYS[0], 1 << 7) == {7: b"seven"}

@@ -61,10 +61,16 @@ async def test_copies_give_more_way_to_an_answer_than_to_a_prompt(writer, monkey
     assert pace_after(32, 32, now=7) is BESIDE_PROMPTS
 
 
-@pytest.mark.parametrize(("seconds", "counts"), [(0.01, [1] * 8 + [8]), (5, [1] * 16)])
-async def test_a_page_goes_in_one_message_once_the_link_has_proved_fast(writer, monkeypatch, seconds, counts):
+@pytest.mark.parametrize(
+    ("seconds", "arrives", "counts"),
+    [(0.01, True, [1] * 8 + [8]), (5, True, [1] * 16), (0.01, False, [1] * 16)],
+)
+async def test_a_page_goes_in_one_message_once_the_link_has_proved_fast(
+    writer, monkeypatch, seconds, arrives, counts
+):
     def put(*_):
         clock.now += seconds
+        return arrives
 
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(writer_module, "time", clock)
