@@ -1,3 +1,3 @@
 """Ringlet's daemon and command line. Internal: the public Python is the `ringlet` package."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,4 +1,4 @@
-"""Flags that several commands share. Each flag is also a RINGLET_* variable."""
+"""Flags that several commands share. One that `flag` makes is also a RINGLET_* variable."""
 
 import os
 from collections.abc import Callable

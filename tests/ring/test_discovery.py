@@ -6,6 +6,7 @@ import signal
 import grpc
 import pytest
 
+from cluster import __version__
 from cluster.peers import ringlet_pb2 as pb
 from cluster.peers.ringlet_pb2_grpc import NodeStub
 from cluster.peers.trust import NODE_NAME, Trust
@@ -145,7 +146,9 @@ def test_a_newer_node_joins_and_one_that_is_too_old_is_named(cluster):
     node = cluster.start("a")
     cluster.start("next", join="a", environment=patched("protocol", PROTOCOLS="2 3"))
     future = cluster.start("future", join="a", environment=patched("protocol", PROTOCOLS="3 3"))
-    future.wait(lambda: "Node a runs Ringlet 0.1.0, which is too old" in future.problems(), "the complaint")
+    future.wait(
+        lambda: f"Node a runs Ringlet {__version__}, which is too old" in future.problems(), "the complaint"
+    )
     node.wait(lambda: node.alive() == ["a", "next"] and "future" in node.problems(), "the newer node")
     assert future.alive() == ["future"]
 
