@@ -27,6 +27,18 @@ def processor() -> str:
     return ", family ".join(match[1] for match in fields if match) or os.uname().machine
 
 
+def table_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def print_heading(*cells: str) -> None:
+    print(f"\n{table_row(*cells)}\n{table_row(*['---'] * len(cells))}", flush=True)
+
+
+def spread(speeds: Sequence[float]) -> str:
+    return f"{median(speeds):.1f} ({min(speeds):.1f}-{max(speeds):.1f})" if speeds[1:] else f"{speeds[0]:.1f}"
+
+
 def ratio(own: Sequence[float], other: Sequence[float]) -> str:
     """Gives the median and the range of the pairs' own ratios."""
     ratios = [mine / theirs for mine, theirs in zip(own, other, strict=False)]

@@ -4,16 +4,16 @@ docs/performance.md has the method.
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from benchmarks import perplexity, random_ggufs
-from benchmarks.common import CORES, processor, ring
-from benchmarks.llama_cpp import LlamaCpp, PeerError, Work
+from benchmarks.common import CORES, print_heading, processor, ring, spread, table_row
+from benchmarks.llama_cpp import LlamaCpp, Work
+from benchmarks.peers import Entrant, Ik, Mainline, Peer
 from benchmarks.speed import our_speed
 from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, time_answer
@@ -43,72 +43,6 @@ FAMILIES = {
 TYPES = ("Q4_K_M", "Q3_K_M", "IQ4_XS")
 
 
-class Mainline(LlamaCpp):
-    name = "llama.cpp"
-
-    def settings(self, work: Work) -> list[str]:
-        return ["-fa on", "-fa off"]
-
-    def speeds(self, gguf: Path, work: Work, settings: str, samples: int) -> list[float]:
-        """`llama-bench` fills the context once, and restores it for each sample."""
-        if work.prompt:
-            return [self.speed(gguf, [CORE], work, settings) for _ in range(samples)]
-        shape = ("-p", 0, "-n", work.tokens, "-d", work.depth, "-r", samples)
-        output = self.run("llama-bench", CORE, "-m", gguf, *settings.split(), *shape, "-o", "json")
-        return json.loads(output.stdout)[0]["samples_ts"]
-
-
-class Ik(LlamaCpp):
-    name = "ik_llama.cpp"
-
-    def settings(self, work: Work) -> list[str]:
-        repacked = ["-rtr 1 -fa 1", "-rtr 1 -fa 0"]
-        return repacked if work is DEEP else [*repacked, "-rtr 0 -fa 1"]
-
-    def speeds(self, gguf: Path, work: Work, settings: str, samples: int) -> list[float]:
-        """Its `llama-bench` would fill the context for each sample, so it takes one that is as long as all."""
-        shape = (
-            ("-p", work.prompt) if work.prompt else ("-p", 0, "-gp", f"{work.depth},{samples * work.tokens}")
-        )
-        output = self.run(
-            "llama-bench", CORE, "-m", gguf, *settings.split(), *shape, "-n", 0, "-r", 1, "-o", "json"
-        )
-        return json.loads(output.stdout)[0]["samples_ts"]
-
-
-Peer = Mainline | Ik
-
-
-@dataclass
-class Entrant:
-    """A peer in one row."""
-
-    peer: Peer
-    settings: list[str]  # the first round keeps the best
-    speeds: list[float] = field(default_factory=list)
-
-    def take_turn(self, gguf: Path, work: Work, samples: int, after_each: Callable[[], None]) -> None:
-        results = {}
-        for settings in self.settings:
-            try:
-                results[settings] = self.peer.speeds(gguf, work, settings, samples)
-            except PeerError as error:
-                print(f"{self.peer.name} {settings} is left out for {gguf.name}: {error}", file=sys.stderr)
-                continue
-            print(f"  {self.peer.name} {settings}: {spread(results[settings])}", file=sys.stderr)
-            after_each()
-        self.settings = sorted(results, key=lambda settings: median(results[settings]))[-1:]
-        if results:
-            self.speeds += results[self.settings[0]]
-
-    def __str__(self) -> str:
-        return f"{spread(self.speeds)}, `{self.settings[0]}`" if self.settings else "Fails"
-
-
-def spread(speeds: Sequence[float]) -> str:
-    return f"{median(speeds):.1f} ({min(speeds):.1f}-{max(speeds):.1f})" if speeds[1:] else f"{speeds[0]:.1f}"
-
-
 def short_row(client: Client, gguf: Path, work: Work, entrants: list[Entrant], rounds: int) -> list[float]:
     """Returns Ringlet's speeds. Each program has one turn in a round."""
     ours = []
@@ -117,7 +51,7 @@ def short_row(client: Client, gguf: Path, work: Work, entrants: list[Entrant], r
         ours.append(our_speed(client, work))
         print(f"  Ringlet: {ours[-1]:.1f}", file=sys.stderr)
         for entrant in entrants:
-            entrant.take_turn(gguf, work, samples=1, after_each=lambda: None)
+            entrant.take_turn(gguf, work)
     return ours
 
 
@@ -155,7 +89,7 @@ def speed_rows(
         for work in works:
             label = f"{gguf.stem}: {LABELS[work]}"
             print(label, file=sys.stderr)
-            entrants = [Entrant(peer, peer.settings(work)) for peer in peers]
+            entrants = [Entrant(peer, CORE, peer.settings(work)) for peer in peers]
             if work is DEEP:
                 ours = deep_row(client, gguf, entrants, rounds)
             else:
@@ -189,14 +123,6 @@ def perplexity_row(peer: LlamaCpp, gguf: Path, text: Path, chunks: int) -> str:
     ours, _ = perplexity.ours(str(gguf), text.read_text(encoding="utf-8"), chunks)
     theirs = perplexity.theirs(peer, gguf, text, chunks)
     return table_row(gguf.stem, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
-
-
-def table_row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def print_heading(*cells: str) -> None:
-    print(f"\n{table_row(*cells)}\n{table_row(*['---'] * len(cells))}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:

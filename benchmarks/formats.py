@@ -7,15 +7,15 @@ of experts against llama.cpp, and a restart's first answer.
 import argparse
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from benchmarks import perplexity
-from benchmarks.common import HOMES, MODEL, ring
-from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.speed import BOTH, DECODE, LABELS, ONE, PAIR, our_speed
+from benchmarks.common import CORES, HOMES, MODEL, print_heading, ratio, ring, spread, table_row
+from benchmarks.peers import Entrant, Mainline
+from benchmarks.speed import DECODE, our_speed
 from cluster.cli.client import Client
 from cluster.cli.launch import LOOPBACK, Daemon
 from cluster.cli.timing import fresh_prompt, time_answer
@@ -73,18 +73,16 @@ def time_kernels(arguments: argparse.Namespace) -> None:
             )
 
 
-def compare(peer: LlamaCpp, name: str, gguf: Path, nodes: tuple[tuple[int, ...], ...]) -> None:
-    with ring(name, nodes, ["6G"] * len(nodes), "--draft", "off") as daemons:
-        client, settings, ours, theirs = Client(daemons[0].url), ["-fa on", "-fa off"], [], []
+def compare(peer: Mainline, name: str, gguf: Path, cores: Sequence[int]) -> None:
+    entrant = Entrant(peer, cores, peer.settings(DECODE))
+    ours = []
+    with ring(name, [cores], ["6G"], "--draft", "off") as (node,):
+        our_speed(Client(node.url), DECODE)  # it touches the experts, as a peer's loading does
         for _ in range(ROUNDS):
-            ours.append(our_speed(client, DECODE))
-            speed, best = max((peer.speed(gguf, nodes, DECODE, each), each) for each in settings)
-            theirs.append(speed)
-            settings = [best]
-    label = f"{Path(name).name}, {LABELS[nodes]}"
+            ours.append(our_speed(Client(node.url), DECODE))
+            entrant.take_turn(gguf, DECODE)
     print(
-        f"| {label} | {median(ours):.1f} | {median(theirs):.1f} | {median(ours) / median(theirs):.2f}x |",
-        flush=True,
+        table_row(Path(name).name, len(cores), spread(ours), entrant, ratio(ours, entrant.speeds)), flush=True
     )
 
 
@@ -96,16 +94,10 @@ def restart_seconds(*flags: str) -> float:
 
 
 def time_models(arguments: argparse.Namespace) -> None:
-    peer, k_quants = LlamaCpp(arguments.binaries, arguments.ggufs), arguments.ggufs / "Q4_K_M.gguf"
-
-    print("| Decode | Ringlet | llama.cpp | Ratio |\n| --- | --- | --- | --- |")
-    compare(peer, str(k_quants), k_quants, PAIR)
-    for nodes in (ONE, BOTH):
-        compare(peer, f"{GRANITE}:q4", arguments.ggufs / "granite-Q4_0.gguf", nodes)
-
-    own, _ = perplexity.ours(str(k_quants), arguments.text.read_text(encoding="utf-8"), arguments.chunks)
-    other = perplexity.theirs(peer, k_quants, arguments.text, arguments.chunks)
-    print(f"\nPerplexity on Q4_K_M: {own:.3f} against {other:.3f} ({own / other - 1:+.1%})")
+    peer = Mainline(arguments.binaries, arguments.gguf.parent)
+    print_heading("Decode", "Cores", "Ringlet", "llama.cpp", "Ratio")
+    for count in (1, 2):
+        compare(peer, f"{GRANITE}:q4", arguments.gguf, CORES[:count])
 
     restart_seconds("--model", f"{MODEL}:q4")  # fills the cache
     print(f"A restart answers {median(restart_seconds() for _ in range(ROUNDS)):.2f} s after its banner")
@@ -123,10 +115,8 @@ def main() -> None:
     kernels.set_defaults(run=time_kernels)
 
     models = commands.add_parser("models")
-    models.add_argument("binaries", type=Path, help="llama.cpp's build/bin, built for this CPU with RPC")
-    models.add_argument("ggufs", type=Path, help="a folder with Q4_K_M.gguf (SmolLM2) and granite-Q4_0.gguf")
-    models.add_argument("text", type=Path, help="plain UTF-8 text")
-    models.add_argument("--chunks", type=int, default=8)
+    models.add_argument("binaries", type=Path, help="llama.cpp's build/bin, built for this CPU")
+    models.add_argument("gguf", type=Path, help="granite-3.1-1b-a400m-instruct as Q4_0")
     models.set_defaults(run=time_models)
 
     arguments = parser.parse_args()

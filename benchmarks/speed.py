@@ -1,49 +1,49 @@
-"""Ringlet against llama.cpp, on the same cores. docs/performance.md has the method."""
+"""Ringlet against llama.cpp and ik_llama.cpp, on the same cores. docs/performance.md has the method."""
 
 import argparse
 import contextlib
 import subprocess
+import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 from benchmarks.chart import draw
-from benchmarks.common import CORES, HOMES, MODEL, pinned, processor, ring
-from benchmarks.llama_cpp import LlamaCpp, Work
+from benchmarks.common import CORES, pinned, print_heading, processor, spread, table_row
+from benchmarks.llama_cpp import Work
+from benchmarks.peers import Entrant, Ik, Mainline, Peer, Rpc
+from benchmarks.splits import DEFAULTS, ONE, TWO_THREADS, SetUp, common_options, deployment, started
 from cluster.cli.client import Client
 from cluster.cli.timing import fresh_prompt, throughput, time_answer
 
-ONE = ((CORES[0],),)
-BOTH = (tuple(CORES[:2]),)
-PAIR = tuple((core,) for core in CORES[:2])
-LABELS = {ONE: "1 node, 1 core", BOTH: "1 node, 2 cores", PAIR: "2 nodes, a core each"}
-DECODE, DEEP, PROMPT = Work(), Work(depth=2048, tokens=32), Work(prompt=512)
-STREAMS, CROWD = Work(streams=8), Work(streams=32, tokens=32)
-WORKS = {
-    DECODE: "decode",
-    DEEP: "decode at 2,048",
-    PROMPT: "512-token prompt",
-    STREAMS: "8 streams",
-    CROWD: "32 streams",
-}
-ATTENTION = ("-fa on", "-fa off")
-PROMPT_SETTINGS = (*ATTENTION, "-fa off -ub 64")
+SET_UPS = {1: (ONE,), 2: (TWO_THREADS, DEFAULTS)}  # by the number of cores
+DECODE = Work(tokens=32)
+WORKS = {DECODE: "Decode", Work(prompt=512): "512-token prompt", Work(streams=8, tokens=32): "8 streams"}
 
 
 @dataclass
 class Row:
-    nodes: tuple[tuple[int, ...], ...]
-    precision: str
     work: Work
-    settings: tuple[str, ...] = ATTENTION  # llama.cpp's to try; the first round keeps the best
-    ours: list[float] = field(default_factory=list)
-    theirs: list[float] = field(default_factory=list)
+    cores: Sequence[int]
+    entrants: list[Entrant]
+    ours: dict[SetUp, list[float]] = field(default_factory=dict)
     bandwidths: list[float] = field(default_factory=list)
 
     @property
     def label(self) -> str:
-        return f"{LABELS[self.nodes]}, {self.precision}: {WORKS[self.work]}"
+        return f"{WORKS[self.work]}, {len(self.cores)} core{'s' if self.cores[1:] else ''}"
+
+    @property
+    def one_node(self) -> float:
+        return median(self.ours[SET_UPS[len(self.cores)][0]])
+
+    def speeds(self) -> dict[str, float]:
+        """Gives each program's median."""
+        two_nodes = {"Ringlet, two nodes": median(self.ours[DEFAULTS])} if DEFAULTS in self.ours else {}
+        theirs = {each.peer.name: median(each.speeds) for each in self.entrants if each.speeds}
+        return {"Ringlet": self.one_node, **two_nodes, **theirs}
 
 
 def our_speed(client: Client, work: Work) -> float:
@@ -54,111 +54,68 @@ def our_speed(client: Client, work: Work) -> float:
     return timing.prompt_speed if work.prompt else timing.decode_speed
 
 
-def recomputed_tokens(client: Client) -> tuple[int, int]:
-    """A chat's first turn, in tokens, and how many of them its second turn computes again."""
-
-    def turn(messages: list[dict[str, str]]) -> tuple[str, dict]:
-        *chunks, last = client.stream(
-            "/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 60}
-        )
-        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks), last["usage"]
-
-    messages = [{"role": "user", "content": "Describe this list: " + ", ".join(map(str, range(100, 295)))}]
-    answer, first = turn(messages)
-    _, second = turn(
-        [*messages, {"role": "assistant", "content": answer}, {"role": "user", "content": "Go on."}]
-    )
-    return first["total_tokens"], first["total_tokens"] - second["prompt_tokens_details"]["cached_tokens"]
+def new_row(work: Work, cores: Sequence[int], peers: Sequence[Peer]) -> Row:
+    able = [peer for peer in peers if cores[1:] or not isinstance(peer, Rpc)]
+    return Row(work, cores, [Entrant(peer, cores, peer.settings(work)) for peer in able])
 
 
-def weight_bytes(precision: str) -> int:
-    return sum(
-        path.stat().st_size for path in (HOMES / "a").glob(f"cache/*/*{MODEL.split('/')[1]}/*/{precision}/*")
-    )
-
-
-def measure(rows: list[Row], peer: LlamaCpp, rounds: int, flags: list[str]) -> tuple[int, int]:
+def measure(rows: list[Row], options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         probe = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "bandwidth"
         source = Path(__file__).with_name("bandwidth.c")
         subprocess.run(["cc", "-O3", "-march=native", "-pthread", source, "-o", probe], check=True)
-        clients = {}
-        for nodes, precision in dict.fromkeys((row.nodes, row.precision) for row in rows):
-            daemons = stack.enter_context(ring(f"{MODEL}:{precision}", nodes, ["6G"] * len(nodes), *flags))
-            clients[nodes, precision] = Client(daemons[0].url)
-            our_speed(clients[nodes, precision], Work(tokens=4))
-        for number in range(rounds):
-            for row in rows:
-                row.ours.append(our_speed(clients[row.nodes, row.precision], row.work))
-                if row.work is DECODE and len(row.nodes) == 1:
-                    cores = row.nodes[0]
-                    row.bandwidths.append(
-                        float(subprocess.check_output([*pinned(cores), probe, str(len(cores))]))
-                    )
-                if row.settings:
-                    speed, best = max(
-                        (peer.speed(peer.model(row.precision), row.nodes, row.work, s), s)
-                        for s in row.settings
-                    )
-                    row.theirs.append(speed)
-                    row.settings = (best,)
-                print(f"round {number + 1}: {row.label}: {row.ours[-1]:.1f} {row.theirs[-1:]}", flush=True)
-        return recomputed_tokens(clients[PAIR, "q4"])
+        nodes = {}
+        for set_up in (ONE, TWO_THREADS, DEFAULTS):
+            nodes[set_up] = stack.enter_context(started(set_up, options, ("--kernels", options.kernels)))[0]
+            our_speed(Client(nodes[set_up].url), Work(tokens=4))
+        for row in rows * options.rounds:
+            print(row.label, file=sys.stderr)
+            for set_up in SET_UPS[len(row.cores)]:
+                row.ours.setdefault(set_up, []).append(our_speed(Client(nodes[set_up].url), row.work))
+                print(f"  Ringlet, {set_up.name}: {row.ours[set_up][-1]:.1f}", file=sys.stderr)
+            if row.work is DECODE:
+                command = [*pinned(row.cores), probe, str(len(row.cores))]
+                row.bandwidths.append(float(subprocess.check_output(command)))
+            for entrant in row.entrants:
+                entrant.take_turn(options.gguf, row.work)
+        print(f"The two nodes' plan: {deployment(nodes[DEFAULTS])['reason']}")
 
 
-def report(rows: list[Row], turn: tuple[int, int]) -> None:
-    def spread(values: list[float]) -> str:
-        return f"{median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
-
-    print(f"\n{processor()}; tokens a second, median (range)\n")
-    print("| Set-up | Ringlet | llama.cpp | Ratio | llama.cpp's settings |\n| --- | --- | --- | --- | --- |")
-    for row in (row for row in rows if row.theirs):
-        ratio = median(row.ours) / median(row.theirs)
-        print(
-            f"| {row.label} | {spread(row.ours)} | {spread(row.theirs)} | {ratio:.2f}x | `{row.settings[0]}` |"
-        )
-    print("\n| Work | 1 node, 1 core | 2 nodes, a core each | Ratio |\n| --- | --- | --- | --- |")
-    for work in (DECODE, PROMPT, STREAMS, CROWD):
-        one, two = (
-            next(r.ours for r in rows if (r.nodes, r.precision, r.work) == (n, "q4", work))
-            for n in (ONE, PAIR)
-        )
-        print(f"| {WORKS[work]} | {median(one):.1f} | {median(two):.1f} | {median(two) / median(one):.2f}x |")
-    print("\n| Set-up | Weights read, GB/s | Memory's limit, GB/s | Share |\n| --- | --- | --- | --- |")
+def report(rows: list[Row], peers: Sequence[Peer], weight_bytes: int) -> None:
+    print(f"{processor()}; tokens a second, median (range)")
+    print_heading("Work", "Ringlet, one node", "Two nodes", *(peer.name for peer in peers))
+    for row in rows:
+        ours = [*map(spread, row.ours.values()), ""][:2]
+        print(table_row(row.label, *ours, *[*row.entrants, ""][: len(peers)]))
+    print_heading("Work", "Weights read, GB/s", "Memory's limit, GB/s", "Share")
     for row in (row for row in rows if row.bandwidths):
-        used, limit = median(row.ours) * weight_bytes(row.precision) / 1e9, median(row.bandwidths)
-        print(f"| {row.label} | {used:.1f} | {limit:.1f} | {used / limit:.0%} |")
-    print(f"\nAfter a turn of {turn[0]} tokens, the next computes {turn[1]} of them again.")
+        used = row.one_node * weight_bytes / 1e9
+        print(
+            table_row(
+                row.label, f"{used:.1f}", spread(row.bandwidths), f"{used / median(row.bandwidths):.0%}"
+            )
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common_options(__doc__)
     parser.add_argument("binaries", type=Path, help="llama.cpp's build/bin, built for this CPU with RPC")
-    parser.add_argument("ggufs", type=Path, help="a folder with the model as Q4_0.gguf and Q8_0.gguf")
+    parser.add_argument("gguf", type=Path, help="the model as Q4_0")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's build/bin")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kernels", default="auto", help="Ringlet's instruction set")
-    parser.add_argument("--chart", type=Path, help="where to write the ratios as SVG")
-    arguments = parser.parse_args()
-    # A two-node row follows its one-node row, so that their ratio sees the same machine.
-    rows = [
-        Row(ONE, "q8", DECODE),
-        Row(BOTH, "q4", DECODE),
-        Row(ONE, "q4", DEEP),
-        Row(ONE, "q4", DECODE),
-        Row(PAIR, "q4", DECODE),
-        Row(ONE, "q4", PROMPT, PROMPT_SETTINGS),
-        Row(PAIR, "q4", PROMPT, PROMPT_SETTINGS),
-        Row(ONE, "q4", STREAMS, ()),
-        Row(PAIR, "q4", STREAMS),
-        Row(ONE, "q4", CROWD, ()),
-        Row(PAIR, "q4", CROWD, ()),
-    ]
-    peer = LlamaCpp(arguments.binaries, arguments.ggufs)
-    report(rows, measure(rows, peer, arguments.rounds, ["--draft", "off", "--kernels", arguments.kernels]))
-    if arguments.chart:
-        arguments.chart.write_text(
-            draw([(r.label, median(r.ours), median(r.theirs)) for r in rows if r.theirs])
-        )
+    parser.add_argument("--chart", type=Path, help="where to write the medians as SVG")
+    options = parser.parse_args()
+    folder = options.gguf.parent
+    ik = [Ik(options.ik, folder)] if options.ik else []
+    peers: list[Peer] = [Mainline(options.binaries, folder), *ik, Rpc(options.binaries, folder)]
+    rows = [new_row(work, CORES[:count], peers) for work in WORKS for count in SET_UPS]
+    measure(rows, options)
+    name, _, precision = options.model.rpartition("/")[2].partition(":")
+    parts = (options.homes / "a").glob(f"cache/*/*{name}/*/{precision}/*")
+    report(rows, peers, sum(part.stat().st_size for part in parts if "-share" not in part.name))
+    if options.chart:
+        options.chart.write_text(draw({row.label: row.speeds() for row in rows}))
 
 
 if __name__ == "__main__":

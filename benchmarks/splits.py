@@ -27,6 +27,7 @@ LONG_PROMPT = 512
 LOAD_SECONDS = 3600
 HOPELESS = 0.5  # a forced split below this share of one node's speed can't be the best, and soon sits out
 HOPELESS_ROUNDS = 2
+NO_STORE = ("--kv-disk", "0")
 PORTABLE = ("--kernels", "portable")
 
 
@@ -68,7 +69,7 @@ def started(
     for name in "ab":  # the homes keep their weights, but not another set-up's options
         shutil.rmtree(options.homes / name / "models", ignore_errors=True)
     common = [*LOOPBACK, "--no-mdns", "--key", secrets.token_hex(16), "--memory", options.memory]
-    common += ["--threads", str(set_up.threads), "--draft", "off", "--kv-disk", "0", "--context", "1024"]
+    common += ["--threads", str(set_up.threads), "--draft", "off", "--context", "1024"]
     common += [*set_up.flags, *flags]
     with contextlib.ExitStack() as stack:
         nodes: list[Daemon] = []
@@ -141,7 +142,7 @@ def take_turns(row: str, nodes: dict[SetUp, Daemon], options: argparse.Namespace
 def compare(row: str, options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(slow_network(ROUND_TRIPS[row])) if row in ROUND_TRIPS else None
-        flags = PORTABLE if row == "portable" else ()
+        flags = (*NO_STORE, *PORTABLE) if row == "portable" else NO_STORE
         nodes = {each: stack.enter_context(started(each, options, flags, network))[0] for each in ROWS[row]}
         before = {set_up: deployment(node) for set_up, node in nodes.items()}
         speeds = take_turns(row, nodes, options)
@@ -170,7 +171,6 @@ def compare(row: str, options: argparse.Namespace) -> None:
 def common_options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default=f"{MODEL}:q4")
-    parser.add_argument("--tokens", type=int, default=24, help="in each answer")
     parser.add_argument("--memory", default="3G", help="each node's budget")
     parser.add_argument("--homes", type=Path, default=HOMES / "splits")
     return parser
@@ -178,6 +178,7 @@ def common_options(description: str | None) -> argparse.ArgumentParser:
 
 def main() -> None:
     parser = common_options(__doc__)
+    parser.add_argument("--tokens", type=int, default=24, help="in each answer")
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     options = parser.parse_args()

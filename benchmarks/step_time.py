@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from benchmarks.families import print_heading, table_row
+from benchmarks.common import print_heading, table_row
 from engines.backends.devices import canonical_name, cpu_kernels, open_backend
 from engines.backends.ggml.library import library
 from engines.backends.interface import Backend

@@ -19,7 +19,16 @@ from time import perf_counter, sleep
 import psutil
 
 from benchmarks.common import processor
-from benchmarks.splits import LAYERS, ONE, SHORT_PROMPT, TENSORS, TWO_THREADS, common_options, started
+from benchmarks.splits import (
+    LAYERS,
+    NO_STORE,
+    ONE,
+    SHORT_PROMPT,
+    TENSORS,
+    TWO_THREADS,
+    common_options,
+    started,
+)
 from cluster.cli.client import Client
 from cluster.cli.launch import Daemon
 from cluster.cli.timing import Timing, fresh_prompt, time_answer
@@ -127,12 +136,15 @@ def idle_shares(clusters: list[list[Daemon]]) -> list[float]:
 
 def main() -> None:
     parser = common_options(__doc__)
+    parser.add_argument("--tokens", type=int, default=24, help="in each answer")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     set_ups = (ONE, TWO_THREADS, LAYERS, TENSORS)
     columns = []
     with contextlib.ExitStack() as stack:
-        clusters = [stack.enter_context(started(each, options, daemon=TracedDaemon)) for each in set_ups]
+        clusters = [
+            stack.enter_context(started(each, options, NO_STORE, daemon=TracedDaemon)) for each in set_ups
+        ]
         answers: list[list[Timing]] = [[] for _ in set_ups]
         for _ in range(1 + options.rounds):  # the first warms up
             for nodes, own in zip(clusters, answers, strict=True):

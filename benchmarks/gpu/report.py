@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.families import spread, table_row
+from benchmarks.common import spread, table_row
 from benchmarks.gpu.checks import Checked
 from benchmarks.gpu.rows import LABELS, Figures
 from benchmarks.llama_cpp import Work
