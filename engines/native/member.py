@@ -74,7 +74,8 @@ class MemberDecoder(Decoder):
         own_logits = self.head.output
 
         def output(x: Value, add: Value | None = None) -> Value:
-            return group.collect_columns(own_logits(x), self.logit_widths)
+            logits: Value = group.collect_columns(own_logits(x), self.logit_widths)
+            return logits
 
         return replace(self, group=group, head=replace(self.head, output=output))
 
