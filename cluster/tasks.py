@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import time
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
@@ -41,6 +42,25 @@ async def stop_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    """Returns the next connection, and can be cancelled at any moment.
+
+    asyncio's `sock_accept` logs an error if it is cancelled just before its socket's callback runs.
+    Timers run after those callbacks, so a timer cancels it.
+    """
+    loop = asyncio.get_running_loop()
+    accepting = asyncio.create_task(loop.sock_accept(listener))
+    try:
+        connection, _ = await asyncio.shield(accepting)
+    except asyncio.CancelledError:
+        loop.call_later(0, accepting.cancel)
+        with contextlib.suppress(asyncio.CancelledError, OSError):
+            late, _ = await asyncio.shield(accepting)
+            late.close()
+        raise
+    return connection
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:

@@ -13,7 +13,7 @@ from aiohttp import StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from cluster.api.tls_layer import TlsLayer
-from cluster.tasks import stop_all
+from cluster.tasks import accept, stop_all
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ class HttpServer:
         loop = asyncio.get_running_loop()
         while True:
             try:
-                client, _ = await loop.sock_accept(self._listener)
+                client = await accept(self._listener)
             except OSError as error:
                 if error.errno in SHORTAGES:
                     log.warning("Can't accept an HTTP connection: %s", error)

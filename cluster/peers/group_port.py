@@ -13,6 +13,7 @@ from pathlib import Path
 
 from cluster.peers.trust import NODE_NAME, Certificates
 from cluster.protocol.errors import Interrupted
+from cluster.tasks import accept
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class GroupPort:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 with contextlib.suppress(ConnectionError):
-                    plain, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                    plain = await accept(self._listener)
                     tasks.create_task(self._answer(plain))
 
     def _call(self, host: str, port: int, name: str, rank: int) -> ssl.SSLSocket:

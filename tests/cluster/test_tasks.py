@@ -1,8 +1,9 @@
 import asyncio
+import socket
 
 import pytest
 
-from cluster.tasks import before_each_wait, run_all, run_now
+from cluster.tasks import accept, before_each_wait, run_all, run_now
 
 
 async def test_the_hook_runs_only_when_the_coroutine_has_to_wait():
@@ -59,3 +60,19 @@ async def test_one_failure_stops_the_rest_before_it_is_raised():
 async def test_running_now_refuses_a_coroutine_that_waits():
     with pytest.raises(RuntimeError, match="had to wait"):
         run_now(asyncio.sleep(0))
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_an_accept_that_is_cancelled_as_a_client_arrives_logs_nothing_and_closes_it(turns, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        waiting = asyncio.create_task(accept(listener))
+        await asyncio.sleep(0.01)
+        with socket.create_connection(listener.getsockname(), timeout=30) as client:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            waiting.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await waiting
+            assert client.recv(1) == b""
+    assert not caplog.records
