@@ -53,6 +53,7 @@ except ImportError:  # installed without a compiler
     _library = None
 
 
+@functools.cache  # a virtual machine traps each `cpuid`
 def instruction_sets(library: Any = _library) -> list[str]:
     """Lists those that this CPU runs, fastest first. There are none if the C core was not built."""
     if library is None:
