@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -7,9 +8,10 @@ from hypothesis import HealthCheck, settings
 
 from engines.backends.devices import accelerator_names
 from tests.support import forked
+from tests.support.builds import built
 from tests.support.cluster import Cluster
 from tests.support.models import SMOL, hub_folder, tiny_llama
-from tests.support.release import NoHistory, build_release
+from tests.support.release import COMMIT, NoHistory, Release, build_release
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -37,7 +39,7 @@ def pytest_runtestloop():
 def pytest_collection_modifyitems(items):
     """For pytest-xdist: tests that share daemons or models go to one worker, and the slowest go first."""
     for item in items:
-        if "release" in item.fixturenames:  # it takes a minute to build
+        if "release" in item.fixturenames:  # they share its homes, and its first build takes a minute
             item.add_marker(pytest.mark.xdist_group("release"))
         elif "cluster" not in item.fixturenames:  # those start daemons of their own
             shares = item.path.parent if item.path.parent.name == "api" else item.path
@@ -76,9 +78,9 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
+def release(pytestconfig):
     try:
-        return build_release(tmp_path_factory.mktemp("release"))
+        return Release(built(pytestconfig, "release", [COMMIT.encode(), sys.version.encode()], build_release))
     except NoHistory as error:
         pytest.skip(str(error))
 

@@ -62,13 +62,14 @@ class Daemon:
         return Client(self.url).status()
 
     def wait(self, look: Callable[[], T | None], what: str, seconds: float = 120) -> T:
-        """Polls until `look` gives something true."""
-        deadline = time.monotonic() + seconds
+        """Polls until `look` gives something true. It polls ever less often, to leave the daemon its cores."""
+        began = time.monotonic()
+        deadline = began + seconds
         while not (found := look()):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 problem = "gave up" if self.process.poll() is None else "the daemon stopped"
                 raise SetupError(f"{problem} while waiting for {what}. Its log ends:\n{self.log[-2000:]}")
-            time.sleep(0.05)
+            time.sleep(min(0.05 + (time.monotonic() - began) / 20, 0.25))
         return found
 
     def wait_ready(self, stages: int, seconds: float = 300) -> Json:

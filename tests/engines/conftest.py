@@ -1,19 +1,17 @@
 import pytest
-from filelock import FileLock
 
 from engines.backends.core.backend import CoreBackend
 from engines.backends.core.ops import CoreOps, instruction_sets
 from tests.support import emulated
+from tests.support.builds import built
 
 
 @pytest.fixture(scope="session")
-def arm_driver(tmp_path_factory, worker_id):
+def arm_driver(pytestconfig):
     if not emulated.available():
         pytest.skip(f"needs {emulated.COMPILER} and {emulated.EMULATOR}")
-    folder = tmp_path_factory.getbasetemp()
-    folder = folder if worker_id == "master" else folder.parent  # one build for all the workers
-    with FileLock(folder / "driver.lock"):
-        return folder / "driver" if (folder / "driver").exists() else emulated.build(folder)
+    inputs = [path.read_bytes() for path in emulated.INPUTS]
+    return built(pytestconfig, "arm", inputs, emulated.build) / "driver"
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.cli.launch import LOOPBACK, Daemon
-from tests.support.forked import Forked
-
-KEY = "the tests' cluster key"
+from tests.support.forked import KEY, Forked
 
 
 def ringlet(*arguments, prefix=(), **variables):

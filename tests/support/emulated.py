@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 CORE = Path(__file__).parents[2] / "engines/backends/core/csrc"
+DRIVER = Path(__file__).with_name("driver.c")
+INPUTS = [Path(__file__), DRIVER, *sorted(CORE.iterdir())]
 COMPILER = "aarch64-linux-gnu-gcc"
 EMULATOR = "qemu-aarch64"
 # In the order of driver.c's cases.
@@ -41,9 +43,7 @@ def available():
 def build(folder):
     sources = [path for path in CORE.glob("*.c") if path.name != "module.c"]
     flags = ["-O3", "-std=gnu11", "-ffp-contract=off", "-Wall", "-Werror", "-static", "-pthread", f"-I{CORE}"]
-    driver = Path(__file__).with_name("driver.c")
-    subprocess.run([COMPILER, *flags, driver, *sources, "-lm", "-o", folder / "driver"], check=True)
-    return folder / "driver"
+    subprocess.run([COMPILER, *flags, DRIVER, *sources, "-lm", "-o", folder / "driver"], check=True)
 
 
 class Emulated:

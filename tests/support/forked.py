@@ -16,6 +16,7 @@ import sys
 import threading
 from pathlib import Path
 
+KEY = "the tests' cluster key"
 NETNS = ("ip", "netns", "exec")
 PRELOADED = "tests.support.preloaded"
 _polling = threading.Lock()  # an exit code is read from a pipe, once

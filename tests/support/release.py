@@ -32,6 +32,7 @@ def build_release(folder, commit=COMMIT):
     release = Release(folder.resolve())
     _unpack(commit, release.folder)
     _run(["env", "RINGLET_REQUIRE_CORE=1", sys.executable, "setup.py", "build_ext", "--inplace"], folder)
+    _run([sys.executable, "-m", "compileall", "-q", *PACKAGES], folder)
     _check_imports(release)
     return release
 
