@@ -94,11 +94,11 @@ class KvExchange:
                 return [_decode_mask(item.layers) for item in reply.items]
         return [0] * len(keys)
 
-    async def put(self, node: NodeId, model: str, key: bytes, records: Records) -> bool:
-        """Sends one piece of `pieces` to a peer, and says whether it arrived."""
+    async def put(self, node: NodeId, model: str, items: Sequence[KeyRecords]) -> bool:
+        """Sends one message to a peer, and says whether it arrived."""
         with self._calling(node) as stub:
             if stub:
-                await stub.put(encode_records(model, [KeyRecords(key, records)]), timeout=PUT_SECONDS)
+                await stub.put(encode_records(model, items), timeout=PUT_SECONDS)
                 return True
         return False
 

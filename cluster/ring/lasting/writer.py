@@ -7,11 +7,12 @@ import math
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from cluster.kv_store import LayerMask, Records, mask_of
+from cluster.peers.kv_codec import KeyRecords
 from cluster.peers.kv_exchange import KV_PROTOCOL, KvExchange, pieces
 from cluster.protocol.frame import Frame
 from cluster.ring.lasting.pacing import BESIDE_ANSWERS, BESIDE_PROMPTS, LEAST_BYTES, Pace
@@ -36,6 +37,10 @@ KeyLayers = Mapping[bytes, LayerMask]
 class _Unsent(NamedTuple):
     layers: LayerMask
     is_new: bool  # it has just been computed, so no heir need be asked whether it has it
+
+
+def _size_of(records: Records) -> int:
+    return sum(map(len, records.values()))
 
 
 class KvWriter:
@@ -72,7 +77,7 @@ class KvWriter:
 
     def write(self, plan: Plan, key: bytes, records: Records) -> None:
         """Queues the records. A device's thread calls this."""
-        size = sum(map(len, records.values()))
+        size = _size_of(records)
         with self._lock:
             self._queued_bytes += size
         self._thread.submit(self._write, plan, key, records, size)
@@ -164,18 +169,36 @@ class KvWriter:
         exchange = self.exchange
         asked = [key for key, unsent in batch.items() if unsent.layers & layers and not unsent.is_new]
         held = dict(zip(asked, await exchange.find(heir, model, asked), strict=True)) if asked else {}
-        for key, unsent in batch.items():
-            lacking = unsent.layers & layers & ~held.get(key, 0)
-            if lacking:
-                records = await exchange.on_thread(exchange.store.read, model, key, lacking)
-                for piece in pieces(records, self.pace.message_bytes(self._speeds.get(heir, 0))):
-                    await self._put(heir, model, key, piece)
+        wanted = {key: unsent.layers & layers & ~held.get(key, 0) for key, unsent in batch.items()}
+        messages = self._messages(heir, model, wanted)
+        while any(wanted.values()) and (items := await exchange.on_thread(next, messages, None)):
+            await self._put(heir, model, items)
 
-    async def _put(self, heir: NodeId, model: str, key: bytes, piece: Records) -> None:
+    def _messages(self, heir: NodeId, model: str, wanted: KeyLayers) -> Iterator[list[KeyRecords]]:
+        """Reads the records, and packs each message as full as the link allows just then. It blocks."""
+        items: list[KeyRecords] = []
+        size = 0
+        for key, layers in wanted.items():
+            records = self.exchange.store.read(model, key, layers) if layers else {}
+            for piece in pieces(records, self._message_bytes(heir)):
+                piece_size = _size_of(piece)
+                if items and size + piece_size > self._message_bytes(heir):
+                    yield items
+                    items = []
+                    size = 0
+                items.append(KeyRecords(key, piece))
+                size += piece_size
+        if items:
+            yield items
+
+    def _message_bytes(self, heir: NodeId) -> int:
+        return self.pace.message_bytes(self._speeds.get(heir, 0))
+
+    async def _put(self, heir: NodeId, model: str, items: Sequence[KeyRecords]) -> None:
         began = time.monotonic()
-        has_arrived = await self.exchange.put(heir, model, key, piece)
+        has_arrived = await self.exchange.put(heir, model, items)
         seconds = time.monotonic() - began
-        size = sum(map(len, piece.values()))
+        size = sum(_size_of(item.records) for item in items)
         if not has_arrived:
             self._speeds.pop(heir, None)
         elif seconds and size >= LEAST_BYTES // 2:  # a small message's time says little of the link's speed

@@ -80,10 +80,11 @@ async def test_fetched_keys_share_a_message_only_if_the_caller_reads_them(tmp_pa
 
 async def test_records_are_gathered_from_a_peer_and_put_on_it(tmp_path):
     own = KvStore(tmp_path / "own", None)
+    sevens = [KeyRecords(key, {7: b"seven"}) for key in KEYS[:2]]
     async with holder(tmp_path / "holder") as (theirs, address):
         exchange = KvExchange(own, SimpleNamespace(id="own", address_of=lambda _: address), transport())
         await exchange.gather("own", "m", [Wanted(key, 0b11, "holder") for key in KEYS])
-        assert await exchange.put("holder", "m", KEYS[0], {7: b"seven"})
-    assert not await exchange.put("holder", "m", KEYS[1], {7: b"seven"})
+        assert await exchange.put("holder", "m", sevens)
+    assert not await exchange.put("holder", "m", sevens)
     assert [own.read("m", key, 0b11) for key in KEYS] == [records_of(key) for key in KEYS]
-    assert theirs.read("m", KEYS[0], 1 << 7) == {7: b"seven"}
+    assert [theirs.read("m", key, 1 << 7) for key in KEYS[:2]] == [{7: b"seven"}] * 2

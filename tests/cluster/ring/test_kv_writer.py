@@ -34,7 +34,7 @@ async def writer(tmp_path, monkeypatch):
 async def test_a_new_page_is_sent_without_a_question(writer):
     writer.write(PLAN, KEYS[0], RECORDS)
     await until(lambda: writer.exchange.put.called)
-    writer.exchange.put.assert_called_once_with("b", "m", KEYS[0], {1: b"one", 2: b"two"})
+    writer.exchange.put.assert_called_once_with("b", "m", [(KEYS[0], {1: b"one", 2: b"two"})])
     assert not writer.exchange.find.called
 
 
@@ -45,8 +45,16 @@ async def test_of_older_pages_only_what_the_heir_lacks_is_read_and_sent(writer):
     exchange.find.return_value = [0b110, 0b111, 0b010]
     writer.replicate(PLAN, dict.fromkeys(KEYS, 0b111))
     await until(lambda: exchange.put.called)
-    exchange.put.assert_called_once_with("b", "m", KEYS[2], {2: b"two"})
-    assert (exchange.find.call_count, exchange.on_thread.call_count) == (1, 1)
+    exchange.put.assert_called_once_with("b", "m", [(KEYS[2], {2: b"two"})])
+    assert exchange.find.call_count == 1
+
+
+async def test_the_pages_that_wait_share_a_message(writer):
+    for key in KEYS:
+        writer.exchange.store.write("m", key, RECORDS)
+    writer.replicate(PLAN, dict.fromkeys(KEYS, 0b111), is_new=True)
+    await until(lambda: writer.exchange.put.called)
+    writer.exchange.put.assert_called_once_with("b", "m", [(key, {1: b"one", 2: b"two"}) for key in KEYS])
 
 
 async def test_copies_give_more_way_to_an_answer_than_to_a_prompt(writer, monkeypatch):
@@ -63,11 +71,9 @@ async def test_copies_give_more_way_to_an_answer_than_to_a_prompt(writer, monkey
 
 @pytest.mark.parametrize(
     ("seconds", "arrives", "counts"),
-    [(0.01, True, [1] * 8 + [8]), (5, True, [1] * 16), (0.01, False, [1] * 16)],
+    [(0.01, True, [1, 15]), (5, True, [1] * 16), (0.01, False, [1] * 16)],
 )
-async def test_a_page_goes_in_one_message_once_the_link_has_proved_fast(
-    writer, monkeypatch, seconds, arrives, counts
-):
+async def test_messages_grow_once_the_link_has_proved_fast(writer, monkeypatch, seconds, arrives, counts):
     def put(*_):
         clock.now += seconds
         return arrives
@@ -77,9 +83,11 @@ async def test_a_page_goes_in_one_message_once_the_link_has_proved_fast(
     monkeypatch.setattr(writer_module, "heirs", lambda *_: [SimpleNamespace(node="b", layers=range(8))])
     writer.exchange.put.side_effect = put
     for key in KEYS[:2]:
-        writer.write(PLAN, key, dict.fromkeys(range(8), bytes(200_000)))
+        writer.exchange.store.write("m", key, dict.fromkeys(range(8), bytes(200_000)))
+    writer.replicate(PLAN, dict.fromkeys(KEYS[:2], 0xFF), is_new=True)
     await until(lambda: writer.exchange.put.call_count >= len(counts))
-    assert [len(call.args[3]) for call in writer.exchange.put.call_args_list] == counts
+    messages = [call.args[2] for call in writer.exchange.put.call_args_list]
+    assert [sum(len(item.records) for item in items) for items in messages] == counts
 
 
 async def test_no_kv_is_handed_over_to_a_plan_with_groups():
