@@ -10,18 +10,23 @@ from collections.abc import Callable, Sequence
 
 from cluster.models.calls import current_call
 from cluster.models.repository import ModelRepository
+from topology.reconcile import deployments
 from topology.state import NodeState
 
 PAUSE_FACTOR = 5  # a piece of work is followed by a pause of this many times its own time
 LONGEST_PAUSE_SECONDS = 30
 POLL_SECONDS = 0.1
+QUIET_SECONDS = 2  # after an answer. A head's state is a heartbeat old, and so may miss a short answer whole.
 
 
 def answers_come_first(nodes: Sequence[NodeState]) -> bool:
     """Says whether answers run anywhere, unless this node, the first, is loading: that may need the same parts."""
     if any(report.loaded < 1 for deployment in nodes[0].deployments for report in deployment.stages):
         return False
-    return any(deployment.active_requests for node in nodes for deployment in node.deployments)
+    return any(
+        head.active_requests or (head.ready and head.idle_seconds < QUIET_SECONDS)
+        for head in deployments(nodes)
+    )
 
 
 class _Pacer:
@@ -55,7 +60,7 @@ class BackgroundWork:
         self._snapshot = snapshot
 
     async def run(self, work: Callable[[], None]) -> None:
-        """Calls a function that blocks, with pauses between the pieces that it reads from peers, and at its end."""
+        """Calls a function that blocks, with pauses between the pieces that it reads, and at its end."""
         pacer = _Pacer()
         working = asyncio.create_task(self._repository.run(pacer.run, work))
         try:

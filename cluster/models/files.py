@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cluster.config.storage import replacing
-from cluster.models.calls import BlockingCall
+from cluster.models.calls import BlockingCall, current_call
 from cluster.models.folder import Folder, read_range, served_files
 from cluster.models.hub import HubFiles
 from cluster.models.integrity import is_blank
@@ -71,6 +71,7 @@ class ModelFiles:
         return self._hub.refusing_zeros(part) if self._hub else contextlib.nullcontext()
 
     def read(self, name: str, offset: int, length: int, keep: bool = False) -> bytearray:
+        current_call().give_way()  # the last range has been converted
         return self._read(name, offset, length, keep, self._remotes, retries=None)
 
     def read_for_peer(self, name: str, offset: int, length: int, keep: bool) -> bytearray:
