@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -81,6 +82,7 @@ async def test_a_frozen_node_is_lost_and_blames_nobody_when_it_thaws_and_a_dead_
     (address,) = near.roster.addresses()
 
     def connections_to_far():
+        gc.collect()  # gRPC keeps a closed channel's connection for as long as a cancelled call's object lives
         ends = [each.raddr for each in psutil.Process().net_connections("tcp") if each.raddr]
         return len([end for end in ends if address.endswith(f":{end.port}")])
 
