@@ -13,7 +13,7 @@ from cluster.models.repository import ModelRepository
 from topology.reconcile import deployments
 from topology.state import NodeState
 
-PAUSE_FACTOR = 5  # a piece of work is followed by a pause of this many times its own time
+PAUSE_FACTOR = 15  # a piece of work is followed by a pause of this many times its own time
 LONGEST_PAUSE_SECONDS = 30
 POLL_SECONDS = 0.1
 QUIET_SECONDS = 2  # after an answer. A head's state is a heartbeat old, and so may miss a short answer whole.
